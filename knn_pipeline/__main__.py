@@ -1,0 +1,3 @@
+from knn_pipeline.cli import main
+
+main()

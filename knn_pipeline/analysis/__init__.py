@@ -1,0 +1,1 @@
+"""Questions about many inputs at once: evaluation, the global report and the audit."""

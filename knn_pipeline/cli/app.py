@@ -1,0 +1,24 @@
+"""The list of verbs, and what happens when one fails."""
+
+import logging
+import sys
+
+import typer
+
+from knn_pipeline.errors import KnnPipelineError
+
+app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _root() -> None:
+    """Ask a Hugging Face model why."""
+
+
+def main() -> None:
+    logging.getLogger("knn_pipeline").addHandler(logging.StreamHandler())
+    try:
+        app()
+    except KnnPipelineError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,9 @@
+"""Limits on what comes from outside. Each lies well above real use; past one, the request is refused at once."""
+
+MAX_TEXT_CHARACTERS = 1_000_000
+MAX_K = 4_096
+MAX_LABELS = 10_000
+MAX_JSON_DEPTH = 64
+MAX_DECOMPRESSED_BYTES = 16 * 2**30
+MAX_MANIFEST_BYTES = 64 * 2**20
+MAX_UPLOAD_BYTES = 50 * 2**20

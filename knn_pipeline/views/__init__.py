@@ -1,0 +1,1 @@
+"""What people see: terminal output, charts, HTML pages and the web app."""
