@@ -1,0 +1,60 @@
+"""The expected calibration error as an `evaluate` module: to load from here, or to publish as a Space."""
+
+import hashlib
+import re
+import tempfile
+from pathlib import Path
+
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.paths import asset_folder, cache_folder
+
+_CORE = "ece_core"
+
+
+def ece_metric_path() -> str:
+    """A path for `evaluate.load`, which needs no network.
+
+    The loader wants the script and the implementation side by side, so both are copied into the cache.
+    """
+    files = {name: content for name, content in metric_files("ece").items() if name in ("ece.py", f"{_CORE}.py")}
+    folder = cache_folder() / "metric" / hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+    try:
+        _write(files, folder)
+    except OSError:  # a read-only home, as in many containers
+        folder = Path(tempfile.mkdtemp(prefix="knn-pipeline-metric-"))
+        _write(files, folder)
+    return str(folder.absolute() / "ece.py")
+
+
+def metric_files(name: str) -> dict[str, bytes]:
+    """The files of a Space that `evaluate.load` can load without this package.
+
+    Args:
+        name: The Space's id, `owner/name`, or its name alone. `evaluate` looks for a script named after the Space.
+    """
+    script = name.rpartition("/")[2]
+    if not re.fullmatch(r"([\w-]+/)?[\w-]+", name, flags=re.ASCII) or script.lower() in ("app", _CORE):
+        raise KnnPipelineError(
+            f"Expected a Space id such as 'owner/ece', but got {name!r}. `evaluate` imports the metric by that name, "
+            f"so use only letters, digits, '-' and '_', and a name other than 'app' or '{_CORE}'."
+        )
+    source = asset_folder("hub_cards") / "metric"
+    return {
+        f"{script}.py": (source / "ece.py").read_bytes(),
+        f"{_CORE}.py": (Path(__file__).parent / "scoring" / "ece.py").read_bytes(),
+        "README.md": (source / "README.md").read_bytes().replace(b"OWNER/NAME", name.encode()),
+        "app.py": (source / "app.py").read_bytes(),
+        "requirements.txt": (source / "requirements.txt").read_bytes(),
+    }
+
+
+def _write(files: dict[str, bytes], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        target = folder / name
+        if not target.is_file() or target.read_bytes() != content:
+            # Renamed into place, since the processes of a distributed evaluation all come here at once.
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                draft = Path(scratch) / name
+                draft.write_bytes(content)
+                draft.replace(target)
