@@ -1,0 +1,63 @@
+"""The labels of many rows, as arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised, vote
+
+RARE_BELOW = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """`ids` is (rows, most labels on one row): positions in `names`, padded on the right with −1."""
+
+    names: tuple[str, ...]
+    ids: Ids
+
+    @cached_property
+    def labelled(self) -> Ids:
+        """The rows that have a label."""
+        return np.flatnonzero(self.ids[:, 0] >= 0)
+
+    @cached_property
+    def counts(self) -> Ids:
+        """How many rows carry each label."""
+        return np.bincount(self.ids[self.ids >= 0], minlength=len(self.names))
+
+    @cached_property
+    def frequencies(self) -> Floats:
+        """The answer that ignores the input: each label's share of all votes."""
+        present = self.ids >= 0
+        totals = np.bincount(self.ids[present], label_shares(self.ids)[present], minlength=len(self.names))
+        return normalised(totals.astype(np.float64))
+
+    @cached_property
+    def rare(self) -> NDArray[np.bool_]:
+        return self.counts < RARE_BELOW
+
+    def names_of(self, row: int) -> list[str]:
+        return [self.names[label] for label in self.ids[row].tolist() if label >= 0]
+
+    def vote(self, neighbors: Ids, distances: Floats, temperature: float) -> Floats:
+        """The plain vote of the (n, k) rows in `neighbors`, where −1 stands for none."""
+        labels = np.where(neighbors[:, :, None] >= 0, self.ids[neighbors], -1)
+        return vote(distances, labels, len(self.names), temperature)
+
+    def encode(self, rows: Sequence[Sequence[str]]) -> Ids:
+        """Other rows' labels as padded ids. A label that is not in `names` gets the id `len(names)`."""
+        position = {name: label for label, name in enumerate(self.names)}
+        ids = np.full((len(rows), max([1, *map(len, rows)])), -1)
+        for row, labels in zip(ids, rows, strict=True):
+            row[: len(labels)] = [position.get(label, len(self.names)) for label in labels]
+        return ids
+
+
+def probability_of(probabilities: Floats, labels: Ids) -> Floats:
+    """The (n, m) probabilities of each row's own labels: 0 for padding and for labels that the vote does not know."""
+    known = (labels >= 0) & (labels < probabilities.shape[1])
+    return np.where(known, np.take_along_axis(probabilities, np.where(known, labels, 0), axis=1), 0.0)

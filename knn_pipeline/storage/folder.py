@@ -1,0 +1,189 @@
+"""A datastore in a folder. Whatever stops a save, the folder holds the old datastore or the new one, whole."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from knn_pipeline.errors import DatastoreError
+from knn_pipeline.limits import MAX_MANIFEST_BYTES
+from knn_pipeline.storage.blob import TEMPORARY_PREFIX, Blob
+from knn_pipeline.storage.card import CARD_MARK, card_files
+from knn_pipeline.storage.contents import Contents
+from knn_pipeline.storage.manifest import CARD, FILE_PATTERN, FORMAT, MANIFEST, FileRecord, damaged, parse_manifest
+from knn_pipeline.storage.packing import pack
+from knn_pipeline.storage.unpacking import unpack
+from knn_pipeline.storage.verification import mark_verified, problem_with
+
+logger = logging.getLogger(__name__)
+
+_LOCK = ".knn-lock"
+_SUBFOLDERS = ("data", "keys", "index", "state", "card")
+
+
+def manifest_bytes(folder: Path) -> bytes | None:
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            return file.read(MAX_MANIFEST_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def holds_datastore(folder: Path) -> bool:
+    return FORMAT.encode() in (manifest_bytes(folder) or b"")
+
+
+def read_folder(folder: Path, *, where: str | None = None, links_within: Path | None = None) -> tuple[Contents, bytes]:
+    """Open a datastore. Returns it with the bytes of its manifest, which identify this version of it.
+
+    Args:
+        where: Its name in messages.
+        links_within: The folder that symbolic links may not leave, if that is not the datastore's own.
+    """
+    where = where or str(folder)
+    while True:
+        raw = manifest_bytes(folder)
+        if raw is None:
+            raise DatastoreError(
+                f"Expected a datastore at {where}, but found no {MANIFEST} there. "
+                "Name the folder that `knn-explain build --out` wrote."
+            )
+        manifest = parse_manifest(raw, where)
+        boundary = (links_within or _hub_cache_of(folder) or folder).resolve()
+        try:
+            files = {name: _open(folder, name, record, boundary, where) for name, record in manifest.files.items()}
+        except FileNotFoundError as error:
+            if manifest_bytes(folder) != raw:
+                continue  # A save replaced the datastore between the two reads.
+            raise damaged(where, f"a file that the manifest lists is missing ({error.filename or error})") from error
+        return unpack(manifest, files, where), raw
+
+
+def _hub_cache_of(folder: Path) -> Path | None:
+    """Files in a snapshot of the Hub's cache are links to blobs elsewhere in that cache."""
+    parents = folder.resolve().parents
+    in_cache = len(parents) > 2 and parents[0].name == "snapshots" and re.match("(dataset|model)s--", parents[1].name)
+    return parents[2] if in_cache else None
+
+
+def _open(folder: Path, name: str, record: FileRecord, boundary: Path, where: str) -> Blob:
+    path = (folder / name).resolve(strict=True)
+    if not path.is_relative_to(boundary) or not path.is_file():
+        raise damaged(where, f"{name} must be a plain file inside the datastore's folder, and is not")
+    blob = Blob.mapped(path, record.sha256)
+    if problem := problem_with(path, blob, record):
+        raise damaged(where, f"{name} {problem}")
+    return blob
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder where a save would replace a datastore unasked, or any file that is not a datastore's."""
+    if folder.exists() and not folder.is_dir():
+        raise DatastoreError(f"Expected a folder for the datastore, but {folder} is a file. Choose another path.")
+    if holds_datastore(folder):
+        if not overwrite:
+            raise DatastoreError(
+                f"{folder} already holds a datastore. Pass --overwrite (overwrite=True) to replace it, "
+                "or choose another folder."
+            )
+    else:
+        for name in (MANIFEST, CARD):
+            path = folder / name
+            if path.exists() and not (name == CARD and path.is_file() and CARD_MARK.encode() in path.read_bytes()):
+                raise DatastoreError(
+                    f"{path} is not a datastore's, and saving there would replace it. Choose a new or empty folder."
+                )
+    for name in _SUBFOLDERS:
+        if (folder / name).is_symlink():
+            raise DatastoreError(f"{folder / name} is a link, and a save stays inside its folder. Choose another.")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The lock is re-entrant, and the system frees it when a process dies."""
+    lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.warning("Waiting for another process that is writing to %s", folder)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_folder(contents: Contents, folder: Path, *, overwrite: bool, replacing: bytes | None = None) -> bytes:
+    """Save a datastore, and return the bytes of its manifest.
+
+    Args:
+        replacing: The manifest that the caller last saw here. Another one means that a second writer came between.
+    """
+    try:
+        check_destination(folder, overwrite=overwrite)
+        packed = pack(contents)
+        card = card_files(contents, packed.manifest, location=folder.resolve().name)
+        readme, raw = card.pop(CARD), packed.manifest.to_bytes()
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            check_destination(folder, overwrite=overwrite)
+            if replacing is not None and manifest_bytes(folder) not in (None, replacing, raw):
+                raise DatastoreError(
+                    f"The datastore at {folder} was changed by another writer after it was opened here, and saving "
+                    "would undo that change. Save to another folder, open it again, or pass overwrite=True."
+                )
+            _commit(folder, packed.files | card, readme, raw)
+    except OSError as error:
+        raise DatastoreError(
+            f"Could not save the datastore to {folder}: {error.strerror or error}. "
+            "The folder holds no half-written datastore. Free some space or choose another folder, and save again."
+        ) from error
+    return raw
+
+
+def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes) -> None:
+    created = []
+    try:
+        for name, blob in files.items():
+            path = folder / name
+            if not path.exists():
+                created.append(path)
+            elif not path.is_symlink():
+                record = FileRecord(size=len(blob), sha256=blob.sha256)
+                if problem_with(path, Blob.mapped(path), record) is None:
+                    continue
+            blob.write(path)
+            mark_verified(path, blob.sha256)
+        for name in _SUBFOLDERS:
+            _sync(folder / name)
+        Blob(manifest).write(folder / MANIFEST)
+    except BaseException:
+        if manifest_bytes(folder) != manifest:
+            for path in created:
+                path.unlink(missing_ok=True)
+        raise
+    # The old files outlive the old card, so a stop between the two renames leaves `load_dataset` whole rows too.
+    readme.write(folder / CARD)
+    _sync(folder)
+    _remove_stale(folder, keep=files)
+
+
+def _sync(folder: Path) -> None:
+    with suppress(OSError):  # Windows cannot open a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_stale(folder: Path, keep: Collection[str]) -> None:
+    for path in (path for name in ("", *_SUBFOLDERS) for path in (folder / name).glob("*")):
+        name = path.relative_to(folder).as_posix()
+        if path.name.startswith(TEMPORARY_PREFIX) or (re.match(FILE_PATTERN, name) and name not in keep):
+            with suppress(OSError):  # Windows keeps a file that a reader has mapped; the next save removes it.
+                path.unlink()

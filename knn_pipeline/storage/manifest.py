@@ -1,0 +1,196 @@
+"""`manifest.json`: its schema, and the checks on one that comes from outside.
+
+Every later release must read what this one writes. A new field needs a default; any other change needs a new
+`FORMAT_VERSION` and a migration in `parse_manifest`.
+"""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+
+from knn_pipeline.errors import DatastoreError
+from knn_pipeline.limits import MAX_K, MAX_MANIFEST_BYTES
+from knn_pipeline.settings import (
+    Criterion,
+    IndexChoice,
+    ModelIdentity,
+    Pooling,
+    Precision,
+    Projection,
+    Prompt,
+    Representation,
+    Site,
+)
+
+MANIFEST, CARD = "manifest.json", "README.md"
+FORMAT, FORMAT_VERSION = "knn_pipeline.datastore", 1
+# The only names that a manifest may list, so no path can leave the folder, and the only ones that a save deletes.
+FILE_PATTERN = r"^(data|keys|index|state|card)/[a-z0-9_-]+-[0-9a-f]{16}\.(parquet|safetensors|faiss|svg)$"
+
+FilePath = Annotated[str, Field(pattern=FILE_PATTERN, max_length=200)]
+FilePaths = Annotated[tuple[FilePath, ...], Field(min_length=1)]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+K = Annotated[int, Field(ge=1, le=MAX_K)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Request(Record):
+    """The settings that the user gave for a label set. Those that are None are tuned."""
+
+    layer: Annotated[int, Field(ge=1)] | None = None
+    site: Site | None = None
+    pooling: Pooling | None = None
+    k: K | None = None
+    temperature: Positive | None = None
+    projection: Projection = "none"
+
+
+class Settings(Record):
+    """The settings in use. `power` is the recalibration, and `fitted_to` the label set behind an LDA projection."""
+
+    layer: Annotated[int, Field(ge=1)]
+    site: Site
+    pooling: Pooling
+    k: K
+    temperature: Positive
+    power: Annotated[float, Field(gt=0, le=16)] = 1.0
+    projection: Projection = "none"
+    fitted_to: str | None = None
+
+    @property
+    def representation(self) -> Representation:
+        return Representation(self.layer, self.site, self.pooling)
+
+
+class Figures(Record):
+    accuracy: float
+    ece: float
+    brier: float
+    log_loss: float
+    agreement: float | None
+
+
+class ReliabilityBin(Record):
+    lower: float
+    upper: float
+    count: Count
+    confidence: float | None
+    accuracy: float | None
+
+
+class Quality(Figures):
+    """Figures from rows that took no part in choosing the settings. `stale` means that rows were added since."""
+
+    method: Literal["held-out", "cross-validation", "leave-one-out"]
+    stale: bool = False
+    rows: Count
+    intervals: dict[str, tuple[float, float] | None]
+    baseline: Figures
+    ece_if_calibrated: float
+    reliability: tuple[ReliabilityBin, ...]
+
+
+class LabelSetRecord(Record):
+    null_label: str | None
+    labels: dict[str, Count]
+    rare_labels: tuple[str, ...]
+    conflicting_texts: Count
+    requested: Request
+    settings: Settings
+    quality: Quality | None
+    index: Count
+    calibration: FilePath | None
+    calibration_rows: Count
+
+
+class IndexRecord(Record):
+    representation: Representation
+    kind: Literal["exact", "graph"]
+    dimension: Annotated[int, Field(ge=1)]
+    file: FilePath
+    transform: FilePath
+    projected_keys: FilePaths | None
+    ef_search: Annotated[int, Field(ge=1, le=65_536)] | None
+    recall: float | None
+
+
+class FileRecord(Record):
+    size: Count
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Columns(Record):
+    """How the source table was read. `add` and `evaluate` read theirs the same way unless told otherwise."""
+
+    text: str = "text"
+    text_pair: str | None = None
+    group: str | None = None
+    fields: tuple[str, ...] = ()
+    label_separator: str | None = None
+
+
+class Info(Record):
+    """What holds for the datastore as a whole."""
+
+    model: ModelIdentity
+    prompt: Prompt | None
+    max_length: Annotated[int, Field(ge=1)] | None
+    precision: Precision
+    columns: Columns
+    index_choice: IndexChoice
+    select_by: Criterion
+    seed: Count
+    source: str | None
+    license: str | None
+
+
+class Manifest(Info):
+    format: Literal["knn_pipeline.datastore"]
+    format_version: int
+    rows: Annotated[int, Field(ge=1)]
+    label_sets: Annotated[dict[str, LabelSetRecord], Field(min_length=1)]
+    answers: tuple[str, ...]
+    data: FilePaths
+    row_state: FilePath
+    keys: dict[str, FilePaths]
+    indexes: tuple[IndexRecord, ...]
+    files: dict[FilePath, FileRecord]
+
+    def to_json(self) -> dict[str, JsonValue]:
+        return {"format": self.format, "format_version": self.format_version, **self.model_dump(mode="json")}
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.to_json(), indent=1, ensure_ascii=False) + "\n").encode()
+
+
+def damaged(where: str, problem: str) -> DatastoreError:
+    return DatastoreError(f"The datastore {where} is damaged: {problem}. Get a fresh copy, or build it again.")
+
+
+def parse_manifest(raw: bytes, where: str) -> Manifest:
+    if len(raw) > MAX_MANIFEST_BYTES:
+        raise damaged(where, f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MB")
+    try:
+        loose: Any = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise damaged(where, f"{MANIFEST} is not valid JSON") from error
+    if not isinstance(loose, dict) or loose.get("format") != FORMAT:
+        raise DatastoreError(f'{where} is not a datastore: its {MANIFEST} does not say "format": "{FORMAT}".')
+    version = loose.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DatastoreError(
+            f"The datastore {where} has format_version {version}, and this release of knn_pipeline reads up to "
+            f"{FORMAT_VERSION}. Upgrade knn_pipeline to open it."
+        )
+    if version != FORMAT_VERSION:
+        raise damaged(where, f"expected a format_version from 1 to {FORMAT_VERSION}, and found {version!r:.40}")
+    try:
+        return Manifest.model_validate(loose)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(where, f"in {MANIFEST}, {'.'.join(map(str, first['loc']))!r:.200}: {first['msg']}") from error

@@ -1,0 +1,127 @@
+"""From files to an open datastore. The files may be a stranger's, so every count and shape is checked."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from knn_pipeline.limits import MAX_DECOMPRESSED_BYTES, MAX_LABELS, MAX_LABELS_PER_ROW
+from knn_pipeline.scoring.conformal import Calibration
+from knn_pipeline.storage.blob import Blob
+from knn_pipeline.storage.contents import Contents, LabelSet
+from knn_pipeline.storage.graph import FLAT_TAG, GRAPH_TAG, Graph, index_header
+from knn_pipeline.storage.identity import RowIdentity
+from knn_pipeline.storage.index import Index, LinearMap
+from knn_pipeline.storage.keys import StoredKeys
+from knn_pipeline.storage.manifest import IndexRecord, Info, LabelSetRecord, Manifest, damaged
+from knn_pipeline.storage.rows import TEXT, Answers, Rows
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def unpack(manifest: Manifest, files: Mapping[str, Blob], where: str) -> Contents:
+    try:
+        rows = _rows(manifest, files)
+        keys = {name: _keys(paths, files, manifest.rows) for name, paths in manifest.keys.items()}
+        indexes = [_index(record, keys[str(record.representation)], files) for record in manifest.indexes]
+        label_sets = {
+            name: _label_set(name, record, rows, indexes[record.index], files)
+            for name, record in manifest.label_sets.items()
+        }
+    except _MismatchError as error:
+        raise damaged(where, str(error)) from error
+    except (LookupError, ValueError, TypeError, AttributeError, OSError, RecursionError, struct.error) as error:
+        raise damaged(where, f"its files do not hold what the manifest describes ({error!r:.200})") from error
+    return Contents(Info(**{name: getattr(manifest, name) for name in Info.model_fields}), rows, label_sets)
+
+
+def _expect(what: str, expected: object, found: object) -> None:
+    if expected != found:
+        raise _MismatchError(f"expected {what} to be {expected!r:.200}, and found {found!r:.200}")
+
+
+def _array(blob: Blob, name: str, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
+    array = blob.arrays()[name]
+    _expect(f"the type and shape of {name}", (np.dtype(dtype), shape), (array.dtype, array.shape))
+    _expect(f"the count of non-finite values in {name}", 0, int((~np.isfinite(array)).sum()))
+    return array
+
+
+def _rows(manifest: Manifest, files: Mapping[str, Blob]) -> Rows:
+    shards = [pq.ParquetFile(pa.BufferReader(pa.py_buffer(files[path].data))) for path in manifest.data]
+    _expect("the table's row count", manifest.rows, sum(shard.metadata.num_rows for shard in shards))
+    size = sum(s.metadata.row_group(group).total_byte_size for s in shards for group in range(s.num_row_groups))
+    if size > MAX_DECOMPRESSED_BYTES:
+        raise _MismatchError(f"its table unpacks to {size:,} bytes, over the limit of {MAX_DECOMPRESSED_BYTES:,}")
+    table = pa.concat_tables(shard.read() for shard in shards)
+    missing = [name for name in (TEXT, *manifest.label_sets, *manifest.columns.fields) if name not in table.schema.names]
+    _expect("the list of missing columns", [], missing)
+    _expect("the text column's type and blanks", (pa.string(), 0), (table[TEXT].type, table[TEXT].null_count))
+    texts, groups, answers = (
+        _array(files[manifest.row_state], name, np.int64, (manifest.rows,))
+        for name in ("text_hash", "group_hash", "answer")
+    )
+    _expect("the count of unknown answers", 0, int((answers >= len(manifest.answers)).sum()))
+    return Rows(table, RowIdentity(texts, groups), Answers(manifest.answers, answers))
+
+
+def _keys(paths: tuple[str, ...], files: Mapping[str, Blob], rows: int) -> StoredKeys:
+    keys = StoredKeys([files[path] for path in paths])
+    for path, shard in zip(paths, keys.shards, strict=True):
+        _expect(f"the type and width of {path}", (np.float32, (keys.dimension,)), (shard.dtype, shard.shape[1:]))
+    _expect("the number of keys", rows, len(keys))
+    return keys
+
+
+def _index(record: IndexRecord, keys: StoredKeys, files: Mapping[str, Blob]) -> Index:
+    transform = files[record.transform]
+    centre, projection, points = _array(transform, "centre", np.float32, (keys.dimension,)), None, keys
+    if record.projected_keys is not None:
+        projection = LinearMap(centre, _array(transform, "matrix", np.float32, (keys.dimension, record.dimension)))
+        centre, points = np.zeros(record.dimension, np.float32), _keys(record.projected_keys, files, len(keys))
+    _expect("the keys' dimension", record.dimension, points.dimension)
+    header = (FLAT_TAG if record.kind == "exact" else GRAPH_TAG, record.dimension, len(keys))
+    _expect(f"the type, dimension and count of {record.file}", header, index_header(files[record.file]))
+    graph = None
+    if record.kind == "graph":
+        if record.ef_search is None or record.recall is None:
+            raise _MismatchError(f"the manifest gives no ef_search or recall for {record.file}")
+        graph = Graph(files[record.file], record.ef_search, record.recall)
+    return Index(record.representation, keys, projection, points, centre, graph)
+
+
+def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, files: Mapping[str, Blob]) -> LabelSet:
+    cells = rows.table[name]
+    widest = pc.max(pc.list_value_length(cells)).as_py() if pa.types.is_list(cells.type) else 1
+    if not 0 < len(record.labels) <= MAX_LABELS or widest > MAX_LABELS_PER_ROW:
+        raise _MismatchError(f"{name!r} must have 1 to {MAX_LABELS:,} labels, at most {MAX_LABELS_PER_ROW} on a row")
+    labels = rows.labels(name)
+    _expect(f"the label counts of {name!r}", record.labels, dict(zip(labels.names, labels.counts.tolist(), strict=True)))
+    _expect(f"the representation of {name!r}", record.settings.representation, index.representation)
+    calibration = None
+    if record.calibration is not None:
+        blob, shape = files[record.calibration], (record.calibration_rows,)
+        calibration = Calibration(
+            _array(blob, "rows", np.int64, shape),
+            _array(blob, "scores", np.float64, shape),
+            _array(blob, "distances", np.float64, shape),
+        )
+        _expect("the count of unlabelled calibration rows", 0, int((labels.ids[calibration.rows, 0] < 0).sum()))
+    return LabelSet(
+        name=name,
+        labels=labels,
+        null_label=record.null_label,
+        identity=rows.identity,
+        index=index,
+        requested=record.requested,
+        settings=record.settings,
+        quality=record.quality,
+        calibration=calibration,
+    )
