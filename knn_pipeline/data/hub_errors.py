@@ -1,0 +1,77 @@
+"""One clear message for each way in which the Hub can fail."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from knn_pipeline.errors import HubError, KnnPipelineError
+
+_LOGIN = "log in with `hf auth login` or set HF_TOKEN"
+_NOT_FOUND = f"the Hub has no such repository, or it is private. Check the spelling; if it is private, {_LOGIN}"
+_UNREACHABLE = "the Hub cannot be reached, or the connection dropped. Check the network and try again"
+_OFFLINE = "offline mode is on, and the cache does not have it. Unset HF_HUB_OFFLINE, or use a local folder"
+_BY_STATUS = {
+    401: f"the Hub did not accept the credentials (401). Check the name, and {_LOGIN}",
+    403: "the Hub denied access (403). Use a token that has the right to read or write this repository",
+    404: _NOT_FOUND,
+    429: f"the Hub is limiting requests (429). Wait a few minutes and try again; for a higher limit, {_LOGIN}",
+}
+# Classes are matched by name: they come from several HTTP clients and libraries, which need not be imported for this.
+_BY_CLASS = {
+    "GatedRepoError": f"the repository is gated. Accept its terms on its Hub page, then {_LOGIN}",
+    "RevisionNotFoundError": "the repository has no such revision. Check revision= (--revision)",
+    "RemoteEntryNotFoundError": "a file that it needs is not in the repository (404)",
+    "RepositoryNotFoundError": _NOT_FOUND,
+    "OfflineModeIsEnabled": _OFFLINE,
+    "LocalTokenNotFoundError": f"this needs a token. To give one, {_LOGIN}",
+    "HFValidationError": "that is neither an existing path nor a Hub id of the form OWNER/NAME",
+}
+_VAGUE = {
+    "DatasetNotFoundError": _NOT_FOUND,
+    "LocalEntryNotFoundError": "it is not in the cache, and the Hub was not reached. Check the network and try again",
+    **dict.fromkeys(
+        ("TransportError", "ConnectionError", "TimeoutError", "RevisionResolutionError", "XetDownloadError"),
+        _UNREACHABLE,
+    ),
+}
+
+
+@contextmanager
+def hub_errors(what: str) -> Iterator[None]:
+    """Turn a failure of the Hub or the network into a `HubError`, and let every other error pass.
+
+    Args:
+        what: The thing being fetched or pushed, such as "the datastore 'owner/name'".
+    """
+    try:
+        yield
+    except KnnPipelineError:
+        raise
+    except Exception as error:
+        if reason := _reason(error):
+            raise HubError(f"Cannot access {what}: {reason}.") from error
+        raise
+
+
+def _reason(error: BaseException) -> str | None:
+    """Libraries wrap the Hub's errors in their own, so the most telling one of the chain is used."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    classes = [kind.__name__ for link in chain if not isinstance(link, BrokenPipeError) for kind in type(link).__mro__]
+    for name, reason in _BY_CLASS.items():
+        if name in classes:
+            return reason
+    for link in chain:
+        status = getattr(getattr(link, "response", None), "status_code", None)
+        if isinstance(status, int) and status >= 400:
+            detail = getattr(link, "server_message", None) or "no reason given"
+            advice = "Try again later" if status >= 500 else "Mend that and try again"
+            return _BY_STATUS.get(status, f"the Hub answered {status} ({detail!r}). {advice}")
+    vague = next((reason for name, reason in _VAGUE.items() if name in classes), None)
+    if vague is None:
+        return None
+    from huggingface_hub import constants
+
+    return _OFFLINE if constants.HF_HUB_OFFLINE else vague
