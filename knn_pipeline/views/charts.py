@@ -1,0 +1,278 @@
+"""Charts as inline SVG. Labels stay text, and colours are CSS variables, so one chart serves light and dark pages.
+
+All but the heat map are about 440 px wide: legible on a phone, and two abreast (`<div class="grid">`) on a desktop.
+"""
+
+import io
+import math
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any, Literal
+
+import matplotlib.style
+from markupsafe import Markup, escape
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from rich.cells import cell_len, set_cell_size
+
+from knn_pipeline.views.text import visible
+
+Tone = Literal["accent", "bad", "good", "warn", "violet", "muted"]
+Formatter = Callable[[float], str]
+
+# Drawn in these colours, which `_svg` then turns into the variables of page.css.
+_COLOURS = {
+    "ink": "#1c2330",
+    "muted": "#616b7c",
+    "line": "#dfe3ea",
+    "accent": "#3566d6",
+    "bad": "#cf4436",
+    "good": "#16836a",
+    "warn": "#b06f00",
+    "violet": "#8a54c9",
+}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "knn_pipeline",
+    "text.parse_math": False,
+    "font.size": 12.5,
+    "text.color": _COLOURS["ink"],
+    "axes.edgecolor": _COLOURS["line"],
+    "axes.labelcolor": _COLOURS["muted"],
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "grid.color": _COLOURS["line"],
+    "legend.frameon": False,
+    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in (("major.size", 0), ("major.pad", 6))},
+    **{f"{axis}tick.labelcolor": _COLOURS["muted"] for axis in "xy"},
+}
+_WIDTH = 440
+_LOCK = threading.Lock()  # matplotlib's settings are global, and a server draws from several threads
+
+
+@dataclass(frozen=True)
+class Bar:
+    """One bar. `interval` is (low, high); `note` replaces the printed value; a value of None is drawn as a dash."""
+
+    label: str
+    value: float | None
+    interval: Sequence[float] | None = None
+    tone: Tone = "accent"
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line, with a band from `low` to `high` if both are given. None leaves a gap."""
+
+    label: str
+    x: Sequence[float]
+    y: Sequence[float | None]
+    low: Sequence[float | None] | None = None
+    high: Sequence[float | None] | None = None
+    dashed: bool = False
+
+
+def as_percent(value: float) -> str:
+    """The default format of values and ticks."""
+    return f"{value * 100:.2g}%" if abs(value) < 0.1 else f"{value * 100:.0f}%"
+
+
+def as_number(value: float) -> str:
+    """For values that are not shares."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def bar_chart(
+    bars: Sequence[Bar],
+    *,
+    title: str,
+    axis_label: str = "",
+    reference: tuple[str, float] | None = None,
+    limits: tuple[float, float] | None = None,
+    value_format: Formatter = as_percent,
+) -> Markup:
+    """Horizontal bars, first on top, each under its label. `title` is for screen readers; `reference` is a mark."""
+    top, bottom = (24 if reference else 2), (46 if axis_label else 26)
+    height = top + 36 * max(len(bars), 1) + bottom
+    with _axes(_WIDTH, height, margins=(16, top, 20, bottom)) as axes:
+        beside = axes.get_yaxis_transform()
+        for y, bar in enumerate(bars):
+            note = bar.note or ("–" if bar.value is None else value_format(bar.value))
+            axes.text(0, y - 0.17, _label(bar.label, 58 - cell_len(note)), transform=beside)
+            axes.text(1, y - 0.17, visible(note), transform=beside, ha="right", color=_COLOURS["muted"])
+            axes.add_patch(Rectangle((0, y), 1, 0.28, transform=beside, color=_COLOURS["line"], alpha=0.5, lw=0))
+            axes.barh(y, bar.value or 0, height=0.28, align="edge", color=_COLOURS[bar.tone])
+            if bar.interval is not None:
+                axes.plot(bar.interval, [y + 0.14] * 2, "|-", color=_COLOURS["ink"], lw=1.1, ms=6, clip_on=False)
+        ends = [0.0, *(end for bar in bars for end in (bar.value or 0, *(bar.interval or ())))]
+        ends += [reference[1]] if reference else []
+        axes.set_xlim(limits or (min(ends) * 1.04, max(ends) * 1.04 or (0 if min(ends) else 1)))
+        axes.set_ylim(max(len(bars), 1) - 0.5, -0.55)
+        if reference:
+            _reference(axes, f"{reference[0]} {value_format(reference[1])}", reference[1], len(bars))
+        axes.set(yticks=[], xlabel=visible(axis_label))
+        axes.spines["bottom"].set_visible(False)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: value_format(value)))
+        return _svg(axes, title)
+
+
+def line_chart(
+    lines: Sequence[Line],
+    *,
+    title: str,
+    x_label: str = "",
+    y_label: str = "",
+    y_limits: tuple[float, float] | None = None,
+    log_x: bool = False,
+    x_format: Formatter = as_number,
+    value_format: Formatter = as_percent,
+) -> Markup:
+    """Lines with optional bands, told apart by colour and by marker. `log_x` allows an x of 0."""
+    legend_height = 20 * math.ceil(len(lines) / 2) + 12
+    with _axes(_WIDTH, 260 + legend_height, margins=(64, legend_height, 16, 46)) as axes:
+        tones = cycle(("accent", "bad", "good", "warn", "violet", "muted"))
+        handles = []
+        for line, tone, marker in zip(lines, tones, cycle("os^Dv")):
+            look: dict[str, Any] = {"color": _COLOURS[tone], "ls": "--" if line.dashed else "-", "marker": marker}
+            handles += axes.plot(line.x, _gaps(line.y), lw=1.8, ms=4.5, **look)
+            if line.low is not None and line.high is not None:
+                axes.fill_between(line.x, _gaps(line.low), _gaps(line.high), color=_COLOURS[tone], alpha=0.16, lw=0)
+        if log_x:
+            smallest = min((x for line in lines for x in line.x if x > 0), default=1)
+            axes.set_xscale("symlog", base=2, linthresh=smallest, linscale=0.5)
+        axes.set(xlabel=visible(x_label), ylabel=visible(y_label), ylim=y_limits)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: x_format(value)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: value_format(value)))
+        axes.grid(axis="y")
+        names = [_label(line.label, 24) for line in lines]
+        axes.legend(handles, names, loc="lower left", bbox_to_anchor=(-0.12, 1), ncols=2, columnspacing=1)
+        return _svg(axes, title)
+
+
+def heat_map(
+    values: Sequence[Sequence[float | None]],
+    *,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    title: str,
+    x_label: str = "",
+    y_label: str = "",
+    limits: tuple[float, float] | None = None,
+    value_format: Formatter = as_percent,
+) -> Markup:
+    """A grid of shaded cells that each show their value. It keeps its size, so put it in `<div class="scroll">`."""
+    row_names, column_names = [_label(name, 30) for name in rows], [_label(name, 24) for name in columns]
+    longest = max(map(cell_len, column_names), default=0)
+    slanted = longest > 8 and len(columns) > 3
+    cell = 56 if slanted else max(56, 7 * longest + 14)
+    left = 7 * max(map(cell_len, row_names), default=0) + 16 + 22 * bool(y_label)
+    top, right = (5 * longest + 20 if slanted else 26) + 22 * bool(x_label), (5 * longest if slanted else 4)
+    known = [value for row in values for value in row if value is not None]
+    low, high = limits or (min(known, default=0), max(known, default=1))
+    size = left + cell * max(len(columns), 1) + right, top + 28 * max(len(rows), 1) + 4
+    with _axes(*size, margins=(left, top, right, 4)) as axes:
+        for y, row in enumerate(values):
+            for x, value in enumerate(row):
+                depth = 0.0 if value is None else min(max((value - low) / (high - low or 1), 0), 1)
+                shade: dict[str, Any] = {"color": _COLOURS["accent"], "alpha": 0.04 + 0.56 * depth, "lw": 0}
+                axes.add_patch(Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, **shade))
+                axes.text(x, y, "–" if value is None else value_format(value), ha="center", va="center", size=12)
+        axes.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(max(len(rows), 1) - 0.5, -0.5))
+        axes.xaxis.tick_top()
+        axes.xaxis.set_label_position("top")
+        slant: dict[str, Any] = {"rotation": 40, "ha": "left", "rotation_mode": "anchor"} if slanted else {}
+        axes.set_xticks(range(len(columns)), column_names, color=_COLOURS["ink"], **slant)
+        axes.set_yticks(range(len(rows)), row_names, color=_COLOURS["ink"])
+        axes.set(xlabel=visible(x_label), ylabel=visible(y_label))
+        axes.spines["bottom"].set_visible(False)
+        return _svg(axes, title, shrink=False)
+
+
+def reliability_diagram(bins: Sequence[Mapping[str, Any]], *, title: str = "Reliability diagram") -> Markup:
+    """Accuracy against confidence for the bins of `calibration_bins`, over bars of each bin's share of the rows."""
+    filled = [row for row in bins if row["count"]]
+    total = sum(row["count"] for row in filled)
+    with _axes(_WIDTH, 350, margins=(56, 34, 22, 46)) as axes:
+        shares = axes.bar(
+            [row["lower"] for row in filled],
+            [row["count"] / total for row in filled],
+            width=[(row["upper"] - row["lower"]) * 0.96 for row in filled],
+            align="edge",
+            color=_COLOURS["muted"],
+            alpha=0.25,
+        )
+        (ideal,) = axes.plot([0, 1], [0, 1], "--", color=_COLOURS["muted"], lw=1)
+        points = [row["confidence"] for row in filled], [row["accuracy"] for row in filled]
+        (found,) = axes.plot(*points, "o-", color=_COLOURS["accent"], lw=1.8, ms=5, clip_on=False)
+        axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="Confidence")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: as_percent(value)))
+        axes.grid(axis="y")
+        names = ["Accuracy", "Calibrated", "Share of rows"]
+        axes.legend([found, ideal, shares], names, loc="lower left", bbox_to_anchor=(-0.12, 1), ncols=3)
+        return _svg(axes, title)
+
+
+def _reference(axes: Axes, name: str, value: float, count: int) -> None:
+    # A mark across each bar, since one long line would strike through the labels.
+    axes.vlines([value] * count, [y - 0.09 for y in range(count)], [y + 0.37 for y in range(count)], _COLOURS["warn"])
+    low, high = axes.get_xlim()
+    side = "right" if value > (low + high) / 2 else "left"
+    text = f"{visible(name)} ▾" if side == "right" else f"▾ {visible(name)}"
+    offset = (3.5 if side == "right" else -3.5, 7)
+    axes.annotate(text, (value, -0.55), offset, textcoords="offset points", ha=side, color=_COLOURS["warn"])
+
+
+def _label(text: str, cells: int) -> str:
+    shown = visible(text)
+    return shown if cell_len(shown) <= cells else set_cell_size(shown, cells - 1).rstrip() + "…"
+
+
+def _gaps(values: Sequence[float | None]) -> list[float]:
+    return [math.nan if value is None else value for value in values]
+
+
+@contextmanager
+def _axes(width: float, height: float, *, margins: tuple[float, float, float, float]) -> Iterator[Axes]:
+    """Axes in a figure of so many pixels, with margins (left, top, right, bottom), whatever the user's own style."""
+    left, top, right, bottom = margins
+    with _LOCK, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # the browser sets the text
+        figure = Figure(figsize=(width / 72, height / 72))
+        yield figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (top + bottom) / height))
+
+
+def _svg(axes: Axes, title: str, *, shrink: bool = True) -> Markup:
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    buffer = io.StringIO()
+    figure.savefig(buffer, format="svg", transparent=True)
+    body = buffer.getvalue().partition("</metadata>")[2]
+    body = re.sub(r"<style.*?</style>", "", body, flags=re.DOTALL)  # its `*` rule would reach the whole page
+    # A label's "<" is escaped by now, so this meets tags only.
+    body = re.sub(r"\s*(<[^>]+>)", lambda match: _themed(match[1]), body)
+    width, height = (round(inches * 72) for inches in figure.get_size_inches())
+    sizing = f"width:100%;max-width:{width * 1.1:.0f}px" if shrink else f"width:{width}px"
+    return Markup(
+        f'<svg class="chart" viewBox="0 0 {width} {height}" role="img" aria-label="{escape(visible(title))}" '
+        f'style="{sizing};overflow:visible">{body.strip()}'
+    )
+
+
+def _themed(tag: str) -> str:
+    tag = re.sub(r'<g id="[^"]*"', "<g", re.sub(r"\s+", " ", tag))
+    tag = re.sub(r'font-family: [^;"]*;? ?', "", re.sub(r"(\.\d\d)\d+", r"\1", tag))
+    for name, colour in _COLOURS.items():
+        tag = tag.replace(f": {colour}", f": var(--{name}, {'currentColor' if name == 'ink' else colour})")
+    return tag

@@ -1,0 +1,50 @@
+"""HTML from the templates beside this file. Every value is escaped unless it is `Markup`, as charts are."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.views.text import number, percent, shorten, visible
+
+
+def render_page(template: str, **context: object) -> str:
+    """Fill a template. A whole page extends `base.html`, whose opening comment lists its blocks and classes.
+
+    Templates have the filters `percent(digits=0)`, `number(digits=3)` and `shorten(length)`.
+    """
+    return _environment().get_template(template).render(**context)
+
+
+def write_page(page: str, path: str | Path) -> None:
+    """Write a page whole or not at all, making its folder if need be."""
+    target = Path(path)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".draft-") as scratch:
+            draft = Path(scratch) / "page.html"
+            draft.write_text(page, encoding="utf-8")
+            draft.replace(target)
+    except OSError as error:
+        raise KnnPipelineError(f"Cannot write {target}: {error.strerror}. Choose another path (--out).") from error
+
+
+def _finalize(value: object) -> object:
+    return visible(value, keep_lines=True) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("knn_pipeline.views"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=percent, number=number, shorten=shorten)
+    return environment

@@ -1,0 +1,78 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.settings import TextInput
+from knn_pipeline.views.explanation import explanation_html, print_explanation, show
+from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert
+
+
+def result(word="late", **changes):
+    neighbor = {"id": 7, "text": f"It came {word}", "text_pair": None, "label": word, "labels": [word]}
+    explanation = {
+        "labels": [{"label": word, "score": 0.75}, {"label": "fine", "score": 0.249}, {"label": "x", "score": 0.001}],
+        "reasons": [{"label": word, "score": 0.999}, {"label": "x", "score": 0.001}],
+        "neighbors": [{**neighbor, "distance": 1.5, "weight": 0.4, "fields": {"fix": word, "blank": None}}],
+        "support": 0.62,
+        "prediction_set": [word, "fine"],
+        "warnings": [],
+    }
+    return {"label": "NEGATIVE", "score": 0.97, "truncated": False, "explanations": {"reason": explanation | changes}}
+
+
+@pytest.fixture(params=["terminal", "html"])
+def shown(request, capsys):
+    def text_of(text_input, one):
+        if request.param == "html":
+            return assert_inert(explanation_html(text_input, one)).text
+        print_explanation(text_input, one)
+        return capsys.readouterr().out
+
+    return text_of
+
+
+def test_shows_prediction_distribution_and_neighbours_in_that_order(shown):
+    text = shown(TextInput("Slow post", "Really slow"), result())
+    parts = ["Slow post", "Really slow", "NEGATIVE", "75%", "(1 more)", "set: late, fine", "0.62", "came late", "fix"]
+    places = [text.index(part) for part in parts]
+    assert places == sorted(places)
+    assert "blank" not in text
+
+
+def test_bars_are_as_long_as_their_scores(capsys):
+    print_explanation("text", result())
+    assert [line.count("█") for line in capsys.readouterr().out.splitlines() if "█" in line] == [18, 6]
+    assert 'style="width: 75.0%"' in explanation_html("text", result())
+
+
+def test_warnings_are_in_words_and_what_does_not_apply_is_left_out(shown):
+    codes = ["low_support", "exact_match", "rare_label", "few_neighbors"]
+    one = result(warnings=codes, support=None, prediction_set=None, neighbors=[]) | {"truncated": True, "score": None}
+    text = shown({"text": "hello"}, one)
+    assert all(words in text for words in ["unlike the stored", "very text", "fewer than 5", "than k", "only part"])
+    assert not any(word in text for word in [*codes, "None", "Support", "Nearest"])
+
+
+def test_users_text_stays_text(shown):
+    text = shown(HOSTILE, result(HOSTILE))
+    assert f"{MARKUP} [red]r[/red] [/x] :smile: $a_$ {{{{7*7}}}} \\x1b[2J\\x9b\\u202e" in text
+    assert "\x1b" not in text
+
+
+def test_show_draws_html_in_a_notebook_and_text_elsewhere(monkeypatch, capsys):
+    show([result(), result("broken")], ["one", "two"])
+    assert "It came broken" in capsys.readouterr().out
+    bundles = []
+    monkeypatch.setitem(sys.modules, "ipykernel", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=lambda data, raw: bundles.append(data)))
+    show(result())
+    assert "It came late" in Page(bundles[0]["text/html"]).text
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("arguments", [("a text",), ([result()], ["one", "two"])])
+def test_show_refuses_what_is_not_a_result_per_text(arguments):
+    with pytest.raises(KnnPipelineError, match="Expected"):
+        show(*arguments)
