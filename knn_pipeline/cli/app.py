@@ -5,9 +5,11 @@ import sys
 
 import typer
 
+from knn_pipeline.cli.error_types import error_types
 from knn_pipeline.errors import KnnPipelineError
 
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("error-types")(error_types)
 
 
 @app.callback()

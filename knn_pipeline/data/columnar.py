@@ -23,10 +23,11 @@ def parquet_tables(file: InputFile, request: Request) -> Iterator[Table]:
             if file.source.max_bytes is not None:
                 groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
                 check_size(file.source, sum(group.total_byte_size for group in groups), unpacked=True)
+            parts: Iterable[pa.Table]
             if parquet.metadata.num_rows <= request.batch_rows:
                 parts = [parquet.read()]
             else:
-                parts = (pa.Table.from_batches([batch]) for batch in parquet.iter_batches(request.batch_rows))  # type: ignore[assignment]
+                parts = (pa.Table.from_batches([batch]) for batch in parquet.iter_batches(request.batch_rows))
             yield from _typed_tables(parts, _features(parquet.schema_arrow), file.name, request)
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"{file.name} is not a readable Parquet file ({error}). Copy it again.") from None

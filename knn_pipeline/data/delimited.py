@@ -56,13 +56,11 @@ def delimited_tables(file: InputFile, request: Request) -> Iterator[Table]:
 def looks_delimited(file: InputFile, request: Request) -> bool:
     """Whether a file that could be plain text has the columns asked for."""
     for trial in _trials(file, request, _DELIMITERS):
-        if trial.width > 1 and request.by_number and request.required != ("1",):
+        needs_columns = trial.matches > 1 or (request.by_number and request.required != ("1",))
+        regular = trial.first_line == 1 and trial.regularity > 0.9
+        likely = trial.matches or (trial.dialect.delimiter == "\t" and request.names != {"text"})
+        if trial.width > 1 and (needs_columns or (regular and likely)):
             return True
-        if trial.width > 1 and trial.matches > 1:
-            return True
-        if trial.width > 1 and trial.first_line == 1 and trial.regularity > 0.9:
-            if trial.matches or (trial.dialect.delimiter == "\t" and request.names != {"text"}):
-                return True
     return False
 
 
@@ -127,6 +125,8 @@ def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: Reque
 
 
 def _choose_delimiter(file: InputFile, request: Request) -> _Trial:
+    if not any(line.strip(_DELIMITERS + " \r\n") for line in _lines(file)):
+        raise DataError(f"{file.name} is empty.")
     announced = _SEP_LINE.fullmatch(next(file.lines(), ""))
     if stated := file.source.delimiter or (announced and announced[1]):
         return _trials(file, request, stated)[0]
@@ -170,12 +170,16 @@ def _uses_quotes(file: InputFile, trial: _Trial) -> bool:
     if plain is None or plain.header_quoted:
         return True
     if quoted_rows < plain.rows and trial.width > 1:
+        quoted = trial.dialect.delimiter != "\t"
         logger.warning(
-            "%s: reading quote marks as ordinary text, since as quoting they would join complete rows. "
-            "If cells do hold line breaks, set quoting='standard' (--quoting standard).",
+            "%s has %d rows if quote marks enclose cells (--quoting standard), and %d if they are text "
+            "(--quoting none). Reading %d, as is usual for this format.",
             file.name,
+            quoted_rows,
+            plain.rows,
+            quoted_rows if quoted else plain.rows,
         )
-        return False
+        return quoted
     # Many programs write TSV without any quoting, and those that quote do so only where they must.
     return trial.dialect.delimiter != "\t" or (not plain.stray and (plain.needed > 0 or plain.enclosed >= plain.rows))
 

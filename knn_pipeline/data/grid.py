@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 HEAD_ROWS = 200
 _TITLE_ROWS = 30
+_TOTALS = {"total", "totals", "grand total", "sum", "合計"}
 _USUAL_NAMES = {"text", "sentence", "label", "labels", "id", "review", "comment", "reason", "category", "premise"}
 
 
@@ -124,6 +125,7 @@ def _fitted(rows: Iterable[Row], header: Row | None, width: int, name: str) -> I
     """Rows of at least `width` cells, less the repeats of the header that joining files leaves."""
     short: list[str] = []
     repeats: list[str] = []
+    row = None
     for row in rows:
         if len(row.cells) > width and extent(row.cells) > width:
             raise DataError(
@@ -138,6 +140,8 @@ def _fitted(rows: Iterable[Row], header: Row | None, width: int, name: str) -> I
             yield Row(row.number, [*row.cells, *[None] * (width - len(row.cells))])
         else:
             yield row
+    if row and fold(str(row.cells[0])).rstrip(":") in _TOTALS:
+        logger.warning("%s: row %d looks like a row of totals, but is read as data.", name, row.number)
     if short:
         numbers = listing(short, most=5, quote=False)
         logger.warning("%s: rows with fewer than %d cells were filled up with blanks: %s.", name, width, numbers)

@@ -20,7 +20,7 @@ Numbered = Iterable[tuple[int, Any]]
 
 
 def text_tables(file: InputFile, request: Request) -> Iterator[Table]:
-    lines = ((number, line.rstrip("\r\n")) for number, line in _filled_lines(file))
+    lines = ((number, line.rstrip()) for number, line in _filled_lines(file))
     skipped = file.source.header_row or int(bool(file.source.header))
     return record_tables(((n, line) for n, line in lines if n > skipped), ["text"], file.name, request)
 
@@ -142,9 +142,12 @@ def _rows_of_document(document: Any, request: Request) -> Iterable[Any]:
         return document if isinstance(document, list) else [document]
     values = list(document.values())
     names, rows = document.get("columns"), document.get("data")
-    if isinstance(names, list) and isinstance(rows, list):
-        if all(isinstance(row, list) and len(row) == len(names) for row in rows):
-            return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+    if (
+        isinstance(names, list)
+        and isinstance(rows, list)
+        and all(isinstance(row, list) and len(row) == len(names) for row in rows)
+    ):
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows]
     tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(tables) == 1 and not request.matches(list(document)):
         return tables[0]
