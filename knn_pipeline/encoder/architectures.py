@@ -1,0 +1,121 @@
+"""The table of supported architectures: where each keeps its blocks and its feed-forward networks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from knn_pipeline.errors import ModelError
+from knn_pipeline.settings import Pooling
+
+Kind = Literal["classifier", "causal_lm", "seq2seq_lm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Where the hidden vectors of one family of models are read. Paths are dotted, as in `named_modules()`.
+
+    Attributes:
+        blocks: The blocks, from `model.base_model`, with `*` for their number: `"encoder.layer.*"`.
+        ffn: From a block, the module whose first argument is the feed-forward network's input, (batch, tokens, hidden).
+        output: From a block, the module that returns the block's output. By default it is the block itself.
+        pooling: What the classification head reads, or a function of the config that says so.
+        head: From the model, the module that turns the last token's vector into logits. Give it when `pooling` is
+            `"last"`, so that batches need no padding token. By default the model's own forward pass gives the logits.
+        depth: The number of layers as a function of the config, for models that run the same block several times.
+        position_wise: Whether all that follows `ffn` in a block treats each token alone and is then added to the
+            residual stream. If so, the last feed-forward network runs on the pooled token only.
+    """
+
+    blocks: str
+    ffn: str
+    output: str = ""
+    pooling: Pooling | Callable[[Any], Pooling] = "first"
+    head: str | None = None
+    depth: Callable[[Any], int] | None = None
+    position_wise: bool = False
+
+
+_TABLE: dict[str, Architecture] = {}
+
+
+def register_architecture(model_type: str, architecture: Architecture) -> None:
+    """Support the models whose `config.model_type` is `model_type`, in this process. It replaces an earlier row."""
+    _TABLE[model_type] = architecture
+
+
+def _add(model_types: str, **fields: Any) -> None:
+    for model_type in model_types.split():
+        register_architecture(model_type, Architecture(position_wise=True, **fields))
+
+
+_add("bert roberta xlm-roberta camembert electra deberta-v2", blocks="encoder.layer.*", ffn="intermediate")
+_add("distilbert", blocks="transformer.layer.*", ffn="ffn")
+_add(
+    "albert",
+    blocks="encoder.albert_layer_groups.*.albert_layers.*",
+    ffn="ffn",
+    depth=lambda config: config.num_hidden_layers * config.inner_group_num,
+)
+_add(
+    "modernbert",
+    blocks="layers.*",
+    ffn="mlp",
+    pooling=lambda config: "mean" if config.classifier_pooling == "mean" else "first",
+)
+_add("gpt2", blocks="h.*", ffn="mlp", pooling="last", head="score")
+_add("llama mistral qwen2 qwen3 gemma2 phi3", blocks="layers.*", ffn="mlp", pooling="last", head="score")
+_add("bart", blocks="decoder.layers.*", ffn="fc1", pooling="last", head="classification_head")
+_add("t5 mt5", blocks="decoder.block.*", ffn="layer.2.DenseReluDense", pooling="last", head="classification_head")
+
+
+def architecture_of(config: PreTrainedConfig) -> Architecture:
+    """The table's row for a model, or an error that says how to add one."""
+    if config.model_type not in _TABLE:
+        raise ModelError(
+            f"Models of type {config.model_type!r} are not supported. The supported types are "
+            f"{', '.join(sorted(_TABLE))}. To add this one, say where its blocks are: "
+            f'knn_pipeline.register_architecture("{config.model_type}", '
+            'knn_pipeline.Architecture(blocks="encoder.layer.*", ffn="intermediate")), with the paths that '
+            "print(model.base_model) shows."
+        )
+    return _TABLE[config.model_type]
+
+
+def kind_of(class_name: str) -> Kind | None:
+    """What a model class does, by the naming convention of transformers. None for any other task."""
+    if class_name.endswith("ForSequenceClassification"):
+        return "classifier"
+    if class_name.endswith(("ForCausalLM", "LMHeadModel")):
+        return "causal_lm"
+    return "seq2seq_lm" if class_name.endswith("ForConditionalGeneration") else None
+
+
+def kind_of_model(model: PreTrainedModel) -> Kind:
+    """What a model does, judged by its class or by one that its class inherits from."""
+    for ancestor in type(model).__mro__:
+        if kind := kind_of(ancestor.__name__):
+            return kind
+    raise ModelError(
+        f"Expected a sequence classifier or a language model, but got a {type(model).__name__}. Load a fine-tuned "
+        "checkpoint with AutoModelForSequenceClassification, AutoModelForCausalLM or AutoModelForSeq2SeqLM."
+    )
+
+
+def find_blocks(model: PreTrainedModel, architecture: Architecture) -> list[nn.Module]:
+    """The model's blocks, after checking that the row's other paths lead somewhere too."""
+    blocks: list[nn.Module] = [model.base_model]
+    try:
+        for name in architecture.blocks.split("."):
+            blocks = [m for b in blocks for m in (b.children() if name == "*" else [b.get_submodule(name)])]
+        for block in blocks:
+            block.get_submodule(architecture.ffn)
+            block.get_submodule(architecture.output)
+    except AttributeError as error:
+        raise ModelError(
+            f"The paths of {architecture} do not fit this {type(model).__name__}: {error}. Compare them with "
+            "print(model.base_model), and call register_architecture again."
+        ) from error
+    return blocks

@@ -1,0 +1,103 @@
+"""A fingerprint that survives a change of path, device or dtype, and tells fine-tunes apart.
+
+Stored datastores hold these strings, so version 1 never changes. It reads `v1:<tokenizer>:<weights>`:
+
+- `<tokenizer>` is a hash of the base vocabulary and of how one sentence is split.
+- `<weights>` is base64 of one record per weight tensor: its size, and 16 of its values rounded to bfloat16. Their
+  places follow from the size alone. Records are compared as a set, so that the names and the order of parameters,
+  and whether tied ones are listed twice, do not matter.
+"""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from knn_pipeline.errors import ModelError
+from knn_pipeline.settings import ModelIdentity
+
+_VERSION = "v1"
+_SAMPLES = 16
+_RECORD = np.dtype([("size", "<i8"), ("values", "<u2", _SAMPLES)])
+_SENTENCE = "The Quick brown fox, aged 27, didn't jump."
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction, times 2**64: steps of it never fall in line with a matrix's rows
+_ONE_BFLOAT16_STEP = 2**-7
+_ONE_FLOAT16_STEP_NEAR_ZERO = 2**-24
+
+
+def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The fingerprint of a model, its active adapters and its tokenizer: about 10 kB for BERT."""
+    records = sorted({_record(weight) for weight in _weights(model) if weight.numel()})
+    return f"{_VERSION}:{_tokenizer_hash(tokenizer)}:{base64.b64encode(b''.join(records)).decode()}"
+
+
+def same_model(a: ModelIdentity, b: ModelIdentity) -> bool:
+    """Whether two identities have the same vocabulary and, to bfloat16 rounding, the same sampled weights."""
+    (tokenizer_a, weights_a), (tokenizer_b, weights_b) = _parse(a.fingerprint), _parse(b.fingerprint)
+    return tokenizer_a == tokenizer_b and _all_found(weights_a, weights_b) and _all_found(weights_b, weights_a)
+
+
+def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
+    """The weights in use. PEFT also keeps inactive adapters, and the untrained head that an adapter replaced."""
+    yield from module.parameters(recurse=False)
+    is_peft_layer = type(module).__module__.startswith("peft.")
+    active = list(getattr(module, "active_adapters", ())) if is_peft_layer else []
+    if is_peft_layer and getattr(module, "disable_adapters", False):
+        active = []
+    if is_peft_layer and isinstance(scaling := getattr(module, "scaling", None), dict):
+        yield from (torch.tensor([float(scaling[name])]) for name in active if name in scaling)
+    replaced = is_peft_layer and any(name in getattr(module, "modules_to_save", ()) for name in active)
+    for name, child in module.named_children():
+        if is_peft_layer and isinstance(child, nn.ModuleDict | nn.ParameterDict):
+            for part in (child[adapter] for adapter in active if adapter in child):
+                yield from [part] if isinstance(part, torch.Tensor) else _weights(part)
+        elif not (replaced and name == "original_module"):
+            yield from _weights(child)
+
+
+def _record(weight: torch.Tensor) -> bytes:
+    if weight.is_meta:
+        raise ModelError("Some of the model's weights are offloaded. Load it with a device_map that keeps them all.")
+    size = weight.numel()
+    places = [(i * _GOLDEN_RATIO % 2**64) * size >> 64 for i in range(1, _SAMPLES + 1)]
+    values = weight.detach().reshape(-1)[places].cpu().to(torch.bfloat16).view(torch.uint16).numpy()
+    return np.array((size, values), dtype=_RECORD).tobytes()
+
+
+def _tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
+    size = tokenizer.vocab_size  # without added tokens: a padding token given later changes no result
+    vocabulary = sorted((index, token) for token, index in tokenizer.get_vocab().items() if index < size)
+    split = tokenizer(_SENTENCE, add_special_tokens=False)["input_ids"]
+    return hashlib.sha256(json.dumps([vocabulary, split]).encode()).hexdigest()[:16]
+
+
+def _parse(text: str) -> tuple[str, NDArray[np.void]]:
+    try:
+        version, tokenizer, weights = text.split(":")
+        if version == _VERSION:
+            return tokenizer, np.frombuffer(base64.b64decode(weights, validate=True), dtype=_RECORD)
+    except ValueError:
+        pass
+    raise ModelError(
+        f"Expected a model fingerprint of version {_VERSION}, but got {text[:24]!r}. The datastore's manifest is "
+        "damaged or comes from a newer release: upgrade knn_pipeline, or build the datastore again."
+    )
+
+
+def _all_found(records: NDArray[np.void], others: NDArray[np.void]) -> bool:
+    for size, values in zip(records["size"], _as_float(records), strict=True):
+        candidates = _as_float(others[others["size"] == size])
+        tolerance = _ONE_BFLOAT16_STEP * np.maximum(abs(values), abs(candidates)) + _ONE_FLOAT16_STEP_NEAR_ZERO
+        if not (abs(candidates - values) <= tolerance).all(axis=1).any():
+            return False
+    return True
+
+
+def _as_float(records: NDArray[np.void]) -> NDArray[np.float32]:
+    return (records["values"].astype(np.uint32) << np.uint32(16)).view(np.float32)

@@ -1,0 +1,277 @@
+"""Loads a checkpoint as the class that it was saved from, so that no head is ever initialised at random."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file, is_peft_available
+
+from knn_pipeline.encoder.architectures import kind_of
+from knn_pipeline.errors import KnnPipelineError, ModelError
+
+_AUTO_CLASSES = {
+    "classifier": AutoModelForSequenceClassification,
+    "causal_lm": AutoModelForCausalLM,
+    "seq2seq_lm": AutoModelForSeq2SeqLM,
+}
+_ADAPTER_KINDS = {"SEQ_CLS": "classifier", "CAUSAL_LM": "causal_lm", "SEQ_2_SEQ_LM": "seq2seq_lm"}
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_ORIGIN = "_knn_pipeline_origin"
+
+
+def load_model(name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTrainedModel:
+    """Load a sequence classifier, a causal or sequence-to-sequence language model, or a PEFT adapter of one.
+
+    The checkpoint's `architectures` decides the class. An adapter comes back as a `PeftModel` on its base model.
+
+    Args:
+        name_or_path: A Hub id or a folder.
+        **kwargs: Those of `from_pretrained`. Remote code runs only with `trust_remote_code=True`.
+
+    Raises:
+        ModelError: The checkpoint cannot be read, or lacks weights that would then be random.
+    """
+    name = os.fspath(name_or_path)
+    kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))  # None would ask on the terminal
+    with loading_errors(name):
+        config_file = _find(name, "config.json", kwargs)
+        adapter_file = _find(name, "adapter_config.json", kwargs)
+        if adapter_file:
+            model = _load_adapter(name, has_config=config_file is not None, kwargs=kwargs)
+        elif config_file:
+            model = _load_whole(name, kwargs)
+        else:
+            raise OSError("found neither config.json nor adapter_config.json")
+    setattr(model, _ORIGIN, _origin(name, adapter_file or config_file))
+    return model
+
+
+def load_model_and_tokenizer(
+    model: str | os.PathLike[str] | PreTrainedModel,
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None,
+    *,
+    revision: str | None,
+    device: str | int | torch.device | None,
+    dtype: str | torch.dtype | None,
+    token: str | bool | None,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load whichever of the two is not an object yet, and put the model where it was asked for."""
+    place, kind = choose_device(device), choose_dtype(dtype)
+    if isinstance(model, str | os.PathLike):
+        loaded = load_model(model, revision=revision, token=token, dtype=kind).to(place)
+    else:
+        without_wrapper(model)  # refuses what is no model
+        loaded = model if device is None else model.to(place)
+        loaded = loaded if kind == "auto" else loaded.to(kind)
+    if isinstance(tokenizer, str | os.PathLike):
+        return loaded, load_tokenizer(os.fspath(tokenizer), token=token)
+    if tokenizer is not None:
+        return loaded, tokenizer
+    name, commit = origin_of(loaded)
+    base = loaded.name_or_path if hasattr(loaded, "peft_config") else None
+    if not (name := name or base):
+        raise ModelError("This model object does not say where its tokenizer is. Pass tokenizer= with it.")
+    return loaded, load_tokenizer(name, base=base, revision=commit or revision, token=token)
+
+
+def without_wrapper(model: PreTrainedModel) -> PreTrainedModel:
+    """The transformers model inside a `PeftModel` or a compiled one. An adapter's layers stay in it."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "active_peft_config"):
+        if model.active_peft_config.is_prompt_learning:
+            raise ModelError(
+                "Adapters that add virtual tokens are not supported. Use one that changes weights, as LoRA does."
+            )
+        model = model.get_base_model()
+    if not isinstance(model, PreTrainedModel):
+        raise ModelError(f"Expected a Hub id, a folder or a transformers model, but got {type(model).__name__}.")
+    return model
+
+
+def load_tokenizer(name: str, *, base: str | None = None, **kwargs: Any) -> PreTrainedTokenizerBase:
+    """Load the tokenizer saved at `name`. An adapter that has none uses that of its `base` model."""
+    with loading_errors(name):
+        if base and not any(_find(name, file, kwargs) for file in ("tokenizer_config.json", "tokenizer.json")):
+            name, kwargs = base, kwargs | {"revision": None}
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **kwargs)
+
+
+@contextmanager
+def loading_errors(name: str) -> Iterator[None]:
+    """Turn the many ways in which `from_pretrained` fails into one short error."""
+    if not Path(name).is_dir() and (Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise ModelError(f"Expected a model folder or a Hub id (model= or --model), but there is no folder {name!r}.")
+    try:
+        yield
+    except (KnnPipelineError, torch.OutOfMemoryError):
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        advice = (
+            "The folder should hold what save_pretrained writes."
+            if Path(name).is_dir()
+            else "No folder has that name, so it was taken for a Hub id: check its spelling (model= or --model), the "
+            "revision and the connection, and run `hf auth login` if it is private."
+        )
+        raise ModelError(f"Cannot load the model {name!r}: {cause}. {advice}") from error
+
+
+def origin_of(model: PreTrainedModel) -> tuple[str | None, str | None]:
+    """A model's Hub id or absolute path, and its commit. Only the local cache is asked, never the network."""
+    if origin := vars(model).get(_ORIGIN):
+        return origin[0], origin[1]
+    name = model.name_or_path
+    if not name or hasattr(model, "peft_config"):  # the name of a model with an adapter is that of its base
+        return None, None
+    try:
+        return _origin(name, None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json"))
+    except HFValidationError:  # a folder that has gone since
+        return None, None
+
+
+def choose_device(device: str | int | torch.device | None) -> torch.device:
+    """Read `device` as `pipeline()` does: None is the first accelerator, a number is one of them, -1 is the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        return accelerator or torch.device("cpu")
+    if str(device).lstrip("-").isdigit():
+        number = int(str(device))
+        device = "cpu" if number < 0 or accelerator is None else f"{accelerator.type}:{number}"
+    present = "cpu" + (f" and {torch.accelerator.device_count()} of type {accelerator.type}" if accelerator else "")
+    unavailable = ModelError(f"The device {device!r} (device= or --device) is not available. Here there is {present}.")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise unavailable from None
+    if chosen.type != "cpu" and not (
+        accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
+    ):
+        raise unavailable
+    return chosen
+
+
+def choose_dtype(dtype: str | torch.dtype | None) -> str | torch.dtype:
+    """A floating-point type, or `"auto"` for the checkpoint's own."""
+    if dtype is None or dtype == "auto":
+        return "auto"
+    chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
+        raise ModelError(f"Expected float32, bfloat16, float16 or auto (dtype= or --dtype), but got {dtype!r}.")
+    return chosen
+
+
+def _origin(name: str, config_file: object) -> tuple[str, str | None]:
+    if Path(name).is_dir():
+        return str(Path(name).resolve()), None
+    folders = Path(config_file).parents if isinstance(config_file, str) else ()
+    return name, next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)
+
+
+def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
+
+
+def _find(name: str, filename: str, kwargs: dict[str, Any]) -> str | None:
+    path: str | None = cached_file(
+        name,
+        filename,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=filename == "config.json" and not _is_cached_adapter(name, kwargs),
+        **_hub_options(kwargs),
+    )
+    return path
+
+
+def _is_cached_adapter(name: str, kwargs: dict[str, Any]) -> bool:
+    where = {key: kwargs.get(key) for key in ("cache_dir", "revision")}
+    return not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, "adapter_config.json", **where), str)
+
+
+def _config(name: str, kwargs: dict[str, Any]) -> PreTrainedConfig:
+    return AutoConfig.from_pretrained(name, trust_remote_code=kwargs["trust_remote_code"], **_hub_options(kwargs))
+
+
+def _load_whole(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
+    given = kwargs.get("config")
+    saved_as = (given if isinstance(given, PreTrainedConfig) else _config(name, kwargs)).architectures or []
+    kind = next(filter(None, map(kind_of, saved_as)), None) if saved_as else "classifier"
+    if kind is None:
+        raise _untrained(name, f"it was saved as {saved_as[0]}")
+    model, missing = _from_pretrained(kind, name, kwargs)
+    if missing:
+        raise _untrained(name, f"it has no weights for {', '.join(missing[:3])}")
+    return model
+
+
+def _from_pretrained(kind: str, name: str, kwargs: dict[str, Any]) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the names of the weights that the checkpoint did not give."""
+    model, report = _AUTO_CLASSES[kind].from_pretrained(name, **kwargs | {"output_loading_info": True})
+    return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+
+
+def _load_adapter(name: str, *, has_config: bool, kwargs: dict[str, Any]) -> PreTrainedModel:
+    if not is_peft_available():
+        raise ModelError(f"{name!r} is a PEFT adapter, and loading it needs `pip install peft`.")
+    from peft import PeftConfig, PeftModel, load_peft_weights
+
+    hub = _hub_options(kwargs)
+    adapter = PeftConfig.from_pretrained(name, **hub)
+    saved = load_peft_weights(name, device="cpu", **hub)
+    base = adapter.base_model_name_or_path
+    if not base:
+        raise ModelError(f"The adapter {name!r} names no base model: set base_model_name_or_path in its config.")
+    base_kwargs = kwargs | {"revision": adapter.revision, "subfolder": ""}
+    with loading_errors(base), _without_load_report():
+        config = kwargs.get("config") or (_config(name, kwargs) if has_config else _config(base, base_kwargs))
+        kind = _ADAPTER_KINDS.get(adapter.task_type) or kind_of((config.architectures or [""])[0])
+        if kind is None:
+            raise _untrained(name, f"it is an adapter for the task {adapter.task_type}")
+        # An adapter's config does not record the number of classes, but the shape of its head does.
+        for key, weight in saved.items():
+            last_layer = key.endswith((".classifier.weight", ".score.weight", "classifier.out_proj.weight"))
+            if (last_layer or key.endswith("head.out_proj.weight")) and len(weight) != config.num_labels:
+                config.num_labels = len(weight)
+        model, missing = _from_pretrained(kind, base, base_kwargs | {"config": config, "ignore_mismatched_sizes": True})
+    if absent := [key for key in missing if f"base_model.model.{key}" not in saved]:
+        raise _untrained(name, f"neither the adapter nor {base!r} has weights for {', '.join(absent[:3])}")
+    return PeftModel.from_pretrained(model, name, **hub).eval()
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """Hide the report that the base model has no head: the adapter is about to bring one."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+def _untrained(name: str, reason: str) -> ModelError:
+    return ModelError(
+        f"{name!r} has no trained head for classification or generation ({reason}), so its predictions would be "
+        "random. Give a fine-tuned checkpoint (model= or --model), or make one: "
+        f"knn-explain train DATA --model {name} --out FOLDER"
+    )

@@ -1,0 +1,124 @@
+"""Puts inputs into a language model's prompt, and turns its candidate answers into tokens."""
+
+import copy
+import re
+from collections.abc import Sequence
+from datetime import date
+from itertools import permutations
+
+from transformers import PreTrainedTokenizerBase
+
+from knn_pipeline.encoder.tokens import TOKENIZER_LOCK, Tokens, lone_token
+from knn_pipeline.errors import DataError, ModelError
+from knn_pipeline.settings import Prompt, TextInput
+
+_FIELD = re.compile(r"\{(text|text_pair)\}")
+# Some chat templates print today's date, which would move every key overnight.
+_FIXED_DAY = date(2025, 1, 1)
+
+_Span = tuple[int, int]
+
+
+class PromptTokenizer:
+    """Tokenizes whole prompts. A long one loses the end of its longest text, and never a token of the template."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, max_length: int) -> None:
+        if not tokenizer.is_fast:
+            raise ModelError(
+                f"A language model needs a tokenizer that gives offsets; {type(tokenizer).__name__} does not."
+            )
+        self.tokenizer = copy.deepcopy(tokenizer)
+        self.prompt = prompt
+        self.max_length = max_length
+        self._pieces = _FIELD.split(_full_template(tokenizer, prompt))  # template text and field names, in turn
+        self._takes_pair = "text_pair" in self._pieces[1::2]
+        bare = self.tokenizer("".join(self._pieces[::2]), add_special_tokens=not prompt.chat, verbose=False)
+        if len(bare["input_ids"]) >= max_length:
+            raise self._no_room()
+
+    def __call__(self, inputs: Sequence[TextInput]) -> list[Tokens]:
+        if not inputs:
+            return []
+        prompts, spans = zip(*map(self._fill, inputs), strict=True)
+        with TOKENIZER_LOCK:
+            encoded = self.tokenizer(
+                list(prompts), add_special_tokens=not self.prompt.chat, return_offsets_mapping=True, verbose=False
+            )
+        return [self._cut(*row) for row in zip(encoded["input_ids"], encoded["offset_mapping"], spans, strict=True)]
+
+    def _fill(self, item: TextInput) -> tuple[str, list[_Span]]:
+        if self._takes_pair and item.text_pair is None:
+            raise DataError(
+                "The prompt has {text_pair}, but an input is a single text. Give pairs (--text-pair-column)."
+            )
+        if item.text_pair and not self._takes_pair:
+            raise DataError("An input is a pair of texts, but the prompt has no {text_pair}. Add it to the template.")
+        filled, spans = self._pieces[0], []
+        for field, following in zip(self._pieces[1::2], self._pieces[2::2], strict=True):
+            text = getattr(item, field)
+            spans.append((len(filled), len(filled) + len(text)))
+            filled += text + following
+        return filled, spans
+
+    def _cut(self, ids: list[int], offsets: list[_Span], spans: list[_Span]) -> Tokens:
+        if not ids:
+            return lone_token(self.tokenizer)
+        # A token that runs on from a text into the template belongs to the template.
+        texts = [[i for i, (_, end) in enumerate(offsets) if start < end <= stop] for start, stop in spans]
+        in_text = {i for text in texts for i in text}
+        excess = len(ids) - self.max_length
+        if excess > len(in_text):
+            raise self._no_room()
+        dropped = {max(texts, key=len).pop() for _ in range(excess)}
+        kept = [i for i in range(len(ids)) if i not in dropped]
+        return Tokens([ids[i] for i in kept], [int(i not in in_text) for i in kept], None, bool(dropped))
+
+    def _no_room(self) -> ModelError:
+        return ModelError(
+            f"The prompt's template leaves no room for a text within {self.max_length} tokens. Shorten it, or raise "
+            "max_length= (--max-length)."
+        )
+
+
+def answer_tokens(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, *, seq2seq: bool) -> list[list[int]]:
+    """The tokens that the model would generate for each candidate label; for `seq2seq`, up to the end token."""
+    labels = prompt.candidate_labels
+    if isinstance(labels, str) or len(labels) == 1 or not all(isinstance(x, str) and x.strip() for x in labels):
+        raise ModelError(f"Expected two or more candidate labels, none of them blank, but got {labels!r}.")
+    if prompt.max_new_tokens < 1:
+        raise ModelError(f"Expected max_new_tokens of at least 1, but got {prompt.max_new_tokens}.")
+    tokenizer = copy.deepcopy(tokenizer)
+    if seq2seq:
+        answers = [tokenizer(text_target=label)["input_ids"] for label in labels]
+    else:
+        before = _FIELD.sub("text", _full_template(tokenizer, prompt))
+        space = "" if before[-1].isspace() or prompt.chat else " "
+        answers = [_continuation(tokenizer, before, space + label) for label in labels]
+    for (label, tokens), (other, longer) in permutations(zip(labels, answers, strict=True), 2):
+        if tokens == longer[: len(tokens)]:
+            raise ModelError(
+                f"The tokens of the candidate label {other!r} begin with those of {label!r}, so it could never be the "
+                "likelier. Reword one of them."
+            )
+    return answers
+
+
+def _continuation(tokenizer: PreTrainedTokenizerBase, before: str, answer: str) -> list[int]:
+    """Tokenize in context where that leaves the prompt's tokens alone: SentencePiece adds a space to a lone word."""
+    start, whole, alone = tokenizer([before, before + answer, answer], add_special_tokens=False)["input_ids"]
+    return list(whole[len(start) :] if whole[: len(start)] == start else alone)
+
+
+def _full_template(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> str:
+    if "{text}" not in prompt.template:
+        raise ModelError(f"Expected {{text}} in the prompt's template, but got {prompt.template!r}.")
+    if not prompt.chat:
+        return prompt.template
+    if not tokenizer.chat_template:
+        raise ModelError("The prompt asks for a chat, but this tokenizer has no chat template. Use a plain prompt.")
+    message = {"role": "user", "content": prompt.template}
+    return str(
+        tokenizer.apply_chat_template(
+            [message], tokenize=False, add_generation_prompt=True, strftime_now=_FIXED_DAY.strftime
+        )
+    )

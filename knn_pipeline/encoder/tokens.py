@@ -1,0 +1,141 @@
+"""Texts to token ids, cut to what the model takes, and token ids to right-padded batches."""
+
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from knn_pipeline.errors import DataError, ModelError
+from knn_pipeline.limits import MAX_TEXT_CHARACTERS
+from knn_pipeline.settings import TextInput
+
+Batch = dict[str, torch.Tensor]
+
+_USUAL_LENGTH = 512
+_NO_LIMIT = 10**9  # tokenizers that state no limit say 1e30
+# A call sets truncation on the tokenizer itself, so two calls must not overlap.
+TOKENIZER_LOCK = threading.Lock()
+
+
+class Tokens(NamedTuple):
+    """One tokenized input. `special` is 1 for tokens that are no part of the user's text."""
+
+    ids: list[int]
+    special: list[int]
+    type_ids: list[int] | None
+    truncated: bool
+
+
+class TextTokenizer:
+    """Tokenizes as `text-classification` does, with a private copy of the tokenizer."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
+        if max_length < (least := tokenizer.num_special_tokens_to_add(pair=True) + 2):
+            raise ModelError(f"Expected max_length= (--max-length) of at least {least}, but got {max_length}.")
+        self.tokenizer = copy.deepcopy(tokenizer)
+        self.max_length = max_length
+
+    def __call__(self, inputs: Sequence[TextInput]) -> list[Tokens]:
+        rows: dict[int, Tokens] = {}
+        for paired in (False, True):
+            chosen = [i for i, item in enumerate(inputs) if bool(item.text_pair) == paired]
+            rows.update(zip(chosen, self._tokenize([inputs[i] for i in chosen], cut=False), strict=True))
+            long = [i for i in chosen if len(rows[i].ids) > self.max_length]
+            rows.update(zip(long, self._tokenize([inputs[i] for i in long], cut=True), strict=True))
+        return [rows[i] if rows[i].ids else lone_token(self.tokenizer) for i in range(len(inputs))]
+
+    def _tokenize(self, inputs: list[TextInput], *, cut: bool) -> list[Tokens]:
+        if not inputs:
+            return []
+        with TOKENIZER_LOCK:
+            encoded = self.tokenizer(
+                [item.text for item in inputs],
+                [item.text_pair for item in inputs] if inputs[0].text_pair else None,
+                truncation=cut,
+                max_length=self.max_length if cut else None,
+                return_special_tokens_mask=True,
+                return_attention_mask=False,
+                verbose=False,
+            )
+        type_ids = encoded.get("token_type_ids") or [None] * len(inputs)
+        columns = zip(encoded["input_ids"], encoded["special_tokens_mask"], type_ids, strict=True)
+        return [Tokens(*row, cut) for row in columns]
+
+
+def lone_token(tokenizer: PreTrainedTokenizerBase) -> Tokens:
+    """What stands for an empty text where the tokenizer adds nothing, as GPT-2's does: a model needs one token."""
+    token = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
+    if token is None:
+        raise DataError(
+            "A text gave no tokens, and the tokenizer has no start token to stand for it. Remove that text."
+        )
+    return Tokens([token], [1], None, False)
+
+
+def check_inputs(inputs: Sequence[TextInput]) -> None:
+    """Refuse what a tokenizer would fail on obscurely."""
+    for row, item in enumerate(inputs):
+        if not isinstance(item, TextInput):
+            raise DataError(f"Expected a TextInput as input {row}, but got {type(item).__name__}.")
+        for text in item if item.text_pair is not None else item[:1]:
+            if not isinstance(text, str):
+                raise DataError(f"Expected a string as input {row}, but got {type(text).__name__}.")
+            if len(text) > MAX_TEXT_CHARACTERS:
+                raise DataError(f"Input {row} has {len(text):,} characters. Cut it to {MAX_TEXT_CHARACTERS:,}.")
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise DataError(f"Input {row} is not valid Unicode at character {error.start}. Remove it.") from None
+
+
+def length_limit(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, requested: int | None, *, reserved: int = 0
+) -> int:
+    """The most tokens of one input, leaving `reserved` positions for a language model's answer."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if positions and (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1  # RoBERTa counts positions from after its padding index
+    most = (positions or _NO_LIMIT) - reserved
+    if requested is None:
+        limit = min(most, int(tokenizer.model_max_length))
+        return limit if limit + reserved < _NO_LIMIT else _USUAL_LENGTH
+    if not 1 <= requested <= most:
+        raise ModelError(f"Expected max_length= (--max-length) from 1 to {most} for this model, but got {requested}.")
+    return requested
+
+
+def plan_batches(lengths: Sequence[int], *, max_tokens: int, max_rows: int | None) -> Iterator[list[int]]:
+    """Row numbers, shortest first, in batches of at most `max_tokens` with padding. A longer row goes alone."""
+    batch: list[int] = []
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and ((len(batch) + 1) * lengths[row] > max_tokens or len(batch) == max_rows):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def collate(rows: Sequence[Tokens], *, pad_id: int, device: torch.device) -> Batch:
+    """Pad on the right, whatever the tokenizer prefers: padding on the left shifts the positions of BERT and GPT-2."""
+    lengths = np.array([len(row.ids) for row in rows], dtype=np.int64)
+    real = np.arange(lengths.max(initial=0)) < lengths[:, None]
+
+    def padded(column: list[list[int]], fill: int) -> torch.Tensor:
+        table = np.full(real.shape, fill, dtype=np.int64)
+        table[real] = [value for values in column for value in values]
+        return torch.from_numpy(table).to(device)
+
+    batch = {
+        "input_ids": padded([row.ids for row in rows], pad_id),
+        "attention_mask": torch.from_numpy(real.astype(np.int64)).to(device),
+        "special_tokens_mask": padded([row.special for row in rows], 1),
+    }
+    if any(row.type_ids for row in rows):
+        batch["token_type_ids"] = padded([row.type_ids or [0] * len(row.ids) for row in rows], 0)
+    return batch
