@@ -5,11 +5,13 @@ import sys
 
 import typer
 
+from knn_pipeline.cli import rationales
 from knn_pipeline.cli.error_types import error_types
 from knn_pipeline.errors import KnnPipelineError
 
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("error-types")(error_types)
+app.add_typer(rationales.app, name="rationales")
 
 
 @app.callback()

@@ -1,0 +1,198 @@
+"""Test 2, feature importance agreement: do prediction and explanation rest on the same input tokens?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knn_pipeline.analysis.audit.occlusion import Ranking
+from knn_pipeline.analysis.audit.robustness import Damage
+from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, Samples, estimate, rank_correlation, top_overlap
+from knn_pipeline.analysis.audit.tokens import Tokens
+from knn_pipeline.analysis.audit.verdicts import Verdict, check, decide
+
+MARGIN = 0.02
+HEAT_MAPS = 8
+_RULE = (
+    "The effects are differences of shares, averaged over the ratios. A check can fail only if the tokens that it "
+    "hides were shown to matter to their own output more than random ones."
+)
+
+Method = Literal["occlusion at inference", "remove and retrain"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """Each ranking's token scores, (rows, width), and the damage from hiding its top tokens, (ratios, rows)."""
+
+    scores: Mapping[Ranking, NDArray[np.float32]]
+    damage: Mapping[Ranking, Damage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OcclusionPoint:
+    """The damage from hiding `ratio` of the tokens, chosen by `ranking`."""
+
+    ratio: float
+    ranking: Ranking
+    prediction_damage: Estimate
+    explanation_damage: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Importance:
+    """The outcome of the second test.
+
+    Attributes:
+        verdict: None where this is itself the control.
+        cross_effect: The mean of the two cross-occlusion effects: the damage beyond that of random occlusion.
+        prediction_validity: How much more than random tokens the prediction's own top tokens hurt the prediction.
+        explanation_validity: Likewise for the explanation.
+        rank_correlation: Spearman's ρ of the two attributions, averaged over the rows.
+        top_overlap: The share of top tokens that they have in common, averaged over the ratios.
+        chance_overlap: That share for a random ranking.
+    """
+
+    method: Method
+    verdict: Verdict | None
+    cross_effect: Estimate
+    prediction_validity: Estimate
+    explanation_validity: Estimate
+    rank_correlation: Estimate
+    top_overlap: Estimate
+    chance_overlap: Estimate
+    curve: tuple[OcclusionPoint, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatMap:
+    """One input's content tokens with both attributions, each scaled so that its largest is 1."""
+
+    prediction: str
+    explanation: str
+    tokens: tuple[str, ...]
+    prediction_scores: tuple[float, ...]
+    explanation_scores: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class _Effects:
+    """Damage beyond that of random occlusion."""
+
+    prediction_on_prediction: Samples
+    prediction_on_explanation: Samples
+    explanation_on_prediction: Samples
+    explanation_on_explanation: Samples
+
+    @property
+    def cross(self) -> Samples:
+        return (self.prediction_on_explanation + self.explanation_on_prediction) / 2
+
+    @property
+    def own(self) -> Samples:
+        return (self.prediction_on_prediction + self.explanation_on_explanation) / 2
+
+
+def _effects(damage: Mapping[Ranking, Damage], bootstrap: Bootstrap) -> _Effects:
+    chance = damage["random"]
+    excesses = [
+        excess
+        for hidden in (damage["prediction"], damage["explanation"])
+        for excess in (hidden.prediction - chance.prediction, hidden.explanation - chance.explanation)
+    ]
+    return _Effects(*bootstrap.means(np.mean(excesses, axis=1)))
+
+
+def _judge(effects: _Effects, control: tuple[str, Evidence] | None, bootstrap: Bootstrap) -> Verdict:
+    prediction_valid = estimate(effects.prediction_on_prediction).low > 0
+    explanation_valid = estimate(effects.explanation_on_explanation).low > 0
+    checks = [
+        check(
+            "hiding the prediction's top tokens hurts the explanation more than hiding random ones",
+            estimate(effects.prediction_on_explanation),
+            margin=MARGIN,
+            can_fail=prediction_valid,
+        ),
+        check(
+            "hiding the explanation's top tokens hurts the prediction more than hiding random ones",
+            estimate(effects.explanation_on_prediction),
+            margin=MARGIN,
+            can_fail=explanation_valid,
+        ),
+    ]
+    # An encoder that serves both outputs lends a little gradient to every token that either uses, so small cross
+    # effects appear even where the evidence is separate. They must beat a control, or else a share of the own effects.
+    if control is None:
+        claim = "hiding an output's top tokens hurts the other output more than half as much as it hurts its own"
+        excess, margin = effects.cross - effects.own / 2, 0.0
+    else:
+        claim = f"the mean of the two cross-occlusion effects is larger than {control[0]}"
+        excess, margin = effects.cross - _effects(control[1].damage, bootstrap).cross, MARGIN
+    checks.append(check(claim, estimate(excess), margin=margin, can_fail=prediction_valid and explanation_valid))
+    return decide(checks, units=bootstrap.units, rule=_RULE)
+
+
+def measure_importance(
+    evidence: Evidence,
+    control: tuple[str, Evidence] | None,
+    *,
+    tokens: Tokens,
+    ratios: Sequence[float],
+    bootstrap: Bootstrap,
+    method: Method = "occlusion at inference",
+    judged: bool = True,
+) -> Importance:
+    """Judge cross-occlusion against random occlusion, and against a control if there is one."""
+    scores, content = evidence.scores, tokens.content
+    effects = _effects(evidence.damage, bootstrap)
+
+    def overlap(other: Ranking) -> Estimate:
+        shares = [top_overlap(scores["prediction"], scores[other], content, ratio) for ratio in ratios]
+        return bootstrap.mean(np.mean(shares, axis=0))
+
+    return Importance(
+        method=method,
+        verdict=_judge(effects, control, bootstrap) if judged else None,
+        cross_effect=estimate(effects.cross),
+        prediction_validity=estimate(effects.prediction_on_prediction),
+        explanation_validity=estimate(effects.explanation_on_explanation),
+        rank_correlation=bootstrap.mean(rank_correlation(scores["prediction"], scores["explanation"], content)),
+        top_overlap=overlap("explanation"),
+        chance_overlap=overlap("random"),
+        curve=tuple(
+            OcclusionPoint(
+                ratio=ratio,
+                ranking=ranking,
+                prediction_damage=bootstrap.mean(damage.prediction[index]),
+                explanation_damage=bootstrap.mean(damage.explanation[index]),
+            )
+            for ranking, damage in evidence.damage.items()
+            for index, ratio in enumerate(ratios)
+        ),
+    )
+
+
+def heat_maps(
+    scores: Mapping[Ranking, NDArray[np.float32]], tokens: Tokens, tokenizer: Any, outputs: Sequence[tuple[str, str]]
+) -> tuple[HeatMap, ...]:
+    """Evenly spaced rows, so that none is picked for its looks. `outputs` holds each row's two answers."""
+
+    def scaled(row: int, ranking: Ranking) -> tuple[float, ...]:
+        values = scores[ranking][row, tokens.content[row]]
+        return tuple(round(float(value), 3) for value in values / (values.max(initial=0) or 1))
+
+    return tuple(
+        HeatMap(
+            prediction=outputs[row][0],
+            explanation=outputs[row][1],
+            tokens=tuple(
+                tokenizer.decode([token_id]).strip()
+                for token_id in tokens.columns["input_ids"][row].numpy()[tokens.content[row]].tolist()
+            ),
+            prediction_scores=scaled(row, "prediction"),
+            explanation_scores=scaled(row, "explanation"),
+        )
+        for row in np.unique(np.linspace(0, len(tokens) - 1, HEAT_MAPS).astype(int)).tolist()
+    )

@@ -1,0 +1,51 @@
+"""Inputs that are tokenized once, so that every perturbed pass over them is array work."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Batch = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A model's inputs for many rows, padded on the right.
+
+    Attributes:
+        columns: `input_ids`, `attention_mask` and whatever else the model reads, each (rows, width), on the CPU.
+        content: (rows, width). True for the user's own tokens; False for padding, special tokens and the prompt.
+        truncated: (rows,). Whether the input was cut to fit.
+    """
+
+    columns: Mapping[str, torch.Tensor]
+    content: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.content)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.columns["attention_mask"].sum(dim=1).numpy()
+
+    def take(self, rows: NDArray[np.int64], device: torch.device) -> Batch:
+        """These rows on the device, cut to the longest of them."""
+        index = torch.from_numpy(rows)
+        width = int(self.columns["attention_mask"][index].sum(dim=1).max())
+        return {name: c[index, :width].long().to(device, non_blocking=True) for name, c in self.columns.items()}
+
+    def batches(self, size: int, device: torch.device) -> Iterator[tuple[NDArray[np.int64], Batch]]:
+        """Row indexes with their batch, longest first, so that a lack of memory shows at once."""
+        order = np.argsort(-self.lengths, kind="stable")
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            yield rows, self.take(rows, device)
+
+    def replaced(self, where: NDArray[np.bool_], token_id: int) -> Self:
+        """A copy with `token_id` at the marked positions."""
+        input_ids = self.columns["input_ids"].masked_fill(torch.from_numpy(where), token_id)
+        return replace(self, columns={**self.columns, "input_ids": input_ids})

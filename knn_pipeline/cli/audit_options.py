@@ -1,0 +1,45 @@
+"""The options that `audit` and `rationales audit` share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from knn_pipeline.analysis.audit.options import AuditOptions
+
+MaxRows = Annotated[int, typer.Option("--max-rows", help="Audit a sample of this many rows of a longer table.")]
+NoiseLevels = Annotated[
+    list[float] | None,
+    typer.Option(
+        "--noise-level",
+        help="A noise σ, as a multiple of the embeddings' RMS. Repeatable.",
+        show_default="0.25, 0.5, 0.75, 1, 1.5, 2, 4",
+    ),
+]
+Ratios = Annotated[
+    list[float] | None,
+    typer.Option("--ratio", help="A share of the tokens to occlude. Repeatable.", show_default="0.1, 0.2, 0.3"),
+]
+Page = Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="Also write an HTML page.")]
+
+
+def audit_options(max_rows: int, levels: list[float] | None, ratios: list[float] | None, seed: int) -> "AuditOptions":
+    from knn_pipeline.analysis.audit.options import AuditOptions
+
+    lists: dict[str, Any] = {name: tuple(v) for name, v in (("noise_levels", levels), ("ratios", ratios)) if v}
+    return AuditOptions(max_rows=max_rows, seed=seed, **lists)
+
+
+def check_page(out: Path | None, overwrite: bool) -> None:
+    """Refuse a bad `--out` before the work, not after it."""
+    from knn_pipeline.errors import KnnPipelineError
+
+    if out is None:
+        return
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise KnnPipelineError(f"--out must name an .html file, but got {out}. For JSON, use --json.")
+    if out.exists() and not overwrite:
+        raise KnnPipelineError(f"{out} exists. Choose another --out, or add --overwrite.")
+    if not next(parent for parent in out.absolute().parents if parent.exists()).is_dir():
+        raise KnnPipelineError(f"Cannot write {out}: a part of its path is a file. Choose another --out.")

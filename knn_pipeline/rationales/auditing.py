@@ -1,0 +1,226 @@
+"""Do the joint model's rationales move with its labels? Both tests, for free-text rationales."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knn_pipeline.analysis.audit.importance import Evidence, HeatMap, Importance, Method, heat_maps, measure_importance
+from knn_pipeline.analysis.audit.noise import Noise, embedding_rms
+from knn_pipeline.analysis.audit.occlusion import RANKINGS, Ranking, occlude
+from knn_pipeline.analysis.audit.options import AuditOptions
+from knn_pipeline.analysis.audit.robustness import Damage, Robustness, measure_robustness
+from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate
+from knn_pipeline.analysis.audit.tokens import Tokens
+from knn_pipeline.analysis.audit.verdicts import CAVEAT
+from knn_pipeline.data import Data
+from knn_pipeline.rationales.attribution import rank_tokens
+from knn_pipeline.rationales.evaluation import is_right
+from knn_pipeline.rationales.examples import Example
+from knn_pipeline.rationales.generation import Unparsable, unparsable, with_rationales
+from knn_pipeline.rationales.models import ModelSet, ModelSources
+from knn_pipeline.rationales.prompts import Answer
+from knn_pipeline.rationales.reading import read_examples, sample
+from knn_pipeline.rationales.retraining import Retrainer, Retraining
+
+logger = logging.getLogger(__name__)
+
+MIN_SENSITIVITY = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class QualityPoint:
+    """The paper's two curves at one level of noise, and the share of outputs that are unparsable there."""
+
+    level: float
+    variance: float
+    accuracy: Estimate
+    quality: Estimate
+    unparsable: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RationaleAudit:
+    """Both tests of an I→OR model.
+
+    Attributes:
+        judged_by: How damage to a rationale is measured. "simulator": by IR→O's answer to it and the clean input.
+            "wording": by its loss of word overlap, because the simulator hardly heeds rationales.
+        simulator_sensitivity: How often the simulator's answer changes when it is given another row's rationale.
+        quality_curve: Against gold labels, from no noise upwards.
+        importance: By retraining if that was asked for, and otherwise by occlusion at inference. See its `method`.
+        importance_at_inference: Beside a retrained `importance`, the cheaper test; otherwise None.
+        unparsable: Of the clean inputs.
+    """
+
+    rows: int
+    options: AuditOptions
+    judged_by: Literal["simulator", "wording"]
+    simulator_sensitivity: float
+    robustness: Robustness
+    quality_curve: tuple[QualityPoint, ...]
+    importance: Importance
+    importance_at_inference: Importance | None
+    heat_maps: tuple[HeatMap, ...]
+    unparsable: Unparsable
+    caveat: str = CAVEAT
+
+
+def audit(
+    data: Data,
+    *,
+    models: ModelSources,
+    options: AuditOptions | None = None,
+    retrain: Retraining | bool = False,
+    batch_size: int | None = None,
+    device: str | None = None,
+    cache: str | Path | None = None,
+) -> RationaleAudit:
+    """Test robustness equivalence and feature importance agreement on rows with gold labels.
+
+    Args:
+        data: Rows that the models were not trained on. Of a public data set, the test rows are read.
+        models: I→OR is audited; IR→O and I→O measure the quality of its rationales.
+        retrain: Whether to run ROAR, or how. Without it, tokens are occluded at inference only.
+        cache: A folder that keeps each stage, so that a rerun resumes. ROAR always keeps its own, if need be in
+            the package's cache.
+    """
+    options = options or AuditOptions()
+    found = ModelSet(models, device=device, batch_size=batch_size, cache=cache)
+    found.require("i-or", "ir-o", "i-o")
+    examples = read_examples(data, found.task, split="test", labels=True, rationales=False)
+    request = Retraining() if retrain is True else retrain
+    retrainer = Retrainer(request, data, found, options) if request else None
+    auditor = _Auditor(found, sample(examples, options.max_rows, options.seed), options)
+    result = auditor.at_inference()
+    if retrainer is None:
+        return result
+    retrained = auditor.importance(retrainer.outputs, retrainer.ratios, "remove and retrain")
+    return replace(result, importance=retrained, importance_at_inference=result.importance)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What I→OR wrote for every row, and what the simulator made of the rationales."""
+
+    answers: list[Answer]
+    simulated: list[str]
+
+    @property
+    def labels(self) -> list[str | None]:
+        return [answer.label for answer in self.answers]
+
+
+class _Auditor:
+    def __init__(self, models: ModelSet, examples: Sequence[Example], options: AuditOptions) -> None:
+        self.joint, self.simulator = models["i-or"], models["ir-o"]
+        self.examples, self.options = examples, options
+        self.bootstrap = Bootstrap(len(examples), seed=options.seed)
+        self.sources = self.joint.sources(examples, mark_content=True)
+        self.scores = rank_tokens(self.joint, self.sources, options.seed)
+        self.clean = self.read(self.joint.generate(self.sources))
+        self.without_rationale = is_right(models["i-o"].labels(examples), examples)
+        order = np.random.default_rng(options.seed).permutation(len(examples))
+        swapped = self.simulator.labels(with_rationales(examples, [self.clean.answers[i].rationale for i in order]))
+        self.sensitivity = float(_differ(swapped, self.clean.simulated).mean())
+        self.by_simulator = self.sensitivity >= MIN_SENSITIVITY
+
+    def read(self, outputs: NDArray[np.int32]) -> _Pass:
+        answers = self.joint.answers(outputs, self.examples, self.sources)
+        given = with_rationales(self.examples, [answer.rationale for answer in answers])
+        return _Pass(answers, self.simulator.labels(given))
+
+    def at_inference(self) -> RationaleAudit:
+        levels, rms = self.options.noise_levels, embedding_rms(self.joint.embeddings)
+        logger.info("Adding noise to %d rows at %d levels", len(self.examples), len(levels))
+        noisy = [
+            [
+                self.read(self.joint.generate(self.sources, Noise(level * rms, (self.options.seed, i, d))))
+                for d in (0, 1)
+            ]
+            for i, level in enumerate(levels)
+        ]
+        changes = np.array([[self.changes(draw) for draw in draws] for draws in noisy])
+        labels, rationales = changes[:, :, 0], changes[:, :, 1]
+        # Some rows are fragile whatever the noise. Crossing the two draws keeps that, and removes the rest.
+        control = ("under two separate draws of noise", Damage(labels, rationales[:, ::-1]))
+        shown = [(answer.label or "", answer.rationale or answer.raw) for answer in self.clean.answers]
+        return RationaleAudit(
+            rows=len(self.examples),
+            options=self.options,
+            judged_by="simulator" if self.by_simulator else "wording",
+            simulator_sensitivity=self.sensitivity,
+            robustness=measure_robustness(
+                Damage(labels, rationales), control, levels=levels, rms=rms, bootstrap=self.bootstrap
+            ),
+            quality_curve=tuple(
+                self.quality(level, rms, draws)
+                for level, draws in zip((0.0, *levels), ([self.clean], *noisy), strict=True)
+            ),
+            importance=self.importance(
+                lambda occluded, _ranking, _ratio: self.joint.generate(occluded),
+                self.options.ratios,
+                "occlusion at inference",
+            ),
+            importance_at_inference=None,
+            heat_maps=heat_maps(self.scores, self.sources, self.joint.tokenizer, shown),
+            unparsable=unparsable(self.clean.answers),
+        )
+
+    def importance(
+        self, write: Callable[[Tokens, Ranking, float], NDArray[np.int32]], ratios: Sequence[float], method: Method
+    ) -> Importance:
+        logger.info("Feature importance, by %s", method)
+        damage: Mapping[Ranking, Damage] = {ranking: self.occluded(write, ranking, ratios) for ranking in RANKINGS}
+        evidence = Evidence(scores=self.scores, damage=damage)
+        return measure_importance(
+            evidence, None, tokens=self.sources, ratios=ratios, bootstrap=self.bootstrap, method=method
+        )
+
+    def occluded(
+        self, write: Callable[[Tokens, Ranking, float], NDArray[np.int32]], ranking: Ranking, ratios: Sequence[float]
+    ) -> Damage:
+        inputs = (occlude(self.sources, self.scores[ranking], ratio, self.joint.tokenizer) for ratio in ratios)
+        passes = (self.read(write(tokens, ranking, ratio)) for tokens, ratio in zip(inputs, ratios, strict=True))
+        losses = np.array([self.losses(one) for one in passes])
+        return Damage(losses[:, 0], losses[:, 1])
+
+    def changes(self, other: _Pass) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Whether each row's label, and its rationale, differ from the clean ones."""
+        rationale = _differ(other.simulated, self.clean.simulated) if self.by_simulator else self.rewording(other)
+        return _differ(other.labels, self.clean.labels), rationale
+
+    def losses(self, other: _Pass) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each row's loss of label accuracy, and of rationale quality."""
+        accuracy = is_right(self.clean.labels, self.examples) - is_right(other.labels, self.examples)
+        quality = is_right(self.clean.simulated, self.examples) - is_right(other.simulated, self.examples)
+        return accuracy, quality if self.by_simulator else self.rewording(other)
+
+    def rewording(self, other: _Pass) -> NDArray[np.float64]:
+        pairs = zip(self.clean.answers, other.answers, strict=True)
+        return np.array([1 - word_overlap(clean.rationale or "", new.rationale or "") for clean, new in pairs])
+
+    def quality(self, level: float, rms: float, draws: Sequence[_Pass]) -> QualityPoint:
+        simulated = np.mean([is_right(draw.simulated, self.examples) for draw in draws], axis=0)
+        return QualityPoint(
+            level=level,
+            variance=(level * rms) ** 2,
+            accuracy=self.bootstrap.mean(np.mean([is_right(draw.labels, self.examples) for draw in draws], axis=0)),
+            quality=self.bootstrap.mean(simulated - self.without_rationale),
+            unparsable=float(np.mean([unparsable(draw.answers).count for draw in draws])) / len(self.examples),
+        )
+
+
+def _differ(first: Sequence[str | None], second: Sequence[str | None]) -> NDArray[np.float64]:
+    return np.array([a != b for a, b in zip(first, second, strict=True)], dtype=float)
+
+
+def word_overlap(first: str, second: str) -> float:
+    """The F1 score of two bags of words; 1 if both are empty."""
+    a, b = Counter(first.casefold().split()), Counter(second.casefold().split())
+    return 2 * (a & b).total() / (a.total() + b.total()) if a or b else 1.0

@@ -1,0 +1,52 @@
+"""The model card of one of the five models."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import StrictUndefined, Template
+
+from knn_pipeline.data import cose, esnli
+from knn_pipeline.paths import asset_folder
+from knn_pipeline.rationales.examples import Example
+from knn_pipeline.rationales.prompts import ROLES, arrow, source_text, target_text
+from knn_pipeline.rationales.seq2seq import RationaleModel
+
+_DATASETS = {
+    "esnli": (esnli.HUB_ID, "e-SNLI (Camburu, Rocktäschel, Lukasiewicz and Blunsom, NeurIPS 2018)"),
+    "cose": (cose.HUB_ID, "CoS-E v1.0 (Rajani, McCann, Xiong and Socher, ACL 2019)"),
+    "cose-v1.11": (cose.HUB_ID, "CoS-E v1.11 (Rajani, McCann, Xiong and Socher, ACL 2019)"),
+}
+
+
+def model_card(model: RationaleModel, record: Mapping[str, Any]) -> str:
+    """The card shows the form of the prompt, and none of the user's rows or paths."""
+    task, base = model.task, Path(record["base_model"])
+    hub_dataset, credit = _DATASETS.get(task.dataset or "", (None, None))
+    metadata = {
+        "library_name": "transformers",
+        "base_model": None if base.is_absolute() else record["base_model"],
+        "datasets": hub_dataset and [hub_dataset],
+        "tags": ["knn-pipeline", "free-text-rationales", *(["self-rationalization"] if model.role == "i-or" else [])],
+    }
+    form = Example(
+        id="",
+        inputs=dict.fromkeys(task.input_columns, "..."),
+        choices=("...", "...") if task.choices_column else (),
+        label="LABEL",
+        rationale="RATIONALE",
+    )
+    source = (asset_folder("hub_cards") / "rationale_model.md").read_text(encoding="utf-8")
+    template = Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    return template.render(
+        metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}),
+        name=arrow(model.role),
+        job=ROLES[model.role],
+        base=metadata["base_model"] or base.name,
+        credit=credit,
+        source=source_text(model.role, form),
+        target=target_text(model.role, form),
+        pipeline_input={**form.inputs, **({task.choices_column: list(form.choices)} if form.choices else {})},
+        record=record,
+    )

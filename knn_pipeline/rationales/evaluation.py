@@ -1,0 +1,191 @@
+"""Are the rationales worth anything? The measures of Wiegreffe, Marasović and Smith (EMNLP 2021)."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knn_pipeline.analysis.audit.options import require_at_least, sample_rows
+from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate
+from knn_pipeline.data import Data, read_table
+from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.rationales.examples import Example, squeeze
+from knn_pipeline.rationales.generation import (
+    Unparsable,
+    answer_in_two_steps,
+    answer_jointly,
+    unparsable,
+    with_rationales,
+)
+from knn_pipeline.rationales.models import ModelSet, ModelSources
+from knn_pipeline.rationales.prompts import Answer
+from knn_pipeline.rationales.reading import read_examples
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeakSplit:
+    """Quality on the rows whose rationale gives the label away, and on the rest. None where there are no such rows."""
+
+    leaking_share: float
+    quality_leaking: Estimate | None
+    quality_not_leaking: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RationaleScores:
+    """The worth of one source's rationales, against the gold labels.
+
+    Attributes:
+        quality: accuracy(IR→O given them) − accuracy(I→O). It may be negative.
+        indicative: accuracy(R→O given them).
+        names_label: Where leaking means that the label's words occur in the rationale.
+        reveals_label: Where leaking means that R→O gets the label from the rationale.
+    """
+
+    quality: Estimate
+    indicative: Estimate
+    simulator_accuracy: Estimate
+    names_label: LeakSplit
+    reveals_label: LeakSplit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """Every figure is a share with its 95% bootstrap interval, and every difference is paired.
+
+    Attributes:
+        accuracy: Of the labels of "i-o", "joint", "pipeline" and other systems, as far as they are there.
+        joint_advantage: The joint model's accuracy less that of each other entry of `accuracy`.
+        rationales: For "gold", "joint", "pipeline" and other systems.
+        sufficiency_gap: accuracy(IR→O) − accuracy(R→O) on gold rationales: what the rationale alone leaves out.
+    """
+
+    rows: int
+    accuracy: dict[str, Estimate]
+    joint_advantage: dict[str, Estimate]
+    rationales: dict[str, RationaleScores]
+    sufficiency_gap: Estimate
+    unparsable: dict[str, Unparsable]
+
+
+def evaluate(
+    data: Data,
+    *,
+    models: ModelSources,
+    others: Mapping[str, Data] | None = None,
+    max_rows: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    device: str | None = None,
+    cache: str | Path | None = None,
+) -> Evaluation:
+    """Score labels and rationales on a table with gold ones. Of a public data set, the test rows are read.
+
+    Args:
+        models: I→O, R→O and IR→O are needed. I→OR and I→R are scored if they are there.
+        others: Other systems' output by name: tables with `rationale`, and optionally `label`. Their rows are
+            matched to those of `data` by `id`, or else by position.
+        max_rows: A longer table is sampled down to this many rows.
+        cache: A folder that keeps what was generated, for a rerun.
+    """
+    require_at_least(1, max_rows=max_rows)
+    require_at_least(0, seed=seed)
+    found = ModelSet(models, device=device, batch_size=batch_size, cache=cache)
+    found.require("i-o", "r-o", "ir-o")
+    every = read_examples(data, found.task, split="test", labels=True, rationales=True)
+    rows = sample_rows(len(every), max_rows, seed)
+    examples = [every[row] for row in rows]
+    systems = {name: _read_system(name, table, every, rows) for name, table in (others or {}).items()}
+    own: dict[str, list[Answer]] = {}
+    logger.info("Generating for %d rows", len(examples))
+    if "i-or" in found:
+        own["joint"] = answer_jointly(found["i-or"], examples)
+    if "i-r" in found:
+        own["pipeline"] = answer_in_two_steps(found["i-r"], found["r-o"], examples)
+    systems = {
+        name: ([a.label for a in answers], [a.rationale for a in answers]) for name, answers in own.items()
+    } | systems
+
+    bootstrap = Bootstrap(len(examples), seed=seed)
+    right = {"i-o": is_right(found["i-o"].labels(examples), examples)}
+    right |= {name: is_right(labels, examples) for name, (labels, _) in systems.items() if labels is not None}
+    read = {"gold": examples} | {name: with_rationales(examples, texts) for name, (_, texts) in systems.items()}
+    simulated = {name: is_right(found["ir-o"].labels(given), examples) for name, given in read.items()}
+    alone = {name: is_right(found["r-o"].labels(given), examples) for name, given in read.items()}
+    return Evaluation(
+        rows=len(examples),
+        accuracy={name: bootstrap.mean(hits) for name, hits in right.items()},
+        joint_advantage={
+            name: bootstrap.mean(right["joint"] - hits)
+            for name, hits in right.items()
+            if "joint" in own and name != "joint"
+        },
+        rationales={
+            name: RationaleScores(
+                quality=bootstrap.mean(gain := simulated[name] - right["i-o"]),
+                indicative=bootstrap.mean(alone[name]),
+                simulator_accuracy=bootstrap.mean(simulated[name]),
+                names_label=_split(gain, np.array([names_label(example) for example in given]), seed),
+                reveals_label=_split(gain, alone[name] > 0, seed),
+            )
+            for name, given in read.items()
+        },
+        sufficiency_gap=bootstrap.mean(simulated["gold"] - alone["gold"]),
+        unparsable={name: unparsable(answers) for name, answers in own.items()},
+    )
+
+
+def is_right(labels: Sequence[str | None], examples: Sequence[Example]) -> NDArray[np.float64]:
+    return np.array([label == example.label for label, example in zip(labels, examples, strict=True)], dtype=float)
+
+
+def names_label(example: Example) -> bool:
+    """Whether the label occurs in the rationale as whole words, in any case. "no" is not in "know"."""
+    label, rationale = example.label.casefold(), example.rationale.casefold()
+    # ASCII boundaries, because Chinese and Japanese put no spaces between words.
+    return label in rationale and bool(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", rationale, re.ASCII))
+
+
+def _split(gain: NDArray[np.float64], leaks: NDArray[np.bool_], seed: int) -> LeakSplit:
+    leaking, rest = (Bootstrap(len(g), seed=seed).mean(g) if len(g) else None for g in (gain[leaks], gain[~leaks]))
+    return LeakSplit(leaking_share=float(leaks.mean()), quality_leaking=leaking, quality_not_leaking=rest)
+
+
+def _read_system(
+    name: str, data: Data, examples: Sequence[Example], rows: NDArray[np.int64]
+) -> tuple[list[str | None] | None, list[str | None]]:
+    """Another system's labels, if it gives any, and its rationales, for the chosen rows."""
+    if name in ("gold", "joint", "pipeline", "i-o"):
+        raise KnnPipelineError(f"The name {name!r} in others (--rationales) is taken. Choose another: NAME=FILE.")
+    table = read_table(data)
+    column = table.column_names[0] if len(table.column_names) == 1 else table.resolve("rationale")
+    ids, wanted = table.texts("id") if table.has("id") else None, [example.id for example in examples]
+    if ids is None or ids == wanted:
+        if len(table) != len(examples):
+            raise DataError(
+                f"{table.name} must have a row for each of the data's {len(examples)}, but has {len(table)}. "
+                "Add the missing ones, or match rows by an `id` column."
+            )
+        positions = rows.tolist()
+    else:
+        by_id = {id_: position for position, id_ in enumerate(ids)}
+        if len(by_id) < len(ids) or len(set(wanted)) < len(wanted):
+            raise DataError(f"{table.name} is matched by `id`, but ids repeat. Make them unique, or keep the order.")
+        if missing := [wanted[row] for row in rows if wanted[row] not in by_id]:
+            raise DataError(f"{table.name} lacks {len(missing)} of the data's ids, such as {missing[0]!r}. Add them.")
+        positions = [by_id[wanted[row]] for row in rows]
+
+    def cells(column: str) -> list[str | None]:
+        texts = table.texts(column)
+        return [squeeze(texts[position] or "") or None for position in positions]
+
+    rationales = cells(column)
+    if blank := rationales.count(None):
+        logger.warning("%s: %d of %d rationales are blank, and are scored as such.", table.name, blank, len(rows))
+    return cells("label") if table.has("label") else None, rationales

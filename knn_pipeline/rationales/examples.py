@@ -1,0 +1,123 @@
+"""Rows with an input, a label and a rationale, and which columns hold them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from knn_pipeline.data import Table
+from knn_pipeline.errors import DataError
+
+PublicSet = Literal["esnli", "cose", "cose-v1.11"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """One row. `label` and `rationale` are empty where they were not needed."""
+
+    id: str
+    inputs: Mapping[str, str]
+    choices: tuple[str, ...] = ()
+    label: str = ""
+    rationale: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What a set of models was trained on, as their configs record it.
+
+    Attributes:
+        dataset: The public data set whose file forms are understood, or None for a plain table.
+        labels: The possible labels; empty if rows bring their own choices, or if the labels are free text.
+    """
+
+    dataset: PublicSet | None = None
+    input_columns: tuple[str, ...]
+    label_column: str = "label"
+    rationale_column: str = "rationale"
+    choices_column: str | None = None
+    labels: tuple[str, ...] = ()
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {k: tuple(value) if isinstance(value, list) else value for k, value in record.items()}
+        return cls(**fields)
+
+
+def squeeze(text: str) -> str:
+    """Runs of white space as one space, which is all that most tokenizers keep of them."""
+    return " ".join(text.split())
+
+
+def to_examples(table: Table, task: Task, *, labels: bool, rationales: bool) -> list[Example]:
+    """The table's rows. `labels` and `rationales` say whether each row must have one."""
+    blank = [""] * len(table)
+    inputs = [_filled(table, column, "input_columns (--input-column)") for column in task.input_columns]
+    choices = _choices(table, task.choices_column) if task.choices_column else [()] * len(table)
+    gold = _filled(table, task.label_column, "label_column (--label-column)") if labels else blank
+    why = _filled(table, task.rationale_column, "rationale_column (--rationale-column)") if rationales else blank
+    for row, (label, allowed) in enumerate(zip(gold, choices, strict=True)):
+        if label and allowed and label not in allowed:
+            raise DataError(
+                f"{table.name}, row {table.row_number(row)}: the label must be the text of one of the choices "
+                f"{list(allowed)}, but is {label!r}. Write the answer itself, not its letter or number."
+            )
+    ids = table.texts("id") if table.has("id") else blank
+    return [
+        Example(
+            id=ids[row] or str(row + 1),
+            inputs={column: cells[row] for column, cells in zip(task.input_columns, inputs, strict=True)},
+            choices=choices[row],
+            label=gold[row],
+            rationale=why[row],
+        )
+        for row in range(len(table))
+    ]
+
+
+def input_examples(inputs: Sequence[object], task: Task) -> list[Example]:
+    """Examples from dicts, or from strings where the model reads a single column."""
+    names = [*task.input_columns, *([task.choices_column] if task.choices_column else [])]
+    cells: dict[str, list[object]] = {name: [] for name in names}
+    for given in inputs:
+        row = {names[0]: given} if isinstance(given, str) else given
+        if not isinstance(row, Mapping) or not all(name in row for name in names):
+            came = f"the keys {list(given)}" if isinstance(given, Mapping) else f"a {type(given).__name__}"
+            raise DataError(f"This model reads dicts with the keys {names}, but got {came}.")
+        for name in names:
+            cells[name].append(row[name])
+    return to_examples(Table.from_cells(cells, name="the inputs"), task, labels=False, rationales=False)
+
+
+def _filled(table: Table, column: str, option: str) -> list[str]:
+    if not table.has(column):
+        raise DataError(
+            f"{table.name} has no column {column!r}. Its columns are {table.column_names}. Rename one, or choose "
+            f"another with {option} when training."
+        )
+    texts = table.texts(column)
+    if None in texts:
+        raise DataError(
+            f"{table.name}: {texts.count(None)} rows have no {column!r}, the first being row "
+            f"{table.row_number(texts.index(None))}. Fill them in or remove them."
+        )
+    return [squeeze(text or "") for text in texts]
+
+
+def _choices(table: Table, column: str) -> list[tuple[str, ...]]:
+    rows = []
+    for row, cell in enumerate(table.labels(column)):
+        choices = _split_choices(cell[0]) if len(cell) == 1 else cell
+        if not choices:
+            raise DataError(f"{table.name}, row {table.row_number(row)}: {column!r} is blank. List the row's choices.")
+        rows.append(tuple(dict.fromkeys(map(squeeze, choices))))
+    return rows
+
+
+def _split_choices(cell: str) -> Sequence[str]:
+    """A CSV cell cannot hold a list, so it holds one as JSON, or with `|` between the choices."""
+    try:
+        parsed = json.loads(cell, parse_float=str, parse_int=str) if cell.lstrip().startswith("[") else None
+    except (ValueError, RecursionError):
+        parsed = None
+    return [str(choice) for choice in parsed] if isinstance(parsed, list) else cell.split("|")

@@ -1,0 +1,109 @@
+"""Finding and loading the five models. Each is an ordinary Hub model whose config says what it was trained for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
+
+from knn_pipeline.analysis.audit.options import require_at_least
+from knn_pipeline.encoder.loading import choose_device, load_tokenizer, loading_errors
+from knn_pipeline.errors import ModelError
+from knn_pipeline.rationales.cache import writable_folder
+from knn_pipeline.rationales.examples import Task
+from knn_pipeline.rationales.prompts import ROLES, Role, arrow
+from knn_pipeline.rationales.seq2seq import RationaleModel
+
+CONFIG_KEY = "rationales"
+
+ModelSources = str | Path | Sequence[str | Path]
+"""A folder written by `train`, a single model's folder or Hub id, or several of these. Later ones take precedence."""
+
+
+def load_config(source: str | Path) -> Any:
+    with loading_errors(str(source)):
+        return AutoConfig.from_pretrained(str(source), trust_remote_code=False)
+
+
+def load_checkpoint(source: str | Path, device: torch.device) -> tuple[Any, Any]:
+    """Any sequence-to-sequence model, in float32, with its tokenizer."""
+    if not (config := load_config(source)).is_encoder_decoder:
+        raise ModelError(
+            f"Expected a sequence-to-sequence model, but {str(source)!r} is of the type {config.model_type}. "
+            "Choose one like google/flan-t5-small (model= or --model)."
+        )
+    with loading_errors(str(source)):
+        network = AutoModelForSeq2SeqLM.from_pretrained(str(source), dtype=torch.float32, trust_remote_code=False)
+    tokenizer = load_tokenizer(str(source))
+    if tokenizer.pad_token_id is None or tokenizer.eos_token_id is None:
+        raise ModelError(f"The tokenizer of {str(source)!r} needs a padding token and an end token. Add them.")
+    return network.to(device), tokenizer
+
+
+def read_record(config: Any) -> dict[str, Any]:
+    """What `train` wrote into a model's config."""
+    record = getattr(config, CONFIG_KEY, None)
+    if not isinstance(record, dict) or record.get("role") not in ROLES:
+        raise ModelError(
+            f"Expected a model made by `knn-explain rationales train`, but the config of {config.name_or_path!r} does "
+            f"not say what it reads and writes. Fine-tune it: knn-explain rationales train DATA "
+            f"--model {config.name_or_path} --out DIR"
+        )
+    return record
+
+
+def from_network(network: Any, tokenizer: Any, **options: Any) -> RationaleModel:
+    """Wrap a trained network. `options` are further fields of `RationaleModel`."""
+    record = read_record(network.config)
+    return RationaleModel(
+        network=network,
+        tokenizer=tokenizer,
+        role=record["role"],
+        task=Task.from_dict(record["task"]),
+        max_length=record["max_length"],
+        max_new_tokens=record["max_new_tokens"],
+        **options,
+    )
+
+
+class ModelSet:
+    """The models of one task, each loaded when first asked for."""
+
+    def __init__(
+        self, sources: ModelSources, *, device: str | None, batch_size: int | None, cache: str | Path | None = None
+    ) -> None:
+        require_at_least(1, batch_size=batch_size)
+        self.device = choose_device(device)
+        self.cache = None if cache is None else writable_folder(cache, "cache (--cache)")
+        self._batch_size = batch_size
+        self._places: dict[Role, str] = {}
+        self._loaded: dict[Role, RationaleModel] = {}
+        self.records: dict[Role, dict[str, Any]] = {}
+        for source in [sources] if isinstance(sources, str | Path) else sources:
+            inside = [Path(source, role) for role in ROLES if Path(source, role, "config.json").is_file()]
+            for place in inside or [source]:
+                record = read_record(load_config(place))
+                self._places[record["role"]], self.records[record["role"]] = str(place), record
+        tasks = [Task.from_dict(record["task"]) for record in self.records.values()]
+        if len(inputs := {task.input_columns for task in tasks}) != 1:
+            raise ModelError(f"models (--models) must all read the same input columns, but they read {sorted(inputs)}.")
+        self.task = tasks[0]
+
+    def __contains__(self, role: Role) -> bool:
+        return role in self._places
+
+    def require(self, *roles: Role) -> None:
+        if missing := [role for role in roles if role not in self]:
+            raise ModelError(
+                f"This needs {', '.join(map(arrow, roles))}, but models (--models) holds only "
+                f"{', '.join(map(arrow, self._places))}. Train the rest: knn-explain rationales train ... "
+                + " ".join(f"--role {role}" for role in missing)
+            )
+
+    def __getitem__(self, role: Role) -> RationaleModel:
+        self.require(role)
+        if role not in self._loaded:
+            checkpoint = load_checkpoint(self._places[role], self.device)
+            self._loaded[role] = from_network(*checkpoint, batch_size=self._batch_size, cache=self.cache)
+        return self._loaded[role]

@@ -1,0 +1,74 @@
+"""`pipeline("self-rationalization")`: a label and its rationale from an I→OR model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from transformers import Pipeline
+
+from knn_pipeline.analysis.audit.options import require_at_least
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.rationales.examples import Example, input_examples
+from knn_pipeline.rationales.generation import answer_jointly
+from knn_pipeline.rationales.models import from_network
+from knn_pipeline.rationales.prompts import Answer, arrow
+
+WINDOW = 1024
+
+
+class SelfRationalizationPipeline(Pipeline):  # type: ignore[misc]
+    """Answers with a label and a free-text rationale.
+
+    An input is a dict with the columns that the model was trained on, or a string if there is only one. Each gives
+    `{"label", "rationale", "raw", "problem", "truncated"}`, in order. An iterator gives an iterator.
+
+    Options, here or in the call: `batch_size` and `max_new_tokens`.
+    """
+
+    _load_tokenizer = True
+    _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._joint = from_network(self.model, self.tokenizer, batch_size=self._batch_size, fast=False)
+        if self._joint.role != "i-or":
+            raise ModelError(
+                f"This task needs an I→OR model, but got an {arrow(self._joint.role)} one. Use the folder `i-or`."
+            )
+
+    def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        options.pop("local_files_only", None)  # `pipeline()` passes it on
+        if unknown := sorted(set(options) - {"batch_size", "max_new_tokens"}):
+            raise KnnPipelineError(f"The options are batch_size and max_new_tokens, but got {', '.join(unknown)}.")
+        require_at_least(1, **options)
+        return {}, {name: value for name, value in options.items() if value is not None}, {}
+
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        chosen = self._forward_params | self._sanitize_parameters(**options)[1]
+        if isinstance(inputs, str | Mapping):
+            return next(self._answer(iter([inputs]), chosen))
+        if not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
+            raise DataError(f"Expected a text, a dict or a list of them, but got {type(inputs).__name__}.")
+        answers = self._answer(iter(inputs), chosen)
+        return answers if isinstance(inputs, Iterator) else list(answers)
+
+    def _answer(self, inputs: Iterator[Any], options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        # Windows and not single inputs pass through the three stages, so that they can be sorted by length.
+        while window := list(islice(inputs, WINDOW)):
+            yield from self.postprocess(self._forward(self.preprocess(window), **options))
+
+    def preprocess(self, inputs: list[Any]) -> list[Example]:
+        return input_examples(inputs, self._joint.task)
+
+    def _forward(self, examples: list[Example], **options: Any) -> list[Answer]:
+        return answer_jointly(replace(self._joint, **options), examples)
+
+    def postprocess(self, answers: list[Answer]) -> list[dict[str, Any]]:
+        return [{key: value for key, value in asdict(answer).items() if key != "id"} for answer in answers]
+
+    def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
+        """Save an ordinary model. The inherited method would copy code that then needs `trust_remote_code`."""
+        self.model.save_pretrained(save_directory, **options)
+        self.tokenizer.save_pretrained(save_directory)

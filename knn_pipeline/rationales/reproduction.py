@@ -1,0 +1,131 @@
+"""The whole experiment of Wiegreffe, Marasović and Smith (EMNLP 2021) on one data set."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from knn_pipeline.analysis.audit.options import AuditOptions, checked_ratios, require_at_least
+from knn_pipeline.analysis.audit.statistics import Estimate
+from knn_pipeline.data import Data
+from knn_pipeline.errors import DataError
+from knn_pipeline.rationales.auditing import RationaleAudit, audit
+from knn_pipeline.rationales.cache import replacing
+from knn_pipeline.rationales.evaluation import Evaluation, evaluate
+from knn_pipeline.rationales.examples import PublicSet
+from knn_pipeline.rationales.fitting import TrainingOptions
+from knn_pipeline.rationales.reading import PUBLIC_TASKS, public_set, read_examples
+from knn_pipeline.rationales.retraining import Retraining
+from knn_pipeline.rationales.training import TrainedModel, train
+
+# For t5-base, from secondary sources: the paper's own tables were not at hand.
+_REPORTED: dict[PublicSet, dict[str, str]] = {
+    "esnli": {"gap": "1.1"},
+    "cose": {"joint": "62.0", "pipeline": "53.5", "holds": "15"},
+    "cose-v1.11": {"gap": "12.2"},
+}
+HOLDS = 0.9
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One finding, as reported (None if we know of no figure) and as measured here."""
+
+    measure: str
+    reported: str | None
+    ours: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reproduction:
+    dataset: PublicSet
+    models: list[TrainedModel]
+    evaluation: Evaluation
+    audit: RationaleAudit
+    comparison: list[Comparison]
+
+
+def reproduce(
+    data: Data,
+    *,
+    out: str | Path,
+    model: str | Path = "google-t5/t5-base",
+    training: TrainingOptions | None = None,
+    auditing: AuditOptions | None = None,
+    retrain_ratios: tuple[float, ...] | None = None,
+    max_test_rows: int | None = None,
+    batch_size: int | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    on_result: Callable[[Reproduction], object] | None = None,
+) -> Reproduction:
+    """Train the five models, evaluate them and run both tests. A rerun resumes where this one stopped.
+
+    `out` gets the models, and `training.json`, `evaluation.json` and `results.json` as each stage ends.
+
+    Args:
+        data: "esnli", "cose" or "cose-v1.11" for the Hub's copy, or a folder with one of them.
+        retrain_ratios: The ratios of ROAR. By default those of `auditing`; with none, there is no ROAR.
+        batch_size: Of inference.
+        on_result: Called with the results before ROAR, which takes longest, and again after it.
+    """
+    if (dataset := public_set(data)) is None or getattr(data, "split", None):
+        raise DataError(
+            f"Expected esnli, cose, cose-v1.11 or a folder with all splits of one, but got {str(data)[:200]!r}. For "
+            "other data, use `rationales train`, `evaluate` and `audit`."
+        )
+    auditing, folder = auditing or AuditOptions(), Path(out)
+    ratios = auditing.ratios if retrain_ratios is None else retrain_ratios
+    stages: list[Retraining | bool] = [False]
+    stages += [Retraining(ratios=checked_ratios(ratios, "retrain_ratios (--retrain-ratio)"))] if ratios else []
+    require_at_least(1, max_test_rows=max_test_rows, batch_size=batch_size)
+    # A missing test split should show before the training, not after it.
+    read_examples(data, PUBLIC_TASKS[dataset], split="test", labels=True, rationales=True)
+
+    trained = train(data, model=model, out=folder / "models", options=training, device=device, overwrite=overwrite)
+    _write([asdict(one) for one in trained], folder / "training.json")
+    shared: dict[str, Any] = {"batch_size": batch_size, "device": device, "cache": folder / "cache"}
+    evaluation = evaluate(data, models=folder / "models", max_rows=max_test_rows, seed=auditing.seed, **shared)
+    _write(asdict(evaluation), folder / "evaluation.json")
+    for retrain in stages:  # the second stage finds the work of the first in the cache
+        audited = audit(data, models=folder / "models", options=auditing, retrain=retrain, **shared)
+        comparison = _compare(dataset, evaluation, audited)
+        result = Reproduction(
+            dataset=dataset, models=trained, evaluation=evaluation, audit=audited, comparison=comparison
+        )
+        _write(asdict(result), folder / "results.json")
+        if on_result:
+            on_result(result)
+    return result
+
+
+def _write(value: object, path: Path) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, allow_nan=False), encoding="utf-8")
+
+
+def _points(share: Estimate) -> str:
+    return f"{100 * share.value:.1f} [{100 * share.low:.1f}, {100 * share.high:.1f}]"
+
+
+def _compare(dataset: PublicSet, evaluation: Evaluation, audited: RationaleAudit) -> list[Comparison]:
+    reported, scores, curve = _REPORTED[dataset], evaluation.rationales, audited.quality_curve
+    falls = [index for index, point in enumerate(curve) if point.accuracy.value < HOLDS * curve[0].accuracy.value]
+    held = curve[falls[0] - 1 if falls else -1]
+    verdicts = [test.verdict.outcome if test.verdict else "" for test in (audited.robustness, audited.importance)]
+    return [
+        Comparison("Accuracy of I→OR", None, _points(evaluation.accuracy["joint"])),
+        Comparison("I→OR less the pipeline", "above 0", _points(evaluation.joint_advantage["pipeline"])),
+        Comparison("I→OR less I→O", "a little under 0", _points(evaluation.joint_advantage["i-o"])),
+        Comparison("R→O on I→OR's rationales", reported.get("joint"), _points(scores["joint"].indicative)),
+        Comparison("R→O on I→R's rationales", reported.get("pipeline"), _points(scores["pipeline"].indicative)),
+        Comparison("Sufficiency gap", reported.get("gap"), _points(evaluation.sufficiency_gap)),
+        Comparison(
+            "Accuracy holds up to σ² (the scale is the checkpoint's own)",
+            reported.get("holds"),
+            f"{held.variance:.3g} (σ = {held.level:g} × RMS)",
+        ),
+        Comparison("Robustness equivalence", "associated", verdicts[0]),
+        Comparison(f"Feature importance agreement ({audited.importance.method})", "associated", verdicts[1]),
+    ]

@@ -1,0 +1,187 @@
+"""One of the five models: from examples to tokens, and from tokens to text."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from knn_pipeline.analysis.audit.noise import NO_NOISE, Noise
+from knn_pipeline.analysis.audit.tokens import Batch, Tokens
+from knn_pipeline.progress import progress
+from knn_pipeline.rationales.cache import cached, digest
+from knn_pipeline.rationales.examples import Example, Task, squeeze
+from knn_pipeline.rationales.prompts import (
+    Answer,
+    Role,
+    arrow,
+    find_problem,
+    source_spans,
+    source_text,
+    split_output,
+    target_text,
+)
+
+logger = logging.getLogger(__name__)
+
+# The user's `</s>` is text, not a token; and rows are cut by `_padded`, which counts them.
+_AS_TEXT = {"split_special_tokens": True, "verbose": False, "return_attention_mask": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RationaleModel:
+    """A sequence-to-sequence model in one role.
+
+    Attributes:
+        max_length: Inputs are cut to this many tokens.
+        max_new_tokens: Targets are cut, and generation stops, at this many.
+        batch_size: Of inference. None suits the device.
+        fast: Whether to compute in bfloat16 on a CUDA device that has it.
+        cache: A folder that keeps what was generated.
+    """
+
+    network: Any
+    tokenizer: Any
+    role: Role
+    task: Task
+    max_length: int
+    max_new_tokens: int
+    batch_size: int | None = None
+    fast: bool = True
+    cache: Path | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.network.device)
+
+    @property
+    def embeddings(self) -> torch.nn.Module:
+        module: torch.nn.Module = self.network.get_encoder().get_input_embeddings()
+        return module
+
+    @property
+    def rows_per_batch(self) -> int:
+        return self.batch_size or (1024 if self.device.type == "cuda" else 64)
+
+    def fingerprint(self) -> str:
+        """A hash of values spread over every weight."""
+        flat = (weight.detach().flatten() for weight in self.network.parameters())
+        return digest(torch.cat([values[:: max(1, len(values) // 251)].float() for values in flat]))
+
+    @contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.fast and self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+                stack.enter_context(torch.autocast("cuda", dtype=torch.bfloat16))
+                # cuDNN's attention builds a plan for each new shape, and here nearly every step has one.
+                backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+                stack.enter_context(sdpa_kernel(backends))
+            yield
+
+    def sources(self, examples: Sequence[Example], *, mark_content: bool = False) -> Tokens:
+        """The prompts. With `mark_content`, their headings are told from the user's text, which takes longer."""
+        texts = [source_text(self.role, example) for example in examples]
+        with_offsets = mark_content and self.tokenizer.is_fast
+        encoded = self.tokenizer(texts, return_offsets_mapping=with_offsets, **_AS_TEXT)
+        tokens = self._padded(encoded["input_ids"], self.max_length, "inputs", "max_length (--max-length)")
+        if not with_offsets:
+            return tokens
+        inside = np.zeros_like(tokens.content)
+        for row, (example, offsets) in enumerate(zip(examples, encoded["offset_mapping"], strict=True)):
+            ends = np.array(offsets[: inside.shape[1]])[:, 1:]
+            starts, stops = np.array(source_spans(self.role, example)).T
+            inside[row, : len(ends)] = ((ends > starts) & (ends <= stops)).any(axis=1)
+        return replace(tokens, content=tokens.content & inside)
+
+    def targets(self, examples: Sequence[Example]) -> Tokens:
+        texts = [target_text(self.role, example) for example in examples]
+        end = self.tokenizer.eos_token_id
+        rows = self.tokenizer(text_target=texts, **_AS_TEXT)["input_ids"]
+        ended = [row if end in row[-2:] else [*row, end] for row in rows]
+        return self._padded(ended, self.max_new_tokens, "targets", "max_target_length (--max-target-length)")
+
+    def _padded(self, rows: list[list[int]], limit: int, what: str, option: str) -> Tokens:
+        if cut := sum(len(row) > limit for row in rows):
+            message = "%d of %d %s of %s are cut to %d tokens, the %s of its training."
+            logger.warning(message, cut, len(rows), what, arrow(self.role), limit, option)
+        lengths = np.array([len(row) for row in rows])
+        mask = np.arange(min(limit, lengths.max())) < lengths[:, None]
+        kept = (row if len(row) <= limit else [*row[: limit - 1], row[-1]] for row in rows)
+        ids = np.full(mask.shape, self.tokenizer.pad_token_id, dtype=np.int32)
+        ids[mask] = np.fromiter(chain.from_iterable(kept), dtype=np.int32)
+        columns = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+        return Tokens(columns, mask & ~np.isin(ids, self.tokenizer.all_special_ids), lengths > limit)
+
+    def generate(self, sources: Tokens, noise: Noise = NO_NOISE) -> NDArray[np.int32]:
+        """Greedy outputs, (rows, 1 + max_new_tokens): the decoder's start token first, and padding last."""
+        if self.cache is None:
+            return self._generate(sources, noise)
+        settings = (noise, self.max_new_tokens, self.rows_per_batch, self.device.type)
+        key = digest(self.fingerprint(), sources.columns["input_ids"], settings)
+        return cached(self.cache, self.role, key, lambda: self._generate(sources, noise))
+
+    def _generate(self, sources: Tokens, noise: Noise) -> NDArray[np.int32]:
+        outputs = np.full((len(sources), 1 + self.max_new_tokens), self.tokenizer.pad_token_id, dtype=np.int32)
+        self.network.eval()
+        with torch.no_grad(), self.arithmetic(), progress(arrow(self.role), len(sources)) as advance:
+            for number, (rows, batch) in enumerate(sources.batches(self.rows_per_batch, self.device)):
+                with noise.added_to(self.embeddings, number):
+                    generated = self._greedy(batch)
+                outputs[rows, : generated.shape[1]] = generated.cpu().numpy()
+                advance(len(rows))
+        return outputs
+
+    def _greedy(self, batch: Batch) -> torch.Tensor:
+        options = {"max_length": 1 + self.max_new_tokens, "do_sample": False, "num_beams": 1}
+        generated: torch.Tensor = self.network.generate(**batch, **options)
+        return generated
+
+    def decode(self, outputs: NDArray[np.int32] | list[list[int]]) -> list[str]:
+        rows = outputs.tolist() if isinstance(outputs, np.ndarray) else outputs
+        texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [squeeze(text) for text in texts]
+
+    def labels(self, examples: Sequence[Example]) -> list[str]:
+        """The answers of a model that writes only a label."""
+        return self._respelt(self.decode(self.generate(self.sources(examples))), examples)
+
+    def answers(self, outputs: NDArray[np.int32], examples: Sequence[Example], sources: Tokens) -> list[Answer]:
+        """The outputs of I→OR, parsed."""
+        texts = self.decode(outputs)
+        parts = [split_output(text) for text in texts]
+        labels = self._respelt([part[0] if part else "" for part in parts], examples)
+        return [
+            Answer(
+                id=example.id,
+                label=label or None,
+                rationale=(part[1] or None) if part else None,
+                raw=text,
+                problem=find_problem(label, part[1], example.choices or self.task.labels) if part else "no_separator",
+                truncated=cut,
+            )
+            for example, text, part, label, cut in zip(
+                examples, texts, parts, labels, sources.truncated.tolist(), strict=True
+            )
+        ]
+
+    def as_written(self, labels: Sequence[str]) -> dict[str, str]:
+        """What the tokenizer leaves of each label. It may lose case, accents or rare characters."""
+        ids = self.tokenizer(text_target=list(labels), **_AS_TEXT)["input_ids"] if labels else []
+        return dict(zip(labels, self.decode(ids) if labels else [], strict=True))
+
+    def _respelt(self, texts: Sequence[str], examples: Sequence[Example]) -> list[str]:
+        """Each text, or the label of which it is the tokenizer's spelling: no model could write that any better."""
+        allowed = [example.choices or self.task.labels or (example.label,) for example in examples]
+        strange = {row for row, text in enumerate(texts) if text and text not in allowed[row]}
+        written = self.as_written(sorted({label for row in strange for label in allowed[row]}))
+        return [
+            next((label for label in allowed[row] if written[label] == text), text) if row in strange else text
+            for row, text in enumerate(texts)
+        ]

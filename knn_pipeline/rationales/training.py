@@ -1,0 +1,213 @@
+"""Fine-tuning the five models, each from the same checkpoint."""
+
+import logging
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from knn_pipeline.data import Data
+from knn_pipeline.encoder.loading import choose_device
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.rationales.cache import digest, writable_folder
+from knn_pipeline.rationales.card import model_card
+from knn_pipeline.rationales.examples import Example, Task
+from knn_pipeline.rationales.fitting import Pairs, TrainingOptions, fit
+from knn_pipeline.rationales.models import CONFIG_KEY, load_checkpoint, load_config
+from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, Role, arrow
+from knn_pipeline.rationales.reading import has_validation_split, read_examples, read_task, sample
+from knn_pipeline.rationales.seq2seq import RationaleModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedModel:
+    """One finished model. `losses` holds the validation loss after each epoch; `reused` says it was there already."""
+
+    role: Role
+    folder: str
+    train_rows: int
+    validation_rows: int
+    losses: tuple[float, ...]
+    seconds: float
+    reused: bool
+
+
+def train(
+    data: Data,
+    *,
+    model: str | Path,
+    out: str | Path,
+    validation: Data | None = None,
+    input_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    rationale_column: str | None = None,
+    choices_column: str | None = None,
+    roles: Sequence[Role] = tuple(ROLES),
+    options: TrainingOptions | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+) -> list[TrainedModel]:
+    """Fine-tune a sequence-to-sequence checkpoint once for each role, into `out/<role>`.
+
+    Running it again skips the finished models and resumes an interrupted one.
+
+    Args:
+        data: "esnli", "cose" or "cose-v1.11" for the Hub's copy; a folder or file with one of them; or any table.
+        model: The checkpoint's folder or Hub id.
+        validation: The rows to stop on. By default e-SNLI's dev rows, or else rows held out of `data`.
+        input_columns: By default `input`, beside the columns `label`, `rationale` and, if it is there, `choices`.
+        overwrite: Whether to replace models in `out` that were trained on other data or with other options.
+    """
+    options = options or TrainingOptions()
+    if not roles or any(role not in ROLES for role in roles):
+        raise KnnPipelineError(f"roles (--role) must be among {', '.join(ROLES)}, but got {list(roles)}.")
+    task, examples = read_task(
+        data,
+        input_columns=input_columns,
+        label_column=label_column,
+        rationale_column=rationale_column,
+        choices_column=choices_column,
+    )
+    learn, stop = training_rows(data, examples, validation, task, options)
+    base = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
+    job = _Job(base, task, learn, stop, options, choose_device(device), digest(base, task, learn, stop, options))
+    folders = {role: Path(out, role) for role in roles}
+    finished = {role: _finished(folder, job.key, overwrite) for role, folder in folders.items()}
+    writable_folder(out, "out (--out)")
+    return [
+        _summary(folder, finished[role] or _train_one(job, role, folder), reused=bool(finished[role]))
+        for role, folder in folders.items()
+    ]
+
+
+def training_rows(
+    data: Data, examples: Sequence[Example], validation: Data | None, task: Task, options: TrainingOptions
+) -> tuple[list[Example], list[Example]]:
+    """The rows to learn from, and those to stop on. An input that is held out is held out with all its copies."""
+    if validation is None and has_validation_split(data):
+        validation = data
+    if validation is not None:
+        stop = read_examples(validation, task, split="validation", labels=True, rationales=True)
+    else:
+        inputs = list(dict.fromkeys(tuple(example.inputs.values()) for example in examples))
+        if len(inputs) < 2:
+            raise DataError(f"Training needs two different inputs or more, but the table has {len(inputs)}.")
+        count = min(options.max_validation_rows, max(1, len(inputs) // 10))
+        held = {inputs[index] for index in np.random.default_rng(options.seed).permutation(len(inputs))[:count]}
+        stop = [example for example in examples if tuple(example.inputs.values()) in held]
+        examples = [example for example in examples if tuple(example.inputs.values()) not in held]
+    learn = sample(examples, options.max_train_rows, options.seed)
+    return learn, sample(stop, options.max_validation_rows, options.seed)
+
+
+def untrained(base: str, role: Role, task: Task, options: TrainingOptions, device: torch.device) -> RationaleModel:
+    """The checkpoint, ready to be fine-tuned for a role."""
+    network, tokenizer = load_checkpoint(base, device)
+    # A summariser's beams, least length and ban on repeats would spoil greedy labels.
+    names = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
+    network.generation_config = GenerationConfig(**{name: getattr(network.generation_config, name) for name in names})
+    positions = getattr(network.config, "max_position_embeddings", None) or options.max_length
+    return RationaleModel(
+        network=network,
+        tokenizer=tokenizer,
+        role=role,
+        task=task,
+        max_length=min(options.max_length, positions),
+        max_new_tokens=options.max_target_length,
+    )
+
+
+@dataclass(frozen=True)
+class _Job:
+    base: str
+    task: Task
+    learn: list[Example]
+    stop: list[Example]
+    options: TrainingOptions
+    device: torch.device
+    key: str
+
+
+def _finished(folder: Path, key: str, overwrite: bool) -> dict[str, Any] | None:
+    """The record of the model in `folder`, if this very job made it."""
+    if not folder.exists():
+        return None
+    try:
+        record: dict[str, Any] = getattr(load_config(folder), CONFIG_KEY)
+    except (ModelError, AttributeError):
+        raise ModelError(
+            f"{folder} exists and is no rationale model. Move it, or choose another out (--out)."
+        ) from None
+    if record["key"] == key:
+        return record
+    if overwrite:
+        return None
+    raise ModelError(
+        f"{folder} was trained on other data or with other options. Choose another out (--out), or set "
+        "overwrite=True (--overwrite) to replace it."
+    )
+
+
+def _train_one(job: _Job, role: Role, folder: Path) -> dict[str, Any]:
+    logger.info("Training %s on %d rows", arrow(role), len(job.learn))
+    started = time.monotonic()
+    model, rows = untrained(job.base, role, job.task, job.options, job.device), [*job.learn, *job.stop]
+    _check_labels(model, rows)
+    pairs = Pairs(model.sources(rows), model.targets(rows), len(job.learn))
+    checkpoint = folder.with_name(f".{role}-{job.key}.safetensors")
+    losses = fit(model, pairs, job.options, checkpoint)
+    # Some room beyond the longest target, for labels and rationales that training did not show.
+    model = replace(model, max_new_tokens=min(model.max_new_tokens, int(pairs.targets.lengths.max()) + 4))
+    record = {
+        "role": role,
+        "task": asdict(job.task),
+        "max_length": model.max_length,
+        "max_new_tokens": model.max_new_tokens,
+        "base_model": job.base,
+        "options": asdict(job.options),
+        "train_rows": len(job.learn),
+        "validation_rows": len(job.stop),
+        "losses": losses,
+        "seconds": round(time.monotonic() - started, 1),
+        "key": job.key,
+    }
+    _save(model, record, folder)
+    checkpoint.unlink(missing_ok=True)
+    return record
+
+
+def _check_labels(model: RationaleModel, examples: Sequence[Example]) -> None:
+    if label := next((e.label for e in examples if SEPARATOR_PATTERN.search(e.label)), None):
+        raise DataError(f"The label {label!r} holds {SEPARATOR!r}, which parts a label from its rationale. Rename it.")
+    written = model.as_written(model.task.labels)
+    if lost := [label for label, text in written.items() if not text or list(written.values()).count(text) > 1]:
+        raise ModelError(
+            f"The model's tokenizer cannot write the labels {lost[:5]} so that they differ. Rename them, or choose a "
+            "model (--model) for their language."
+        )
+
+
+def _save(model: RationaleModel, record: dict[str, Any], folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    setattr(model.network.config, CONFIG_KEY, record)
+    model.network.generation_config.max_length = 1 + model.max_new_tokens
+    model.network.save_pretrained(draft)
+    model.tokenizer.save_pretrained(draft)
+    (draft / "README.md").write_text(model_card(model, record), encoding="utf-8")
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.rename(folder)
+
+
+def _summary(folder: Path, record: dict[str, Any], *, reused: bool) -> TrainedModel:
+    facts = {name: record[name] for name in ("role", "train_rows", "validation_rows", "seconds")}
+    return TrainedModel(folder=str(folder), losses=tuple(record["losses"]), reused=reused, **facts)
