@@ -1,1 +1,56 @@
-"""Ask a Hugging Face model why."""
+"""Ask a Hugging Face model why.
+
+Importing the package registers the tasks `knn-explanation` and `self-rationalization` with transformers. The names
+in `__all__`, and those of `knn_pipeline.rationales`, are the public interface; other modules may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.registration import register_tasks
+
+if TYPE_CHECKING:
+    from knn_pipeline.analysis.evaluation import evaluate as evaluate
+    from knn_pipeline.data import TableSource as TableSource
+    from knn_pipeline.datastore import Datastore as Datastore
+    from knn_pipeline.encoder import Architecture as Architecture
+    from knn_pipeline.encoder import register_architecture as register_architecture
+    from knn_pipeline.metric import ece_metric_path as ece_metric_path
+    from knn_pipeline.pipeline import KnnExplanationPipeline as KnnExplanationPipeline
+    from knn_pipeline.pipeline import load as load
+    from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
+    from knn_pipeline.views.explanation import show as show
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that importing the package does not load torch.
+_EXPORTS = {
+    "Architecture": "encoder",
+    "Datastore": "datastore",
+    "KnnExplanationPipeline": "pipeline",
+    "TableSource": "data",
+    "ece_metric_path": "metric",
+    "evaluate": "analysis.evaluation",
+    "expected_calibration_error": "scoring.ece",
+    "load": "pipeline",
+    "register_architecture": "encoder",
+    "show": "views.explanation",
+}
+__all__ = ["KnnPipelineError"]
+__all__ += _EXPORTS
+
+
+def __getattr__(name: str) -> Any:
+    if name == "rationales":
+        return import_module(f"{__name__}.rationales")
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_EXPORTS])
+
+
+register_tasks()

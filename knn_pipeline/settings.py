@@ -1,7 +1,11 @@
 """The small value types that every part shares."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar, get_args
+
+from knn_pipeline.errors import KnnPipelineError
+
+T = TypeVar("T")
 
 Site = Literal["ffn_input", "ffn_output"]
 Pooling = Literal["first", "mean", "last"]
@@ -60,3 +64,10 @@ class ModelIdentity:
     id: str | None
     commit: str | None
     fingerprint: str
+
+
+def check_choice(option: str, value: T, choices: object) -> T:
+    """Refuse a value that the `Literal` type `choices` does not list."""
+    if value not in get_args(choices):
+        raise KnnPipelineError(f"Expected {option} to be one of {list(get_args(choices))}, and got {value!r}.")
+    return value

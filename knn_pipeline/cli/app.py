@@ -1,15 +1,23 @@
 """The list of verbs, and what happens when one fails."""
 
 import logging
+import os
 import sys
 
 import typer
 
-from knn_pipeline.cli import rationales
+from knn_pipeline.cli import datastore, rationales
 from knn_pipeline.cli.error_types import error_types
+from knn_pipeline.cli.evaluate import evaluate
+from knn_pipeline.cli.explain import explain
 from knn_pipeline.errors import KnnPipelineError
 
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(explain)
+app.command()(datastore.build)
+app.command()(datastore.add)
+app.command()(datastore.tune)
+app.command()(evaluate)
 app.command("error-types")(error_types)
 app.add_typer(rationales.app, name="rationales")
 
@@ -19,10 +27,31 @@ def _root() -> None:
     """Ask a Hugging Face model why."""
 
 
+class _Notices(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _safe(("Note: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _safe(message: str) -> str:
+    """Messages quote users' files, whose escape codes must not reach the terminal."""
+    from knn_pipeline.views.text import visible
+
+    return visible(message, keep_lines=True)
+
+
 def main() -> None:
-    logging.getLogger("knn_pipeline").addHandler(logging.StreamHandler())
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    handler, logger = logging.StreamHandler(), logging.getLogger("knn_pipeline")
+    handler.setFormatter(_Notices())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
     try:
         app()
-    except KnnPipelineError as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except (KnnPipelineError, OSError) as error:
+        print(f"Error: {_safe(str(error))}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True

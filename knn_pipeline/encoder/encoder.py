@@ -132,6 +132,8 @@ class Encoder:
         device: str | int | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
         max_length: int | None = None,
         prompt: Prompt | None = None,
     ) -> Self:
@@ -139,7 +141,8 @@ class Encoder:
 
         A model object stays where and as it is, unless `device` or `dtype` is given.
         """
-        parts = load_model_and_tokenizer(model, tokenizer, revision=revision, device=device, dtype=dtype, token=token)
+        hub = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
+        parts = load_model_and_tokenizer(model, tokenizer, revision=revision, device=device, dtype=dtype, **hub)
         return cls(*parts, max_length=max_length, prompt=prompt)
 
     @property

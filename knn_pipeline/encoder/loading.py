@@ -70,25 +70,25 @@ def load_model_and_tokenizer(
     revision: str | None,
     device: str | int | torch.device | None,
     dtype: str | torch.dtype | None,
-    token: str | bool | None,
+    **hub: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load whichever of the two is not an object yet, and put the model where it was asked for."""
     place, kind = choose_device(device), choose_dtype(dtype)
     if isinstance(model, str | os.PathLike):
-        loaded = load_model(model, revision=revision, token=token, dtype=kind).to(place)
+        loaded = load_model(model, revision=revision, dtype=kind, **hub).to(place)
     else:
         without_wrapper(model)  # refuses what is no model
         loaded = model if device is None else model.to(place)
         loaded = loaded if kind == "auto" else loaded.to(kind)
     if isinstance(tokenizer, str | os.PathLike):
-        return loaded, load_tokenizer(os.fspath(tokenizer), token=token)
+        return loaded, load_tokenizer(os.fspath(tokenizer), **hub)
     if tokenizer is not None:
         return loaded, tokenizer
     name, commit = origin_of(loaded)
     base = loaded.name_or_path if hasattr(loaded, "peft_config") else None
     if not (name := name or base):
         raise ModelError("This model object does not say where its tokenizer is. Pass tokenizer= with it.")
-    return loaded, load_tokenizer(name, base=base, revision=commit or revision, token=token)
+    return loaded, load_tokenizer(name, base=base, revision=commit or revision, **hub)
 
 
 def without_wrapper(model: PreTrainedModel) -> PreTrainedModel:

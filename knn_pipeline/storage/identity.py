@@ -1,4 +1,4 @@
-"""Which rows are the same text or belong to the same group. Both are kept as hashes, so a group's name is not stored."""
+"""Which rows have the same text or group. Both are kept as hashes, so a group's name is not stored."""
 
 import hashlib
 from collections.abc import Sequence

@@ -76,7 +76,9 @@ def _pack_index(index: Index, files: _Files) -> IndexRecord:
         representation=index.representation,
         kind="exact" if graph is None else "graph",
         dimension=index.points.dimension,
-        file=files.add(f"index/{stem}", flat_index(index.points, index.centre) if graph is None else graph.blob, "faiss"),
+        file=files.add(
+            f"index/{stem}", flat_index(index.points, index.centre) if graph is None else graph.blob, "faiss"
+        ),
         transform=files.add(f"index/{stem}-transform", Blob.of_arrays(transform)),
         projected_keys=None if projection is None else files.add_keys(stem, index.points),
         ef_search=None if graph is None else graph.breadth,

@@ -78,6 +78,10 @@ class Rows:
     def text_columns(self) -> list[str]:
         return [name for name in (TEXT, TEXT_PAIR) if name in self.table.column_names]
 
+    def spread(self, count: int) -> Ids:
+        """At most `count` rows, evenly spaced."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(np.int64))
+
     def inputs(self, rows: Ids) -> list[TextInput]:
         return [TextInput(**record) for record in self.take(rows, self.text_columns)]
 

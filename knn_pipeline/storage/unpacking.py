@@ -61,7 +61,9 @@ def _rows(manifest: Manifest, files: Mapping[str, Blob]) -> Rows:
     if size > MAX_DECOMPRESSED_BYTES:
         raise _MismatchError(f"its table unpacks to {size:,} bytes, over the limit of {MAX_DECOMPRESSED_BYTES:,}")
     table = pa.concat_tables(shard.read() for shard in shards)
-    missing = [name for name in (TEXT, *manifest.label_sets, *manifest.columns.fields) if name not in table.schema.names]
+    missing = [
+        name for name in (TEXT, *manifest.label_sets, *manifest.columns.fields) if name not in table.schema.names
+    ]
     _expect("the list of missing columns", [], missing)
     _expect("the text column's type and blanks", (pa.string(), 0), (table[TEXT].type, table[TEXT].null_count))
     texts, groups, answers = (
@@ -103,7 +105,9 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
     if not 0 < len(record.labels) <= MAX_LABELS or widest > MAX_LABELS_PER_ROW:
         raise _MismatchError(f"{name!r} must have 1 to {MAX_LABELS:,} labels, at most {MAX_LABELS_PER_ROW} on a row")
     labels = rows.labels(name)
-    _expect(f"the label counts of {name!r}", record.labels, dict(zip(labels.names, labels.counts.tolist(), strict=True)))
+    _expect(
+        f"the label counts of {name!r}", record.labels, dict(zip(labels.names, labels.counts.tolist(), strict=True))
+    )
     _expect(f"the representation of {name!r}", record.settings.representation, index.representation)
     calibration = None
     if record.calibration is not None:

@@ -1,0 +1,57 @@
+"""More rows for a datastore, under its present settings."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from knn_pipeline.building.bank import KeyBank
+from knn_pipeline.building.fitting import notify
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.storage.contents import Contents, LabelSet
+
+logger = logging.getLogger(__name__)
+
+_FIRST_CALIBRATION_SHARE = 0.2
+
+
+def extend(contents: Contents, bank: KeyBank) -> Contents:
+    """`bank.rows` start with the rows of `contents`. Only the others are encoded."""
+    new, old_sets = np.arange(len(contents.rows), len(bank.rows)), contents.label_sets.values()
+    if repeated := int(np.isin(bank.rows.identity.texts[new], contents.rows.identity.texts).sum()):
+        logger.warning("%d of the %d new rows have a text that is stored already. Both are kept.", repeated, len(new))
+    stored = {label_set.index.representation: label_set.index.keys for label_set in old_sets}
+    bank.encode(new, list(stored), predict=True)
+    keys = {name: old.extended(bank.keys(name, new)) for name, old in stored.items()}
+    indexes = {
+        index: index.extended(
+            keys[index.representation],
+            contents.info.index_choice,
+            max(label_set.settings.k for label_set in old_sets if label_set.index is index),
+        )
+        for index in {label_set.index for label_set in old_sets}
+    }
+    label_sets = {}
+    for old in old_sets:
+        labels = bank.rows.labels(old.name)
+        changed = len(labels.labelled) > len(old.labels.labelled)
+        quality = old.quality.model_copy(update={"stale": True}) if old.quality and changed else old.quality
+        grown = replace(old, labels=labels, identity=bank.rows.identity, index=indexes[old.index], quality=quality)
+        rows = _calibration_rows(old, labels, bank.rows.identity.units, contents.info.seed)
+        label_sets[old.name] = grown.calibrated(rows, device=bank.encoder.device)
+    extended = Contents(contents.info, bank.rows, label_sets)
+    notify(extended)
+    return extended
+
+
+def _calibration_rows(old: LabelSet, labels: Labels, units: Ids, seed: int) -> Ids:
+    """The old ones, and the same share of the new rows, so that the calibration rows stay a fair sample."""
+    kept = np.empty(0, np.int64) if old.calibration is None else old.calibration.rows
+    share = len(kept) / len(old.labels.labelled) or _FIRST_CALIBRATION_SHARE
+    new = labels.labelled[len(old.labels.labelled) :]
+    drawn = np.random.default_rng([seed, len(units)]).random(int(units.max()) + 1) < share
+    # A new row in a known unit follows that unit, whose rows may have been used to fit the settings.
+    drawn[units[old.labels.labelled]] = False
+    drawn[units[kept]] = True
+    return np.concatenate([kept, new[drawn[units[new]]]])

@@ -1,0 +1,70 @@
+"""Checks what the user asked for, label set by label set, before any long work starts."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, get_args
+
+from pydantic import ValidationError
+
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.settings import Representation, Site
+from knn_pipeline.storage.manifest import Record, Request
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Record)
+PerSet = T | Mapping[str, T] | None
+
+
+def per_set(option: str, value: PerSet[T], names: Sequence[str]) -> dict[str, T]:
+    """One value for every label set, or a mapping that gives values to some of them."""
+    if not isinstance(value, Mapping):
+        return {} if value is None else dict.fromkeys(names, value)
+    if unknown := [name for name in value if name not in names]:
+        raise KnnPipelineError(f"{option} is given for {unknown}, but the label sets are {list(names)}.")
+    return dict(value)
+
+
+def merge_requests(earlier: Mapping[str, Request], **options: Any) -> dict[str, Request]:
+    """`earlier` with the options that are not None. The value "auto" hands a setting back to tuning."""
+    given = {option: per_set(option, value, list(earlier)) for option, value in options.items()}
+    requests = {}
+    for name, request in earlier.items():
+        changes = {option: values[name] for option, values in given.items() if name in values}
+        fixed = {option: None if value == "auto" else value for option, value in changes.items()}
+        requests[name] = checked(Request, **dict(request) | fixed)
+    return requests
+
+
+def checked(record: type[R], **values: Any) -> R:
+    try:
+        return record(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise KnnPipelineError(f"{problem['loc'][0]}: {problem['msg']}, and got {problem['input']!r:.80}.") from error
+
+
+def candidates(request: Request, encoder: Encoder) -> list[Representation]:
+    """The representations that a request leaves open, deepest first: without evidence, the first is taken."""
+    poolings = [request.pooling or encoder.default_pooling]
+    # A language model is explained by its state at the end of the prompt, unless the user says otherwise.
+    if request.pooling is None and request.layer is None and not encoder.is_language_model:
+        poolings = list(encoder.poolings)
+    layers = [request.layer] if request.layer else range(encoder.num_layers, 0, -1)
+    sites = [request.site] if request.site else get_args(Site)[::-1]
+    found = [Representation(layer, site, pooling) for layer in layers for site in sites for pooling in poolings]
+    encoder.check(found[0])
+    return found
+
+
+def stored_spelling(null_label: str, name: str, labels: Labels) -> str:
+    """The null label as the rows spell it."""
+    for label in labels.names:
+        if label.strip().casefold() == null_label.strip().casefold():
+            return label
+    nearest = difflib.get_close_matches(null_label, labels.names, n=5, cutoff=0)
+    raise KnnPipelineError(
+        f"The null label {null_label!r} is on no row of {name!r}, whose labels include {nearest}. Name one of its "
+        f"labels (--null-label {name}=VALUE), or add ordinary rows under that label with --background FILE."
+    )

@@ -1,0 +1,193 @@
+"""The verbs `build`, `add` and `tune`."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from knn_pipeline.cli import settings as flags
+from knn_pipeline.cli.options import (
+    Device,
+    Json,
+    ModelOption,
+    Overwrite,
+    Seed,
+    TextColumn,
+    TextPairColumn,
+    reader_options,
+)
+
+if TYPE_CHECKING:
+    from knn_pipeline.data import TableSource
+    from knn_pipeline.datastore import Datastore
+
+Folder = Annotated[Path, typer.Option("--datastore", metavar="DIR", help="The datastore's folder.")]
+
+
+def _for_language_models(flag: str, text: str) -> Any:
+    return typer.Option(flag, help=text, rich_help_panel="Language models")
+
+
+@reader_options
+def build(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A labelled table, or a datastore to encode anew.")],
+    source: "Callable[[str], TableSource]",
+    model: Annotated[str, typer.Option("--model", metavar="MODEL", help="The model to explain: a folder or Hub id.")],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")],
+    label_column: Annotated[list[str] | None, typer.Option(help="A column of reasons. Repeatable.")] = None,
+    text_column: TextColumn = "text",
+    text_pair_column: TextPairColumn = None,
+    group_column: flags.GroupColumn = None,
+    keep_column: Annotated[list[str] | None, typer.Option(help="Store this column too. Repeatable.")] = None,
+    label_separator: flags.LabelSeparator = None,
+    null_label: Annotated[
+        list[str] | None, typer.Option(metavar="[SET=]VALUE", help="The label of rows with nothing to explain.")
+    ] = None,
+    background: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Ordinary rows to store under the null label.")
+    ] = None,
+    layer: flags.Layer = None,
+    site: flags.Site = None,
+    pooling: flags.Pooling = None,
+    k: flags.K = None,
+    temperature: flags.Temperature = None,
+    projection: flags.Projection = None,
+    select_by: flags.SelectBy = None,
+    sweep: flags.SweepFile = None,
+    index: flags.Index = None,
+    precision: flags.PrecisionOption = "fast",
+    max_length: Annotated[int | None, typer.Option(help="The most tokens read. By default the model's limit.")] = None,
+    prompt: Annotated[str | None, _for_language_models("--prompt", "A template with {text}.")] = None,
+    chat: Annotated[bool, _for_language_models("--chat", "Send the prompt through the chat template.")] = False,
+    candidate_label: Annotated[
+        list[str] | None, _for_language_models("--candidate-label", "An answer to choose from. Repeatable.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, _for_language_models("--max-new-tokens", "Without candidates: 16.")] = None,
+    model_revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")] = None,
+    origin: Annotated[str | None, typer.Option("--source", help="Where the rows come from, for the card.")] = None,
+    license: Annotated[str | None, typer.Option(help="The rows' licence, such as cc-by-4.0, for the card.")] = None,
+    device: Device = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Turn a labelled table into a tuned datastore for a model."""
+    from knn_pipeline.datastore import Datastore
+
+    first_process = os.environ.get("RANK", "0") == "0"
+    with _sweep_writer(sweep if first_process else None, overwrite) as write_sweep:
+        store = Datastore.build(
+            source(data),
+            model=model,
+            label_columns=label_column or (),
+            text_column=text_column,
+            text_pair_column=text_pair_column,
+            group_column=group_column,
+            keep_columns=keep_column or (),
+            label_separator=label_separator,
+            null_label=flags.per_set("--null-label", null_label),
+            background=background and source(background),
+            **flags.tuning_options(layer, site, pooling, k, temperature, projection),
+            select_by=select_by or "brier",
+            index=index or "auto",
+            precision=precision,
+            max_length=max_length,
+            prompt=prompt,
+            chat=chat,
+            candidate_labels=candidate_label or (),
+            max_new_tokens=max_new_tokens,
+            model_revision=model_revision,
+            device=device,
+            seed=seed,
+            source=origin,
+            license=license,
+            out=out,
+            overwrite=overwrite,
+            distributed=True,
+        )
+        write_sweep(store)
+    if first_process:
+        _show(store, out, f"Saved {len(store):,} rows to {out}", json)
+
+
+@reader_options
+def add(
+    data: flags.DataArgument,
+    source: "Callable[[str], TableSource]",
+    datastore: Folder,
+    text_column: flags.StoredTextColumn = None,
+    text_pair_column: TextPairColumn = None,
+    group_column: flags.GroupColumn = None,
+    label_separator: flags.LabelSeparator = None,
+    model: ModelOption = None,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Add labelled rows to a datastore. Only the new rows are encoded."""
+    from knn_pipeline.datastore import Datastore
+
+    with Datastore.edit(datastore) as store:
+        before = len(store)
+        store.add(
+            source(data),
+            text_column=text_column,
+            text_pair_column=text_pair_column,
+            group_column=group_column,
+            label_separator=label_separator,
+            model=model,
+            device=device,
+        )
+    _show(store, datastore, f"Added {len(store) - before:,} rows to {datastore}, which now has {len(store):,}", json)
+
+
+def tune(
+    datastore: Folder,
+    layer: flags.Layer = None,
+    site: flags.Site = None,
+    pooling: flags.Pooling = None,
+    k: flags.K = None,
+    temperature: flags.Temperature = None,
+    projection: flags.Projection = None,
+    select_by: flags.SelectBy = None,
+    sweep: flags.SweepFile = None,
+    index: flags.Index = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Of the split. By default, as in the build.")] = None,
+    model: ModelOption = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Fit and measure a datastore again. Settings given earlier stay, unless set to 'auto'."""
+    from knn_pipeline.datastore import Datastore
+
+    options = flags.tuning_options(layer, site, pooling, k, temperature, projection)
+    with _sweep_writer(sweep, overwrite) as write_sweep:
+        with Datastore.edit(datastore) as store:
+            store.tune(**options, select_by=select_by, index=index, seed=seed, model=model, device=device)
+        write_sweep(store)
+    _show(store, datastore, f"Tuned {datastore} on its {len(store):,} rows", json)
+
+
+@contextmanager
+def _sweep_writer(path: Path | None, overwrite: bool) -> Iterator[Callable[["Datastore"], None]]:
+    """Opened before the long work, so that a bad path is refused at once."""
+    from knn_pipeline.data import TableWriter, read_table
+
+    if path is None:
+        yield lambda store: None
+        return
+    with TableWriter(path, overwrite=overwrite) as writer:
+        yield lambda store: writer.write(read_table(store.sweep).arrow if len(store.sweep) else [])
+
+
+def _show(store: "Datastore", folder: Path, headline: str, json: bool) -> None:
+    from knn_pipeline.views.quality import print_datastore
+    from knn_pipeline.views.terminal import print_json
+
+    if json:
+        print_json({"datastore": str(folder), "rows": len(store), "label_sets": store.label_sets})
+    else:
+        print_datastore(headline, store.label_sets)

@@ -1,0 +1,414 @@
+"""The public `Datastore`: labelled examples, keyed by one model's hidden vectors."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from knn_pipeline.building.adding import extend
+from knn_pipeline.building.bank import KeyBank
+from knn_pipeline.building.fitting import fit
+from knn_pipeline.building.models import check_model, load_encoder, prompt_of
+from knn_pipeline.building.reading import appended, overridden, read_rows, with_background
+from knn_pipeline.building.requests import PerSet, checked, merge_requests, per_set
+from knn_pipeline.building.sources import Source, null_labels_of
+from knn_pipeline.building.team import Team
+from knn_pipeline.data import Data, LabelMerger, TableSource
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.errors import DatastoreError
+from knn_pipeline.settings import Criterion, IndexChoice, Pooling, Precision, Projection, Site, check_choice
+from knn_pipeline.storage import hub
+from knn_pipeline.storage.contents import Contents
+from knn_pipeline.storage.folder import check_destination, holds_datastore, locked, read_folder, write_folder
+from knn_pipeline.storage.index import check_index_choice
+from knn_pipeline.storage.manifest import Columns, Info
+from knn_pipeline.storage.packing import pack
+from knn_pipeline.storage.rows import Rows
+
+if TYPE_CHECKING:
+    import datasets
+    import pandas
+
+Location = str | os.PathLike[str]
+Auto = Literal["auto"]
+BACKGROUND_LABEL = "no reason"
+
+
+class Datastore:
+    """Labelled examples whose nearest members vote on an explanation. Get one from `build` or `from_pretrained`."""
+
+    def __init__(self, contents: Contents, *, encoder: Encoder | None = None, location: str | None = None) -> None:
+        self._contents = contents
+        self._encoder = encoder
+        self._location = location
+        self._sweep: list[dict[str, Any]] = []
+        self._last_seen: dict[Path, bytes] = {}
+
+    @classmethod
+    def build(
+        cls,
+        data: "Data | Datastore",
+        *,
+        model: Any,
+        label_columns: str | Sequence[str] = (),
+        text_column: str = "text",
+        text_pair_column: str | None = None,
+        group_column: str | None = None,
+        keep_columns: str | Sequence[str] = (),
+        label_separator: str | None = None,
+        null_label: PerSet[str] = None,
+        background: Data | None = None,
+        layer: PerSet[int | Auto] = None,
+        site: PerSet[Site | Auto] = None,
+        pooling: PerSet[Pooling | Auto] = None,
+        k: PerSet[int | Auto] = None,
+        temperature: PerSet[float | Auto] = None,
+        projection: PerSet[Projection] = None,
+        select_by: Criterion = "brier",
+        index: IndexChoice = "auto",
+        precision: Precision = "fast",
+        max_length: int | None = None,
+        prompt: str | None = None,
+        chat: bool = False,
+        candidate_labels: Sequence[str] = (),
+        max_new_tokens: int | None = None,
+        tokenizer: Any = None,
+        model_revision: str | None = None,
+        device: Any = None,
+        seed: int = 0,
+        source: str | None = None,
+        license: str | None = None,
+        out: Location | None = None,
+        overwrite: bool = False,
+        distributed: bool = False,
+    ) -> Self:
+        """Encode labelled rows, tune the settings that are left out, calibrate, and measure on held-out rows.
+
+        An interrupted build resumes from the rows that it had encoded.
+
+        Args:
+            data: A `Dataset`, a `DataFrame`, a list of dicts, a file or a Hub id. Or another datastore, whose rows
+                are then encoded for `model`.
+            model: A Hub id, a folder, or a model object, which needs `tokenizer` too.
+            label_columns: The columns of reasons. Each becomes a label set, in which a blank cell is unlabelled.
+            group_column: Rows that share its value are held out together, and never explain each other in a measure.
+            keep_columns: Columns to store as well, which come back in each neighbour's `fields`.
+            label_separator: Splits a cell into several labels, which share the row's vote.
+            null_label: The label of rows with nothing to explain. This and the settings from `layer` to `projection`
+                take one value for all label sets, or a dict by label set.
+            background: Ordinary rows to store under the null label ("no reason" unless one is named).
+            projection: "lda" maps the keys to the directions that best tell the labels apart.
+            select_by: What tuning optimises.
+            index: "exact" always equals brute force. "auto" does up to 20,000 rows, and is a "graph" above that.
+            precision: "fast" uses 16-bit products where the device has them and they keep the neighbours.
+            prompt: For a language model, a template with `{text}` and perhaps `{text_pair}`, sent through its chat
+                template with `chat`. It answers with the likeliest of `candidate_labels`, or else generates up to
+                `max_new_tokens`.
+            source: Where the rows come from, for the card. So is their `license`.
+            out: A folder to save to. It is checked before the work starts, and needs `overwrite` if it holds a store.
+            distributed: Share the encoding among the processes of `torchrun` or `accelerate launch`. All must call
+                this alike. Each gets the datastore, and the first saves it to `out`.
+        """
+        check_choice("precision", precision, Precision)
+        check_choice("select_by", select_by, Criterion)
+        check_index_choice(check_choice("index", index, IndexChoice))
+        team = Team.join() if distributed else Team()
+        if out is not None and team.rank == 0:
+            check_destination(Path(out), overwrite=overwrite)
+        columns = checked(
+            Columns,
+            text=str(text_column),
+            text_pair=text_pair_column,
+            group=group_column,
+            fields=_names(keep_columns),
+            label_separator=label_separator,
+        )
+        earlier = _rows_to_rebuild(data, named_labels=bool(label_columns))
+        if earlier is None:
+            start = Source.of_table(data, _names(label_columns), columns)
+        else:
+            start = Source.of_datastore(earlier, _names(label_columns), columns)
+        requests = merge_requests(
+            start.requests, layer=layer, site=site, pooling=pooling, k=k, temperature=temperature, projection=projection
+        )
+        rows, names = start.rows, list(requests)
+        null_labels = start.null_labels | per_set("null_label", null_label, names)
+        if background is not None:
+            null_labels = dict.fromkeys(names, BACKGROUND_LABEL) | null_labels
+            rows = with_background(rows, background, start.columns, null_labels, names)
+
+        encoder = load_encoder(
+            model,
+            earlier=earlier and earlier.info,
+            prompt=prompt_of(prompt, chat, candidate_labels, max_new_tokens),
+            max_length=max_length,
+            tokenizer=tokenizer,
+            revision=model_revision,
+            device=team.device if device is None else device,
+        )
+        info = checked(
+            Info,
+            model=encoder.identity,
+            prompt=encoder.prompt,
+            max_length=encoder.max_length,
+            precision=precision,
+            columns=start.columns,
+            index_choice=index,
+            select_by=select_by,
+            seed=seed,
+            source=source or start.name,
+            license=license or (earlier.info.license if earlier else None),
+        )
+        bank = KeyBank(rows, encoder, precision, team)
+        contents, sweep = fit(bank, info, requests, null_labels)
+        store = cls(contents, encoder=encoder)
+        store._sweep = sweep
+        if out is not None and team.rank == 0:
+            store.save_pretrained(out, overwrite=overwrite)
+        team.share(None)
+        bank.discard_checkpoints()
+        return store
+
+    def add(
+        self,
+        data: Data,
+        *,
+        text_column: str | None = None,
+        text_pair_column: str | None = None,
+        group_column: str | None = None,
+        label_separator: str | None = None,
+        model: Any = None,
+        tokenizer: Any = None,
+        device: Any = None,
+    ) -> None:
+        """Encode and store more labelled rows, which may bring new labels. The measured quality is stale until `tune`.
+
+        Columns default to those of the build. The table needs at least one of the label sets' columns. `model` is
+        needed only where the datastore's own has moved or was never saved.
+        """
+        old = self._contents
+        columns, required = overridden(
+            old.info.columns,
+            text=text_column,
+            text_pair=text_pair_column,
+            group=group_column,
+            label_separator=label_separator,
+        )
+        mergers = {name: LabelMerger(name, label_set.labels.names) for name, label_set in old.label_sets.items()}
+        if columns.text_pair and not old.info.columns.text_pair:
+            raise DatastoreError("This datastore holds single texts. Leave out text_pair_column (--text-pair-column).")
+        more = read_rows(data, columns, mergers, required=[*required, *mergers] if len(mergers) == 1 else required)
+        bank = self._bank(appended(old.rows, more, list(mergers)), model, tokenizer, device)
+        self._contents, self._location = extend(old, bank), None
+        bank.discard_checkpoints()
+
+    def tune(
+        self,
+        *,
+        layer: PerSet[int | Auto] = None,
+        site: PerSet[Site | Auto] = None,
+        pooling: PerSet[Pooling | Auto] = None,
+        k: PerSet[int | Auto] = None,
+        temperature: PerSet[float | Auto] = None,
+        projection: PerSet[Projection] = None,
+        select_by: Criterion | None = None,
+        index: IndexChoice | None = None,
+        seed: int | None = None,
+        model: Any = None,
+        tokenizer: Any = None,
+        device: Any = None,
+    ) -> None:
+        """Fit, calibrate and measure again on the present rows.
+
+        Settings given earlier stay, a value given here replaces one, and "auto" hands one back to tuning.
+        """
+        old = self._contents
+        changes = {"select_by": select_by, "index_choice": index, "seed": seed}
+        info = checked(Info, **dict(old.info) | {name: value for name, value in changes.items() if value is not None})
+        check_index_choice(info.index_choice)
+        requests = merge_requests(
+            {name: label_set.requested for name, label_set in old.label_sets.items()},
+            layer=layer,
+            site=site,
+            pooling=pooling,
+            k=k,
+            temperature=temperature,
+            projection=projection,
+        )
+        bank = self._bank(old.rows, model, tokenizer, device)
+        self._contents, self._sweep = fit(bank, info, requests, null_labels_of(old.choose(None)))
+        self._location = None
+        bank.discard_checkpoints()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_id: Location,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: Location | None = None,
+        local_files_only: bool = False,
+    ) -> Self:
+        """Open a folder, or download a dataset repository of the Hub. No model is loaded and no code is run."""
+        if _is_hub_id(folder_or_id):
+            contents = hub.download(
+                str(folder_or_id),
+                revision=revision,
+                token=token,
+                cache_dir=cache_dir,
+                local_files_only=local_files_only,
+            )
+            return cls(contents, location=str(folder_or_id))
+        if revision is not None:
+            raise DatastoreError(f"revision= is for the Hub, but {folder_or_id} is a local path. Leave it out.")
+        folder = Path(folder_or_id).expanduser()
+        contents, manifest = read_folder(folder)
+        store = cls(contents, location=str(folder_or_id))
+        store._last_seen[folder.resolve()] = manifest
+        return store
+
+    def save_pretrained(self, folder: Location, *, overwrite: bool | None = None) -> None:
+        """Save atomically. Files that are not a datastore's are never replaced or deleted.
+
+        Args:
+            overwrite: By default a datastore in the folder is replaced, unless this one came from there and another
+                writer has changed it since. True replaces it even then, and False never does.
+        """
+        path = Path(folder).expanduser()
+        seen = None if overwrite else self._last_seen.get(path.resolve())
+        manifest = write_folder(self._contents, path, overwrite=overwrite is not False, replacing=seen)
+        self._last_seen[path.resolve()], self._location = manifest, os.fspath(folder)
+
+    @classmethod
+    @contextmanager
+    def edit(cls, folder: Location) -> Iterator[Self]:
+        """Open a folder's datastore as its only writer, and save it when the block ends without an error."""
+        path = Path(folder).expanduser()
+        if not holds_datastore(path):
+            raise DatastoreError(
+                f"Expected a datastore's folder, but {folder} is not one. To change a datastore on the Hub, "
+                "first copy it: Datastore.from_pretrained(ID).save_pretrained(FOLDER)."
+            )
+        with locked(path):
+            store = cls.from_pretrained(path)
+            yield store
+            store.save_pretrained(folder)
+
+    @property
+    def label_sets(self) -> dict[str, dict[str, Any]]:
+        """Per label set: its `labels` with their counts, `null_label`, `settings` and measured `quality`."""
+        return {
+            name: {
+                "labels": dict(zip(label_set.labels.names, label_set.labels.counts.tolist(), strict=True)),
+                "null_label": label_set.null_label,
+                "settings": label_set.settings.model_dump(mode="json"),
+                "quality": label_set.quality and label_set.quality.model_dump(mode="json"),
+            }
+            for name, label_set in self._contents.label_sets.items()
+        }
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """What `manifest.json` holds when this datastore is saved."""
+        return pack(self._contents).manifest.to_json()
+
+    @property
+    def sweep(self) -> "pandas.DataFrame":
+        """Every setting that the last `build` or `tune` of this object tried, with its figures. It is not saved."""
+        import pandas
+
+        return pandas.DataFrame(self._sweep)
+
+    def to_dataset(self) -> "datasets.Dataset":
+        """The stored rows. Row i is the neighbour whose `id` is i."""
+        import datasets
+
+        return datasets.Dataset(self._contents.rows.table, fingerprint=os.urandom(8).hex())
+
+    def __len__(self) -> int:
+        return len(self._contents.rows)
+
+    def __repr__(self) -> str:
+        contents = self._contents
+        return f"Datastore(rows={len(self)}, label_sets={list(contents.label_sets)}, model={contents.info.model.id!r})"
+
+    def _bank(self, rows: Rows, model: Any, tokenizer: Any, device: Any) -> KeyBank:
+        old = self._contents
+        encoder = encoder_for(self, model=model, tokenizer=tokenizer, device=device)
+        bank = KeyBank(rows, encoder, old.info.precision, Team())
+        for index in {label_set.index for label_set in old.label_sets.values()}:
+            bank.deposit(index.representation, old.rows.identity.texts, index.keys)
+        return bank
+
+
+# The functions below are for the rest of the package, and are not public.
+
+
+def as_datastore(datastore: Datastore | Location, **hub_options: Any) -> Datastore:
+    if isinstance(datastore, Datastore):
+        return datastore
+    if not isinstance(datastore, str | os.PathLike):
+        raise DatastoreError(f"Expected a Datastore, a folder or a Hub id, and got a {type(datastore).__name__}.")
+    return Datastore.from_pretrained(datastore, **hub_options)
+
+
+def contents_of(store: Datastore) -> Contents:
+    return store._contents
+
+
+def location_of(store: Datastore) -> str | None:
+    """The folder or Hub id that holds the datastore as it is now, if one does."""
+    return store._location
+
+
+def encoder_for(
+    store: Datastore, *, model: Any = None, tokenizer: Any = None, device: Any = None, **options: Any
+) -> Encoder:
+    """An encoder of the datastore's model: `model`, or the one that it has met before, or the one that it names."""
+    info, known = store._contents.info, store._encoder
+    if known is not None and model is None and not options and (device is None or str(device) == str(known.device)):
+        return known
+    if model is None:
+        model, options = recorded_model(store), {"revision": info.model.commit} | options
+    encoder = load_encoder(model, earlier=info, tokenizer=tokenizer, device=device, **options)
+    adopt(store, encoder)
+    return encoder
+
+
+def adopt(store: Datastore, encoder: Encoder) -> None:
+    """Refuse an encoder of another model, and keep the right one for `add` and `tune`."""
+    check_model(store._contents, encoder, store._location)
+    store._encoder = encoder
+
+
+def recorded_model(store: Datastore) -> str:
+    name = store._contents.info.model.id
+    if name is None or (Path(name).is_absolute() and not Path(name).exists()):
+        was = "a model object that was never saved" if name is None else f"the model at {name}, which is gone"
+        raise DatastoreError(f"The datastore was built with {was}. Say where that model is, with model= (--model).")
+    return name
+
+
+def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(map(str, columns)))
+
+
+def _is_hub_id(location: object) -> bool:
+    return (
+        isinstance(location, str) and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", location)) and not Path(location).exists()
+    )
+
+
+def _rows_to_rebuild(data: "Data | Datastore", *, named_labels: bool) -> Contents | None:
+    """The datastore that `data` is or names. A Hub id without label columns can only be one."""
+    location = data.source if isinstance(data, TableSource) else data
+    if isinstance(location, Datastore):
+        return location._contents
+    if not isinstance(location, str | os.PathLike):
+        return None
+    if holds_datastore(Path(location)) or (_is_hub_id(location) and not named_labels):
+        return Datastore.from_pretrained(location)._contents
+    return None

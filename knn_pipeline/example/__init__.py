@@ -1,0 +1,49 @@
+"""The built-in example: a sentiment model, explained by twelve reasons that customers give.
+
+The sentences in `reviews.tsv` are model-written and model-labelled.
+"""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from knn_pipeline.datastore import Datastore
+from knn_pipeline.errors import DatastoreError
+from knn_pipeline.paths import cache_folder
+from knn_pipeline.registration import EXAMPLE_MODEL
+from knn_pipeline.storage.folder import holds_datastore
+from knn_pipeline.storage.manifest import FORMAT_VERSION
+
+logger = logging.getLogger(__name__)
+
+REVIEWS = Path(__file__).with_name("reviews.tsv")
+# What `knn-explain build reviews.tsv` picks when it may search every representation. Naming it saves that search.
+SETTINGS: dict[str, Any] = {"layer": 3, "site": "ffn_output", "pooling": "mean"}
+
+
+def example_datastore(*, device: Any = None) -> Datastore:
+    """The example's datastore, which is encoded on first use and then read from the cache."""
+    recipe = hashlib.sha256(REVIEWS.read_bytes() + repr((EXAMPLE_MODEL, SETTINGS, FORMAT_VERSION)).encode())
+    folder = cache_folder() / f"example-{recipe.hexdigest()[:12]}"
+    if holds_datastore(folder):
+        try:
+            return Datastore.from_pretrained(folder)
+        except DatastoreError as error:
+            logger.warning("The cached example is built again. %s", error)
+    logger.info("Encoding the built-in example. This happens once.")
+    store = Datastore.build(
+        REVIEWS,
+        model=EXAMPLE_MODEL,
+        label_columns=["reason"],
+        precision="exact",
+        device=device,
+        source="Model-written and model-labelled customer reviews that ship with knn_pipeline",
+        license="apache-2.0",
+        **SETTINGS,
+    )
+    try:
+        store.save_pretrained(folder, overwrite=True)
+    except DatastoreError as error:
+        logger.warning("The example will be encoded again next time. %s", error)
+    return store

@@ -1,0 +1,67 @@
+"""Registers the tasks with transformers when its pipelines are imported, so that importing this package stays quick."""
+
+import sys
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+TASK = "knn-explanation"
+EXAMPLE_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_PIPELINES = "transformers.pipelines"
+
+
+class _ByArchitecture:
+    """Stands where transformers expects a model class, and lets the checkpoint decide which one it is."""
+
+    @staticmethod
+    def from_pretrained(name: str, **options: Any) -> Any:
+        from knn_pipeline.encoder import load_model
+
+        return load_model(name, **options)
+
+
+def _register(pipelines: Any) -> None:
+    # `register_pipeline` takes only classes. A dotted name in its table is imported when the task is first used.
+    pipelines.PIPELINE_REGISTRY.supported_tasks.update(
+        {
+            TASK: {
+                "impl": "knn_pipeline.pipeline.KnnExplanationPipeline",
+                "pt": (_ByArchitecture,),
+                "default": {"model": (EXAMPLE_MODEL, "main")},
+                "type": "text",
+            },
+            "self-rationalization": {
+                "impl": "knn_pipeline.rationales.pipeline.SelfRationalizationPipeline",
+                "pt": (pipelines.AutoModelForSeq2SeqLM,),
+                "type": "text",
+            },
+        }
+    )
+
+
+class _AfterImport(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != _PIPELINES:
+            return None
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == _PIPELINES:
+                _register(module)
+
+        spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+        return spec
+
+
+def register_tasks() -> None:
+    if _PIPELINES in sys.modules:
+        _register(sys.modules[_PIPELINES])
+    else:
+        sys.meta_path.insert(0, _AfterImport())

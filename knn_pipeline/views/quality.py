@@ -1,0 +1,79 @@
+"""A datastore's settings and measured quality, and the result of `evaluate`, in the terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from knn_pipeline.views.terminal import console, plain, print_table
+from knn_pipeline.views.text import percent
+
+Figures = Mapping[str, Any]
+
+_MEASURES = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier score", "agreement": "Agreement with the model"}
+_METHODS = {
+    "held-out": "held-out rows",
+    "cross-validation": "rows by cross-validation",
+    "leave-one-out": "rows, each left out in turn",
+}
+_SET_APART = {
+    "rows_with_own_rows": "{:,} rows are stored themselves or share a stored group; those neighbours were left out.",
+    "rows_with_unknown_labels": "{:,} rows have a label that the datastore lacks, so it cannot name that label.",
+    "rows_without_neighbors": "{:,} rows had no neighbour outside their own group, and were not scored.",
+    "unlabelled_rows": "{:,} rows have no label in this set, and were not scored.",
+}
+_FEW_ROWS = 200
+
+
+def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
+    console.print(plain(headline + "\n", keep_lines=True))
+    for name, label_set in label_sets.items():
+        console.print(plain(f"{name}: {len(label_set['labels']):,} labels", "bold"))
+        console.print(plain(describe_settings(label_set["settings"])))
+        if (quality := label_set["quality"]) is None:
+            console.print(plain("There are too few rows or groups to measure its quality.\n", "dim", keep_lines=True))
+            continue
+        notes = [f"Measured on {quality['rows']:,} {_METHODS[quality['method']]}."]
+        if quality["stale"]:
+            notes.append("Rows were added since: run `knn-explain tune` for fresh settings and figures.")
+        _print_figures(quality, notes)
+
+
+def print_evaluation(results: Mapping[str, Figures]) -> None:
+    for name, figures in results.items():
+        console.print(plain(f"{name}: {figures['rows']:,} rows", "bold"))
+        notes = []
+        if sets := figures["prediction_sets"]:
+            notes.append(
+                f"Prediction sets for {percent(sets['target'])} coverage hold the right label for "
+                f"{percent(sets['coverage'], 1)} of rows, with {sets['mean_size']:.1f} labels on average."
+            )
+        if figures["low_support"] is not None:
+            notes.append(f"Support is low for {percent(figures['low_support'], 1)} of rows, where 5% is expected.")
+        notes += [note.format(figures[key]) for key, note in _SET_APART.items() if figures[key]]
+        _print_figures(figures, notes)
+
+
+def describe_settings(settings: Figures) -> str:
+    parts = [f"layer {settings['layer']}", settings["site"], f"{settings['pooling']} pooling"]
+    if settings["projection"] == "lda":
+        parts.append(f"LDA fitted to {settings['fitted_to']}")
+    parts += [f"k = {settings['k']}", f"temperature {settings['temperature']:g}"]
+    if settings["power"] != 1:
+        parts.append(f"recalibrated by the power {settings['power']:g}")
+    return ", ".join(parts)
+
+
+def _print_figures(figures: Figures, notes: list[str]) -> None:
+    rows = [
+        (title, figures[key], "{:.3f} – {:.3f}".format(*figures["intervals"][key]), figures["baseline"][key])
+        for key, title in _MEASURES.items()
+        if figures[key] is not None
+    ]
+    notes = [
+        *notes,
+        "The baseline ignores the input: it gives the label frequencies, and the model's commonest answer.",
+        f"By chance alone, perfect calibration would show an ECE of {figures['ece_if_calibrated']:.3f} here.",
+    ]
+    if figures["rows"] < _FEW_ROWS:
+        notes.append("With so few rows these figures are rough: read the intervals.")
+    print_table(["", "Value", "95% interval", "Baseline"], rows)
+    console.print(plain("\n".join(notes) + "\n", "dim", keep_lines=True))
