@@ -10,6 +10,8 @@ from knn_pipeline.cli import datastore, rationales
 from knn_pipeline.cli.error_types import error_types
 from knn_pipeline.cli.evaluate import evaluate
 from knn_pipeline.cli.explain import explain
+from knn_pipeline.cli.reproduce import reproduce
+from knn_pipeline.cli.report import check, compare, report
 from knn_pipeline.errors import KnnPipelineError
 
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,6 +20,10 @@ app.command()(datastore.build)
 app.command()(datastore.add)
 app.command()(datastore.tune)
 app.command()(evaluate)
+app.command()(report)
+app.command()(compare)
+app.command()(check)
+app.command()(reproduce)
 app.command("error-types")(error_types)
 app.add_typer(rationales.app, name="rationales")
 

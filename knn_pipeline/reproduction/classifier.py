@@ -1,0 +1,46 @@
+"""The acceptability classifier that is explained."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from knn_pipeline.data.cola import LABELS
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.errors import ModelError
+from knn_pipeline.reproduction import paper
+from knn_pipeline.reproduction.corpus import Corpus, inputs_of
+
+
+def check_classifier(encoder: Encoder) -> None:
+    layers = max(setting.layer for setting in paper.SETTINGS.values())
+    if encoder.is_language_model or len(encoder.task_labels or ()) != 2 or encoder.num_layers < layers:
+        raise ModelError(
+            f"Expected a classifier with two classes and {layers} layers or more, but this model has the classes "
+            f"{encoder.task_labels} and {encoder.num_layers} layers. Leave out model= (--model) to train one on CoLA."
+        )
+
+
+def assess(encoder: Encoder, cola_dev: pa.Table, corpus: Corpus) -> dict[str, Any]:
+    truth = np.array(cola_dev["label"].to_pylist()) == LABELS[1]
+    judged_rightly = _accepts(encoder, corpus.held_out) == corpus.held_out["acceptable"].to_numpy()
+    return {
+        "matthews_correlation": _matthews(_accepts(encoder, cola_dev), truth),
+        "cola_dev_rows": cola_dev.num_rows,
+        "blimp_accuracy": float(judged_rightly.mean()),
+    }
+
+
+def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
+    """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
+    classes = [name.lower() for name in encoder.task_labels or ()]
+    probabilities = encoder.encode(inputs_of(rows), []).probabilities
+    assert probabilities is not None
+    return np.asarray(probabilities.argmax(axis=1) == (classes.index(LABELS[1]) if LABELS[1] in classes else 1))
+
+
+def _matthews(said: NDArray[np.bool_], truth: NDArray[np.bool_]) -> float:
+    spread = math.sqrt(said.var() * truth.var())
+    return float((said & truth).mean() - said.mean() * truth.mean()) / spread if spread else 0.0

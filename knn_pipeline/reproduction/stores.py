@@ -1,0 +1,75 @@
+"""This package's own rule: build a datastore as any user would, and measure it on the reporting half."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from scipy.stats import mannwhitneyu
+
+from knn_pipeline.analysis.evaluation import evaluate
+from knn_pipeline.data.blimp import NULL_LABELS
+from knn_pipeline.datastore import Datastore
+from knn_pipeline.explainer import Explainer, Options
+from knn_pipeline.reproduction import paper
+from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
+from knn_pipeline.scoring.conformal import LOW_SUPPORT
+from knn_pipeline.settings import TextInput
+
+STORES: dict[str, dict[str, Any]] = {
+    "tuned": {},
+    "lda": {"projection": "lda"},
+    "paper-layer4": {**paper.SETTINGS["paradigm"]._asdict(), "pooling": "first"},
+}
+
+
+def build_store(name: str, corpus: Corpus, *, model: str, folder: Path, device: Any, seed: int) -> Datastore:
+    """Only the stored rows are seen, so tuning cannot have used a held-out one."""
+    return Datastore.build(
+        corpus.stored,
+        model=model,
+        label_columns=list(NULL_LABELS),
+        null_label=NULL_LABELS,
+        group_column="pair",
+        keep_columns="twin",
+        source="BLiMP (Warstadt et al., 2020), with error types by ERRANT",
+        license="cc-by-4.0",
+        device=device,
+        seed=seed,
+        out=folder,
+        overwrite=True,
+        **STORES[name],
+    )
+
+
+def measure_store(store: Datastore, corpus: Corpus, cola_dev: pa.Table, *, seed: int) -> dict[str, Any]:
+    """For each label set: what `evaluate` gives, the settings, the case studies, and how `support` treats CoLA."""
+    reporting, explainer = corpus.held_out.filter(corpus.reporting), Explainer.open(store)
+    figures = evaluate(reporting, datastore=store, seed=seed)
+    support = _support(explainer, reporting, cola_dev)
+    explained = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], Options(max_neighbors=0))
+    for name, label_set in store.label_sets.items():
+        cases = {
+            text: {entry["label"]: entry["score"] for entry in result["explanations"][name]["labels"][:4]}
+            for text, result in zip(paper.CASE_STUDIES, explained, strict=True)
+        }
+        extra = {"settings": label_set["settings"], "part": "reporting", "cases": cases, "support": support[name]}
+        figures[name] = extra | figures[name]
+    return figures
+
+
+def _support(explainer: Explainer, blimp: pa.Table, cola: pa.Table) -> dict[str, dict[str, float] | None]:
+    """The AUROC is the chance that a BLiMP sentence has more support than a CoLA one, with ties counted half."""
+    label_sets = explainer.contents.choose(None)
+    near, far = explainer.encode(inputs_of(blimp), label_sets), explainer.encode(inputs_of(cola), label_sets)
+    found: dict[str, dict[str, float] | None] = {}
+    for label_set in label_sets:
+        inside = explainer.vote(label_set, near, own=identity_of(blimp)).support
+        outside = explainer.vote(label_set, far).support
+        found[label_set.name] = None
+        if inside is not None and outside is not None:
+            found[label_set.name] = {
+                "auroc": float(mannwhitneyu(inside, outside).statistic) / (len(inside) * len(outside)),
+                "low_on_blimp": float((inside < LOW_SUPPORT).mean()),
+                "low_on_cola": float((outside < LOW_SUPPORT).mean()),
+            }
+    return found

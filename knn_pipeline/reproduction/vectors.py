@@ -1,0 +1,88 @@
+"""Every representation of every sentence, from one pass, on disk: for BERT and BLiMP they take 10 GB."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.progress import progress
+from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.settings import Precision, Representation, TextInput
+from knn_pipeline.storage.blob import Blob
+from knn_pipeline.storage.keys import Vectors
+
+PIECE_ROWS = 4_096
+
+
+@dataclass(frozen=True)
+class VectorFiles:
+    """Pieces of consecutive rows. They are mapped only while one representation is copied out, to bound memory.
+
+    Attributes:
+        encoding_seconds: Of the pass itself, without writing. None if an earlier run made some of the pieces.
+    """
+
+    paths: list[Path]
+    encoding_seconds: float | None
+
+    @classmethod
+    def encode(
+        cls,
+        encoder: Encoder,
+        inputs: Sequence[TextInput],
+        representations: Sequence[Representation],
+        folder: Path,
+        *,
+        precision: Precision,
+    ) -> "VectorFiles":
+        starts = range(0, len(inputs), PIECE_ROWS)
+        paths = [folder / f"{precision}-{start:07d}.safetensors" for start in starts]
+        missing = {start: path for start, path in zip(starts, paths, strict=True) if not path.is_file()}
+        rows = sum(len(inputs[start : start + PIECE_ROWS]) for start in missing)
+        _check_room(folder, 4 * rows * encoder.hidden_size * len(representations))
+        seconds = 0.0
+        with progress("Encoding", rows) as advance:
+            for start, path in missing.items():
+                began = time.perf_counter()
+                encoded = encoder.encode(inputs[start : start + PIECE_ROWS], representations, precision=precision)
+                seconds += time.perf_counter() - began
+                assert encoded.probabilities is not None
+                arrays = {str(name): np.ascontiguousarray(vectors) for name, vectors in encoded.vectors.items()}
+                _write(arrays | {"answers": encoded.probabilities.argmax(axis=1)}, path)
+                advance(len(encoded.probabilities))
+        return cls(paths, seconds if len(missing) == len(paths) else None)
+
+    def vectors(self, representation: Representation) -> Vectors:
+        return self._joined(str(representation))
+
+    def answers(self) -> Ids:
+        """The class that the model predicts for each row."""
+        return self._joined("answers")
+
+    def _joined(self, name: str) -> np.ndarray:
+        return np.concatenate([Blob.mapped(path).arrays()[name] for path in self.paths])
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise KnnPipelineError(
+            f"The vectors need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB free. "
+            "Free some space, or choose another folder with out= (--out)."
+        )
+
+
+def _write(arrays: dict[str, np.ndarray], path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        safetensors.numpy.save_file(arrays, partial)
+    except (OSError, SafetensorError) as error:
+        raise KnnPipelineError(f"Cannot write {path} ({error}). Free some space and run again: it resumes.") from error
+    partial.replace(path)

@@ -1,0 +1,70 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from knn_pipeline.data.blimp import load_blimp
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.reproduction import rules, vectors
+from knn_pipeline.reproduction.classifier import _matthews
+from knn_pipeline.reproduction.corpus import Corpus, inputs_of
+from knn_pipeline.reproduction.grid import score_grid
+from knn_pipeline.reproduction.paper import KS, SETTINGS, TEMPERATURES, Setting
+from knn_pipeline.reproduction.vectors import VectorFiles
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.quality import Outcomes
+from knn_pipeline.settings import Representation
+from knn_pipeline.storage.exact import Neighbors
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("width", [20, 1024])
+def test_the_grid_equals_the_plain_vote_at_every_setting(device, width):
+    random = np.random.default_rng(0)
+    labels = Labels(tuple("abcde"), random.integers(5, size=(2000, 1)))
+    found = Neighbors(random.integers(2000, size=(40, width)), np.sort(100 + random.random((40, width)) * 50))
+    found.rows[0, -3:], found.distances[0, -3:] = -1, np.inf
+    references, reporting = random.integers(6, size=40), random.random(40) < 0.5
+    grid = score_grid(found, labels, references, reporting, torch.device(device))
+    assert {(row["k"], row["temperature"]) for row in grid} == {(k, t) for k in KS for t in TEMPERATURES}
+    for row in grid:
+        outcomes = Outcomes.of(labels.vote(*found.nearest(row["k"]), row["temperature"]), references[:, None])
+        for part, rows in {"held_out": slice(None), "selection": ~reporting, "reporting": reporting}.items():
+            plain = outcomes.figures(rows)
+            for name in ("accuracy", "ece", "brier"):
+                assert row[f"{part}_{name}"] == pytest.approx(plain[name], abs=1e-9)
+
+
+def test_the_first_50_of_1000_pairs_are_held_out_in_two_halves():
+    corpus = Corpus.split(pa.table({"pair_id": np.repeat(np.arange(1000), 2)}))
+    ids = corpus.held_out["pair_id"].to_numpy()
+    assert set(corpus.stored["pair_id"].to_pylist()) == set(range(50, 1000))
+    assert (set(ids[~corpus.reporting]), set(ids[corpus.reporting])) == (set(range(25)), set(range(25, 50)))
+
+
+def test_each_rule_looks_only_at_its_own_rows():
+    columns = ["held_out_ece", "selection_ece", "selection_brier", "reporting_ece", "reporting_brier"]
+    table = {
+        "paradigm": {Setting(i, "ffn_input", 8, 1.0): {c: c != best for c in columns} for i, best in enumerate(columns)}
+    }
+    assert rules.choose(table, "paper_settings") == SETTINGS
+    chosen = [rules.choose(table, rule)["paradigm"].layer for rule in list(rules.RULES)[1:]]
+    assert chosen == [0, 1, 2]
+
+
+def test_matthews_correlation():
+    said, truth = np.array([1, 1, 1, 0, 0, 1], bool), np.array([1, 1, 0, 0, 1, 1], bool)
+    assert _matthews(said, truth) == pytest.approx((3 * 1 - 1 * 1) / (4 * 4 * 2 * 2) ** 0.5)
+    assert _matthews(np.ones(6, bool), truth) == 0
+
+
+def test_encoding_resumes_at_the_missing_piece(sources, tmp_path, monkeypatch):
+    monkeypatch.setattr(vectors, "PIECE_ROWS", 8)
+    encoder, inputs = Encoder.load(sources["model"]), inputs_of(load_blimp(sources["blimp"]))[:20]
+    wanted = [Representation(2, "ffn_input", "first")]
+    first = VectorFiles.encode(encoder, inputs, wanted, tmp_path, precision="exact")
+    kept = first.paths[0].stat().st_ino
+    first.paths[1].unlink()
+    again = VectorFiles.encode(encoder, inputs, wanted, tmp_path, precision="exact")
+    assert (again.encoding_seconds, again.paths[0].stat().st_ino) == (None, kept)
+    np.testing.assert_allclose(again.vectors(wanted[0]), encoder.encode(inputs, wanted).vectors[wanted[0]], atol=1e-4)

@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from knn_pipeline.cli.app import app
+from knn_pipeline.data import read_table
+from knn_pipeline.datastore import Datastore
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.reproduction import experiment, reproduce
+from knn_pipeline.reproduction.stages import Stages
+from knn_pipeline.reproduction.stores import STORES
+from knn_pipeline.settings import Representation, TextInput
+from tests.tiny_models import save_tiny
+
+
+def run(out, *flags, **sources):
+    options = [part for name, path in sources.items() for part in (f"--{name.replace('_', '-')}", str(path))]
+    result = CliRunner().invoke(
+        app, ["reproduce", "--out", str(out), "--quick", *options, *flags], catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def finished(sources, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    with pytest.MonkeyPatch.context() as patch:  # tuning every setting takes most of a run
+        for name in ("tuned", "lda"):
+            patch.setitem(STORES, name, STORES[name] | {"layer": 3, "site": "ffn_input", "k": 8, "temperature": 1.0})
+        printed = run(out, **sources)
+    return out, json.loads((out / "results.json").read_text("utf-8")), printed
+
+
+def test_a_run_leaves_its_results_and_no_vectors(finished):
+    out, results, printed = finished
+    assert "The paper's rule" in printed
+    assert (out / "report.html").read_text("utf-8").count("<svg") == 9 + 8
+    assert len(read_table(out / "grid.csv")) == results["grid"]["settings"] == 3 * 4 * 2 * 8 * 7
+    assert not (out / "stages" / "vectors").exists()
+    held_out = set(read_table(out / "held-out.csv").texts("text"))
+    for name in ("tuned", "lda", "paper-layer4"):
+        stored = Datastore.from_pretrained(out / "datastores" / name).to_dataset()
+        assert (len(stored), len(held_out), held_out & set(stored["text"])) == (228, 12, set())
+        assert "twin" in stored.column_names
+
+
+def test_the_papers_settings_by_brute_force(finished, sources):
+    out, results, _ = finished
+    stored = Datastore.from_pretrained(out / "datastores" / "tuned").to_dataset()[:]
+    held_out, place = read_table(out / "held-out.csv"), Representation(4, "ffn_output", "first")
+    encoder = Encoder.load(sources["model"])
+    keys, queries = (
+        encoder.encode([TextInput(text) for text in texts], [place]).vectors[place].astype(float)
+        for texts in (stored["text"], held_out.texts("text"))
+    )
+    voters = read_table(stored).labels("paradigm")
+    briers = []
+    for query, truth in zip(queries, held_out.texts("paradigm"), strict=True):
+        distances, votes = ((keys - query) ** 2).sum(axis=1), {truth: 0.0}
+        for row in np.argsort(distances)[:16]:
+            votes[voters[row][0]] = votes.get(voters[row][0], 0) + np.exp(distances.min() - distances[row])
+        briers.append(sum((weight / sum(votes.values()) - (label == truth)) ** 2 for label, weight in votes.items()))
+    # The grid may have encoded in 16 bits.
+    close = pytest.approx(np.mean(briers), abs=1e-3 if results["grid"]["precision"] == "exact" else 0.03)
+    assert results["rules"]["paper_settings"]["paradigm"]["brier"] == close
+    assert [point["brier"] for point in results["ablations"]["k"]["paradigm"] if point["value"] == 16] == [close]
+
+
+def test_an_interrupted_run_redoes_only_the_missing_stage(finished, sources, tmp_path, monkeypatch):
+    out, results, _ = finished
+    shutil.copytree(out, tmp_path / "run")
+    (tmp_path / "run" / "stages" / "paper-layer4.json").unlink()
+    monkeypatch.setattr(experiment, "Grid", None)
+    again = reproduce(tmp_path / "run", quick=True, **sources)
+    assert again["rules"] == results["rules"]
+    assert [name for name, took in again["seconds"].items() if took != results["seconds"][name]] == ["paper-layer4"]
+    with pytest.raises(KnnPipelineError, match=r"differs in: seed.*--overwrite"):
+        reproduce(tmp_path / "run", quick=True, seed=1, **sources)
+
+
+def test_starting_afresh_deletes_only_a_runs_own_files(tmp_path):
+    Stages(tmp_path / "run", {"seed": 0}, overwrite=False).run("a", lambda: {"value": 1})
+    (tmp_path / "run" / "notes.txt").write_text("mine")
+    assert Stages(tmp_path / "run", {"seed": 1}, overwrite=True).run("a", lambda: {"value": 2})["value"] == 2
+    assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
+    (tmp_path / "other" / "model").mkdir(parents=True)
+    with pytest.raises(KnnPipelineError, match="holds model"):
+        Stages(tmp_path / "other", {}, overwrite=True)
+
+
+def test_a_model_without_the_papers_layers_is_refused(sources, tmp_path):
+    save_tiny(tmp_path / "shallow")
+    with pytest.raises(ModelError, match="4 layers or more"):
+        reproduce(tmp_path / "run", **sources | {"model": tmp_path / "shallow"})
+
+
+@pytest.mark.slow
+def test_without_a_model_one_is_trained(sources, tmp_path):
+    printed = run(tmp_path, "--json", base_model=sources["model"], cola=sources["cola"], blimp=sources["blimp"])
+    assert json.loads(printed)["model"]["id"] == str(tmp_path / "model")
+    assert set(Encoder.load(tmp_path / "model").task_labels) == {"acceptable", "unacceptable"}
