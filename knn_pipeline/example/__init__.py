@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 REVIEWS = Path(__file__).with_name("reviews.tsv")
 # What `knn-explain build reviews.tsv` picks when it may search every representation. Naming it saves that search.
-SETTINGS: dict[str, Any] = {"layer": 3, "site": "ffn_output", "pooling": "mean"}
+SETTINGS: dict[str, Any] = {"layer": 5, "site": "ffn_input", "pooling": "mean"}
 
 
 def example_datastore(*, device: Any = None) -> Datastore:
