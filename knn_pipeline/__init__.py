@@ -12,6 +12,10 @@ from knn_pipeline.registration import register_tasks
 
 if TYPE_CHECKING:
     from knn_pipeline.analysis.evaluation import evaluate as evaluate
+    from knn_pipeline.analysis.explain_table import explain_table as explain_table
+    from knn_pipeline.analysis.report import check_datastore as check_datastore
+    from knn_pipeline.analysis.report import compare_reports as compare_reports
+    from knn_pipeline.analysis.report import report as report
     from knn_pipeline.data import TableSource as TableSource
     from knn_pipeline.datastore import Datastore as Datastore
     from knn_pipeline.encoder import Architecture as Architecture
@@ -20,7 +24,9 @@ if TYPE_CHECKING:
     from knn_pipeline.pipeline import KnnExplanationPipeline as KnnExplanationPipeline
     from knn_pipeline.pipeline import load as load
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
+    from knn_pipeline.training import train_classifier as train_classifier
     from knn_pipeline.views.explanation import show as show
+    from knn_pipeline.views.report import save_report as save_report
 
 __version__ = "0.1.0"
 
@@ -30,12 +36,18 @@ _EXPORTS = {
     "Datastore": "datastore",
     "KnnExplanationPipeline": "pipeline",
     "TableSource": "data",
+    "check_datastore": "analysis.report",
+    "compare_reports": "analysis.report",
     "ece_metric_path": "metric",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
+    "explain_table": "analysis.explain_table",
     "load": "pipeline",
     "register_architecture": "encoder",
+    "report": "analysis.report",
+    "save_report": "views.report",
     "show": "views.explanation",
+    "train_classifier": "training",
 }
 __all__ = ["KnnPipelineError"]
 __all__ += _EXPORTS

@@ -12,6 +12,7 @@ from knn_pipeline.cli.evaluate import evaluate
 from knn_pipeline.cli.explain import explain
 from knn_pipeline.cli.reproduce import reproduce
 from knn_pipeline.cli.report import check, compare, report
+from knn_pipeline.cli.train import train
 from knn_pipeline.errors import KnnPipelineError
 
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -24,6 +25,7 @@ app.command()(report)
 app.command()(compare)
 app.command()(check)
 app.command()(reproduce)
+app.command()(train)
 app.command("error-types")(error_types)
 app.add_typer(rationales.app, name="rationales")
 

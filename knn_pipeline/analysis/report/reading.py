@@ -1,0 +1,71 @@
+"""What a report reads from a table besides its texts: gold labels, slices, and the cells that `add` would want."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from knn_pipeline.analysis.report.batch import Batch
+from knn_pipeline.analysis.report.gold import GoldLabels
+from knn_pipeline.building import reading
+from knn_pipeline.encoder import Encoded
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.explainer import Explainer
+from knn_pipeline.storage.manifest import Columns
+
+
+class Annotator:
+    """Joins rows of a table to the model's answers. `columns` is how this table is read."""
+
+    def __init__(
+        self,
+        explainer: Explainer,
+        columns: Columns,
+        *,
+        gold_column: str | None,
+        label_map: Mapping[Any, Any] | None,
+        slice_columns: Sequence[str],
+    ) -> None:
+        classes = explainer.encoder.task_labels
+        self._regression = classes is None and not explainer.encoder.is_language_model
+        if label_map and gold_column is None:
+            raise KnnPipelineError("label_map= (--label-map) applies to gold labels. Add gold_column= (--gold-column).")
+        if self._regression and gold_column is not None:
+            raise KnnPipelineError(
+                "Expected a model that predicts classes, but this one has a regression head. Leave out gold_column= "
+                "(--gold-column); a column that marks the bad predictions can go in slice_columns= (--slice-column)."
+            )
+        self._stored, self._group, self._slices = explainer.contents.info.columns, columns.group, slice_columns
+        self._gold = None if gold_column is None else GoldLabels(gold_column, classes, label_map)
+        self.required = [column for column in (gold_column, *slice_columns) if column is not None]
+
+    def gold(self, rows: reading.Batch) -> list[tuple[str, ...]]:
+        """Apart from `batch`, so that a label that does not match is refused before its rows are encoded."""
+        cells = self._gold.read(rows.table) if self._gold else [()] * len(rows.table)
+        return [cells[position] for position in rows.positions]
+
+    def batch(self, rows: reading.Batch, gold: Sequence[tuple[str, ...]], encoded: Encoded) -> Batch:
+        assert encoded.labels is not None
+        return Batch(
+            rows=[rows.table.row_number(position) for position in rows.positions],
+            inputs=rows.inputs,
+            identity=rows.identity,
+            predictions=encoded.labels,
+            uncertainty=np.full(len(gold), np.nan) if self._regression else 1 - np.array(encoded.scores, np.float64),
+            gold=[self._gold.judge(*pair) if self._gold else None for pair in zip(gold, encoded.labels, strict=True)],
+            slices={column: rows.labels(column, None) for column in self._slices},
+            records=self._records(rows),
+        )
+
+    def _records(self, rows: reading.Batch) -> list[dict[str, Any]]:
+        """Under the datastore's own column names, so that `add` needs no options."""
+        stored, table = self._stored, rows.table
+        others = {name: table.values(name) for name in stored.fields if table.has(name)}
+        if stored.group and self._group and table.has(self._group):
+            others[stored.group] = table.texts(self._group)
+        return [
+            {stored.text: text}
+            | ({stored.text_pair: pair} if stored.text_pair else {})
+            | {name: cells[position] for name, cells in others.items()}
+            for position, (text, pair) in zip(rows.positions, rows.inputs, strict=True)
+        ]

@@ -1,0 +1,72 @@
+"""Reports, comparisons and datastore checks as files."""
+
+import json
+import os
+from pathlib import Path
+
+from markupsafe import Markup
+
+from knn_pipeline.analysis.report.results import Check, Comparison, Report
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.views import report_charts, report_words
+from knn_pipeline.views.html import render_page, write_page
+
+MAX_PAGE_BYTES = 5_000_000
+# How many reasons of a label set open to examples, and how many rows a list has: less each time the page is too large.
+_DETAIL = ((200, 25), (60, 25), (20, 10), (5, 5), (0, 2))
+
+
+def save_report(result: Report | Comparison | Check, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write what `report`, `compare_reports` or `check_datastore` returned.
+
+    Args:
+        result: The figures.
+        path: An `.html` file for one self-contained page, or a `.json` file for all the figures.
+        overwrite: Whether an existing file may be replaced.
+    """
+    target = check_target(path, overwrite=overwrite)
+    as_json = target.suffix.lower() == ".json"
+    write_page(result.model_dump_json(indent=1) + "\n" if as_json else report_html(result), target)
+
+
+def check_target(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
+    """Refuse a path before the work for it is done."""
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in (".html", ".htm", ".json") or target.is_dir():
+        raise KnnPipelineError(f"Expected a file name that ends in .html or .json (--out), but got {target}.")
+    if target.exists() and not overwrite:
+        raise KnnPipelineError(f"{target} exists. Choose another name, or set overwrite=True (--overwrite).")
+    folder = next(parent for parent in target.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise KnnPipelineError(
+            f"Cannot write {target}: {folder} is not a writable folder. Choose another path (--out)."
+        )
+    return target
+
+
+def report_html(result: Report | Comparison | Check) -> str:
+    """One page that works offline. Its lists are cut as far as it takes to stay under 5 MB."""
+    figures = _figures(result) if isinstance(result, Report) else None
+    for opened, listed in _DETAIL:
+        page = render_page(
+            f"{result.kind}.html",
+            result=result,
+            charts=report_charts,
+            words=report_words,
+            opened=opened,
+            listed=listed,
+            figures=figures,
+        )
+        if len(page.encode()) < MAX_PAGE_BYTES:
+            break
+    return page
+
+
+def _figures(report: Report) -> Markup:
+    """What `compare_reports` reads back from a page."""
+    lists = dict.fromkeys(("predictions", "cells", "slices"), True)
+    detail = {**lists, "coverage": {"groups"}, "reasons": {"__all__": {"typical", "typical_errors"}}}
+    figures = report.model_dump(mode="json", exclude={"check": True, "label_sets": {"__all__": detail}})  # type: ignore[arg-type]
+    # Seven decimals are plenty, and keep thousands of labels from filling the page.
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 7))
+    return Markup(json.dumps(rounded, separators=(",", ":")).replace("<", "\\u003c"))

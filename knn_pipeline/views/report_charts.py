@@ -1,0 +1,102 @@
+"""The charts of reports and comparisons. The templates call these."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from markupsafe import Markup
+
+from knn_pipeline.analysis.report.results import (
+    Breakdown,
+    Estimate,
+    LabelSetComparison,
+    LabelSetReport,
+    Report,
+    Trend,
+)
+from knn_pipeline.views import report_words as words
+from knn_pipeline.views.charts import Bar, Tone, as_number, bar_chart, heat_map
+
+_MOST_BARS = 12
+_BARS_PER_GROUP = 6
+_TONES: dict[Trend | None, Tone] = {"higher": "bad", "lower": "good", None: "muted"}
+
+
+def ranking(report: Report, part: LabelSetReport) -> Markup:
+    """The top reasons by what the report ranks them by, against the base rate."""
+    estimates = ((reason, words.measure(report, reason)) for reason in part.reasons)
+    bars = [_bar(reason.label, estimate, _TONES[reason.trend]) for reason, estimate in estimates if estimate]
+    base = getattr(report, report.ranked_by, None)
+    title = f"{words.MEASURES[report.ranked_by]} by reason"
+    return bar_chart(bars[:_MOST_BARS], title=title, reference=base and ("All rows", base.value))
+
+
+def volume(report: Report, part: LabelSetReport) -> Markup:
+    """The reasons with the most errors or, where there are none, the most rows."""
+    if not report.errors:
+        largest = sorted(part.reasons, key=lambda reason: -reason.rows)[:_MOST_BARS]
+        return bar_chart([_bar(r.label, r.share, _tone(r.label, part)) for r in largest], title="Share by reason")
+    bars = [
+        Bar(
+            reason.label,
+            reason.errors,
+            (reason.error_rate.low * reason.gold_rows, reason.error_rate.high * reason.gold_rows),
+            _TONES[reason.trend],
+            f"{reason.errors:,.0f} of {reason.gold_rows:,.0f}",
+        )
+        for reason in sorted(part.reasons, key=lambda reason: -(reason.errors or 0))[:_MOST_BARS]
+        if reason.error_rate
+    ]
+    return bar_chart(bars, title="Errors by reason", value_format=as_number)
+
+
+def reasons_of(group: Breakdown, part: LabelSetReport) -> Markup:
+    shown = [(label, share) for label, share in group.reasons.items() if share.value >= 0.005][:_BARS_PER_GROUP]
+    return bar_chart([_bar(label, share, _tone(label, part)) for label, share in shown], title="Share by reason")
+
+
+def confusion_matrix(cells: Sequence[Breakdown]) -> Markup:
+    """Counts, for the classes that occur most."""
+    sizes: Counter[str] = Counter()
+    for cell in cells:
+        sizes.update({str(cell.gold): cell.rows, str(cell.prediction): cell.rows})
+    classes = sorted(name for name, _ in sizes.most_common(_MOST_BARS))
+    counts = {(cell.gold, cell.prediction): cell.rows for cell in cells}
+    return heat_map(
+        [[counts.get((gold, said), 0) for said in classes] for gold in classes],
+        rows=classes,
+        columns=classes,
+        title="Confusion matrix",
+        x_label="Predicted",
+        y_label="Gold",
+        limits=(0, max(counts.values())),
+        value_format=as_number,
+    )
+
+
+def changes(part: LabelSetComparison, of: Literal["share", "error_rate"]) -> Markup | None:
+    """The largest differences, from the greatest rise to the greatest fall; those beyond chance are chosen first."""
+    rising: Tone = "accent" if of == "share" else "bad"
+    tones: dict[Trend | None, Tone] = {"higher": rising, "lower": "violet" if of == "share" else "good", None: "muted"}
+    bars = [
+        Bar(label, gap.value, (gap.low, gap.high), tones[c.trend], f"{words.share(c.before)} → {words.share(c.after)}")
+        for label, c in ((reason.label, getattr(reason, of)) for reason in part.reasons)
+        if (gap := c.difference)
+    ]
+    largest = sorted(bars, key=lambda bar: (bar.tone == "muted", -abs(bar.value or 0)))[:_MOST_BARS]
+    if not largest:
+        return None
+    return bar_chart(
+        sorted(largest, key=lambda bar: -(bar.value or 0)),
+        title=f"Change in {words.MEASURES[of].lower()} by reason",
+        axis_label="Change, in percentage points",
+        value_format=lambda value: f"{100 * value:+.3g}" if abs(value) > 1e-9 else "0",
+    )
+
+
+def _bar(label: str, estimate: Estimate, tone: Tone) -> Bar:
+    return Bar(label, estimate.value, (estimate.low, estimate.high), tone, words.share(estimate.value))
+
+
+def _tone(label: str, part: LabelSetReport) -> Tone:
+    return "muted" if label == part.null_label else "accent"
