@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -15,7 +15,7 @@ from knn_pipeline.datastore import Datastore, Location
 from knn_pipeline.errors import DataError
 from knn_pipeline.explainer import WINDOW, Explainer, Options, Result
 from knn_pipeline.progress import progress
-from knn_pipeline.settings import Precision
+from knn_pipeline.settings import Precision, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +112,18 @@ def explain_table(
             rows, explained = rows + len(batch.table), explained + len(results)
             advance(len(batch.table))
     return ExplainedTable(path=os.fspath(output), rows=rows, rows_without_text=rows - explained, columns=headers)
+
+
+def explain_rows(
+    data: Data, explainer: Explainer, options: Options, *, text_column: str | None, text_pair_column: str | None
+) -> Iterator[tuple[TextInput | None, Result]]:
+    """Each row's input and result, in order. A row without text has None for its input and in every key."""
+    columns, required = overridden(explainer.contents.info.columns, text=text_column, text_pair=text_pair_column)
+    blank = dict.fromkeys(("label", "score", "truncated", "explanations"))
+    for batch in read_batches(data, columns, required=required, batch_rows=WINDOW):
+        explained = zip(batch.inputs, explainer.explain(batch.inputs, options), strict=True)
+        by_position = dict(zip(batch.positions, explained, strict=True))
+        yield from (by_position.get(position, (None, blank)) for position in range(len(batch.table)))
 
 
 def _added_columns(results: Sequence[Result | None], label_sets: Sequence[str]) -> dict[str, pa.Array]:

@@ -49,6 +49,7 @@ def explain(
     from knn_pipeline.analysis.explain_table import explain_rows, explain_table
     from knn_pipeline.datastore import as_datastore
     from knn_pipeline.example import example_datastore
+    from knn_pipeline.explainer import Explainer, Options
     from knn_pipeline.pipeline import load
     from knn_pipeline.views.explanation import print_explanation
     from knn_pipeline.views.terminal import console, plain, print_json
@@ -58,27 +59,26 @@ def explain(
             f"--model needs a --datastore. Build one: knn-explain build DATA --model {model} --label-column C --out DIR"
         )
     options: dict[str, Any] = {
-        "datastore": example_datastore(device=device) if datastore is None else as_datastore(datastore),
         "label_sets": label_set or None,
         "k": k,
         "temperature": temperature,
         "max_neighbors": max_neighbors,
         "coverage": coverage,
         "precision": precision,
-        "model": model,
-        "device": device,
     }
+    store = example_datastore(device=device) if datastore is None else as_datastore(datastore)
+    where: dict[str, Any] = {"datastore": store, "model": model, "device": device}
     columns: dict[str, Any] = {"text_column": text_column, "text_pair_column": text_pair_column}
     if table is not None and output is not None:
-        explain_table(source(table), output, overwrite=overwrite, **columns, **options)
+        explain_table(source(table), output, overwrite=overwrite, **where, **columns, **options)
         typer.echo(f"Wrote {output}", err=True)
         return
     explained: Iterable[tuple[Any, Any]]
     if table is None:
         inputs = [{"text": text, "text_pair": text_pair} for text in texts or ()]
-        explained = zip(inputs, load(**options)(inputs), strict=True)
+        explained = zip(inputs, load(**where, **options)(inputs), strict=True)
     else:
-        explained = explain_rows(source(table), **columns, **options)
+        explained = explain_rows(source(table), Explainer.open(**where), Options(**options), **columns)
     for one, result in explained:
         if json:
             print_json(result, indent=None)
