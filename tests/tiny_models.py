@@ -51,7 +51,8 @@ SENTENCES = [
     "This is example number 17 about the weather",
 ]
 
-_WORDS = """the and that have for not with you this but his from they say her she will one all would there their what out
+_WORDS = """
+the and that have for not with you this but his from they say her she will one all would there their what out
 about who get which when make can like time just him know take people into year your good some could them see other than
 then now look only come its over think also back after use two how our work first well way even new want because any
 these give day most are was were has had been does did yes very bad great love hate late broke broken fast slow price
@@ -93,6 +94,8 @@ def tiny_classifier(family="bert", *, seed=0, num_labels=2, **config):
     """A sequence classifier in eval mode, and its tokenizer. `config` overrides fields of the model's config."""
     if "id2label" not in config:
         config["num_labels"] = num_labels
+        if family == "bart":  # the default names of two classes are not saved, and BART then loads with three
+            config["id2label"] = {i: f"CLASS_{i}" for i in range(num_labels)}
     return _build(AutoModelForSequenceClassification, family, seed, config)
 
 

@@ -123,7 +123,7 @@ def loading_errors(name: str) -> Iterator[None]:
     except (KnnPipelineError, torch.OutOfMemoryError):
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".!")
         advice = (
             "The folder should hold what save_pretrained writes."
             if Path(name).is_dir()
@@ -204,13 +204,14 @@ def _is_cached_adapter(name: str, kwargs: dict[str, Any]) -> bool:
     return not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, "adapter_config.json", **where), str)
 
 
-def _config(name: str, kwargs: dict[str, Any]) -> PreTrainedConfig:
+def load_config(name: str, kwargs: dict[str, Any]) -> PreTrainedConfig:
+    """A checkpoint's config, fetched with those of `kwargs` that say from where."""
     return AutoConfig.from_pretrained(name, trust_remote_code=kwargs["trust_remote_code"], **_hub_options(kwargs))
 
 
 def _load_whole(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
     given = kwargs.get("config")
-    saved_as = (given if isinstance(given, PreTrainedConfig) else _config(name, kwargs)).architectures or []
+    saved_as = (given if isinstance(given, PreTrainedConfig) else load_config(name, kwargs)).architectures or []
     kind = next(filter(None, map(kind_of, saved_as)), None) if saved_as else "classifier"
     if kind is None:
         raise _untrained(name, f"it was saved as {saved_as[0]}")
@@ -238,8 +239,8 @@ def _load_adapter(name: str, *, has_config: bool, kwargs: dict[str, Any]) -> Pre
     if not base:
         raise ModelError(f"The adapter {name!r} names no base model: set base_model_name_or_path in its config.")
     base_kwargs = kwargs | {"revision": adapter.revision, "subfolder": ""}
-    with loading_errors(base), _without_load_report():
-        config = kwargs.get("config") or (_config(name, kwargs) if has_config else _config(base, base_kwargs))
+    with loading_errors(base), without_load_report():
+        config = kwargs.get("config") or (load_config(name, kwargs) if has_config else load_config(base, base_kwargs))
         kind = _ADAPTER_KINDS.get(adapter.task_type) or kind_of((config.architectures or [""])[0])
         if kind is None:
             raise _untrained(name, f"it is an adapter for the task {adapter.task_type}")
@@ -255,8 +256,8 @@ def _load_adapter(name: str, *, has_config: bool, kwargs: dict[str, Any]) -> Pre
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
-    """Hide the report that the base model has no head: the adapter is about to bring one."""
+def without_load_report() -> Iterator[None]:
+    """Hide the report that the base model has no head, where one is about to be loaded or trained."""
 
     def keep(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()

@@ -14,6 +14,7 @@ from knn_pipeline.settings import Prompt, TextInput
 
 _FIELD = re.compile(r"\{(text|text_pair)\}")
 # Some chat templates print today's date, which would move every key overnight.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
 
 _Span = tuple[int, int]
@@ -116,9 +117,8 @@ def _full_template(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> str:
         return prompt.template
     if not tokenizer.chat_template:
         raise ModelError("The prompt asks for a chat, but this tokenizer has no chat template. Use a plain prompt.")
+    template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
     message = {"role": "user", "content": prompt.template}
     return str(
-        tokenizer.apply_chat_template(
-            [message], tokenize=False, add_generation_prompt=True, strftime_now=_FIXED_DAY.strftime
-        )
+        tokenizer.apply_chat_template([message], chat_template=template, tokenize=False, add_generation_prompt=True)
     )

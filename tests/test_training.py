@@ -1,0 +1,132 @@
+import json
+from itertools import product
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from transformers import pipeline
+from typer.testing import CliRunner
+
+from knn_pipeline import training
+from knn_pipeline.cli.app import app
+from knn_pipeline.data import write_table
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.training import train_classifier
+from tests.tiny_models import save_tiny, tiny_classifier
+
+MOODS = {"good": "positive", "bad": "negative", "late": "007"}
+
+
+def table(things):
+    phrases = product(things, ("is", "was very"), MOODS)
+    return [{"text": f"the {thing} {verb} {word}", "label": MOODS[word]} for thing, verb, word in phrases]
+
+
+TRAIN, HELD_OUT = table(["food", "box", "film", "dog", "cat", "man"]), table(["parcel", "movie"])
+QUICK = {"epochs": 1, "batch_size": 12, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A pretrained model with no head."""
+    folder = tmp_path_factory.mktemp("base")
+    model, tokenizer = tiny_classifier(initializer_range=0.05, num_hidden_layers=1)
+    model.bert.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_it_learns_and_saves_an_ordinary_model(base, tmp_path, device):
+    rows = [*HELD_OUT[:-1], HELD_OUT[-1] | {"label": "Positive"}]  # one wrong, so that the measures are not all 1
+    options = {"epochs": 20, "batch_size": 12, "learning_rate": 5e-3, "device": device}
+    result = train_classifier(TRAIN, model=base, out=tmp_path / "out", eval_data=rows, **options)
+    classify = pipeline("text-classification", model=result.folder, device="cpu")
+    assert [said["label"] for said in classify([row["text"] for row in rows])] == [row["label"] for row in HELD_OUT]
+    assert result.labels == Encoder.load(result.folder).task_labels == ("007", "negative", "positive")
+    assert (result.accuracy, result.majority_accuracy) == (11 / 12, 5 / 12)
+    assert result.matthews_correlation == pytest.approx((11 * 12 - 48) / ((144 - 48) * (144 - 50)) ** 0.5)
+    card = ModelCard.load(tmp_path / "out" / "README.md")
+    assert card.data.pipeline_tag == "text-classification"
+    assert "0.917" in card.text
+    assert str(base.parent) not in card.content + (tmp_path / "out" / "training.json").read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypatch):
+    options = QUICK | {"model": base, "epochs": 2, "learning_rate": 1e-3}
+    train_classifier(TRAIN, out=tmp_path / "whole", **options)
+    steps, step_end = [], training._Watcher.on_step_end
+
+    def interrupt_once(self, args, state, control, **kwargs):
+        steps.append(state.global_step)
+        if len(steps) == 5:
+            raise KeyboardInterrupt
+        step_end(self, args, state, control, **kwargs)
+
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training._Watcher, "on_step_end", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        train_classifier(TRAIN, out=tmp_path / "resumed", **options)
+    assert not (tmp_path / "resumed").exists()
+    (next(tmp_path.glob(".resumed*")) / "checkpoint-5").mkdir()  # as a kill in the middle of a save leaves it
+    train_classifier(TRAIN, out=tmp_path / "resumed", **options)
+    assert steps == [1, 2, 3, 4, 5, 5, 6]
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed")))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_language_models_become_classifiers_of_pairs(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(training, "has_bfloat16", lambda device: True)
+    rows = [row | {"second": "why?"} for row in TRAIN]
+    base = save_tiny(tmp_path / "base", family, lm=True)
+    result = train_classifier(
+        rows, model=base, out=tmp_path / "out", text_pair_column="second", eval_data=rows, **QUICK
+    )
+    classify = pipeline("text-classification", model=result.folder, device="cpu", batch_size=8)
+    said = classify([{"text": row["text"], "text_pair": "why?"} for row in rows])
+    assert result.accuracy == sum(a["label"] == b["label"] for a, b in zip(said, rows, strict=True)) / len(rows)
+
+
+def test_a_head_with_the_same_labels_keeps_its_order(tmp_path):
+    base = save_tiny(tmp_path / "base", id2label=dict(enumerate(MOODS.values())))
+    assert train_classifier(TRAIN, model=base, out=tmp_path / "out", **QUICK).labels == tuple(MOODS.values())
+
+
+def test_the_command_and_overwriting(base, tmp_path):
+    write_table([*TRAIN, {"text": "no label", "label": None}], tmp_path / "train.csv")
+    data, out = str(tmp_path / "train.csv"), tmp_path / "out"
+    command = ["train", data, "--model", str(base), "--out", str(out), "--epochs", "1", "--device", "cpu"]
+    first = json.loads(CliRunner().invoke(app, [*command, "--json"], catch_exceptions=False).stdout)
+    assert (first["train_rows"], first["accuracy"]) == (36, None)
+    (out / "notes.txt").write_text("mine")
+    assert "--overwrite" in str(CliRunner().invoke(app, command).exception)
+    assert "Matthews" in CliRunner().invoke(app, [*command, "--overwrite", "--eval-data", data]).stdout
+    assert json.loads((out / "training.json").read_text())["eval_rows"] == 36
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"data": TRAIN[:1]}, DataError, "two or more labels"),
+        ({"data": [{"text": "a", "label": ["x", "y"]}]}, DataError, "expected one label"),
+        ({"eval_data": [{"text": "a", "label": "new"}]}, DataError, "no training row"),
+        ({"label_column": "class"}, DataError, "class"),
+        ({"epochs": 0}, KnnPipelineError, "--epochs"),
+        ({"learning_rate": float("nan")}, KnnPipelineError, "--learning-rate"),
+        ({"learning_rate": 1e30}, KnnPipelineError, "diverged"),
+        ({"model": "./absent"}, ModelError, "no folder"),
+    ],
+)
+def test_mistakes_are_refused_and_leave_nothing(base, tmp_path, changes, error, message):
+    with pytest.raises(error, match=message):
+        train_classifier(**QUICK | {"data": TRAIN, "model": base, "out": tmp_path / "out"} | changes)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_training_did_not_write_is_never_replaced(base):
+    with pytest.raises(KnnPipelineError, match="did not write"):
+        train_classifier(TRAIN, model=base, out=base, overwrite=True)
