@@ -11,6 +11,7 @@ from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.registration import register_tasks
 
 if TYPE_CHECKING:
+    from knn_pipeline.analysis.audit.knn import audit as audit
     from knn_pipeline.analysis.evaluation import evaluate as evaluate
     from knn_pipeline.analysis.explain_table import explain_table as explain_table
     from knn_pipeline.analysis.report import check_datastore as check_datastore
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from knn_pipeline.pipeline import load as load
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
     from knn_pipeline.training import train_classifier as train_classifier
+    from knn_pipeline.views.app import serve as serve
     from knn_pipeline.views.explanation import show as show
     from knn_pipeline.views.report import save_report as save_report
 
@@ -38,6 +40,7 @@ _EXPORTS = {
     "TableSource": "data",
     "check_datastore": "analysis.report",
     "compare_reports": "analysis.report",
+    "audit": "analysis.audit.knn",
     "ece_metric_path": "metric",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
@@ -46,6 +49,7 @@ _EXPORTS = {
     "register_architecture": "encoder",
     "report": "analysis.report",
     "save_report": "views.report",
+    "serve": "views.app",
     "show": "views.explanation",
     "train_classifier": "training",
 }

@@ -18,13 +18,13 @@ from knn_pipeline.views.text import percent, shorten
 Result = Mapping[str, Any]
 Input = str | TextInput | Mapping[str, Any]
 
-_WARNINGS = {
+WARNINGS = {
     "low_support": "This input is unlike the stored examples, so these reasons may not apply to it.",
     "exact_match": "This very text is in the datastore, so the vote mostly repeats its stored label.",
     "rare_label": "The top label has fewer than 5 stored examples.",
     "few_neighbors": "The datastore has fewer labelled rows than k, so all of them voted.",
 }
-_TRUNCATED = "The input was longer than the model takes; only part of it was read."
+TRUNCATED = "The input was longer than the model takes; only part of it was read."
 _MAX_BARS = 6
 _MAX_CHARACTERS = 400
 
@@ -74,7 +74,7 @@ def explanation_html(text_input: Input | None, result: Result, *, neighbors: int
         texts=_texts(text_input),
         result=result,
         score=_score(result),
-        truncated=_TRUNCATED if result["truncated"] else None,
+        truncated=TRUNCATED if result["truncated"] else None,
         sections=_sections(result, neighbors),
         limit=_MAX_CHARACTERS,
     )
@@ -86,7 +86,7 @@ def print_explanation(text_input: Input | None, result: Result, *, neighbors: in
         console.print(plain(text, "bold"))
     console.print(Text.assemble(("Prediction: ", "dim"), plain(_verdict(result), "bold")))
     if result["truncated"]:
-        console.print(plain(f"! {_TRUNCATED}", "yellow"))
+        console.print(plain(f"! {TRUNCATED}", "yellow"))
     for section in _sections(result, neighbors):
         console.print()
         console.print(Text.assemble(("Why, by ", "dim"), plain(section.name, "bold")))
@@ -152,7 +152,7 @@ def _section(name: str, explanation: Result, neighbors: int) -> _Section:
         {**row, "fields": {key: value for key, value in (row["fields"] or {}).items() if value not in (None, "")}}
         for row in explanation["neighbors"][:neighbors]
     ]
-    warnings = [_WARNINGS.get(code, code) for code in explanation["warnings"]]
+    warnings = [WARNINGS.get(code, code) for code in explanation["warnings"]]
     return _Section(name=name, bars=bars, notes=_notes(explanation), warnings=warnings, neighbors=list(nearest))
 
 

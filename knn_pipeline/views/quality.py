@@ -8,8 +8,8 @@ from knn_pipeline.views.text import percent
 
 Figures = Mapping[str, Any]
 
-_MEASURES = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier score", "agreement": "Agreement with the model"}
-_METHODS = {
+MEASURES = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier score", "agreement": "Agreement with the model"}
+METHODS = {
     "held-out": "held-out rows",
     "cross-validation": "rows by cross-validation",
     "leave-one-out": "rows, each left out in turn",
@@ -20,7 +20,7 @@ _SET_APART = {
     "rows_without_neighbors": "{:,} rows had no neighbour outside their own group, and were not scored.",
     "unlabelled_rows": "{:,} rows have no label in this set, and were not scored.",
 }
-_FEW_ROWS = 200
+FEW_ROWS = 200
 
 
 def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
@@ -31,7 +31,7 @@ def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
         if (quality := label_set["quality"]) is None:
             console.print(plain("There are too few rows or groups to measure its quality.\n", "dim", keep_lines=True))
             continue
-        notes = [f"Measured on {quality['rows']:,} {_METHODS[quality['method']]}."]
+        notes = [f"Measured on {quality['rows']:,} {METHODS[quality['method']]}."]
         if quality["stale"]:
             notes.append("Rows were added since: run `knn-explain tune` for fresh settings and figures.")
         _print_figures(quality, notes)
@@ -65,7 +65,7 @@ def describe_settings(settings: Figures) -> str:
 def _print_figures(figures: Figures, notes: list[str]) -> None:
     rows = [
         (title, figures[key], "{:.3f} – {:.3f}".format(*figures["intervals"][key]), figures["baseline"][key])
-        for key, title in _MEASURES.items()
+        for key, title in MEASURES.items()
         if figures[key] is not None
     ]
     notes = [
@@ -73,7 +73,7 @@ def _print_figures(figures: Figures, notes: list[str]) -> None:
         "The baseline ignores the input: it gives the label frequencies, and the model's commonest answer.",
         f"By chance alone, perfect calibration would show an ECE of {figures['ece_if_calibrated']:.3f} here.",
     ]
-    if figures["rows"] < _FEW_ROWS:
+    if figures["rows"] < FEW_ROWS:
         notes.append("With so few rows these figures are rough: read the intervals.")
     print_table(["", "Value", "95% interval", "Baseline"], rows)
     console.print(plain("\n".join(notes) + "\n", "dim", keep_lines=True))
