@@ -11,10 +11,10 @@ from knn_pipeline.cli.audit import audit
 from knn_pipeline.cli.error_types import error_types
 from knn_pipeline.cli.evaluate import evaluate
 from knn_pipeline.cli.explain import explain
-from knn_pipeline.cli.reproduce import reproduce
 from knn_pipeline.cli.report import check, compare, report
-from knn_pipeline.cli.train import train
+from knn_pipeline.cli.reproduce import reproduce
 from knn_pipeline.cli.serve import serve
+from knn_pipeline.cli.train import train
 from knn_pipeline.errors import KnnPipelineError
 
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
