@@ -1,11 +1,11 @@
 """The acceptability classifier that is explained."""
 
-import math
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from sklearn.metrics import matthews_corrcoef
 
 from knn_pipeline.data.cola import LABELS
 from knn_pipeline.encoder import Encoder
@@ -27,7 +27,7 @@ def assess(encoder: Encoder, cola_dev: pa.Table, corpus: Corpus) -> dict[str, An
     truth = np.array(cola_dev["label"].to_pylist()) == LABELS[1]
     judged_rightly = _accepts(encoder, corpus.held_out) == corpus.held_out["acceptable"].to_numpy()
     return {
-        "matthews_correlation": _matthews(_accepts(encoder, cola_dev), truth),
+        "matthews_correlation": float(matthews_corrcoef(truth, _accepts(encoder, cola_dev))),
         "cola_dev_rows": cola_dev.num_rows,
         "blimp_accuracy": float(judged_rightly.mean()),
     }
@@ -39,8 +39,3 @@ def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
     probabilities = encoder.encode(inputs_of(rows), []).probabilities
     assert probabilities is not None
     return np.asarray(probabilities.argmax(axis=1) == (classes.index(LABELS[1]) if LABELS[1] in classes else 1))
-
-
-def _matthews(said: NDArray[np.bool_], truth: NDArray[np.bool_]) -> float:
-    spread = math.sqrt(said.var() * truth.var())
-    return float((said & truth).mean() - said.mean() * truth.mean()) / spread if spread else 0.0

@@ -35,7 +35,7 @@ class Corpus:
     @cached_property
     def reporting(self) -> NDArray[np.bool_]:
         """Which held-out rows are in the reporting half."""
-        return np.array(self.held_out["half"].to_pylist()) == "reporting"
+        return np.array([half == "reporting" for half in self.held_out["half"].to_pylist()])
 
     @cached_property
     def labels(self) -> dict[str, Labels]:

@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 from functools import cached_property, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +72,11 @@ def reproduce(
     stages = Stages(Path(out).expanduser(), recipe, overwrite=overwrite)
     seconds = {}
     if encoder is None:
-        model = stages.out.resolve() / "model"
-        training = partial(_train, base_model, cola, model, quick=quick, device=device, seed=seed)
+        folder = stages.out.resolve() / "model"
+        training = partial(_train, base_model, cola, folder, quick=quick, device=device, seed=seed)
         seconds["training"] = stages.run("training", training)["seconds"]
-        encoder = _load(model, device)
-    results = _Experiment(stages, encoder, os.fspath(model or ""), corpus, dev, seed).results()
+        encoder = _load(folder, device)
+    results = _Experiment(stages, encoder, corpus, dev, seed).results()
     results["seconds"] = seconds | results["seconds"]
     results = {"quick": quick, "seed": seed, **results}
     write_json(results, stages.out / "results.json")
@@ -95,12 +96,13 @@ def _digest(value: object) -> str:
 def _train(
     base_model: Location, cola: Location | None, folder: Path, *, quick: bool, device: Any, seed: int
 ) -> dict[str, Any]:
-    from knn_pipeline.training import train
+    from knn_pipeline.training import train_classifier
 
     rows = load_cola(cola, split="train")
     if quick:
         rows = rows.take(list(range(0, rows.num_rows, max(1, rows.num_rows // _QUICK_TRAINING_ROWS))))
-    train(rows, model=os.fspath(base_model), out=folder, device=device, seed=seed, overwrite=True)
+    place = None if device is None else str(device)
+    train_classifier(rows, model=base_model, out=folder, device=place, seed=seed, overwrite=True)
     return {"rows": rows.num_rows}
 
 
@@ -108,7 +110,6 @@ def _train(
 class _Experiment:
     stages: Stages
     encoder: Encoder
-    model: str
     corpus: Corpus
     cola_dev: pa.Table
     seed: int
@@ -120,12 +121,12 @@ class _Experiment:
         done["rules"] = self.stages.run("rules", partial(self._rules, table))
         shutil.rmtree(self.stages.folder / "vectors", ignore_errors=True)
         self._write_tables(done["grid"]["rows"])
-        measured = dict(done["rules"]["rules"])
-        for name in STORES:
-            done[name] = self.stages.run(name, partial(self._store, name))
-            measured[name] = done[name]["label_sets"]
+        with ThreadPool(_stores_at_once(self.encoder.device)) as pool:  # its threads do not hold up Ctrl-C
+            done |= zip(STORES, pool.map(self._store, STORES, chunksize=1), strict=True)
+        measured = done["rules"]["rules"] | {name: done[name]["label_sets"] for name in STORES}
         return {
-            "model": {"id": self.model} | {key: value for key, value in done["classifier"].items() if key != "seconds"},
+            "model": {"id": self.encoder.identity.id}
+            | {key: value for key, value in done["classifier"].items() if key != "seconds"},
             "data": self._data(),
             "paper": {
                 "matthews_correlation": paper.MATTHEWS_CORRELATION,
@@ -177,15 +178,11 @@ class _Experiment:
         return {"rules": rules.measure_rules(table, grid, self.corpus, self._files.answers(), seed=self.seed)}
 
     def _store(self, name: str) -> dict[str, Any]:
-        store = build_store(
-            name,
-            self.corpus,
-            model=self.model,
-            folder=self.stages.out / "datastores" / name,
-            device=self.encoder.device,
-            seed=self.seed,
-        )
-        return {"label_sets": measure_store(store, self.corpus, self.cola_dev, seed=self.seed)}
+        def work() -> dict[str, Any]:
+            store = build_store(name, self.corpus, self.encoder, self.stages.out / "datastores" / name, seed=self.seed)
+            return {"label_sets": measure_store(store, self.corpus, self.cola_dev, seed=self.seed)}
+
+        return self.stages.run(name, work)
 
     def _write_tables(self, grid: list[dict[str, Any]]) -> None:
         held_out = self.corpus.held_out
@@ -203,6 +200,11 @@ class _Experiment:
             "held_out_also_stored": len(set(repeated.tolist())),
             "labels": {name: len(labels.names) - 1 for name, labels in corpus.labels.items()},
         }
+
+
+def _stores_at_once(device: torch.device) -> int:
+    """Beside a GPU, tuning waits mostly on one core's scoring, so the builds can share the machine."""
+    return len(STORES) if device.type == "cuda" and (os.cpu_count() or 1) >= 8 else 1
 
 
 def _hardware(device: torch.device) -> str:

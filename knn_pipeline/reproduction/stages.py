@@ -12,8 +12,8 @@ from knn_pipeline.errors import KnnPipelineError
 
 logger = logging.getLogger(__name__)
 
-# All that a run writes, and so all that starting afresh may delete.
-OUTPUTS = ("stages", "model", "datastores", "results.json", "report.html", "grid.csv", "held-out.csv")
+# All that a run writes beside its stages, and so all that starting afresh may delete.
+OUTPUTS = ("model", "datastores", "results.json", "report.html", "grid.csv", "held-out.csv")
 
 
 class Stages:
@@ -25,7 +25,9 @@ class Stages:
         earlier = _read(marker) if marker.is_file() else None
         if out.exists() and not out.is_dir():
             raise KnnPipelineError(f"{out} is a file. Name a folder with out= (--out).")
-        if earlier is None and (taken := [name for name in OUTPUTS[1:] if (out / name).exists()]):
+        taken = [name for name in OUTPUTS if (out / name).exists()]
+        taken += [f"stages/{path.name}" for path in self.folder.glob("*") if path.stem != marker.stem]
+        if earlier is None and taken:
             raise KnnPipelineError(
                 f"{out} holds {taken[0]}, which no reproduction wrote. Name another folder with out= (--out)."
             )
@@ -54,7 +56,7 @@ class Stages:
     def _clear(self) -> None:
         # Records go before what they describe, and the recipe stays, so that a kill here leaves a run that resumes.
         records = [path for path in self.folder.iterdir() if path.name != "recipe.json"]
-        for path in (*records, *(self.out / name for name in OUTPUTS[1:])):
+        for path in (*records, *(self.out / name for name in OUTPUTS)):
             if path.is_dir():
                 shutil.rmtree(path)
             else:

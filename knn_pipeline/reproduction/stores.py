@@ -9,6 +9,7 @@ from scipy.stats import mannwhitneyu
 from knn_pipeline.analysis.evaluation import evaluate
 from knn_pipeline.data.blimp import NULL_LABELS
 from knn_pipeline.datastore import Datastore
+from knn_pipeline.encoder import Encoder
 from knn_pipeline.explainer import Explainer, Options
 from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
@@ -22,18 +23,18 @@ STORES: dict[str, dict[str, Any]] = {
 }
 
 
-def build_store(name: str, corpus: Corpus, *, model: str, folder: Path, device: Any, seed: int) -> Datastore:
+def build_store(name: str, corpus: Corpus, encoder: Encoder, folder: Path, *, seed: int) -> Datastore:
     """Only the stored rows are seen, so tuning cannot have used a held-out one."""
     return Datastore.build(
         corpus.stored,
-        model=model,
+        model=encoder.model,
+        tokenizer=encoder.tokenizer,
         label_columns=list(NULL_LABELS),
         null_label=NULL_LABELS,
         group_column="pair",
         keep_columns="twin",
         source="BLiMP (Warstadt et al., 2020), with error types by ERRANT",
         license="cc-by-4.0",
-        device=device,
         seed=seed,
         out=folder,
         overwrite=True,

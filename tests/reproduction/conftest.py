@@ -24,6 +24,8 @@ def sources(tmp_path_factory):
             {"sentence_good": good.format(*words), "sentence_bad": bad.format(*words), "pairID": str(i), **shared}
             for i, words in enumerate(draw.sample(nouns, 80))
         ]
+        if paradigm == "agreement_1":
+            pairs[1]["sentence_bad"] = "The mothers of Cheryl does bake."
         write_table(pairs, folder / "blimp" / f"{paradigm}.jsonl")
     (folder / "cola").mkdir()
     for name in ("in_domain_train", "in_domain_dev", "out_of_domain_dev"):

@@ -6,7 +6,6 @@ import torch
 from knn_pipeline.data.blimp import load_blimp
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.reproduction import rules, vectors
-from knn_pipeline.reproduction.classifier import _matthews
 from knn_pipeline.reproduction.corpus import Corpus, inputs_of
 from knn_pipeline.reproduction.grid import score_grid
 from knn_pipeline.reproduction.paper import KS, SETTINGS, TEMPERATURES, Setting
@@ -50,12 +49,6 @@ def test_each_rule_looks_only_at_its_own_rows():
     assert rules.choose(table, "paper_settings") == SETTINGS
     chosen = [rules.choose(table, rule)["paradigm"].layer for rule in list(rules.RULES)[1:]]
     assert chosen == [0, 1, 2]
-
-
-def test_matthews_correlation():
-    said, truth = np.array([1, 1, 1, 0, 0, 1], bool), np.array([1, 1, 0, 0, 1, 1], bool)
-    assert _matthews(said, truth) == pytest.approx((3 * 1 - 1 * 1) / (4 * 4 * 2 * 2) ** 0.5)
-    assert _matthews(np.ones(6, bool), truth) == 0
 
 
 def test_encoding_resumes_at_the_missing_piece(sources, tmp_path, monkeypatch):

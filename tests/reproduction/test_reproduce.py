@@ -32,11 +32,12 @@ def finished(sources, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:  # tuning every setting takes most of a run
         for name in ("tuned", "lda"):
             patch.setitem(STORES, name, STORES[name] | {"layer": 3, "site": "ffn_input", "k": 8, "temperature": 1.0})
+        patch.setattr(experiment, "_stores_at_once", lambda device: 3)
         printed = run(out, **sources)
     return out, json.loads((out / "results.json").read_text("utf-8")), printed
 
 
-def test_a_run_leaves_its_results_and_no_vectors(finished):
+def test_a_run_leaves_its_results_and_no_vectors(finished, sources):
     out, results, printed = finished
     assert "The paper's rule" in printed
     assert (out / "report.html").read_text("utf-8").count("<svg") == 9 + 8
@@ -44,7 +45,9 @@ def test_a_run_leaves_its_results_and_no_vectors(finished):
     assert not (out / "stages" / "vectors").exists()
     held_out = set(read_table(out / "held-out.csv").texts("text"))
     for name in ("tuned", "lda", "paper-layer4"):
-        stored = Datastore.from_pretrained(out / "datastores" / name).to_dataset()
+        store = Datastore.from_pretrained(out / "datastores" / name)
+        stored = store.to_dataset()
+        assert store.manifest["model"]["id"] == str(sources["model"])
         assert (len(stored), len(held_out), held_out & set(stored["text"])) == (228, 12, set())
         assert "twin" in stored.column_names
 
@@ -65,6 +68,10 @@ def test_the_papers_settings_by_brute_force(finished, sources):
         for row in np.argsort(distances)[:16]:
             votes[voters[row][0]] = votes.get(voters[row][0], 0) + np.exp(distances.min() - distances[row])
         briers.append(sum((weight / sum(votes.values()) - (label == truth)) ** 2 for label, weight in votes.items()))
+        if len(briers) == 4:  # the first case study
+            shares = {label: weight / sum(votes.values()) for label, weight in votes.items() if weight}
+            (case,) = results["rules"]["paper_settings"]["paradigm"]["cases"].values()
+            assert case == pytest.approx({label: shares[label] for label in case}, abs=0.05)
     # The grid may have encoded in 16 bits.
     close = pytest.approx(np.mean(briers), abs=1e-3 if results["grid"]["precision"] == "exact" else 0.03)
     assert results["rules"]["paper_settings"]["paradigm"]["brier"] == close
@@ -88,9 +95,10 @@ def test_starting_afresh_deletes_only_a_runs_own_files(tmp_path):
     (tmp_path / "run" / "notes.txt").write_text("mine")
     assert Stages(tmp_path / "run", {"seed": 1}, overwrite=True).run("a", lambda: {"value": 2})["value"] == 2
     assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
-    (tmp_path / "other" / "model").mkdir(parents=True)
-    with pytest.raises(KnnPipelineError, match="holds model"):
-        Stages(tmp_path / "other", {}, overwrite=True)
+    for i, foreign in enumerate(["model", "stages/mine"]):
+        (tmp_path / str(i) / foreign).mkdir(parents=True)
+        with pytest.raises(KnnPipelineError, match=f"holds {foreign}"):
+            Stages(tmp_path / str(i), {}, overwrite=True)
 
 
 def test_a_model_without_the_papers_layers_is_refused(sources, tmp_path):
