@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from knn_pipeline.building.adding import extend
 from knn_pipeline.building.bank import KeyBank
 from knn_pipeline.building.fitting import fit
-from knn_pipeline.building.models import check_model, load_encoder, prompt_of
+from knn_pipeline.building.models import check_model, load_encoder, own_model, prompt_of, sites_of
 from knn_pipeline.building.reading import appended, overridden, read_rows, with_background
 from knn_pipeline.building.requests import PerSet, checked, merge_requests, per_set
 from knn_pipeline.building.sources import Source, null_labels_of
@@ -18,12 +18,16 @@ from knn_pipeline.building.team import Team
 from knn_pipeline.data import Data, LabelMerger, TableSource
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DatastoreError
+from knn_pipeline.hub.datastores import datastore_destination
+from knn_pipeline.hub.pairs import push_datastore
+from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.settings import Criterion, IndexChoice, Pooling, Precision, Projection, Site, check_choice
 from knn_pipeline.storage import hub
 from knn_pipeline.storage.contents import Contents
 from knn_pipeline.storage.folder import check_destination, holds_datastore, locked, read_folder, write_folder
 from knn_pipeline.storage.index import check_index_choice
 from knn_pipeline.storage.manifest import Columns, Info
+from knn_pipeline.storage.naming import found_inside
 from knn_pipeline.storage.packing import pack
 from knn_pipeline.storage.rows import Rows
 
@@ -39,10 +43,18 @@ BACKGROUND_LABEL = "no reason"
 class Datastore:
     """Labelled examples whose nearest members vote on an explanation. Get one from `build` or `from_pretrained`."""
 
-    def __init__(self, contents: Contents, *, encoder: Encoder | None = None, location: str | None = None) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        *,
+        encoder: Encoder | None = None,
+        location: str | None = None,
+        published: hub.Published | None = None,
+    ) -> None:
         self._contents = contents
         self._encoder = encoder
         self._location = location
+        self._published = published
         self._sweep: list[dict[str, Any]] = []
         self._last_seen: dict[Path, bytes] = {}
 
@@ -116,7 +128,7 @@ class Datastore:
         check_index_choice(check_choice("index", index, IndexChoice))
         team = Team.join() if distributed else Team()
         if out is not None and team.rank == 0:
-            check_destination(Path(out), overwrite=overwrite)
+            check_destination(Path(out).expanduser(), overwrite=overwrite)
         columns = checked(
             Columns,
             text=str(text_column),
@@ -160,6 +172,7 @@ class Datastore:
             seed=seed,
             source=source or start.name,
             license=license or (earlier.info.license if earlier else None),
+            sites=sites_of(encoder),
         )
         bank = KeyBank(rows, encoder, precision, team)
         contents, sweep = fit(bank, info, requests, null_labels)
@@ -201,7 +214,7 @@ class Datastore:
             raise DatastoreError("This datastore holds single texts. Leave out text_pair_column (--text-pair-column).")
         more = read_rows(data, columns, mergers, required=[*required, *mergers] if len(mergers) == 1 else required)
         bank = self._bank(appended(old.rows, more, list(mergers)), model, tokenizer, device)
-        self._contents, self._location = extend(old, bank), None
+        self._contents, self._location, self._published = extend(old, bank), None, None
         bank.discard_checkpoints()
 
     def tune(
@@ -239,7 +252,7 @@ class Datastore:
         )
         bank = self._bank(old.rows, model, tokenizer, device)
         self._contents, self._sweep = fit(bank, info, requests, null_labels_of(old.choose(None)))
-        self._location = None
+        self._location = self._published = None
         bank.discard_checkpoints()
 
     @classmethod
@@ -254,19 +267,19 @@ class Datastore:
     ) -> Self:
         """Open a folder, or download a dataset repository of the Hub. No model is loaded and no code is run."""
         if _is_hub_id(folder_or_id):
-            contents = hub.download(
+            contents, published = hub.download(
                 str(folder_or_id),
                 revision=revision,
                 token=token,
                 cache_dir=cache_dir,
                 local_files_only=local_files_only,
             )
-            return cls(contents, location=str(folder_or_id))
+            return cls(contents, location=str(folder_or_id), published=published)
         if revision is not None:
             raise DatastoreError(f"revision= is for the Hub, but {folder_or_id} is a local path. Leave it out.")
         folder = Path(folder_or_id).expanduser()
         contents, manifest = read_folder(folder)
-        store = cls(contents, location=str(folder_or_id))
+        store = cls(found_inside(contents, str(folder.resolve().parent)), location=str(folder_or_id))
         store._last_seen[folder.resolve()] = manifest
         return store
 
@@ -281,6 +294,38 @@ class Datastore:
         seen = None if overwrite else self._last_seen.get(path.resolve())
         manifest = write_folder(self._contents, path, overwrite=overwrite is not False, replacing=seen)
         self._last_seen[path.resolve()], self._location = manifest, os.fspath(folder)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool = True,
+        token: str | bool | None = None,
+        publish_model: str | None = None,
+        model: Any = None,
+        tokenizer: Any = None,
+        commit_message: str | None = None,
+        dry_run: bool = False,
+    ) -> Pushed:
+        """Publish as a dataset repository, in one commit that also removes the files of the version before.
+
+        Args:
+            private: For repositories that do not exist yet.
+            publish_model: A repository to publish the model to as well, which the pushed datastore then names.
+            model: Where the datastore's model is now, if it has moved or is on the Hub by now.
+            dry_run: Make the checks and say what would be sent, but change nothing.
+        """
+        session, contents = Session(token=token, private=private, dry_run=dry_run), self._contents
+        destination = datastore_destination(session, repo_id)
+        model_destination = None if publish_model is None else session.destination(publish_model, "model")
+        needs_model = publish_model is not None or model is not None
+        encoder = encoder_for(self, model=model, tokenizer=tokenizer, token=token) if needs_model else None
+        pushed = push_datastore(
+            contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
+        )
+        if not dry_run:
+            self._published = hub.Published(pushed.repo_id, pushed.commit)
+        return pushed
 
     @classmethod
     @contextmanager
@@ -364,16 +409,19 @@ def location_of(store: Datastore) -> str | None:
     return store._location
 
 
+def published_of(store: Datastore) -> hub.Published | None:
+    """The commit on the Hub that holds the datastore as it is now, if it came from one or was pushed."""
+    return store._published
+
+
 def encoder_for(
     store: Datastore, *, model: Any = None, tokenizer: Any = None, device: Any = None, **options: Any
 ) -> Encoder:
     """An encoder of the datastore's model: `model`, or the one that it has met before, or the one that it names."""
-    info, known = store._contents.info, store._encoder
-    if known is not None and model is None and not options and (device is None or str(device) == str(known.device)):
-        return known
-    if model is None:
-        model, options = recorded_model(store), {"revision": info.model.commit} | options
-    encoder = load_encoder(model, earlier=info, tokenizer=tokenizer, device=device, **options)
+    info, options = store._contents.info, options | {"tokenizer": tokenizer, "device": device}
+    arguments = own_model(info, store._encoder, options) if model is None else {"model": model} | options
+    # A model that was met before is checked again, since it may have been trained further in place.
+    encoder = load_encoder(earlier=info, **arguments)
     adopt(store, encoder)
     return encoder
 
@@ -382,14 +430,6 @@ def adopt(store: Datastore, encoder: Encoder) -> None:
     """Refuse an encoder of another model, and keep the right one for `add` and `tune`."""
     check_model(store._contents, encoder, store._location)
     store._encoder = encoder
-
-
-def recorded_model(store: Datastore) -> str:
-    name = store._contents.info.model.id
-    if name is None or (Path(name).is_absolute() and not Path(name).exists()):
-        was = "a model object that was never saved" if name is None else f"the model at {name}, which is gone"
-        raise DatastoreError(f"The datastore was built with {was}. Say where that model is, with model= (--model).")
-    return name
 
 
 def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
@@ -409,6 +449,6 @@ def _rows_to_rebuild(data: "Data | Datastore", *, named_labels: bool) -> Content
         return location._contents
     if not isinstance(location, str | os.PathLike):
         return None
-    if holds_datastore(Path(location)) or (_is_hub_id(location) and not named_labels):
+    if holds_datastore(Path(location).expanduser()) or (_is_hub_id(location) and not named_labels):
         return Datastore.from_pretrained(location)._contents
     return None

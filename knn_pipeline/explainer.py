@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from knn_pipeline.building.fitting import PROBE_ROWS
+from knn_pipeline.building.requests import option_name
 from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, encoder_for
 from knn_pipeline.encoder import Encoded, Encoder
 from knn_pipeline.errors import KnnPipelineError
@@ -19,7 +21,6 @@ from knn_pipeline.storage.identity import RowIdentity
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR
 
 WINDOW = 1_024
-_PROBE_ROWS = 64
 
 Result = dict[str, Any]
 
@@ -47,7 +48,7 @@ class Options:
     def _check(self, name: str, kind: type, above: float, below: float, expected: str) -> None:
         value = getattr(self, name)
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not above < value < below):
-            raise KnnPipelineError(f"Expected {name} to be {expected}, and got {value!r}.")
+            raise KnnPipelineError(f"Expected {option_name(name)} to be {expected}, and got {value!r}.")
 
 
 class Explainer:
@@ -82,7 +83,7 @@ class Explainer:
         if check_choice("precision", precision, Precision) == "fast":
             if representations not in self._fast_becomes:
                 rows = self.contents.rows
-                probe = rows.inputs(rows.spread(_PROBE_ROWS))
+                probe = rows.inputs(rows.spread(PROBE_ROWS))
                 self._fast_becomes[representations] = self.encoder.resolve_precision("fast", probe, representations)
             precision = self._fast_becomes[representations]
         return self.encoder.encode(inputs, representations, precision=precision, batch_size=batch_size)

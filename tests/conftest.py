@@ -1,13 +1,18 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 
-os.environ["KNN_PIPELINE_CACHE"] = tempfile.mkdtemp(prefix="knn-pipeline-tests-")
+_CACHE = os.environ["KNN_PIPELINE_CACHE"] = tempfile.mkdtemp(prefix="knn-pipeline-tests-")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_CACHE, ignore_errors=True)
 
 
 def pytest_runtest_setup(item):
@@ -24,3 +29,50 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("KNN_PIPELINE_TEST_DATA does not name a folder with the public data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def bert_folder(tmp_path_factory):
+    from tests.tiny_models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("models") / "bert")
+
+
+@pytest.fixture(scope="session")
+def reviews_folder(bert_folder, tmp_path_factory):
+    """A saved datastore of `reviews(150)`, with two label sets and a kept column. Tests must not change it."""
+    from knn_pipeline import Datastore
+    from tests.reviews import FIXED, reviews
+
+    folder = tmp_path_factory.mktemp("stores") / "reviews"
+    Datastore.build(
+        reviews(150),
+        model=bert_folder,
+        label_columns=["reason", "mood"],
+        keep_columns=["number"],
+        null_label={"reason": "nothing"},
+        out=folder,
+        **FIXED,
+    )
+    return folder
+
+
+@pytest.fixture
+def reviews_copy(reviews_folder, tmp_path):
+    """A copy of that datastore for a test to change."""
+    return Path(shutil.copytree(reviews_folder, tmp_path / "store"))
+
+
+@pytest.fixture
+def encoded_texts(monkeypatch):
+    """Every text that an encoder is given from now on."""
+    from knn_pipeline.encoder import Encoder
+
+    seen, encode = [], Encoder.encode
+
+    def spy(self, inputs, *arguments, **options):
+        seen.extend(one.text for one in inputs)
+        return encode(self, inputs, *arguments, **options)
+
+    monkeypatch.setattr(Encoder, "encode", spy)
+    return seen

@@ -12,17 +12,18 @@ import pyarrow.compute as pc
 
 from knn_pipeline.building.team import Team
 from knn_pipeline.encoder import Encoder
-from knn_pipeline.errors import DatastoreError, ModelError
+from knn_pipeline.errors import ModelError
 from knn_pipeline.paths import cache_folder
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.settings import Precision, Representation
-from knn_pipeline.storage.blob import Blob
+from knn_pipeline.storage.blob import Blob, no_room
 from knn_pipeline.storage.keys import Keys
 from knn_pipeline.storage.rows import TEXT, Rows
 
 _PIECE_ROWS = {"cpu": 512, "accelerator": 4_096}
 _PIECES = 256
+_MOST_PIECE_BYTES = 2**27
 
 
 class KeyBank:
@@ -41,12 +42,16 @@ class KeyBank:
         """The keys of stored rows that have been encoded. Equal texts get the very same key."""
         deposits = self._deposits[representation]
         known, first = np.unique(np.concatenate([texts for texts, _ in deposits]), return_index=True)
-        order = first[np.searchsorted(known, self.rows.identity.texts[rows])]
-        return Keys([shard for _, keys in deposits for shard in keys.shards], order)
+        wanted = self.rows.identity.texts[rows]
+        places = np.searchsorted(known, wanted)
+        assert np.array_equal(known[places], wanted), "some of these rows have not been encoded"
+        return Keys([shard for _, keys in deposits for shard in keys.shards], first[places])
 
     def encode(self, rows: Ids, representations: Sequence[Representation], *, predict: bool) -> None:
         """Encode those of `rows` that lack one of the representations or, with `predict`, the model's answer."""
-        identity = self.rows.identity
+        identity, encoder = self.rows.identity, self.encoder
+        # A head with one output always names the same label, which any explanation would agree with.
+        predict = predict and (encoder.is_language_model or len(encoder.task_labels or ()) > 1)
         lacking = predict & (self.rows.answers.ids[rows] < 0)
         for representation in representations:
             known = [texts for texts, _ in self._deposits.get(representation, [])]
@@ -72,7 +77,8 @@ class KeyBank:
 
     def _pieces(self, todo: Ids, representations: list[Representation], predict: bool) -> Iterator[Blob]:
         team, kind = self.team, "cpu" if self.encoder.device.type == "cpu" else "accelerator"
-        size = team.share(max(_PIECE_ROWS[kind], len(todo) // _PIECES))
+        most = max(1, _MOST_PIECE_BYTES // (4 * self.encoder.hidden_size * len(representations)))
+        size = team.share(min(max(_PIECE_ROWS[kind], len(todo) // _PIECES), most))
         pieces = [todo[start : start + size] for start in range(0, len(todo), size)]
         with progress("Encoding", len(todo)) as advance:
             for start in range(0, len(pieces), team.size):
@@ -100,10 +106,7 @@ class KeyBank:
             try:
                 piece.write(path)
             except OSError as error:
-                raise DatastoreError(
-                    f"Could not keep encoded rows in {path.parent}: {error.strerror or error}. Free some space or "
-                    "set KNN_PIPELINE_CACHE to a roomier folder, then run the same command: it resumes."
-                ) from error
+                raise no_room(path.parent, error) from error
 
     def _piece(self, rows: Ids, representations: list[Representation], predict: bool) -> Blob:
         inputs = self.rows.inputs(rows)

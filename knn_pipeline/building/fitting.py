@@ -12,7 +12,7 @@ from knn_pipeline.building.requests import candidates, stored_spelling
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.settings import Representation
+from knn_pipeline.settings import Precision, Representation
 from knn_pipeline.storage.contents import Contents, LabelSet
 from knn_pipeline.storage.index import Index
 from knn_pipeline.storage.keys import StoredKeys
@@ -24,6 +24,7 @@ from knn_pipeline.tuning.sweep import FEWEST_ROWS_TO_TUNE, Sweep
 
 logger = logging.getLogger(__name__)
 
+PROBE_ROWS = 64
 _SAMPLE_BYTES = 1_500_000_000
 _SAMPLE_ROWS = (2_000, 12_000)
 _SHORTLIST_UP_TO_ROWS = 250_000
@@ -61,17 +62,21 @@ def fit(
     labels = {name: bank.rows.labels(name) for name in requests}
     plans = [_plan(name, request, null_labels.get(name), labels, bank, info) for name, request in requests.items()]
     everything = np.arange(len(bank.rows))
-    if bank.precision == "fast":
-        probe = bank.rows.inputs(bank.rows.spread(64))
-        bank.precision = team.share(encoder.resolve_precision("fast", probe, _representations(plans)))
+    asked, compared = bank.precision, _representations(plans)
+    bank.precision = _precision(asked, compared, bank)
 
-    fitting = _SAMPLE_BYTES // (4 * encoder.hidden_size * len(_representations(plans)))
+    fitting = _SAMPLE_BYTES // (4 * encoder.hidden_size * len(compared))
     sample_rows = int(np.clip(fitting, *_SAMPLE_ROWS))
     samples = np.unique(np.concatenate([plan.sample(sample_rows) for plan in plans]))
-    bank.encode(samples, _representations(plans), predict=True)
+    bank.encode(samples, compared, predict=True)
     for plan in plans:
         _narrow(plan, sample_rows, bank, info)
         plan.candidates = team.share(plan.candidates)
+    if bank.precision != asked and _representations(plans) != compared and len(samples) < len(bank.rows) // 2:
+        # Low layers are the delicate ones. Once they are ruled out, they need not slow the other rows down.
+        bank.precision = _precision(asked, _representations(plans), bank)
+        if bank.precision == asked:
+            logger.info("16-bit arithmetic keeps the neighbours at the layers that remain, so the other rows use it")
 
     bank.encode(np.unique(np.concatenate([plan.answered() for plan in plans])), _representations(plans), predict=True)
     bank.encode(everything, _representations(plans), predict=False)
@@ -110,6 +115,11 @@ def _plan(
     pool = Pool(name, split.train[:_MOST_ROWS_TO_REFINE], labels, identity, bank.keys, bank.encoder.device)
     null_label = None if null_label is None else stored_spelling(null_label, name, own)
     return _Plan(Sweep(request, info.select_by), split, pool, options, null_label)
+
+
+def _precision(asked: Precision, representations: list[Representation], bank: KeyBank) -> Precision:
+    probe = bank.rows.inputs(bank.rows.spread(PROBE_ROWS))
+    return bank.team.share(bank.encoder.resolve_precision(asked, probe, representations))
 
 
 def _representations(plans: list[_Plan]) -> list[Representation]:

@@ -2,12 +2,16 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from knn_pipeline.encoder import Encoder, same_model
-from knn_pipeline.errors import ModelError
-from knn_pipeline.settings import Prompt
+from knn_pipeline.encoder.architectures import architecture_of
+from knn_pipeline.encoder.loading import choose_device
+from knn_pipeline.errors import DatastoreError, ModelError
+from knn_pipeline.settings import Prompt, Site
 from knn_pipeline.storage.contents import Contents
 from knn_pipeline.storage.manifest import Info
 
@@ -34,12 +38,35 @@ def load_encoder(
 
 def configured(encoder: Encoder, info: Info, *, prompt: Prompt | None = None, max_length: int | None = None) -> Encoder:
     """An encoder of the same model that reads inputs as the datastore's rows were read, as far as the model can."""
-    limits = [limit for limit in (info.max_length, encoder.max_length) if limit]
-    prompt = prompt or (info.prompt if encoder.is_language_model else None)
-    max_length = max_length or min(limits, default=None)
-    if (prompt, max_length) == (encoder.prompt, encoder.max_length):
+    prompt = prompt or (info.prompt if encoder.is_language_model else None) or encoder.prompt
+    if (prompt, max_length or info.max_length) == (encoder.prompt, encoder.max_length):
         return encoder
+    if max_length is None:
+        with suppress(ModelError):  # A new model may take fewer tokens than the old one did.
+            return Encoder(encoder.model, encoder.tokenizer, prompt=prompt, max_length=info.max_length)
     return Encoder(encoder.model, encoder.tokenizer, prompt=prompt, max_length=max_length)
+
+
+def own_model(info: Info, known: Encoder | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for `load_encoder` that give a datastore's own model: the `known` one, if `options` allow it."""
+    if known is not None and options.get("dtype") is None and _is_on(known, options.get("device")):
+        return {"model": known.model, "tokenizer": known.tokenizer}
+    name = info.model.id
+    if name is None or (Path(name).is_absolute() and not Path(name).exists()):
+        was = "a model that was never saved or published" if name is None else f"the model at {name}, which is gone"
+        raise DatastoreError(f"The datastore was built with {was}. Say where that model is, with model= (--model).")
+    return {"model": name, "revision": info.model.commit} | options
+
+
+def _is_on(encoder: Encoder, device: Any) -> bool:
+    wanted = encoder.device if device is None else choose_device(device)
+    return wanted.type == encoder.device.type and wanted.index in (None, encoder.device.index)
+
+
+def sites_of(encoder: Encoder) -> dict[Site, str]:
+    """The modules whose first input or whose output each site is, with `*` for a block's number."""
+    row = architecture_of(encoder.model.config)
+    return {"ffn_input": f"{row.blocks}.{row.ffn}", "ffn_output": f"{row.blocks}.{row.output}".rstrip(".")}
 
 
 def check_model(contents: Contents, encoder: Encoder, location: str | None) -> None:

@@ -8,6 +8,7 @@ from itertools import compress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from knn_pipeline.data import Data, LabelMerger, Table, iter_table
 from knn_pipeline.data.cells import to_arrow
@@ -195,9 +196,11 @@ def _as_lists(labels: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _widened(name: str, parts: list[pa.ChunkedArray]) -> pa.ChunkedArray:
     try:
-        return pa.concat_tables([pa.table({name: part}) for part in parts], promote_options="permissive")[name]
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
-        logger.warning("The kept column %r holds values of several types, so all are stored as text.", name)
+        joined = pa.concat_tables([pa.table({name: part}) for part in parts], promote_options="permissive")
+        pq.write_table(joined.slice(0, 0), pa.BufferOutputStream())  # Parquet has no type for {}, for one.
+        return joined[name]
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        logger.warning("The values of the kept column %r have no one type to store, so all are stored as text.", name)
         values = (value for part in parts for value in part.to_pylist())
         texts = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
         return pa.chunked_array([pa.array(texts, pa.string())])

@@ -22,7 +22,7 @@ def per_set(option: str, value: PerSet[T], names: Sequence[str]) -> dict[str, T]
     if not isinstance(value, Mapping):
         return {} if value is None else dict.fromkeys(names, value)
     if unknown := [name for name in value if name not in names]:
-        raise KnnPipelineError(f"{option} is given for {unknown}, but the label sets are {list(names)}.")
+        raise KnnPipelineError(f"{option_name(option)} is given for {unknown}, but the label sets are {list(names)}.")
     return dict(value)
 
 
@@ -42,7 +42,14 @@ def checked(record: type[R], **values: Any) -> R:
         return record(**values)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise KnnPipelineError(f"{problem['loc'][0]}: {problem['msg']}, and got {problem['input']!r:.80}.") from error
+        option, rule = option_name(str(problem["loc"][0])), problem["msg"].removeprefix("Input ")
+        raise KnnPipelineError(f"{option} {rule}, and got {problem['input']!r:.80}.") from error
+
+
+def option_name(name: str) -> str:
+    """As Python and the command spell it: `max_length= (--max-length)`."""
+    name = {"index_choice": "index", "text_pair": "text_pair_column", "group": "group_column"}.get(name, name)
+    return f"{name}= (--{name.replace('_', '-')})"
 
 
 def candidates(request: Request, encoder: Encoder) -> list[Representation]:

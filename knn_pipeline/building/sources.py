@@ -67,4 +67,4 @@ def _public_name(data: Data) -> str | None:
     location = data.source if isinstance(data, TableSource) else data
     if not isinstance(location, str | os.PathLike) or location == "-":
         return None
-    return Path(location).name if Path(location).exists() else str(location)
+    return Path(location).name if Path(location).expanduser().exists() else str(location)

@@ -1,5 +1,6 @@
 """The processes of one `torchrun` or `accelerate launch`, or a lone process."""
 
+import atexit
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,11 +21,13 @@ class Team:
     @classmethod
     def join(cls) -> "Team":
         """Meet the launcher's other processes. They talk over Gloo, so hosts need share no file system."""
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        # Cluster schedulers set WORLD_SIZE for jobs that no launcher started, too.
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1 or not {"RANK", "MASTER_ADDR"} <= os.environ.keys():
             return cls()
         patience = timedelta(hours=12)
         if not distributed.is_initialized():
             distributed.init_process_group("gloo", timeout=patience)
+            atexit.register(_leave)
         group = distributed.new_group(backend="gloo", timeout=patience)
         return cls(distributed.get_rank(), distributed.get_world_size(), group)
 
@@ -41,3 +44,8 @@ class Team:
         if self.size > 1:
             distributed.broadcast_object_list(box, src=source, group=self.group)
         return box[0]
+
+
+def _leave() -> None:
+    if distributed.is_initialized():  # Gloo's threads may abort a process that exits without this.
+        distributed.destroy_process_group()

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from knn_pipeline.errors import DatastoreError
 from knn_pipeline.paths import cache_folder
 
 TEMPORARY_PREFIX = ".knn-partial-"
@@ -22,6 +24,13 @@ _DTYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8", "U8": "u1"}
 _KEEP_IN_MEMORY_BYTES = 2**22
 
 Bytes = bytes | memoryview
+
+
+def no_room(folder: Path, error: OSError) -> DatastoreError:
+    return DatastoreError(
+        f"Could not write working files to {folder}: {error.strerror or error}. Free some space or set "
+        "KNN_PIPELINE_CACHE to a roomier folder, then run the same command. No saved datastore was changed."
+    )
 
 
 class Blob:
@@ -47,19 +56,25 @@ class Blob:
     @classmethod
     def spilled(cls, parts: Iterable[Bytes]) -> "Blob":
         """Join `parts`. A large result goes to a nameless file in the cache, so that it does not weigh on memory."""
-        parts, head = iter(parts), bytearray()
+        parts, head, size = iter(parts), [], 0
         for part in parts:
-            head += part
-            if len(head) > _KEEP_IN_MEMORY_BYTES:
+            head.append(part)
+            if (size := size + len(part)) > _KEEP_IN_MEMORY_BYTES:
                 break
         else:
-            return cls(head)
+            return cls(b"".join(head))
         folder = cache_folder() / "scratch"
+        try:
+            return cls._nameless(folder, chain(head, parts))
+        except OSError as error:
+            raise no_room(folder, error) from error
+
+    @classmethod
+    def _nameless(cls, folder: Path, parts: Iterable[Bytes]) -> "Blob":
         folder.mkdir(parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(dir=folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(head)
                 file.writelines(parts)
             return cls.mapped(Path(name))
         finally:

@@ -54,6 +54,11 @@ def fits_on(device: torch.device, keys: Keys) -> bool:
     return device.type == "cuda" and 16 * len(keys) * keys.dimension < torch.cuda.mem_get_info(device)[0]
 
 
+def _full_float32_products() -> bool:
+    # `torch.get_float32_matmul_precision` raises once a library has used the newer switches, as the Trainer does.
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+
+
 class ExactSearch:
     """Matrix products over centred keys propose candidates, and float64 settles their order.
 
@@ -65,7 +70,7 @@ class ExactSearch:
         self.keys, self._identity = keys, identity
         self._device = torch.device(device if fits_on(torch.device(device), keys) else "cpu")
         # Where float32 products may be rounded further (TF32, bfloat16), the error bound in `_settle` would not hold.
-        plain = self._device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
+        plain = self._device.type == "cpu" and _full_float32_products()
         self._dtype = torch.float32 if plain else torch.float64
         self._centre = torch.from_numpy(keys.sample_mean()).to(self._device, self._dtype)
         small = self._device.type == "cuda" or 4 * len(keys) * keys.dimension <= _CPU_CACHE_BYTES

@@ -26,11 +26,10 @@ _SUBFOLDERS = ("data", "keys", "index", "state", "card")
 
 
 def manifest_bytes(folder: Path) -> bytes | None:
-    try:
-        with (folder / MANIFEST).open("rb") as file:
-            return file.read(MAX_MANIFEST_BYTES + 1)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+    if not (folder / MANIFEST).is_file():  # Opening a named pipe would wait for ever.
         return None
+    with (folder / MANIFEST).open("rb") as file:
+        return file.read(MAX_MANIFEST_BYTES + 1)
 
 
 def holds_datastore(folder: Path) -> bool:
@@ -53,17 +52,17 @@ def read_folder(folder: Path, *, where: str | None = None, links_within: Path | 
                 "Name the folder that `knn-explain build --out` wrote."
             )
         manifest = parse_manifest(raw, where)
-        boundary = (links_within or _hub_cache_of(folder) or folder).resolve()
+        boundary = (links_within or hub_cache_of(folder) or folder).resolve()
         try:
             files = {name: _open(folder, name, record, boundary, where) for name, record in manifest.files.items()}
-        except FileNotFoundError as error:
+        except (OSError, RuntimeError) as error:  # Python before 3.13 reports a loop of links as the second.
             if manifest_bytes(folder) != raw:
                 continue  # A save replaced the datastore between the two reads.
-            raise damaged(where, f"a file that the manifest lists is missing ({error.filename or error})") from error
+            raise damaged(where, f"a file that the manifest lists is missing or unreadable ({error})") from error
         return unpack(manifest, files, where), raw
 
 
-def _hub_cache_of(folder: Path) -> Path | None:
+def hub_cache_of(folder: Path) -> Path | None:
     """Files in a snapshot of the Hub's cache are links to blobs elsewhere in that cache."""
     parents = folder.resolve().parents
     in_cache = len(parents) > 2 and parents[0].name == "snapshots" and re.match("(dataset|model)s--", parents[1].name)
@@ -84,6 +83,9 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
     """Refuse a folder where a save would replace a datastore unasked, or any file that is not a datastore's."""
     if folder.exists() and not folder.is_dir():
         raise DatastoreError(f"Expected a folder for the datastore, but {folder} is a file. Choose another path.")
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise DatastoreError(f"Cannot save to {folder}: {nearest} is not a writable folder. Choose another path.")
     if holds_datastore(folder):
         if not overwrite:
             raise DatastoreError(
@@ -146,7 +148,8 @@ def write_folder(contents: Contents, folder: Path, *, overwrite: bool, replacing
 
 
 def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes) -> None:
-    created = []
+    earlier, next_card = manifest_bytes(folder) or b"", folder / f"{TEMPORARY_PREFIX}card"
+    created = [next_card]
     try:
         for name, blob in files.items():
             path = folder / name
@@ -160,6 +163,7 @@ def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes)
             mark_verified(path, blob.sha256)
         for name in _SUBFOLDERS:
             _sync(folder / name)
+        readme.write(next_card)  # All that needs room comes before the step that cannot be undone.
         Blob(manifest).write(folder / MANIFEST)
     except BaseException:
         if manifest_bytes(folder) != manifest:
@@ -167,9 +171,9 @@ def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes)
                 path.unlink(missing_ok=True)
         raise
     # The old files outlive the old card, so a stop between the two renames leaves `load_dataset` whole rows too.
-    readme.write(folder / CARD)
+    next_card.replace(folder / CARD)
     _sync(folder)
-    _remove_stale(folder, keep=files)
+    _remove_stale(folder, keep=files, earlier=earlier)
 
 
 def _sync(folder: Path) -> None:
@@ -181,9 +185,13 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _remove_stale(folder: Path, keep: Collection[str]) -> None:
+def _remove_stale(folder: Path, keep: Collection[str], earlier: bytes) -> None:
+    """Delete what the `earlier` manifest listed, and what a save that was stopped left behind."""
     for path in (path for name in ("", *_SUBFOLDERS) for path in (folder / name).glob("*")):
         name = path.relative_to(folder).as_posix()
-        if path.name.startswith(TEMPORARY_PREFIX) or (re.match(FILE_PATTERN, name) and name not in keep):
-            with suppress(OSError):  # Windows keeps a file that a reader has mapped; the next save removes it.
+        unlisted = name not in keep and re.fullmatch(FILE_PATTERN, name) and path.is_file()
+        with suppress(OSError):  # Windows keeps a file that a reader has mapped; the next save removes it.
+            # The `datasets` library has named its shards in the same form, but not by their content.
+            ours = unlisted and (f'"{name}"'.encode() in earlier or path.stem.endswith(Blob.mapped(path).sha256[:16]))
+            if ours or path.name.startswith(TEMPORARY_PREFIX):
                 path.unlink()

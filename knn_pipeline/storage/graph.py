@@ -19,12 +19,14 @@ from knn_pipeline.storage.blob import Blob, Bytes
 from knn_pipeline.storage.exact import ExactSearch, rerank
 from knn_pipeline.storage.keys import Keys, Vectors
 
-FLAT_TAG, GRAPH_TAG = b"IxF2", b"IHNs"
+FLAT_TAG, GRAPH_TAG, GRAPH_STORAGE_TAG = b"IxF2", b"IHNs", b"IxSQ"
 # A graph finds its own nodes a little more easily than new inputs, hence a target above 0.99.
 TARGET_RECALL = 0.997
 _BREADTHS = (64, 96, 128, 192, 256, 384, 512)
 _PROBES = 500
 _HEADER = struct.Struct("<4siq")
+# Two unused fields, "is trained", and the metric.
+_REST_OF_HEADER, _L2 = struct.Struct("<qq?i"), 1
 
 
 def load_faiss() -> Any:
@@ -43,8 +45,7 @@ def flat_index(points: Keys, centre: Vectors) -> Blob:
 
     def parts() -> Iterator[Bytes]:
         yield _HEADER.pack(FLAT_TAG, points.dimension, len(points))
-        # Two unused fields, "is trained", the L2 metric, and the number of floats that follow.
-        yield struct.pack("<qq?iQ", 1 << 20, 1 << 20, True, 1, len(points) * points.dimension)
+        yield _REST_OF_HEADER.pack(1 << 20, 1 << 20, True, _L2) + struct.pack("<Q", len(points) * points.dimension)
         yield from ((chunk - centre).tobytes() for chunk in points.chunks())
 
     return Blob.spilled(parts())
@@ -53,7 +54,17 @@ def flat_index(points: Keys, centre: Vectors) -> Blob:
 def index_header(blob: Blob) -> tuple[bytes, int, int]:
     """The type tag, dimension and row count with which every FAISS file starts."""
     tag, dimension, rows = _HEADER.unpack_from(blob.data)
+    if _REST_OF_HEADER.unpack_from(blob.data, _HEADER.size)[-1] != _L2:
+        raise ValueError("the index does not measure Euclidean distance")
     return tag, dimension, rows
+
+
+def graph_storage_header(blob: Blob) -> tuple[bytes, int, int]:
+    """The header of the index inside a graph, which holds its points. Some kinds name other files for FAISS to open."""
+    offset = _HEADER.size + _REST_OF_HEADER.size
+    for width in (8, 4, 4, 8, 4):  # The graph's five arrays, each after its length.
+        offset += 8 + width * struct.unpack_from("<Q", blob.data, offset)[0]
+    return index_header(Blob(blob.data[offset + 5 * 4 :]))
 
 
 def candidates_for(k: int) -> int:

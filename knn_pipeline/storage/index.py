@@ -112,7 +112,7 @@ class Searcher:
 
     def search(self, vectors: Vectors, k: int, own: RowIdentity | None = None) -> Neighbors:
         """The nearest min(k, rows) stored rows to vectors as the encoder gives them."""
-        queries, k = self._index.project(vectors), min(k, len(self._rows))
+        queries, k = self._index.project(vectors), min(int(k), len(self._rows))
         if self._graph is None:
             return self._exact.search(queries, k, own).among(self._rows)
         blocks = (slice(start, start + QUERY_BLOCK) for start in range(0, len(queries), QUERY_BLOCK))

@@ -135,7 +135,10 @@ class Columns(Record):
 
 
 class Info(Record):
-    """What holds for the datastore as a whole."""
+    """What holds for the datastore as a whole.
+
+    `sites` gives each site's modules, from `model.base_model`, for readers who lack this package.
+    """
 
     model: ModelIdentity
     prompt: Prompt | None
@@ -147,6 +150,7 @@ class Info(Record):
     seed: Count
     source: str | None
     license: str | None
+    sites: dict[Site, str] = Field(default_factory=dict)
 
 
 class Manifest(Info):

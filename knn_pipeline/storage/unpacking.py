@@ -14,12 +14,18 @@ from knn_pipeline.limits import MAX_DECOMPRESSED_BYTES, MAX_LABELS, MAX_LABELS_P
 from knn_pipeline.scoring.conformal import Calibration
 from knn_pipeline.storage.blob import Blob
 from knn_pipeline.storage.contents import Contents, LabelSet
-from knn_pipeline.storage.graph import FLAT_TAG, GRAPH_TAG, Graph, index_header
+from knn_pipeline.storage.graph import FLAT_TAG, GRAPH_STORAGE_TAG, GRAPH_TAG, Graph, graph_storage_header, index_header
 from knn_pipeline.storage.identity import RowIdentity
 from knn_pipeline.storage.index import Index, LinearMap
 from knn_pipeline.storage.keys import StoredKeys
 from knn_pipeline.storage.manifest import IndexRecord, Info, LabelSetRecord, Manifest, damaged
 from knn_pipeline.storage.rows import TEXT, Answers, Rows
+
+_SPOT_CHECKS = 64
+_SIGNS_OF_DAMAGE = (
+    *(LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError),
+    *(OSError, struct.error, pa.ArrowException),
+)
 
 
 class _MismatchError(Exception):
@@ -37,7 +43,7 @@ def unpack(manifest: Manifest, files: Mapping[str, Blob], where: str) -> Content
         }
     except _MismatchError as error:
         raise damaged(where, str(error)) from error
-    except (LookupError, ValueError, TypeError, AttributeError, OSError, RecursionError, struct.error) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise damaged(where, f"its files do not hold what the manifest describes ({error!r:.200})") from error
     return Contents(Info(**{name: getattr(manifest, name) for name in Info.model_fields}), rows, label_sets)
 
@@ -71,7 +77,11 @@ def _rows(manifest: Manifest, files: Mapping[str, Blob]) -> Rows:
         for name in ("text_hash", "group_hash", "answer")
     )
     _expect("the count of unknown answers", 0, int((answers >= len(manifest.answers)).sum()))
-    return Rows(table, RowIdentity(texts, groups), Answers(manifest.answers, answers))
+    rows = Rows(table, RowIdentity(texts, groups), Answers(manifest.answers, answers))
+    sample = rows.spread(_SPOT_CHECKS)
+    if not np.array_equal(RowIdentity.of(rows.inputs(sample)).texts, texts[sample]):
+        raise _MismatchError("the table's rows are not those that were encoded, or not in that order")
+    return rows
 
 
 def _keys(paths: tuple[str, ...], files: Mapping[str, Blob], rows: int) -> StoredKeys:
@@ -95,6 +105,9 @@ def _index(record: IndexRecord, keys: StoredKeys, files: Mapping[str, Blob]) -> 
     if record.kind == "graph":
         if record.ef_search is None or record.recall is None:
             raise _MismatchError(f"the manifest gives no ef_search or recall for {record.file}")
+        _expect(
+            f"the points in {record.file}", (GRAPH_STORAGE_TAG, *header[1:]), graph_storage_header(files[record.file])
+        )
         graph = Graph(files[record.file], record.ef_search, record.recall)
     return Index(record.representation, keys, projection, points, centre, graph)
 
@@ -109,6 +122,9 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
         f"the label counts of {name!r}", record.labels, dict(zip(labels.names, labels.counts.tolist(), strict=True))
     )
     _expect(f"the representation of {name!r}", record.settings.representation, index.representation)
+    _expect(f"the projection of {name!r}", record.settings.projection, "none" if index.projection is None else "lda")
+    if record.null_label is not None and record.null_label not in record.labels:
+        raise _MismatchError(f"the null label of {name!r} is not one of its labels")
     calibration = None
     if record.calibration is not None:
         blob, shape = files[record.calibration], (record.calibration_rows,)
@@ -117,7 +133,7 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
             _array(blob, "scores", np.float64, shape),
             _array(blob, "distances", np.float64, shape),
         )
-        _expect("the count of unlabelled calibration rows", 0, int((labels.ids[calibration.rows, 0] < 0).sum()))
+        _expect("the count of unlabelled calibration rows", 0, int((~np.isin(calibration.rows, labels.labelled)).sum()))
     return LabelSet(
         name=name,
         labels=labels,

@@ -28,7 +28,9 @@ class Split:
 def split_rows(rows: Ids, units: Ids, *, seed: int, anything_to_fit: bool) -> Split:
     """Split a label set's `rows`. `units` covers all stored rows, so sets with the same rows get the same split."""
     ranks = np.random.default_rng(seed).permutation(int(units.max()) + 1)
-    rows = rows[np.argsort(ranks[units[rows]], kind="stable")]
+    # A huge unit goes last. Dealt early, it would stand in the way of all the small ones that could be held out.
+    huge = np.bincount(units[rows], minlength=len(ranks)) > len(rows) // 4
+    rows = rows[np.lexsort((ranks[units[rows]], huge[units[rows]]))]
     tenth = min(len(rows) // 10, MOST_HELD_OUT_ROWS)
     if not anything_to_fit:
         # No row can have influenced the settings, so any row may calibrate and be reported on.

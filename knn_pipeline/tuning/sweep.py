@@ -94,7 +94,7 @@ class Sweep:
     def _try(
         self, pool: Pool, representation: Representation, target: str | None, grid: Grid
     ) -> tuple[list[Trial], Neighbors]:
-        ks = [self.request.k] if self.request.k else [k for k in grid.ks if k == grid.ks[0] or k < 2 * len(pool.rows)]
+        ks = [self.request.k] if self.request.k else [k for k in grid.ks if k == grid.ks[0] or k < len(pool.rows)]
         found = pool.held_out_neighbors(grid.queries, representation, target, max(*ks, 32))
         scale = distance_scale(found.distances)
         temperatures = [self.request.temperature] if self.request.temperature else scale * grid.temperatures
