@@ -1,6 +1,6 @@
 """Charts as inline SVG. Labels stay text, and colours are CSS variables, so one chart serves light and dark pages.
 
-All but the heat map are about 440 px wide: legible on a phone, and two abreast (`<div class="grid">`) on a desktop.
+All but the heat map are about 450 px wide: legible on a phone, and two abreast (`<div class="grid">`) on a desktop.
 """
 
 import io
@@ -55,7 +55,7 @@ _STYLE = {
     **{f"{axis}tick.{key}": value for axis in "xy" for key, value in (("major.size", 0), ("major.pad", 6))},
     **{f"{axis}tick.labelcolor": _COLOURS["muted"] for axis in "xy"},
 }
-_WIDTH = 440
+_WIDTH = 410
 _LOCK = threading.Lock()  # matplotlib's settings are global, and a server draws from several threads
 
 
@@ -104,14 +104,14 @@ def bar_chart(
     """Horizontal bars, first on top, each under its label. `title` is for screen readers; `reference` is a mark."""
     top, bottom = (24 if reference else 2), (46 if axis_label else 26)
     height = top + 36 * max(len(bars), 1) + bottom
-    with _axes(_WIDTH, height, margins=(16, top, 20, bottom)) as axes:
+    with _axes(_WIDTH, height, margins=(6, top, 10, bottom)) as axes:
         beside = axes.get_yaxis_transform()
         for y, bar in enumerate(bars):
             note = bar.note or ("–" if bar.value is None else value_format(bar.value))
-            axes.text(0, y - 0.17, _label(bar.label, 58 - cell_len(note)), transform=beside)
+            axes.text(0, y - 0.17, _label(bar.label, 52 - cell_len(note)), transform=beside)
             axes.text(1, y - 0.17, visible(note), transform=beside, ha="right", color=_COLOURS["muted"])
             axes.add_patch(Rectangle((0, y), 1, 0.28, transform=beside, color=_COLOURS["line"], alpha=0.5, lw=0))
-            axes.barh(y, bar.value or 0, height=0.28, align="edge", color=_COLOURS[bar.tone])
+            axes.barh(y, bar.value or 0, height=0.28, align="edge", color=_COLOURS[bar.tone], alpha=0.78)
             if bar.interval is not None:
                 axes.plot(bar.interval, [y + 0.14] * 2, "|-", color=_COLOURS["ink"], lw=1.1, ms=6, clip_on=False)
         ends = [0.0, *(end for bar in bars for end in (bar.value or 0, *(bar.interval or ())))]
@@ -175,12 +175,12 @@ def heat_map(
     row_names, column_names = [_label(name, 30) for name in rows], [_label(name, 24) for name in columns]
     longest = max(map(cell_len, column_names), default=0)
     slanted = longest > 8 and len(columns) > 3
-    cell = 56 if slanted else max(56, 7 * longest + 14)
-    left = 7 * max(map(cell_len, row_names), default=0) + 16 + 22 * bool(y_label)
+    cell = 56 if slanted else max(56, 8 * longest + 16)
+    left = 8 * max(map(cell_len, row_names), default=0) + 16 + 22 * bool(y_label)
     top, right = (5 * longest + 20 if slanted else 26) + 22 * bool(x_label), (5 * longest if slanted else 4)
     known = [value for row in values for value in row if value is not None]
     low, high = limits or (min(known, default=0), max(known, default=1))
-    size = left + cell * max(len(columns), 1) + right, top + 28 * max(len(rows), 1) + 4
+    size = left + cell * max(len(columns), 1) + right, top + 32 * max(len(rows), 1) + 4
     with _axes(*size, margins=(left, top, right, 4)) as axes:
         for y, row in enumerate(values):
             for x, value in enumerate(row):
@@ -194,7 +194,8 @@ def heat_map(
         slant: dict[str, Any] = {"rotation": 40, "ha": "left", "rotation_mode": "anchor"} if slanted else {}
         axes.set_xticks(range(len(columns)), column_names, color=_COLOURS["ink"], **slant)
         axes.set_yticks(range(len(rows)), row_names, color=_COLOURS["ink"])
-        axes.set(xlabel=visible(x_label), ylabel=visible(y_label))
+        axes.set_xlabel(visible(x_label), labelpad=9)
+        axes.set_ylabel(visible(y_label), labelpad=9)
         axes.spines["bottom"].set_visible(False)
         return _svg(axes, title, shrink=False)
 
@@ -263,7 +264,7 @@ def _svg(axes: Axes, title: str, *, shrink: bool = True) -> Markup:
     # A label's "<" is escaped by now, so this meets tags only.
     body = re.sub(r"\s*(<[^>]+>)", lambda match: _themed(match[1]), body)
     width, height = (round(inches * 72) for inches in figure.get_size_inches())
-    sizing = f"width:100%;max-width:{width * 1.1:.0f}px" if shrink else f"width:{width}px"
+    sizing = f"width:100%;max-width:{width * 1.17:.0f}px" if shrink else f"width:{width}px"
     return Markup(
         f'<svg class="chart" viewBox="0 0 {width} {height}" role="img" aria-label="{escape(visible(title))}" '
         f'style="{sizing};overflow:visible">{body.strip()}'

@@ -50,9 +50,12 @@ def volume(report: Report, part: LabelSetReport) -> Markup:
     return bar_chart(bars, title="Errors by reason", value_format=as_number)
 
 
-def reasons_of(group: Breakdown, part: LabelSetReport) -> Markup:
+def reasons_of(group: Breakdown, part: LabelSetReport, beside: Sequence[Breakdown]) -> Markup:
     shown = [(label, share) for label, share in group.reasons.items() if share.value >= 0.005][:_BARS_PER_GROUP]
-    return bar_chart([_bar(label, share, _tone(label, part)) for label, share in shown], title="Share by reason")
+    # One scale for the cards beside it, so that they can be compared by eye.
+    longest = max((s.high for other in beside for s in other.reasons.values()), default=1)
+    bars = [_bar(label, share, _tone(label, part)) for label, share in shown]
+    return bar_chart(bars, title="Share by reason", limits=(0, longest))
 
 
 def confusion_matrix(cells: Sequence[Breakdown]) -> Markup:

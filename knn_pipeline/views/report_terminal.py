@@ -53,14 +53,15 @@ def print_check(check: Check) -> None:
         _say(f"{name}: {words.self_check(part)}")
         console.print()
         suspects = [
-            [s.row.id, shorten(s.row.text, 160), ", ".join(s.row.labels), s.suggested, s.margin] for s in part.suspects
+            [s.row.id, shorten(s.row.text, 160), ", ".join(s.row.labels), s.suggested, round(s.odds)]
+            for s in part.suspects
         ]
         conflicts = [
             [shorten(c.text, 160), ", ".join(c.labels), ", ".join(map(str, c.ids[:8]))] for c in part.conflicts
         ]
         confusions = [[c.first, c.second, words.share(c.overlap)] for c in part.confusions]
         for title, columns, rows in (
-            ("Likely wrong labels", ["Id", "Text", "Stored", "Voted", "Margin"], suspects),
+            ("Likely wrong labels", ["Id", "Text", "Stored", "Voted", "Odds"], suspects),
             ("Duplicates with conflicting labels", ["Text", "Labels", "Ids"], conflicts),
             ("Labels that the model cannot tell apart", ["Label", "Label", "Overlap"], confusions),
         ):

@@ -100,9 +100,11 @@ def coverage(found: Coverage | None) -> str:
     if found is None:
         return "The datastore has too few calibration rows to tell which inputs it does not cover. That takes 20."
     verdict = (
-        "so the datastore lacks some kinds of input" if found.trend == "higher" else "so this is no cause for alarm"
+        "so the datastore lacks some kinds of input"
+        if found.trend == "higher"
+        else "so this is not clearly more than usual"
     )
-    errors = f" The model is wrong on {with_interval(found.error_rate)} of them." if found.error_rate else ""
+    errors = f" Their error rate is {with_interval(found.error_rate)}." if found.error_rate else ""
     return (
         f"Low support: {count(found.rows, 'input')}, or {with_interval(found.share)}. Of inputs like the stored rows, "
         f"{percent(found.expected)} are expected to be that far from their neighbours, {verdict}.{errors}"

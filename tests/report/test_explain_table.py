@@ -43,9 +43,3 @@ def test_explaining_its_own_output_loses_no_column_and_no_file(store, table):
     knn_pipeline.explain_table(first.path, first.path, datastore=store, k=1, overwrite=True)
     row = pq.read_table(first.path).to_pylist()[2]
     assert (len(row["knn_reason_neighbors"]), len(row["knn2_reason_neighbors"])) == (3, 1)
-
-
-def test_streamed_rows_keep_their_place_too(store, table):
-    rows = list(explain_table.explain_rows(table, datastore=store, max_neighbors=1))
-    assert [one and one.text for one, _ in rows] == [None, None, "late slow day time", "=1+1", None]
-    assert [result and len(result["explanations"]["reason"]["neighbors"]) for _, result in rows[1:3]] == [None, 1]

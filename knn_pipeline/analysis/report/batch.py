@@ -41,5 +41,5 @@ class Batch:
     def measures(self) -> Floats:
         """(n, 5): what each input adds to the fields of `Sums`."""
         has_gold, rated = [gold is not None for gold in self.gold], ~np.isnan(self.uncertainty)
-        columns = [np.ones(len(self.rows)), has_gold, self.wrong, rated, np.nan_to_num(self.uncertainty)]
+        columns: list[Any] = [np.ones(len(self.rows)), has_gold, self.wrong, rated, np.nan_to_num(self.uncertainty)]
         return np.column_stack(columns).astype(np.float64)

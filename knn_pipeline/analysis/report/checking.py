@@ -13,9 +13,10 @@ from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.storage.contents import LabelSet, Votes
 from knn_pipeline.storage.rows import Rows
 
-SUSPECT_MARGIN = 0.5
+SUSPECT_ODDS = 30
 CONFUSED_OVERLAP = 0.25
 _LEAST_CROSSING = 0.1
+_SHARE_FLOOR = 0.01
 _BLOCK_ROWS = 2_048
 
 
@@ -47,7 +48,7 @@ def check_label_set(
         checked=checked,
         accuracy=right / checked if checked else None,
         baseline=commonest / checked if checked else None,
-        suspects=sorted(suspects, key=lambda suspect: -suspect.margin),
+        suspects=sorted(suspects, key=lambda suspect: -suspect.odds),
         conflicts=_conflicts(label_set, stored),
         confusions=_confusions(votes_by_label, labels.names),
     )
@@ -55,14 +56,15 @@ def check_label_set(
 
 def _suspects(rows: Ids, votes: Votes, stored: Rows, labels: Labels) -> list[Suspect]:
     own = labels.ids[rows]
-    margins = votes.probabilities.max(axis=1) - probability_of(votes.probabilities, own).sum(axis=1)
+    # A ratio, not a difference: a row that is merely hard still gets some votes, and a mislabelled one next to none.
+    odds = votes.probabilities.max(axis=1) / (probability_of(votes.probabilities, own).sum(axis=1) + _SHARE_FLOOR)
     # A rare label has too few other rows to win a vote, so losing one says nothing against it.
     could_win = ((own >= 0) & ~labels.rare[own]).any(axis=1)
     suspects = []
-    for i in np.flatnonzero((margins >= SUSPECT_MARGIN) & could_win).tolist():
+    for i in np.flatnonzero((odds >= SUSPECT_ODDS) & could_win).tolist():
         row, *neighbors = stored_rows([(int(rows[i]), None), *nearest_voters(votes, i)], stored, labels)
         suggested = labels.names[votes.probabilities[i].argmax()]
-        suspects.append(Suspect(row=row, suggested=suggested, margin=margins[i], neighbors=neighbors))
+        suspects.append(Suspect(row=row, suggested=suggested, odds=odds[i], neighbors=neighbors))
     return suspects
 
 

@@ -104,11 +104,11 @@ class Coverage(Record):
 
 
 class Suspect(Record):
-    """A stored row whose neighbours vote for `suggested`. `margin` is that label's share less the row's own."""
+    """A stored row whose neighbours vote for `suggested`. `odds` is its share over the row's own plus 0.01."""
 
     row: StoredRow
     suggested: str
-    margin: float
+    odds: float
     neighbors: list[StoredRow]
 
 

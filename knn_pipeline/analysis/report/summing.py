@@ -173,7 +173,9 @@ def _write_to_label(writer: TableWriter, tallies: Sequence[Tally], contents: Con
         logger.warning("The datastore is too small to tell low support, so the rows to label are picked from all.")
     stored = contents.info.columns
     turns = zip_longest(*(tally.uncovered.pick(count) for tally in tallies))
-    distinct = {(row[stored.text], row.get(stored.text_pair)): row for turn in turns for row in turn if row}
+    distinct = {
+        (row[stored.text], stored.text_pair and row[stored.text_pair]): row for turn in turns for row in turn if row
+    }
     rows = list(distinct.values())[:count]
     first = [name for name in (stored.text, stored.text_pair, *contents.label_sets) if name]
     cells = {name: [row.get(name) for row in rows] for name in [*first, *(key for row in rows for key in row)]}
