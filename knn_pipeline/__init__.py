@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from knn_pipeline.metric import ece_metric_path as ece_metric_path
     from knn_pipeline.pipeline import KnnExplanationPipeline as KnnExplanationPipeline
     from knn_pipeline.pipeline import load as load
+    from knn_pipeline.publishing import push_metric as push_metric
+    from knn_pipeline.publishing import push_space as push_space
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
     from knn_pipeline.training import train_classifier as train_classifier
     from knn_pipeline.views.app import serve as serve
@@ -46,6 +48,8 @@ _EXPORTS = {
     "expected_calibration_error": "scoring.ece",
     "explain_table": "analysis.explain_table",
     "load": "pipeline",
+    "push_metric": "publishing",
+    "push_space": "publishing",
     "register_architecture": "encoder",
     "report": "analysis.report",
     "save_report": "views.report",

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from knn_pipeline.cli import datastore, rationales
+from knn_pipeline.cli import datastore, push, rationales
 from knn_pipeline.cli.audit import audit
 from knn_pipeline.cli.error_types import error_types
 from knn_pipeline.cli.evaluate import evaluate
@@ -32,6 +32,7 @@ app.command()(audit)
 app.command()(serve)
 app.command("error-types")(error_types)
 app.add_typer(rationales.app, name="rationales")
+app.add_typer(push.app, name="push")
 
 
 @app.callback()

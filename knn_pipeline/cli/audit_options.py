@@ -1,12 +1,9 @@
 """The options that `audit` and `rationales audit` share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from knn_pipeline.analysis.audit.options import AuditOptions
 
 MaxRows = Annotated[int, typer.Option("--max-rows", help="Audit a sample of this many rows of a longer table.")]
 NoiseLevels = Annotated[
@@ -24,11 +21,9 @@ Ratios = Annotated[
 Page = Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="Also write an HTML page.")]
 
 
-def audit_options(max_rows: int, levels: list[float] | None, ratios: list[float] | None, seed: int) -> "AuditOptions":
-    from knn_pipeline.analysis.audit.options import AuditOptions
-
-    lists: dict[str, Any] = {name: tuple(v) for name, v in (("noise_levels", levels), ("ratios", ratios)) if v}
-    return AuditOptions(max_rows=max_rows, seed=seed, **lists)
+def given_lists(**options: list[float] | None) -> dict[str, Any]:
+    """The repeatable options that were given. The rest keep the library's defaults."""
+    return {name: values for name, values in options.items() if values}
 
 
 def check_page(out: Path | None, overwrite: bool) -> None:

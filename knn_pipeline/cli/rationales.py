@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 
-from knn_pipeline.cli.audit_options import MaxRows, NoiseLevels, Page, Ratios, audit_options, check_page
+from knn_pipeline.cli.audit_options import MaxRows, NoiseLevels, Page, Ratios, check_page, given_lists
 from knn_pipeline.cli.options import Device, Json, Overwrite, Seed, reader_options
 
 if TYPE_CHECKING:
@@ -218,7 +218,9 @@ def audit(
     found = rationales.audit(
         source(data),
         models=models,
-        options=audit_options(max_rows, noise_level, ratio, seed),
+        max_rows=max_rows,
+        **given_lists(noise_levels=noise_level, ratios=ratio),
+        seed=seed,
         retrain=retraining if retrain else False,
         batch_size=batch_size,
         device=device,
@@ -279,8 +281,9 @@ def reproduce(
         out=out,
         model=model,
         training=training,
-        auditing=audit_options(max_rows, noise_level, ratio, seed),
-        retrain_ratios=(tuple(retrain_ratio) if retrain_ratio else None) if retrain else (),
+        max_rows=max_rows,
+        **given_lists(noise_levels=noise_level, ratios=ratio),
+        retrain_ratios=(retrain_ratio or None) if retrain else (),
         max_test_rows=max_test_rows,
         batch_size=inference_batch_size,
         device=device,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from knn_pipeline.analysis.audit.importance import Evidence, HeatMap, Importance, Method, heat_maps, measure_importance
 from knn_pipeline.analysis.audit.noise import Noise, embedding_rms
 from knn_pipeline.analysis.audit.occlusion import RANKINGS, Ranking, occlude
-from knn_pipeline.analysis.audit.options import AuditOptions
+from knn_pipeline.analysis.audit.options import NOISE_LEVELS, RATIOS, AuditOptions
 from knn_pipeline.analysis.audit.robustness import Damage, Robustness, measure_robustness
 from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate
 from knn_pipeline.analysis.audit.tokens import Tokens
@@ -75,8 +75,11 @@ def audit(
     data: Data,
     *,
     models: ModelSources,
-    options: AuditOptions | None = None,
+    max_rows: int = 1_000,
+    noise_levels: Sequence[float] = NOISE_LEVELS,
+    ratios: Sequence[float] = RATIOS,
     retrain: Retraining | bool = False,
+    seed: int = 0,
     batch_size: int | None = None,
     device: str | None = None,
     cache: str | Path | None = None,
@@ -86,11 +89,14 @@ def audit(
     Args:
         data: Rows that the models were not trained on. Of a public data set, the test rows are read.
         models: I→OR is audited; IR→O and I→O measure the quality of its rationales.
+        max_rows: A longer table is sampled down to this many rows.
+        noise_levels: Standard deviations of the noise, as multiples of the embeddings' root mean square.
+        ratios: The shares of each input's tokens to occlude.
         retrain: Whether to run ROAR, or how. Without it, tokens are occluded at inference only.
         cache: A folder that keeps each stage, so that a rerun resumes. ROAR always keeps its own, if need be in
             the package's cache.
     """
-    options = options or AuditOptions()
+    options = AuditOptions(max_rows=max_rows, noise_levels=tuple(noise_levels), ratios=tuple(ratios), seed=seed)
     found = ModelSet(models, device=device, batch_size=batch_size, cache=cache)
     found.require("i-or", "ir-o", "i-o")
     examples = read_examples(data, found.task, split="test", labels=True, rationales=False)

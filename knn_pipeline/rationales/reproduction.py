@@ -1,12 +1,12 @@
 """The whole experiment of Wiegreffe, Marasović and Smith (EMNLP 2021) on one data set."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from knn_pipeline.analysis.audit.options import AuditOptions, checked_ratios, require_at_least
+from knn_pipeline.analysis.audit.options import NOISE_LEVELS, RATIOS, AuditOptions, checked_ratios, require_at_least
 from knn_pipeline.analysis.audit.statistics import Estimate
 from knn_pipeline.data import Data
 from knn_pipeline.errors import DataError
@@ -52,8 +52,10 @@ def reproduce(
     out: str | Path,
     model: str | Path = "google-t5/t5-base",
     training: TrainingOptions | None = None,
-    auditing: AuditOptions | None = None,
-    retrain_ratios: tuple[float, ...] | None = None,
+    max_rows: int = 1_000,
+    noise_levels: Sequence[float] = NOISE_LEVELS,
+    ratios: Sequence[float] = RATIOS,
+    retrain_ratios: Sequence[float] | None = None,
     max_test_rows: int | None = None,
     batch_size: int | None = None,
     device: str | None = None,
@@ -66,7 +68,9 @@ def reproduce(
 
     Args:
         data: "esnli", "cose" or "cose-v1.11" for the Hub's copy, or a folder with one of them.
-        retrain_ratios: The ratios of ROAR. By default those of `auditing`; with none, there is no ROAR.
+        training: Its seed serves every stage.
+        max_rows: Of the audit, as are `noise_levels` and `ratios`.
+        retrain_ratios: The ratios of ROAR. By default `ratios`; with none, there is no ROAR.
         batch_size: Of inference.
         on_result: Called with the results before ROAR, which takes longest, and again after it.
     """
@@ -75,8 +79,9 @@ def reproduce(
             f"Expected esnli, cose, cose-v1.11 or a folder with all splits of one, but got {str(data)[:200]!r}. For "
             "other data, use `rationales train`, `evaluate` and `audit`."
         )
-    auditing, folder = auditing or AuditOptions(), Path(out)
-    ratios = auditing.ratios if retrain_ratios is None else retrain_ratios
+    seed, folder = (training or TrainingOptions()).seed, Path(out)
+    auditing = AuditOptions(max_rows=max_rows, noise_levels=tuple(noise_levels), ratios=tuple(ratios), seed=seed)
+    ratios = ratios if retrain_ratios is None else retrain_ratios
     stages: list[Retraining | bool] = [False]
     stages += [Retraining(ratios=checked_ratios(ratios, "retrain_ratios (--retrain-ratio)"))] if ratios else []
     require_at_least(1, max_test_rows=max_test_rows, batch_size=batch_size)
@@ -86,10 +91,10 @@ def reproduce(
     trained = train(data, model=model, out=folder / "models", options=training, device=device, overwrite=overwrite)
     _write([asdict(one) for one in trained], folder / "training.json")
     shared: dict[str, Any] = {"batch_size": batch_size, "device": device, "cache": folder / "cache"}
-    evaluation = evaluate(data, models=folder / "models", max_rows=max_test_rows, seed=auditing.seed, **shared)
+    evaluation = evaluate(data, models=folder / "models", max_rows=max_test_rows, seed=seed, **shared)
     _write(asdict(evaluation), folder / "evaluation.json")
     for retrain in stages:  # the second stage finds the work of the first in the cache
-        audited = audit(data, models=folder / "models", options=auditing, retrain=retrain, **shared)
+        audited = audit(data, models=folder / "models", retrain=retrain, **asdict(auditing), **shared)
         comparison = _compare(dataset, evaluation, audited)
         result = Reproduction(
             dataset=dataset, models=trained, evaluation=evaluation, audit=audited, comparison=comparison
@@ -124,7 +129,7 @@ def _compare(dataset: PublicSet, evaluation: Evaluation, audited: RationaleAudit
         Comparison(
             "Accuracy holds up to σ² (the scale is the checkpoint's own)",
             reported.get("holds"),
-            f"{held.variance:.3g} (σ = {held.level:g} × RMS)",
+            f"{held.variance:.3g}{'' if falls else ' or more'} (σ = {held.level:g} × RMS)",
         ),
         Comparison("Robustness equivalence", "associated", verdicts[0]),
         Comparison(f"Feature importance agreement ({audited.importance.method})", "associated", verdicts[1]),

@@ -4,6 +4,7 @@ A model can fail on occluded inputs just because it has never seen their like. O
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class Retraining:
     """
 
     data: Data | None = None
-    ratios: tuple[float, ...] | None = None
+    ratios: Sequence[float] | None = None
     base_model: str | Path | None = None
 
 

@@ -11,13 +11,13 @@ from knn_pipeline.analysis.audit.occlusion import Ranking
 from knn_pipeline.analysis.audit.robustness import Damage
 from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, Samples, estimate, rank_correlation, top_overlap
 from knn_pipeline.analysis.audit.tokens import Tokens
-from knn_pipeline.analysis.audit.verdicts import Verdict, check, decide
+from knn_pipeline.analysis.audit.verdicts import Check, Verdict, check, decide
 
 MARGIN = 0.02
 HEAT_MAPS = 8
 _RULE = (
-    "The effects are differences of shares, averaged over the ratios. A check can fail only if the tokens that it "
-    "hides were shown to matter to their own output more than random ones."
+    "The effects are differences of shares; the first two are averaged over the ratios. A check can fail only if the "
+    "tokens that it hides were shown to matter to their own output more than random ones."
 )
 
 Method = Literal["occlusion at inference", "remove and retrain"]
@@ -95,43 +95,54 @@ class _Effects:
         return (self.prediction_on_prediction + self.explanation_on_explanation) / 2
 
 
-def _effects(damage: Mapping[Ranking, Damage], bootstrap: Bootstrap) -> _Effects:
-    chance = damage["random"]
+def _effects(evidence: Evidence, bootstrap: Bootstrap, ratios: slice = slice(None)) -> _Effects:
+    """Averaged over these of the ratios."""
+    chance = evidence.damage["random"]
     excesses = [
-        excess
-        for hidden in (damage["prediction"], damage["explanation"])
+        excess[ratios]
+        for hidden in (evidence.damage["prediction"], evidence.damage["explanation"])
         for excess in (hidden.prediction - chance.prediction, hidden.explanation - chance.explanation)
     ]
     return _Effects(*bootstrap.means(np.mean(excesses, axis=1)))
 
 
-def _judge(effects: _Effects, control: tuple[str, Evidence] | None, bootstrap: Bootstrap) -> Verdict:
-    prediction_valid = estimate(effects.prediction_on_prediction).low > 0
-    explanation_valid = estimate(effects.explanation_on_explanation).low > 0
-    checks = [
+def _is_shown(effect: Samples) -> bool:
+    return estimate(effect).low > 0
+
+
+def _cross_checks(effects: _Effects) -> list[Check]:
+    return [
         check(
             "hiding the prediction's top tokens hurts the explanation more than hiding random ones",
             estimate(effects.prediction_on_explanation),
             margin=MARGIN,
-            can_fail=prediction_valid,
+            can_fail=_is_shown(effects.prediction_on_prediction),
         ),
         check(
             "hiding the explanation's top tokens hurts the prediction more than hiding random ones",
             estimate(effects.explanation_on_prediction),
             margin=MARGIN,
-            can_fail=explanation_valid,
+            can_fail=_is_shown(effects.explanation_on_explanation),
         ),
     ]
-    # An encoder that serves both outputs lends a little gradient to every token that either uses, so small cross
-    # effects appear even where the evidence is separate. They must beat a control, or else a share of the own effects.
+
+
+def _specificity_check(evidence: Evidence, control: tuple[str, Evidence] | None, bootstrap: Bootstrap) -> Check:
+    """Whether the cross effects are more than a shared encoder brings about.
+
+    Such an encoder lends some gradient to every token that either output uses. So even where the two rest on separate
+    tokens, each ranking puts the other's evidence next after its own, and a large ratio hides both. Only at the
+    smallest ratio do the rankings have to choose.
+    """
+    effects = _effects(evidence, bootstrap, slice(1))
     if control is None:
-        claim = "hiding an output's top tokens hurts the other output more than half as much as it hurts its own"
+        claim = "at the smallest ratio, an output's top tokens matter to the other over half as much as to itself"
         excess, margin = effects.cross - effects.own / 2, 0.0
     else:
-        claim = f"the mean of the two cross-occlusion effects is larger than {control[0]}"
-        excess, margin = effects.cross - _effects(control[1].damage, bootstrap).cross, MARGIN
-    checks.append(check(claim, estimate(excess), margin=margin, can_fail=prediction_valid and explanation_valid))
-    return decide(checks, units=bootstrap.units, rule=_RULE)
+        claim = f"at the smallest ratio, the mean of those two effects is larger than {control[0]}"
+        excess, margin = effects.cross - _effects(control[1], bootstrap, slice(1)).cross, MARGIN
+    valid = _is_shown(effects.prediction_on_prediction) and _is_shown(effects.explanation_on_explanation)
+    return check(claim, estimate(excess), margin=margin, can_fail=valid)
 
 
 def measure_importance(
@@ -146,7 +157,8 @@ def measure_importance(
 ) -> Importance:
     """Judge cross-occlusion against random occlusion, and against a control if there is one."""
     scores, content = evidence.scores, tokens.content
-    effects = _effects(evidence.damage, bootstrap)
+    effects = _effects(evidence, bootstrap)
+    checks = [*_cross_checks(effects), _specificity_check(evidence, control, bootstrap)]
 
     def overlap(other: Ranking) -> Estimate:
         shares = [top_overlap(scores["prediction"], scores[other], content, ratio) for ratio in ratios]
@@ -154,7 +166,7 @@ def measure_importance(
 
     return Importance(
         method=method,
-        verdict=_judge(effects, control, bootstrap) if judged else None,
+        verdict=decide(checks, units=bootstrap.units, rule=_RULE) if judged else None,
         cross_effect=estimate(effects.cross),
         prediction_validity=estimate(effects.prediction_on_prediction),
         explanation_validity=estimate(effects.explanation_on_explanation),

@@ -1,12 +1,16 @@
 """What both audits let the user choose."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.errors import DataError, KnnPipelineError
+
+NOISE_LEVELS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0)
+RATIOS = (0.1, 0.2, 0.3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +24,10 @@ class AuditOptions:
         seed: Fixes the sample, the noise, the random occlusions, the shuffles and the bootstrap.
     """
 
-    max_rows: int = 1000
-    noise_levels: tuple[float, ...] = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0)
-    ratios: tuple[float, ...] = (0.1, 0.2, 0.3)
-    seed: int = 0
+    max_rows: int
+    noise_levels: tuple[float, ...]
+    ratios: tuple[float, ...]
+    seed: int
 
     def __post_init__(self) -> None:
         require_at_least(1, max_rows=self.max_rows)
@@ -36,7 +40,7 @@ class AuditOptions:
         object.__setattr__(self, "ratios", checked_ratios(self.ratios, "ratios (--ratio)"))
 
 
-def checked_ratios(ratios: tuple[float, ...], name: str) -> tuple[float, ...]:
+def checked_ratios(ratios: Sequence[float], name: str) -> tuple[float, ...]:
     """The distinct ratios in rising order."""
     if not ratios or not all(0 < ratio < 1 for ratio in ratios):
         raise KnnPipelineError(f"{name} must be one or more shares between 0 and 1, like 0.2, but got {list(ratios)}.")

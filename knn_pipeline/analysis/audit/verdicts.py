@@ -1,7 +1,7 @@
 """From intervals to a verdict in plain words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from knn_pipeline.analysis.audit.statistics import Estimate
@@ -54,9 +54,9 @@ def decide(checks: Sequence[Check], *, units: int, rule: str, obstacle: str | No
     undecided = [one.claim for one in checks if one.result == "undecided"]
     outcome: Outcome = "inconclusive"
     if units < MIN_UNITS:
-        reason = f"A verdict needs {MIN_UNITS} independent rows or more, and there are {units}."
-    elif obstacle:
-        reason = obstacle
+        obstacle = f"A verdict needs {MIN_UNITS} independent rows or more, and there are {units}."
+    if obstacle:
+        reason, checks = obstacle, [replace(one, result="undecided") for one in checks]
     elif failed:
         outcome, reason = "not associated", f"The data rule out that {failed[0]}."
     elif undecided:

@@ -1,0 +1,89 @@
+"""The controls that key a sample of the stored rows in another way, and explain the same predictions by them."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from knn_pipeline.analysis.audit.readers import (
+    TFIDF_TERMS,
+    ModelReader,
+    TfidfReader,
+    before_fine_tuning,
+    with_random_weights,
+)
+from knn_pipeline.analysis.audit.trials import Passes
+from knn_pipeline.encoder import Encoder
+from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.settings import Representation
+from knn_pipeline.storage.contents import Contents, LabelSet
+from knn_pipeline.storage.keys import Vectors
+
+logger = logging.getLogger(__name__)
+
+DESCRIPTIONS = {
+    "shuffled_labels": "Shuffled labels: the same neighbours, with the stored rows' labels dealt out at random.",
+    "stored_sample": "Stored sample: this datastore, cut down to the rows that the other controls search.",
+    "random_weights": "Random weights: keys from the same architecture, untrained.",
+    "base_model": "Base model: keys from the checkpoint before fine-tuning.",
+    "tfidf": f"TF-IDF: keys from the counts of the {TFIDF_TERMS:,} commonest tokens, with no model.",
+}
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """A control's passes over the inputs, and its keys for the sampled stored `rows`, which are in rising order."""
+
+    name: str
+    passes: Passes
+    rows: Ids
+    keys: Mapping[Representation, Vectors]
+
+
+class Controls:
+    """Loads the base model when made, so that a wrong one shows before the long work.
+
+    Attributes:
+        samples: The stored rows that each label set's controls search: the same, as far as they have its labels.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        label_sets: Sequence[LabelSet],
+        passes: Passes,
+        *,
+        standard: bool,
+        base_model: str | Path | None,
+        max_rows: int,
+    ) -> None:
+        self._contents, self._label_sets, self._passes, self._standard = contents, label_sets, passes, standard
+        self._base = None if base_model is None else before_fine_tuning(passes.model.encoder, base_model)
+        order = np.random.default_rng([passes.options.seed, 5]).permutation(len(contents.rows))
+        self.samples = {s.name: np.sort(order[s.labels.ids[order, 0] >= 0][:max_rows]) for s in label_sets}
+        self._rows = np.unique(np.concatenate(list(self.samples.values())))
+
+    def __iter__(self) -> Iterator[Keyed]:
+        """One at a time, to bound memory. The datastore's own sample comes first, as the others' yardstick."""
+        passes, rows, model = self._passes, self._rows, self._passes.model
+        if not self._standard and self._base is None:
+            return
+        if any(len(self.samples[s.name]) < len(s.labels.labelled) for s in self._label_sets):
+            keys = {s.index.representation: s.index.keys.take(rows) for s in self._label_sets}
+            yield Keyed("stored_sample", passes, rows, keys)
+        if self._base is not None:
+            yield self._encoded("base_model", self._base)
+        if self._standard:
+            yield self._encoded("random_weights", with_random_weights(model.encoder, passes.options.seed))
+            reader = TfidfReader(model.encoder, self._contents.rows.inputs(rows), model.representations)
+            tfidf = Passes(reader, passes.tokens, passes.options, passes)
+            yield Keyed("tfidf", tfidf, rows, dict.fromkeys(model.representations, reader.keys))
+
+    def _encoded(self, name: str, encoder: Encoder) -> Keyed:
+        logger.info("Encoding %d stored rows for the control %s", len(self._rows), name)
+        passes, model = self._passes, self._passes.model
+        keys = encoder.encode(self._contents.rows.inputs(self._rows), model.representations, predict=False).vectors
+        reader = ModelReader(encoder, model.representations, model.batch_size)
+        return Keyed(name, Passes(reader, passes.tokens, passes.options, passes), self._rows, keys)
