@@ -10,7 +10,7 @@ from knn_pipeline.explainer import Explainer, Options, Result
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.settings import TextInput
 from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.views.app.parts import QUICK, Tab, Updates, fragment, or_error, panel, text_boxes
+from knn_pipeline.views.app.parts import QUICK, Tab, Updates, fragment, or_error, panel, raised_to_visitor, text_boxes
 from knn_pipeline.views.app.site import Site
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.text import visible
@@ -53,14 +53,20 @@ def explain_tab(site: Site, choice: list[Any]) -> Tab:
     def draw(use_own: bool, own: Explainer | None, text: str, pair: str | None, *values: float) -> str:
         return or_error(lambda: explanation_panel(site.explainer(use_own, own), site.checked(text, pair), values))
 
+    @raised_to_visitor()
     def pick(use_own: bool, own: Explainer | None, event: gr.SelectData) -> list[str]:
         one = site.examples(site.explainer(use_own, own))[event.index]
         return [one.text, one.text_pair or ""]
 
     def tuned(explainer: Explainer) -> Updates:
-        ranges = [one for label_set in explainer.contents.choose(None) for one in _slider_ranges(label_set)]
+        label_sets = explainer.contents.choose(None)
+        ranges = [one for label_set in label_sets for one in _slider_ranges(label_set, named=len(label_sets) > 1)]
         ranges += [{"visible": False}] * (len(sliders) - len(ranges))
         return {slider: gr.update(**options) for slider, options in zip(sliders, ranges, strict=True)}
+
+    @raised_to_visitor()
+    def go_back(use_own: bool, own: Explainer | None) -> Updates:
+        return tuned(site.explainer(use_own, own))
 
     def reset(explainer: Explainer) -> Updates:
         offered = site.examples(explainer)
@@ -77,7 +83,7 @@ def explain_tab(site: Site, choice: list[Any]) -> Tab:
     gr.on([run.click, *(box.submit for box in boxes)], show_progress="minimal", **drawing)
     gr.on([slider.input for slider in sliders], trigger_mode="always_last", show_progress="hidden", **drawing)
     examples.select(pick, choice, boxes, show_progress="hidden", **QUICK).success(show_progress="minimal", **drawing)
-    back.click(lambda *chosen: tuned(site.explainer(*chosen)), choice, sliders, **QUICK).success(**drawing)
+    back.click(go_back, choice, sliders, show_progress="hidden", **QUICK).success(**drawing)
     return Tab([*boxes, *sliders, examples, result], reset)
 
 
@@ -111,12 +117,13 @@ def _section(label_set: LabelSet, options: Options, results: dict[Options, Resul
     }
 
 
-def _slider_ranges(label_set: LabelSet) -> list[dict[str, Any]]:
-    name, k, temperature = visible(label_set.name), label_set.settings.k, _rounded(label_set.settings.temperature)
+def _slider_ranges(label_set: LabelSet, *, named: bool) -> list[dict[str, Any]]:
+    prefix = f"{visible(label_set.name)}: " if named else ""
+    k, temperature = label_set.settings.k, _rounded(label_set.settings.temperature)
     step = float(f"1e{math.floor(math.log10(temperature)) - 2}")
     ranges = [
-        (f"{name}: k, how many examples vote", k, 1, min(max(64, 2 * k), MAX_K)),
-        (f"{name}: τ, how evenly they vote", temperature, step, _rounded(5 * temperature)),
+        (f"{prefix}k, how many examples vote", k, 1, min(max(64, 2 * k), MAX_K)),
+        (f"{prefix}τ, how evenly they vote", temperature, step, _rounded(5 * temperature)),
     ]
     return [
         {"label": label, "value": value, "step": step, "minimum": step, "maximum": most, "visible": True}

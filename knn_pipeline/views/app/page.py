@@ -10,7 +10,7 @@ from knn_pipeline.explainer import Explainer
 from knn_pipeline.views.app.compare import compare_tab
 from knn_pipeline.views.app.explain import explain_tab
 from knn_pipeline.views.app.own import own_tab
-from knn_pipeline.views.app.parts import QUICK, Updates, fragment, panel
+from knn_pipeline.views.app.parts import QUICK, Updates, fragment, panel, raised_to_visitor
 from knn_pipeline.views.app.quality import quality_tab
 from knn_pipeline.views.app.site import Site, public_name
 from knn_pipeline.views.app.table import table_tab
@@ -35,6 +35,7 @@ def build_page(site: Site, *, allow_build: bool) -> gr.Blocks:
         with gr.Tab("Quality"):
             tabs.append(quality_tab())
 
+        @raised_to_visitor()
         def show(use_own: bool, own: Explainer | None) -> Updates:
             explainer = site.explainer(use_own, own)
             updates = {place: update for tab in tabs for place, update in tab.reset(explainer).items()}
@@ -52,8 +53,8 @@ def build_page(site: Site, *, allow_build: bool) -> gr.Blocks:
 
 
 def launch(page: gr.Blocks, *, host: str | None, port: int | None, block: bool) -> None:
-    fonts = {"font": ["system-ui", "Segoe UI", "Roboto", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
-    theme = gr.themes.Default(primary_hue="blue", neutral_hue="slate", radius_size="lg", **fonts).set(
+    font = [gr.themes.LocalFont("IBM Plex Sans", weights=(400, 600)), "system-ui", "sans-serif"]  # Gradio ships it.
+    theme = gr.themes.Default(primary_hue="blue", neutral_hue="slate", radius_size="lg", font=font).set(
         button_primary_background_fill="*primary_600", button_primary_background_fill_hover="*primary_700"
     )
     try:
@@ -64,7 +65,7 @@ def launch(page: gr.Blocks, *, host: str | None, port: int | None, block: bool) 
             prevent_thread_lock=True,
             theme=theme,
             css=render_page("app/app.css"),
-            footer_links=["api"],
+            footer_links=["api", "gradio"],
             max_file_size=limits.MAX_UPLOAD_BYTES,
             run_history=False,
             enable_monitoring=False,
@@ -105,10 +106,8 @@ def _start_with(updates: Updates) -> None:
 def _add_endpoint(site: Site) -> None:
     def explain(text: str, text_pair: str | None = None) -> dict[str, Any]:
         """The model's prediction for a text or a pair, with its reasons and nearest examples."""
-        try:
+        with raised_to_visitor():
             result: dict[str, Any] = site.pipeline(site.checked(text, text_pair))
-        except KnnPipelineError as error:
-            raise gr.Error(str(error), print_exception=False) from None
         return result
 
     gr.api(explain, api_name="explain", **QUICK | {"api_visibility": "public"})

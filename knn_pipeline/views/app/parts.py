@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from html import escape
 from typing import Any, Literal
 
 import gradio as gr
@@ -52,6 +53,15 @@ def or_error(draw: Callable[[], str]) -> str:
         return draw()
     except KnnPipelineError as error:
         return note(error, "bad")
+
+
+@contextmanager
+def raised_to_visitor() -> Iterator[None]:
+    """For events with no panel to show a mistake in. Gradio would otherwise say only "Error"."""
+    try:
+        yield
+    except KnnPipelineError as error:
+        raise gr.Error(escape(str(error), quote=False), print_exception=False) from None
 
 
 def text_boxes(label: str, start: TextInput, *, pairs: bool) -> list[gr.Textbox]:

@@ -1,0 +1,124 @@
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+from gradio_client import Client
+from gradio_client.exceptions import AppError
+from typer.testing import CliRunner
+
+import knn_pipeline
+from knn_pipeline import Datastore, KnnPipelineError, limits
+from knn_pipeline.cli.app import app as command
+from knn_pipeline.paths import asset_folder
+from knn_pipeline.views.app.page import build_page
+from knn_pipeline.views.app.site import Site
+from tests.tiny_models import SENTENCES
+
+VARIABLES = ["KNN_DATASTORE", "KNN_DATASTORE_REVISION", "KNN_MODEL", "KNN_ALLOW_BUILD"]
+
+
+@pytest.fixture(scope="module")
+def client(app):
+    return Client(app.local_url, verbose=False)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What `serve` is called with, in place of serving."""
+    seen = []
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(
+        "knn_pipeline.views.app.serve", lambda store, **options: seen.append({"store": store} | options)
+    )
+    return seen
+
+
+def properties(page, kind):
+    return [one["props"] for one in page.get_config_file()["components"] if one["type"] == kind]
+
+
+def test_the_only_endpoint_returns_the_pipelines_dict(app, client, pipeline):
+    assert app.local_url.startswith("http://127.0.0.1:")
+    assert list(client.view_api(return_format="dict")["named_endpoints"]) == ["/explain"]
+    assert client.predict("good", api_name="/explain") == pipeline("good")
+    pair = {"text": "good", "text_pair": "bad food"}
+    assert client.predict(**pair, api_name="/explain") == pipeline(pair)
+
+
+def test_eight_clients_at_once_get_the_serial_results(app, pipeline):
+    def visit(texts):
+        visitor = Client(app.local_url, verbose=False)
+        return [visitor.predict(text, api_name="/explain") for text in texts]
+
+    shares = [SENTENCES[start::8] for start in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(visit, shares)) == [[pipeline(text) for text in texts] for texts in shares]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(" ", "no text"), (["good"], "Expected a text"), ("a" * (limits.MAX_APP_CHARACTERS + 1), "Shorten it")],
+    ids=["blank", "list", "long"],
+)
+def test_the_endpoint_says_what_is_wrong(client, text, message):
+    with pytest.raises(AppError, match=message):
+        client.predict(text, api_name="/explain")
+
+
+def test_the_page_does_not_give_the_servers_paths_away(app):
+    assert "server-only" not in str(app.get_config_file())
+
+
+def test_without_permission_there_is_nothing_to_build_with(app, pipeline):
+    closed = build_page(Site(pipeline), allow_build=False)
+    for page, offered in ((app, True), (closed, False)):
+        assert any(function.fn.__module__.endswith(".own") for function in page.fns.values()) == offered
+        assert ("Bring your own" in [tab["label"] for tab in properties(page, "tabitem")]) == offered
+
+
+def test_a_datastore_of_two_pairs_gets_a_second_box(model):
+    rows = [{"text": text, "then": "good", "reason": text} for text in SENTENCES[:2]]
+    store = Datastore.build(rows, model=model, text_pair_column="then", label_columns="reason", layer=1)
+    page = build_page(Site(knn_pipeline.load(store)), allow_build=False)
+    (box,) = (box for box in properties(page, "textbox") if box["label"] == "Text, second part")
+    assert (box["visible"], box["value"]) == (True, "good")
+    assert any("too few rows" in html["value"] for html in properties(page, "html"))
+
+
+def test_a_port_in_use_is_a_plain_error(app, store):
+    with pytest.raises(KnnPipelineError, match="--port"):
+        knn_pipeline.serve(store, port=app.server_port, block=False)
+
+
+def test_a_model_without_a_datastore_is_refused(model):
+    with pytest.raises(KnnPipelineError, match="knn-explain build"):
+        knn_pipeline.serve(model=model)
+
+
+def test_the_command_serves_on_loopback_with_building_on(calls):
+    assert CliRunner().invoke(command, ["serve", "--port", "8123"], env={"KNN_DATASTORE": "a/b"}).exit_code == 0
+    (call,) = calls
+    assert (call["store"], call["host"], call["port"], call["allow_build"]) == ("a/b", "127.0.0.1", 8123, True)
+
+
+def test_the_space_builds_only_if_its_owner_says_so(calls, monkeypatch):
+    script = str(asset_folder("space") / "app.py")
+    runpy.run_path(script, run_name="__main__")
+    for name, value in zip(VARIABLES, ["a/b", "v1", "a/model", "1"], strict=True):
+        monkeypatch.setenv(name, value)
+    runpy.run_path(script, run_name="__main__")
+    assert [[call[key] for key in ("store", "revision", "model", "allow_build")] for call in calls] == [
+        [None, None, None, False],
+        ["a/b", "v1", "a/model", True],
+    ]
+
+
+def test_the_spaces_card_and_requirements_agree():
+    folder = asset_folder("space")
+    card = yaml.safe_load((folder / "README.md").read_text(encoding="utf-8").split("---")[1])
+    assert f"gradio=={card['sdk_version']}" in (folder / "requirements.txt").read_text().split()
+    assert (folder / card["app_file"]).is_file()
+    assert card["python_version"] == "3.11"
+    assert len(card["short_description"]) <= 60  # the Hub's limit
