@@ -289,7 +289,8 @@ def _card(base: str, recipe: _Recipe, result: TrainedClassifier, *, pairs: bool)
     is_local = Path(base).is_dir()
     metadata = {"library_name": "transformers", "pipeline_tag": "text-classification", "tags": ["knn-pipeline"]}
     source = (asset_folder("hub_cards") / "classifier_model.md").read_text(encoding="utf-8")
-    return Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True).render(
+    template: Template = Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    return template.render(
         metadata=yaml.safe_dump(metadata | ({} if is_local else {"base_model": base})),
         base=Path(base).resolve().name if is_local else base,
         recipe=recipe,

@@ -52,7 +52,7 @@ class Capture:
         read = {(r.layer, r.pooling) for r in representations} | ({head} if head else set())
         top = max(read)[0]
         poolings = {pooling for layer, pooling in read if layer == top}
-        self._trimmed = (top, *poolings) if trim and poolings in ({"first"}, {"last"}) else None
+        self._trimmed = (top, min(poolings)) if trim and poolings in ({"first"}, {"last"}) else None
 
     @contextmanager
     def listening(self) -> Iterator[None]:

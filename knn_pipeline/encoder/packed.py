@@ -96,7 +96,7 @@ class _Layout:
         mask = None if self.mask is None else self.mask[:, None, None]
         mixed = []
         for run in zip(self.split(query, first_only=first_only), self.split(key), self.split(value), strict=True):
-            q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in run)
+            q, k, v = (torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in run)
             output = nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
             mixed.append(output.transpose(1, 2).reshape(-1, query.shape[1]))
         return mixed[0] if len(mixed) == 1 else torch.cat(mixed)

@@ -86,7 +86,7 @@ class ModelPass:
         twin, head = self.twin, self.plan.architecture.head
         if twin.config.is_encoder_decoder and head and embeddings is None:
             embeddings = twin.get_input_embeddings()(batch["input_ids"])
-        inputs = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch}
+        inputs: Batch = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch}
         inputs |= {"input_ids": batch["input_ids"]} if embeddings is None else {"inputs_embeds": embeddings}
         logits: Tensor
         if head is None:

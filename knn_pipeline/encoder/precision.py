@@ -63,7 +63,7 @@ def near_ties(logits: Tensor, dtype: torch.dtype) -> Tensor:
     if logits.shape[1] < 2:
         return torch.zeros(len(logits), dtype=torch.bool)
     best, second = logits.topk(2).values.T
-    return best - second < _TIE_IN_EPSILONS * torch.finfo(dtype).eps
+    return torch.lt(best - second, _TIE_IN_EPSILONS * torch.finfo(dtype).eps)
 
 
 def neighbors_hold(exact: NDArray[np.float32], fast: NDArray[np.float32]) -> bool:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from accelerate import dispatch_model
 from transformers import ByT5Tokenizer, pipeline
 
 from knn_pipeline.encoder import Encoder, precision
@@ -245,3 +246,11 @@ def test_fast_is_kept_only_if_the_probes_neighbours_hold(encoder, bfloat16_cpu, 
     model.bert.embeddings.LayerNorm.bias.data = torch.linspace(-1, 1, 32)
     assert Encoder(model, encoder.tokenizer).resolve_precision("fast", TEXTS, ALL[:1]) == "exact"
     assert "moves the neighbours" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_model_placed_by_a_device_map(family):
+    model, tokenizer = tiny_classifier(family)
+    _, vectors = classify_plainly(model, tokenizer, INPUTS, ALL)
+    encoder = Encoder(dispatch_model(model, {"": "cpu"}, force_hooks=True), tokenizer)
+    assert_vectors_close(encoder.encode(INPUTS, ALL).vectors, vectors)

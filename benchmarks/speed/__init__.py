@@ -1,0 +1,1 @@
+"""How fast explaining, building and searching are, beside what a user would otherwise run."""
