@@ -53,8 +53,7 @@ def build_page(site: Site, *, allow_build: bool) -> gr.Blocks:
 
 
 def launch(page: gr.Blocks, *, host: str | None, port: int | None, block: bool) -> None:
-    font = [gr.themes.LocalFont("IBM Plex Sans", weights=(400, 600)), "system-ui", "sans-serif"]  # Gradio ships it.
-    theme = gr.themes.Default(primary_hue="blue", neutral_hue="slate", radius_size="lg", font=font).set(
+    theme = gr.themes.Default(primary_hue="blue", neutral_hue="slate", radius_size="lg", text_size="lg").set(
         button_primary_background_fill="*primary_600", button_primary_background_fill_hover="*primary_700"
     )
     try:

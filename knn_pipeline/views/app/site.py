@@ -11,8 +11,8 @@ from knn_pipeline.settings import TextInput
 
 # None of these is stored in the built-in example. The first two are what the Compare tab opens with.
 _EXAMPLES = [
-    "The zip gave way after a week, and nobody answers my emails.",
-    "The zip gave way after a week, but they sent a new one the same day.",
+    "The handle broke after a week, and support never replied.",
+    "The handle has lasted for years, and support always replied.",
     "Ordered on Monday night, on my doorstep by Tuesday lunch.",
     "Forty dollars for this much plastic?",
     "Photosynthesis converts light into chemical energy.",
