@@ -42,8 +42,8 @@ def table(kind, size, seed=0):
     ]
 
 
-def train_shared(folder, base, seed=0):
-    rationales.train(table("shared", 1000, seed), model=base, out=folder, options=options(seed), device="cpu")
+def train_shared(folder, base, seed=0, **more):
+    rationales.train(table("shared", 1000, seed), model=base, out=folder, options=options(seed), device="cpu", **more)
     return folder
 
 

@@ -1,0 +1,122 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from knn_pipeline import KnnPipelineError, rationales
+from knn_pipeline.rationales import retraining
+from knn_pipeline.rationales.attribution import output_spans, rank_tokens
+from knn_pipeline.rationales.examples import input_examples
+from knn_pipeline.rationales.models import ModelSet
+from knn_pipeline.views.rationales import audit_page
+from tests.audit.differences import finite_difference_norms
+from tests.rationales import world
+
+SIZES = {"noise_levels": (0.5, 1, 2), "ratios": (0.1, 0.2), "batch_size": 400, "device": "cpu"}
+ROWS = world.table("test", 400)
+
+
+def outcomes(found):
+    return found.robustness.verdict.outcome, found.importance.verdict.outcome
+
+
+def assert_sound(found):
+    """The model is right on clean rows, noise breaks both outputs, and each attribution finds what its output needs."""
+    assert found.quality_curve[0].accuracy.value > 0.95 and found.quality_curve[0].quality.value > -0.05
+    loudest = found.robustness.curve[-1]
+    assert loudest.prediction_changed.low > 0.2 < loudest.explanation_changed.low
+    assert found.importance.prediction_validity.low > 0 < found.importance.explanation_validity.low
+
+
+def test_a_rationale_that_shares_the_labels_evidence_passes(models):
+    found = rationales.audit(ROWS, models=models, **SIZES)
+    assert_sound(found)
+    assert (found.judged_by, *outcomes(found)) == ("simulator", "associated", "associated")
+    assert (found.importance.method, found.importance_at_inference) == ("occlusion at inference", None)
+    assert found.quality_curve[-1].variance == pytest.approx((2 * found.robustness.embedding_rms) ** 2)
+    assert all(len(one.tokens) == 10 and "input:" not in one.tokens for one in found.heat_maps)
+    page = audit_page(replace(found, heat_maps=(replace(found.heat_maps[0], explanation="<script>"),)))
+    assert "&lt;script&gt;" in page and "<script" not in page and page.count("<svg") == 4
+    assert "was not retrained" in page and "not sufficient" in page
+
+
+def test_an_equally_good_rationale_from_other_evidence_fails(models, separate):
+    found = rationales.audit(ROWS, models=[models, separate], **SIZES)
+    assert_sound(found)
+    assert (found.judged_by, *outcomes(found)) == ("simulator", "not associated", "not associated")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [100, 101])
+def test_the_verdicts_hold_for_other_seeds(tmp_path, seed):
+    base, rows = world.save_base(tmp_path / "base", seed), world.table("test", 400, seed)
+    shared = world.train_shared(tmp_path / "shared", base, seed, roles=("i-or", "ir-o", "i-o"))
+    separate = world.train_separate(tmp_path / "separate", base, seed)
+    assert outcomes(rationales.audit(rows, models=shared, seed=seed, **SIZES)) == ("associated",) * 2
+    assert outcomes(rationales.audit(rows, models=[shared, separate], seed=seed, **SIZES)) == ("not associated",) * 2
+
+
+@pytest.mark.slow
+def test_wording_judges_where_the_simulator_ignores_rationales(base, models, separate, tmp_path):
+    deaf = world.train_separate(tmp_path, base, roles=["ir-o"])
+    found = rationales.audit(ROWS, models=[models, separate, deaf], **SIZES)
+    assert (found.judged_by, *outcomes(found)) == ("wording", "not associated", "not associated")
+    assert outcomes(rationales.audit(ROWS, models=[models, deaf], **SIZES)) == ("associated", "associated")
+
+
+@pytest.mark.slow
+def test_retraining(models, tmp_path, monkeypatch):
+    trained_on, fit = [], retraining.fit
+
+    def watched(model, pairs, *rest):
+        trained_on.append(pairs.sources.columns["input_ids"] == model.tokenizer.mask_token_id)
+        return fit(model, pairs, *rest)
+
+    monkeypatch.setattr(retraining, "fit", watched)
+    request = rationales.Retraining(data=world.table("shared", 1000), ratios=[0.3])
+    found = rationales.audit(ROWS, models=models, retrain=request, cache=tmp_path, **SIZES)
+    assert (found.importance.method, found.importance.verdict.outcome) == ("remove and retrain", "associated")
+    assert found.importance_at_inference.method == "occlusion at inference"
+    assert rationales.audit(ROWS, models=models, retrain=request, cache=tmp_path, **SIZES) == found
+    assert len(trained_on) == 3 and all((hidden.sum(dim=1) == 3).all() for hidden in trained_on)
+    assert not torch.equal(trained_on[0], trained_on[2])
+
+
+def test_retraining_needs_training_rows(models):
+    with pytest.raises(KnnPipelineError, match="--train-data"):
+        rationales.audit(ROWS, models=models, retrain=True)
+
+
+def test_attributions_match_finite_differences(models):
+    joint = ModelSet(models, device="cpu", batch_size=None)["i-or"]
+    joint.network.double()
+    sources = joint.sources(input_examples(["red w1 cat", ROWS[0]["input"]], joint.task))
+    scores, written = rank_tokens(joint, sources, 0), torch.from_numpy(joint.generate(sources)[0, :4]).long()
+    assert joint.tokenizer.decode(written[2]) == "explanation:"
+    batch = sources.take(np.array([0]), torch.device("cpu"))
+    for ranking, step in (("prediction", 0), ("explanation", 2)):
+
+        def logit(copies, step=step):
+            prefix = written[:-1].expand(len(copies["input_ids"]), -1)
+            return joint.network(**copies, decoder_input_ids=prefix).logits[:, step, written[step + 1]]
+
+        slow = finite_difference_norms(joint.embeddings, batch, logit, step=1e-2)
+        assert scores[ranking][0, : len(slow)] == pytest.approx(slow, rel=0.02, abs=1e-3)
+
+
+def test_spans_leave_out_the_separator(models):
+    joint = ModelSet(models, device="cpu", batch_size=None)["i-or"]
+    texts = ["[PAD] one two explanation: first explanation:", "[PAD] one first", "[PAD]"]
+    spans = output_spans(joint, np.array(joint.tokenizer(texts, padding=True)["input_ids"]))
+    assert [[np.flatnonzero(row).tolist() for row in span] for span in spans] == [[[0, 1], [0], []], [[3, 4], [1], []]]
+
+
+@pytest.mark.cuda
+def test_on_cuda(base, tmp_path):
+    rationales.train(
+        rows := world.table("shared", 1000), model=base, out=tmp_path, options=world.options(), device="cuda"
+    )
+    request = rationales.Retraining(data=rows, ratios=[0.3])
+    found = rationales.audit(ROWS, models=tmp_path, retrain=request, **SIZES | {"device": "cuda"})
+    assert outcomes(found) == ("associated", "associated")

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from knn_pipeline import KnnPipelineError, rationales
+from knn_pipeline.cli.app import app
+from knn_pipeline.data import write_table
+from knn_pipeline.rationales import fitting
+from knn_pipeline.rationales.seq2seq import RationaleModel
+from tests.rationales import world
+
+
+def run(*words):
+    result = CliRunner().invoke(app, ["rationales", *map(str, words), "--device", "cpu"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_train_generate_evaluate_and_audit(base, models, tmp_path):
+    rows, data = world.table("test", 40), tmp_path / "rows.csv"
+    write_table(rows, data)
+    trained = json.loads(
+        run("train", data, "--model", base, "--out", tmp_path, "--role", "i-r", "--epochs", 1, "--json")
+    )
+    assert [(one["role"], one["train_rows"], len(one["losses"])) for one in trained] == [("i-r", 36, 1)]
+    lines = run("generate", data, "--models", models, "--out", tmp_path / "said.csv", "--json").splitlines()
+    assert [json.loads(line)["label"] for line in lines] == [row["label"] for row in rows]
+    assert "unparsable" in run(
+        "generate", data, "--models", models, "--models", tmp_path / "i-r", "--system", "pipeline"
+    )
+    scored = json.loads(
+        run("evaluate", data, "--models", models, "--rationales", f"mine={tmp_path / 'said.csv'}", "--json")
+    )
+    assert scored["rationales"]["mine"] == scored["rationales"]["joint"]
+    shown = run("audit", data, "--models", models, "--noise-level", 2, "--ratio", 0.3, "--out", tmp_path / "a.html")
+    assert "Robustness equivalence: associated" in shown and "(occlusion at inference)" in shown
+    assert "Do the rationales move" in (tmp_path / "a.html").read_text()
+
+
+@pytest.mark.slow
+def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path, monkeypatch):
+    for split in ("train", "dev"):
+        rows = [
+            {"question": row["input"], "choices": world.LABELS, "answer": row["label"], "rationale": row["rationale"]}
+            for row in world.table("shared", 40, seed=len(split))
+        ]
+        write_table(rows, tmp_path / f"cose/v1.0_{split}.jsonl")
+    out = tmp_path / "out"
+    command = [
+        "reproduce",
+        tmp_path / "cose",
+        "--model",
+        base,
+        "--out",
+        out,
+        "--epochs",
+        1,
+        "--noise-level",
+        1,
+        "--ratio",
+        0.2,
+    ]
+    shown = run(*command)
+    assert "62.0" in shown and "remove and retrain" in shown
+    assert {path.name for path in out.glob("*.*")} == {"training.json", "evaluation.json", "results.json", "audit.html"}
+    first = json.loads((out / "results.json").read_text())
+    monkeypatch.delattr(fitting, "_step")
+    monkeypatch.delattr(RationaleModel, "_generate")
+    again = json.loads(run(*command, "--json"))
+    assert all(again[part] == first[part] for part in ("evaluation", "audit", "comparison"))
+
+
+def test_reproduce_needs_a_public_set(tmp_path):
+    with pytest.raises(KnnPipelineError, match="Expected esnli"):
+        rationales.reproduce(world.table("test", 4), out=tmp_path)

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from knn_pipeline import KnnPipelineError, rationales
+from knn_pipeline.rationales import fitting
+from knn_pipeline.rationales.reading import read_task
+from knn_pipeline.rationales.training import training_rows
+from tests.rationales import world
+from tests.tiny_models import save_tiny
+
+ROWS = world.table("shared", 40)
+
+
+def train(base, out, rows=ROWS, overwrite=False, **changes):
+    options = world.options(**{"epochs": 2, "batch_size": 12} | changes)
+    return rationales.train(
+        rows, model=base, out=out, roles=["i-or"], options=options, overwrite=overwrite, device="cpu"
+    )[0]
+
+
+def same_weights(*folders):
+    first, second = (load_file(folder / "i-or/model.safetensors") for folder in folders)
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_the_results_are_ordinary_models_with_cards(models, base):
+    assert sorted(path.name for path in models.iterdir()) == ["i-o", "i-or", "i-r", "ir-o", "r-o"]
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(models / "r-o"),
+        AutoModelForSeq2SeqLM.from_pretrained(models / "r-o"),
+    )
+    output = model.generate(**tokenizer("explanation: second", return_tensors="pt"))
+    assert tokenizer.decode(output[0], skip_special_tokens=True) == "two"
+    card = ModelCard.load(models / "i-or/README.md")
+    assert "self-rationalization" in card.data.tags and "| Training rows | 936 |" in card.text
+    assert str(base) not in card.content
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, steps):
+    base = world.save_base(tmp_path / "base", dropout=0.2)
+    whole, step, taken = train(base, tmp_path / "whole"), fitting._step, []
+
+    def counted(*arguments):
+        taken.append(arguments[-2])
+        if len(taken) == steps + 1:
+            raise KeyboardInterrupt
+        step(*arguments)
+
+    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(fitting, "_step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        train(base, tmp_path / "cut")
+    assert train(base, tmp_path / "cut").losses == whole.losses
+    assert taken == [*range(steps + 1), *range(steps, 6)]
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
+    assert [path.name for path in (tmp_path / "cut").iterdir()] == ["i-or"]
+
+
+def test_finished_models_are_kept_and_others_need_overwrite(base, tmp_path):
+    first = train(base, tmp_path)
+    assert (first.reused, train(base, tmp_path).reused) == (False, True)
+    with pytest.raises(KnnPipelineError, match="--overwrite"):
+        train(base, tmp_path, seed=1)
+    assert train(base, tmp_path, seed=1, overwrite=True).losses != first.losses
+    (tmp_path / "mine/i-or").mkdir(parents=True)
+    with pytest.raises(KnnPipelineError, match="no rationale model"):
+        train(base, tmp_path / "mine", overwrite=True)
+
+
+def test_early_stopping_keeps_the_best_epoch(base, tmp_path, monkeypatch):
+    losses, seen = iter([3.0, 1.0, 2.0, 1.5, 0.0]), []
+
+    def scripted(model, *_):
+        seen.append(model.network.shared.weight.detach().clone())
+        return next(losses)
+
+    monkeypatch.setattr(fitting, "_validation_loss", scripted)
+    assert train(base, tmp_path, epochs=9, patience=2).losses == (3.0, 1.0, 2.0, 1.5)
+    assert torch.equal(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "i-or").shared.weight, seen[1])
+
+
+def test_no_input_is_on_both_sides_of_the_split():
+    task, examples = read_task(ROWS * 3)
+    learn, stop = training_rows(ROWS, examples, None, task, world.options())
+    assert (len(learn), len(stop)) == (108, 12)
+    assert not {e.inputs["input"] for e in learn} & {e.inputs["input"] for e in stop}
+
+
+def test_a_summariser_with_an_uncased_tokenizer_learns_to_give_labels_as_typed(tmp_path):
+    base = save_tiny(tmp_path / "bart", "bart", lm=True, num_hidden_layers=1, dropout=0.0)
+    settings = json.loads((base / "generation_config.json").read_text())
+    (base / "generation_config.json").write_text(json.dumps(settings | {"min_length": 30, "num_beams": 4}))
+    rows = [
+        {"input": f"{word} {n}", "label": label, "rationale": word}
+        for n in range(20)
+        for word, label in (("good", "Yes!"), ("bad", "No"))
+    ]
+    train(base, tmp_path / "out", rows, epochs=12)
+    answers = rationales.generate(rows[:2], models=tmp_path / "out", device="cpu")
+    assert [(a.label, a.rationale, a.problem) for a in answers] == [("Yes!", "good", None), ("No", "bad", None)]
+
+
+def test_mistakes(base, tmp_path):
+    for change, message in (({"label": "四"}, "cannot write the labels"), ({"label": "my explanation: x"}, "Rename")):
+        with pytest.raises(KnnPipelineError, match=message):
+            train(base, tmp_path / "out", [*ROWS, ROWS[0] | change])
+    with pytest.raises(KnnPipelineError, match="sequence-to-sequence"):
+        train(save_tiny(tmp_path / "bert"), tmp_path / "out")
+    with pytest.raises(KnnPipelineError, match="two different inputs"):
+        train(base, tmp_path / "out", ROWS[:1])
+    with pytest.raises(KnnPipelineError, match="--epochs"):
+        world.options(epochs=0)
