@@ -1,10 +1,12 @@
 """The `knn-explanation` task."""
 
 import difflib
+import json
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import fields
 from itertools import islice
+from pathlib import Path
 from typing import Any, cast
 
 import transformers
@@ -13,11 +15,23 @@ from torch.utils.data import IterableDataset as TorchIterableDataset
 
 from knn_pipeline.building.models import configured
 from knn_pipeline.data import clean_text
-from knn_pipeline.datastore import Datastore, Location, adopt, as_datastore, contents_of, encoder_for
+from knn_pipeline.datastore import (
+    Datastore,
+    Location,
+    adopt,
+    as_datastore,
+    contents_of,
+    encoder_for,
+    location_of,
+    published_of,
+)
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError
 from knn_pipeline.example import example_datastore
 from knn_pipeline.explainer import WINDOW, Explainer, Options, Result
+from knn_pipeline.hub.pairs import push_pipeline, save_pipeline
+from knn_pipeline.hub.record import open_saved, saved_with
+from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.progress import progress
 from knn_pipeline.registration import EXAMPLE_MODEL, TASK
 from knn_pipeline.settings import TextInput
@@ -61,13 +75,13 @@ class KnnExplanationPipeline(transformers.Pipeline):  # type: ignore[misc]
     ) -> None:
         super().__init__(model, tokenizer, **options)
         encoder = Encoder(self.model, self.tokenizer)
-        store = as_datastore(
-            self._default_datastore() if datastore is None else datastore,
-            revision=datastore_revision,
-            token=datastore_token,
-            cache_dir=cache_dir,
-            local_files_only=local_files_only,
-        )
+        hub_options: dict[str, Any] = {"revision": datastore_revision, "token": datastore_token, "cache_dir": cache_dir}
+        hub_options["local_files_only"] = local_files_only
+        if datastore is None and (saved := saved_with(self.model, token=datastore_token)):
+            contents, location, published = open_saved(saved, self.model, **hub_options)
+            datastore = Datastore(contents, location=location, published=published)
+            self._forward_params: dict[str, Any] = self._sanitize_parameters(**saved.options)[1] | self._forward_params
+        store = as_datastore(self._default_datastore() if datastore is None else datastore, **hub_options)
         encoder = configured(encoder, contents_of(store).info)
         adopt(store, encoder)
         self._explainer = Explainer(store, encoder)
@@ -90,6 +104,61 @@ class KnnExplanationPipeline(transformers.Pipeline):  # type: ignore[misc]
             return self._stream(self._checked(inputs), chosen, total=None)
         # A bad input is refused before any work is done.
         return list(self._stream(iter(list(self._checked(inputs))), chosen, total=len(inputs)))
+
+    def save_pretrained(self, save_directory: Location, *, remote_code: bool = False, **kwargs: Any) -> None:
+        """Save the model with its datastore and options, so that `pipeline("knn-explanation", model=FOLDER)` is enough.
+
+        A datastore that came from the Hub is recorded by its commit. Any other is copied into the folder.
+
+        Args:
+            remote_code: Add a shim for `pipeline(model=FOLDER, trust_remote_code=True)`, which needs no import.
+            kwargs: For the model's own `save_pretrained`.
+        """
+        published = published_of(self.datastore)
+        save_pipeline(
+            Path(save_directory).expanduser(),
+            self._explainer.contents,
+            self._explainer.encoder,
+            published=published if published and published.repo_id == location_of(self.datastore) else None,
+            options=self._options_to_save(),
+            remote_code=remote_code,
+            **kwargs,
+        )
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        datastore_id: str | None = None,
+        remote_code: bool = False,
+        private: bool = True,
+        token: str | bool | None = None,
+        commit_message: str | None = None,
+        dry_run: bool = False,
+    ) -> Pushed:
+        """Publish the model with a record of its datastore's commit and its options. A card's own text is kept.
+
+        Args:
+            datastore_id: The dataset to publish the datastore to. By default one that is on the Hub stays where it
+                is, and any other goes to `REPO_ID-datastore`.
+            remote_code: As for `save_pretrained`. `private` and `dry_run` are as for `Datastore.push_to_hub`.
+        """
+        return push_pipeline(
+            Session(token=token, private=private, dry_run=dry_run),
+            repo_id,
+            self._explainer.contents,
+            self._explainer.encoder,
+            published=published_of(self.datastore),
+            datastore_id=datastore_id,
+            options=self._options_to_save(),
+            remote_code=remote_code,
+            message=commit_message,
+        )
+
+    def _options_to_save(self) -> dict[str, Any]:
+        """As JSON values. The batch size belongs to a machine, and is left out."""
+        options = {name: value for name, value in self._forward_params.items() if name != "batch_size"}
+        return dict(json.loads(json.dumps(options, default=lambda v: v.tolist() if hasattr(v, "tolist") else list(v))))
 
     def preprocess(self, one: Any) -> TextInput:
         text, pair = one, None

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
+
+from knn_pipeline.errors import KnnPipelineError
 
 TASK = "knn-explanation"
 EXAMPLE_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -19,7 +21,23 @@ class _ByArchitecture:
     def from_pretrained(name: str, **options: Any) -> Any:
         from knn_pipeline.encoder import load_model
 
-        return load_model(name, **options)
+        try:
+            return load_model(name, **options)
+        except KnnPipelineError as error:
+            return _Refused(error)
+
+
+class _Refused:
+    """Stands for a model that was refused, and raises that error at its first use.
+
+    An error raised any sooner makes transformers try its own classes, which fill a missing head with random weights.
+    """
+
+    def __init__(self, error: KnnPipelineError) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._error
 
 
 def _register(pipelines: Any) -> None:

@@ -11,6 +11,7 @@ from knn_pipeline.encoder import Encoder, same_model
 from knn_pipeline.encoder.architectures import architecture_of
 from knn_pipeline.encoder.loading import choose_device
 from knn_pipeline.errors import DatastoreError, ModelError
+from knn_pipeline.limits import MAX_NEW_TOKENS
 from knn_pipeline.settings import Prompt, Site
 from knn_pipeline.storage.contents import Contents
 from knn_pipeline.storage.manifest import Info
@@ -21,6 +22,8 @@ def prompt_of(
 ) -> Prompt | None:
     if isinstance(candidate_labels, str):
         raise ModelError(f"Expected candidate_labels to be a list of answers, and got the text {candidate_labels!r}.")
+    if max_new_tokens is not None and max_new_tokens > MAX_NEW_TOKENS:
+        raise ModelError(f"Expected max_new_tokens= (--max-new-tokens) up to {MAX_NEW_TOKENS}, and got {max_new_tokens}.")
     if template is None and not chat and not candidate_labels and max_new_tokens is None:
         return None
     prompt = Prompt(chat=chat, candidate_labels=tuple(candidate_labels))

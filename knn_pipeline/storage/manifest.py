@@ -5,12 +5,12 @@ Every later release must read what this one writes. A new field needs a default;
 """
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from knn_pipeline.errors import DatastoreError
-from knn_pipeline.limits import MAX_K, MAX_MANIFEST_BYTES
+from knn_pipeline.limits import MAX_K, MAX_MANIFEST_BYTES, MAX_NEW_TOKENS
 from knn_pipeline.settings import (
     Criterion,
     IndexChoice,
@@ -94,6 +94,13 @@ class Quality(Figures):
     ece_if_calibrated: float
     reliability: tuple[ReliabilityBin, ...]
 
+    @model_validator(mode="after")
+    def _intervals_are_complete(self) -> Self:
+        for name in Figures.model_fields:
+            if getattr(self, name) is not None and self.intervals.get(name) is None:
+                raise ValueError(f"the intervals lack {name}")
+        return self
+
 
 class LabelSetRecord(Record):
     null_label: str | None
@@ -151,6 +158,13 @@ class Info(Record):
     source: str | None
     license: str | None
     sites: dict[Site, str] = Field(default_factory=dict)
+
+    @field_validator("prompt")
+    @classmethod
+    def _generation_ends(cls, prompt: Prompt | None) -> Prompt | None:
+        if prompt is not None and prompt.max_new_tokens > MAX_NEW_TOKENS:
+            raise ValueError(f"max_new_tokens may be {MAX_NEW_TOKENS:,} at the most")
+        return prompt
 
 
 class Manifest(Info):

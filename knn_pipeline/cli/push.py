@@ -1,0 +1,159 @@
+"""The verbs under `push`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from knn_pipeline.cli.options import DatastoreOption, Json
+
+if TYPE_CHECKING:
+    from knn_pipeline.hub.upload import Pushed
+
+app = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositories are private unless --public.")
+
+Repo = Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The repository to create or update.")]
+Public = Annotated[bool, typer.Option("--public", help="Make new repositories public.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and list what would be sent, and change nothing.")]
+Revision = Annotated[str | None, typer.Option("--revision", help="Of a datastore on the Hub: a branch, tag or commit.")]
+Message = Annotated[str | None, typer.Option("--commit-message", metavar="TEXT", help="The commit's message.")]
+MovedModel = Annotated[
+    str | None, typer.Option("--model", metavar="MODEL", help="Where the datastore's model is now, if it has moved.")
+]
+
+
+@app.command("datastore")
+def push_datastore(
+    repo_id: Repo,
+    datastore: DatastoreOption,
+    publish_model: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Publish the datastore's model too, to this repository.")
+    ] = None,
+    model: MovedModel = None,
+    revision: Revision = None,
+    commit_message: Message = None,
+    public: Public = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Publish a datastore as a dataset repository, in one commit."""
+    from knn_pipeline.datastore import Datastore, contents_of
+
+    _check_login(dry_run)
+    store = Datastore.from_pretrained(datastore, revision=revision)
+    local = model or contents_of(store).info.model.id
+    if publish_model is None and not dry_run and local and Path(local).is_dir():
+        offer = f"{repo_id}-model"
+        if _ask(f"The datastore's model is only the local folder {local}. Publish it too, as {offer}?"):
+            publish_model = offer
+    pushed = store.push_to_hub(
+        repo_id,
+        private=not public,
+        publish_model=publish_model,
+        model=model,
+        commit_message=commit_message,
+        dry_run=dry_run,
+    )
+    _show(pushed, json)
+
+
+@app.command("model")
+def push_model(
+    repo_id: Repo,
+    datastore: DatastoreOption,
+    datastore_id: Annotated[
+        str | None,
+        typer.Option(metavar="OWNER/NAME", help="Where to publish the datastore. By default OWNER/NAME-datastore."),
+    ] = None,
+    remote_code: Annotated[
+        bool, typer.Option("--remote-code", help="Add the shim for pipeline(model=..., trust_remote_code=True).")
+    ] = False,
+    model: MovedModel = None,
+    revision: Revision = None,
+    commit_message: Message = None,
+    public: Public = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Publish a datastore's model with a record of that datastore, so that pipeline() needs only the model's id."""
+    from knn_pipeline.pipeline import load
+
+    _check_login(dry_run)
+    pushed = load(datastore, revision=revision, model=model, device="cpu").push_to_hub(
+        repo_id,
+        datastore_id=datastore_id,
+        remote_code=remote_code,
+        private=not public,
+        commit_message=commit_message,
+        dry_run=dry_run,
+    )
+    _show(pushed, json)
+
+
+@app.command("metric")
+def push_metric(repo_id: Repo, public: Public = False, dry_run: DryRun = False, json: Json = False) -> None:
+    """Publish expected calibration error as a Space that evaluate.load can load."""
+    from knn_pipeline import publishing
+
+    _show(publishing.push_metric(repo_id, private=not public, dry_run=dry_run), json)
+
+
+@app.command("space")
+def push_space(
+    repo_id: Repo,
+    datastore: Annotated[
+        str | None, typer.Option(metavar="STORE", help="A folder or Hub id. By default the built-in example.")
+    ] = None,
+    model: MovedModel = None,
+    revision: Revision = None,
+    expose_datastore: Annotated[
+        bool, typer.Option("--expose-datastore", help="Let a public Space show the rows of a private datastore.")
+    ] = False,
+    public: Public = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Deploy the app as a Space, along with a local datastore and model."""
+    from knn_pipeline import publishing
+
+    pushed = publishing.push_space(
+        repo_id,
+        datastore=datastore,
+        revision=revision,
+        model=model,
+        private=not public,
+        expose_datastore=expose_datastore or _ask,
+        dry_run=dry_run,
+    )
+    _show(pushed, json)
+
+
+def _check_login(dry_run: bool) -> None:
+    """Before the slow loading, and before any question. The push then reuses the Hub's answer."""
+    from knn_pipeline.hub.upload import log_in
+
+    if not dry_run:
+        log_in(None)
+
+
+def _at_a_terminal() -> bool:
+    return sys.stdin.isatty()
+
+
+def _ask(question: str) -> bool:
+    """No, where there is nobody to ask."""
+    from knn_pipeline.views.text import visible
+
+    return _at_a_terminal() and typer.confirm(visible(question), default=False, err=True)
+
+
+def _show(pushed: "Pushed", json: bool) -> None:
+    from knn_pipeline.views.pushed import print_pushed
+    from knn_pipeline.views.terminal import print_json
+
+    if json:
+        print_json(asdict(pushed))
+    else:
+        print_pushed(pushed)

@@ -1,0 +1,25 @@
+"""How a datastore names its model: by Hub id, by absolute path, as the folder above it, or not at all."""
+
+import re
+from dataclasses import replace
+
+from knn_pipeline.storage.contents import Contents
+
+# The model of a datastore that was saved inside that model's folder, wherever the two are moved.
+FOLDER_ABOVE = ".."
+
+
+def is_repo_id(name: str | None) -> bool:
+    """Whether a recorded name is a Hub id. Paths are recorded as absolute ones, so none looks like it."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name or "", flags=re.ASCII))
+
+
+def with_model(contents: Contents, name: str | None, commit: str | None = None) -> Contents:
+    """The same datastore, naming another place for the same model."""
+    model = replace(contents.info.model, id=name, commit=commit)
+    return replace(contents, info=contents.info.model_copy(update={"model": model}))
+
+
+def found_inside(contents: Contents, name: str | None, commit: str | None = None) -> Contents:
+    """Say where the folder above is, for a datastore that names it as its model."""
+    return with_model(contents, name, commit) if contents.info.model.id == FOLDER_ABOVE else contents
