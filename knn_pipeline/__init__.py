@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from knn_pipeline.analysis.report import compare_reports as compare_reports
     from knn_pipeline.analysis.report import report as report
     from knn_pipeline.data import TableSource as TableSource
+    from knn_pipeline.data.error_types import label_error_types as label_error_types
     from knn_pipeline.datastore import Datastore as Datastore
     from knn_pipeline.encoder import Architecture as Architecture
     from knn_pipeline.encoder import register_architecture as register_architecture
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from knn_pipeline.pipeline import load as load
     from knn_pipeline.publishing import push_metric as push_metric
     from knn_pipeline.publishing import push_space as push_space
+    from knn_pipeline.reproduction import reproduce as reproduce
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
     from knn_pipeline.training import train_classifier as train_classifier
     from knn_pipeline.views.app import serve as serve
@@ -40,18 +42,20 @@ _EXPORTS = {
     "Datastore": "datastore",
     "KnnExplanationPipeline": "pipeline",
     "TableSource": "data",
+    "audit": "analysis.audit.knn",
     "check_datastore": "analysis.report",
     "compare_reports": "analysis.report",
-    "audit": "analysis.audit.knn",
     "ece_metric_path": "metric",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
     "explain_table": "analysis.explain_table",
+    "label_error_types": "data.error_types",
     "load": "pipeline",
     "push_metric": "publishing",
     "push_space": "publishing",
     "register_architecture": "encoder",
     "report": "analysis.report",
+    "reproduce": "reproduction",
     "save_report": "views.report",
     "serve": "views.app",
     "show": "views.explanation",

@@ -139,6 +139,7 @@ class Datastore:
         )
         earlier = _rows_to_rebuild(data, named_labels=bool(label_columns))
         if earlier is None:
+            assert not isinstance(data, Datastore)
             start = Source.of_table(data, _names(label_columns), columns)
         else:
             start = Source.of_datastore(earlier, _names(label_columns), columns)
@@ -153,7 +154,7 @@ class Datastore:
 
         encoder = load_encoder(
             model,
-            earlier=earlier and earlier.info,
+            earlier=earlier.info if earlier else None,
             prompt=prompt_of(prompt, chat, candidate_labels, max_new_tokens),
             max_length=max_length,
             tokenizer=tokenizer,

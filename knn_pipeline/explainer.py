@@ -47,7 +47,8 @@ class Options:
 
     def _check(self, name: str, kind: type, above: float, below: float, expected: str) -> None:
         value = getattr(self, name)
-        if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not above < value < below):
+        is_number = isinstance(value, kind) and not isinstance(value, bool)
+        if value is not None and not (is_number and above < value < below):
             raise KnnPipelineError(f"Expected {option_name(name)} to be {expected}, and got {value!r}.")
 
 

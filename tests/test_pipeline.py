@@ -28,7 +28,9 @@ def explain(bert_folder, reviews_folder):
 
 
 def pipeline_for(model, tokenizer=None, rows=None, **options):
-    store = Datastore.build(rows or reviews(9), model=model, tokenizer=tokenizer, label_columns="reason", **FIXED | options)
+    store = Datastore.build(
+        rows or reviews(9), model=model, tokenizer=tokenizer, label_columns="reason", **FIXED | options
+    )
     return pipeline(TASK, model=model, tokenizer=tokenizer, datastore=store)
 
 
@@ -85,7 +87,10 @@ def test_the_scores_follow_from_the_listed_neighbours(explain, options):
 )
 def test_the_prediction_is_that_of_text_classification(head):
     model, tokenizer = tiny_classifier(**head)
-    explain, stock = pipeline_for(model, tokenizer, reviews(12)), pipeline("text-classification", model, tokenizer=tokenizer)
+    explain, stock = (
+        pipeline_for(model, tokenizer, reviews(12)),
+        pipeline("text-classification", model, tokenizer=tokenizer),
+    )
     assert_close(predictions(explain(SENTENCES)), stock(SENTENCES), 1e-5)
     agreement = explain.datastore.label_sets["reason"]["quality"]["agreement"]
     assert (agreement is None) == (head.get("num_labels") == 1)
@@ -150,7 +155,9 @@ def test_a_bfloat16_copy_elsewhere_is_the_same_model(explain, reviews_folder, tm
     rounded = knn_pipeline.load(reviews_folder, model=tmp_path)
     assert rounded.model.dtype == torch.bfloat16
     for one, other in zip(rounded(texts(5)), explain(texts(5)), strict=True):
-        assert one["explanations"]["reason"]["labels"][0]["label"] == other["explanations"]["reason"]["labels"][0]["label"]
+        assert (
+            one["explanations"]["reason"]["labels"][0]["label"] == other["explanations"]["reason"]["labels"][0]["label"]
+        )
 
 
 def test_dropout_is_off_while_a_model_in_training_explains(explain, reviews_folder):

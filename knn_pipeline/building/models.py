@@ -23,7 +23,9 @@ def prompt_of(
     if isinstance(candidate_labels, str):
         raise ModelError(f"Expected candidate_labels to be a list of answers, and got the text {candidate_labels!r}.")
     if max_new_tokens is not None and max_new_tokens > MAX_NEW_TOKENS:
-        raise ModelError(f"Expected max_new_tokens= (--max-new-tokens) up to {MAX_NEW_TOKENS}, and got {max_new_tokens}.")
+        raise ModelError(
+            f"Expected max_new_tokens= (--max-new-tokens) up to {MAX_NEW_TOKENS}, and got {max_new_tokens}."
+        )
     if template is None and not chat and not candidate_labels and max_new_tokens is None:
         return None
     prompt = Prompt(chat=chat, candidate_labels=tuple(candidate_labels))

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -14,7 +14,7 @@ from knn_pipeline.storage.manifest import Record, Request
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
-PerSet = T | Mapping[str, T] | None
+PerSet: TypeAlias = T | Mapping[str, T] | None
 
 
 def per_set(option: str, value: PerSet[T], names: Sequence[str]) -> dict[str, T]:

@@ -72,7 +72,7 @@ def _annotator() -> Any:
         import spacy
     except ImportError as error:
         raise KnnPipelineError(
-            f"Error types need ERRANT and spaCy ({error}). Install them with: pip install 'knn_pipeline[errant]'"
+            f"Error types need ERRANT and spaCy ({error}). Install them with: pip install errant spacy"
         ) from error
     try:
         english = spacy.load("en_core_web_sm", disable=["ner"])

@@ -32,9 +32,13 @@ def test_several_labels_share_the_truth_and_an_unknown_one_is_a_miss():
 def test_a_summary_has_intervals_the_baseline_and_what_chance_gives():
     probabilities, labels = calibrated_draws(400, 1)
     frequencies, rows = np.bincount(labels[:, 0]) / 400, np.arange(400)
-    summary = Scored.of(probabilities, labels, frequencies=frequencies, groups=rows, simulator=None, answers=rows).summary()
+    summary = Scored.of(
+        probabilities, labels, frequencies=frequencies, groups=rows, simulator=None, answers=rows
+    ).summary()
     low, high = summary["intervals"]["accuracy"]
-    assert high - low == pytest.approx(2 * 1.96 * np.sqrt(summary["accuracy"] * (1 - summary["accuracy"]) / 400), rel=0.15)
+    assert high - low == pytest.approx(
+        2 * 1.96 * np.sqrt(summary["accuracy"] * (1 - summary["accuracy"]) / 400), rel=0.15
+    )
     assert (summary["baseline"]["accuracy"], summary["baseline"]["ece"]) == pytest.approx((frequencies.max(), 0))
     assert summary["ece"] == pytest.approx(summary["ece_if_calibrated"], abs=0.03)
     assert summary["agreement"] is summary["intervals"]["agreement"] is None

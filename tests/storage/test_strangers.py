@@ -52,7 +52,12 @@ def test_a_damaged_file_is_named(reviews_copy, kind):
     path = one(reviews_copy, kind)
     content = path.read_bytes()
     flipped = content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
-    for damaged, message in [(content[:-1], "bytes"), (b"", "0 bytes"), (flipped, "SHA-256"), (LFS_POINTER, "lfs pull")]:
+    for damaged, message in [
+        (content[:-1], "bytes"),
+        (b"", "0 bytes"),
+        (flipped, "SHA-256"),
+        (LFS_POINTER, "lfs pull"),
+    ]:
         path.write_bytes(damaged)
         assert_refused(reviews_copy, f"{path.name}.*{message}")
     path.unlink()

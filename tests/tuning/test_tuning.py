@@ -71,7 +71,7 @@ def test_thirty_rows_are_cross_validated_with_wide_intervals(build):
 
 def test_rare_labels_among_many_skewed_ones_are_kept_and_flagged(build, caplog):
     rows = reviews(400)
-    for position, label in enumerate(label for label in range(21) for _ in range(1 + label // 3)):
+    for position, label in enumerate(n for n in range(21) for _ in range(1 + n // 3)):
         rows[position] = {"text": f"{label} {label} {label} {position}", "reason": f"odd {label}"}
     store = build(rows, **ONE_PLACE)
     record = store.manifest["label_sets"]["reason"]
@@ -94,12 +94,17 @@ def test_what_cannot_be_estimated_is_none(build, caplog, rows, projection):
     assert sum(entry["score"] for entry in explanation["labels"]) == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("criterion", "column", "sign"), [("brier", "brier", 1), ("accuracy", "accuracy", -1), ("log-loss", "log_loss", 1), ("ece", "ece", 1)])
+@pytest.mark.parametrize(
+    ("criterion", "column", "sign"),
+    [("brier", "brier", 1), ("accuracy", "accuracy", -1), ("log-loss", "log_loss", 1), ("ece", "ece", 1)],
+)
 def test_the_settings_are_the_best_of_the_sweep(build, large_from_200_rows, criterion, column, sign):
     store = build(reviews(210, noise=0.3), select_by=criterion, **ONE_PLACE)
     settings, last = store.label_sets["reason"]["settings"], store.sweep.query("stage == 'recalibrate'")
     chosen = last.query("k == @settings['k'] and temperature == @settings['temperature']").iloc[0]
-    assert (chosen["power"], sign * chosen[column]) == pytest.approx((settings["power"], min(sign * last[column])), abs=1e-6)
+    assert (chosen["power"], sign * chosen[column]) == pytest.approx(
+        (settings["power"], min(sign * last[column])), abs=1e-6
+    )
 
 
 def test_given_settings_stay_until_they_are_handed_back(build, large_from_200_rows, encoded_texts):
@@ -122,7 +127,9 @@ def test_a_large_table_compares_representations_on_a_sample(build, large_from_20
 
     monkeypatch.setattr(Encoder, "encode", spy)
     # As on a device whose 16-bit products fail only at some representation that loses.
-    monkeypatch.setattr(Encoder, "resolve_precision", lambda _, asked, probe, places: "exact" if len(places) > 3 else asked)
+    monkeypatch.setattr(
+        Encoder, "resolve_precision", lambda _, asked, probe, places: "exact" if len(places) > 3 else asked
+    )
     store = build(reviews(500))
     assert calls[0] == (100, 8, "exact")
     assert {call[1:] for call in calls[1:]} == {(3, "fast")}

@@ -144,6 +144,7 @@ class _Auditor:
         self._hits, self._spread = self._agreement(trial), _spread(trial.found)
         explanations = [label_set.labels.names[label] for label in trial.top["true"]]
         shown = list(zip(self._answers, explanations, strict=True))
+        commonest = None if self._simulator is None else 1.0 * (self._answer_ids == self._simulator.commonest)
         return LabelSetAudit(
             rows=len(self._own),
             stored_rows=len(rows),
@@ -154,7 +155,7 @@ class _Auditor:
             temperature=settings.temperature,
             options=self._passes.options,
             agreement=self._mean(self._hits),
-            commonest_answer=self._simulator and self._bootstrap.mean(self._answer_ids == self._simulator.commonest),
+            commonest_answer=self._mean(commonest),
             robustness=findings.robustness["true"],
             importance=findings.importance["true"],
             controls={

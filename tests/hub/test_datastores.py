@@ -1,0 +1,203 @@
+"""Datastores to and from the loopback Hub, through the real clients."""
+
+import json
+
+import pytest
+
+from tests.hub.loopback import READER, STRANGER, WRITER
+from tests.reviews import assert_close
+
+pytestmark = pytest.mark.slow
+
+PUSH = "push datastore ann/store --datastore STORE"
+PUSH_GROWN = "push datastore ann/store --datastore GROWN"
+ROWS = "len(Datastore.from_pretrained('ann/store'))"
+KEY = "datasets/ann/store"
+
+
+def test_round_trip_with_the_model(hub, user, expected, reviews_folder):
+    pushed = user.command(f"{PUSH} --publish-model ann/model --public")
+    assert pushed.out.splitlines()[-1] == f"{hub.url}/{KEY}"
+    assert "public, so everyone can read these columns" in pushed.err
+    assert "Readable columns: text, reason, mood, number" in pushed.out
+    assert [(key, repo.private, len(repo.commits)) for key, repo in hub.repos.items()] == [
+        ("ann/model", False, 2),
+        (KEY, False, 2),
+    ]
+    model = json.loads(hub.repos[KEY].files["manifest.json"])["model"]
+    assert (model["id"], model["commit"]) == ("ann/model", hub.repos["ann/model"].head)
+    for content in (content for repo in hub.repos.values() for content in repo.files.values()):
+        assert str(reviews_folder.parents[1]).encode() not in content
+
+    assert_close(user.value("load('ann/store')(TEXTS)", token=None), expected)
+    by_task = "pipeline('knn-explanation', model='ann/model', datastore='ann/store')(TEXTS)"
+    assert_close(user.value(by_task, token=None), expected)
+
+    hub.requests.clear()
+    assert_close(user.value("load('ann/store')(TEXTS)", cached=True, offline=True), expected)
+    assert_close(user.value("load('ann/store', local_files_only=True)(TEXTS)", cached=True), expected)
+    assert hub.requests == []
+    hub.fail("", "drop")
+    assert_close(user.value("load('ann/store')(TEXTS)", cached=True), expected)
+
+
+def test_a_second_push_is_one_commit_without_stale_files_and_the_first_stays_pinned(hub, user):
+    first = json.loads(user.command(f"{PUSH} --json").out)
+    repo = hub.repos[KEY]
+    assert first["commit"] == repo.head
+    card = repo.text("README.md").replace("tags:", "language: en\ntags:") + "\nAnn's own words.\n"
+    repo.commit(repo.files | {"data/notes.txt": b"mine", "README.md": card.encode()})
+    assert user.value(ROWS) == 150
+
+    before = len(repo.commits)
+    second = json.loads(user.command(f"{PUSH_GROWN} --json --public", cached=True).out)
+    assert len(repo.commits) == before + 1
+    assert repo.private and second["private"]
+    assert set(repo.files) == {*second["files"], ".gitattributes", "data/notes.txt"}
+    assert set(second["deleted"]) == set(first["files"]) - set(second["files"]) != set()
+    card = repo.text("README.md")
+    assert "Ann's own words." in card and "language: en" in card and "170 labelled" in card
+    assert "150 labelled" not in card
+
+    both = f"""
+    from datasets import load_dataset
+    old = pipeline('knn-explanation', model=MODEL, datastore='ann/store', datastore_revision=COMMIT).datastore
+    len(old), {ROWS}, len(load_dataset('ann/store', split='train'))
+    """
+    assert user.value(both, COMMIT=first["commit"]) == [150, 170, 170]
+
+
+def test_a_cached_datastore_is_refreshed_and_a_broken_download_leaves_it_whole(hub, user):
+    user.command(PUSH)
+    old = hub.repos[KEY].head
+    user.command(PUSH_GROWN)
+    new = hub.repos[KEY].commits.popitem()[1]
+    assert user.value(ROWS) == 150
+    hub.repos[KEY].commit(new)
+
+    hub.fail(r"GET .*\.faiss", "cut")
+    broken = user.run(ROWS, cached=True)
+    assert broken.value == 150
+    assert f"The cached copy is used (commit {old[:7]})" in broken.err
+    assert user.value(ROWS, cached=True, offline=True) == 150
+    hub.mend()
+    assert user.value(ROWS, cached=True) == 170
+
+
+def test_a_private_datastore_takes_a_token_and_a_cache_dir(hub, user, expected, tmp_path):
+    user.command(f"{PUSH} --publish-model ann/model")
+    assert [repo.private for repo in hub.repos.values()] == [True, True]
+    for token in (None, STRANGER):
+        assert "if it is private, log in" in user.error(ROWS, token=token)
+    with_tokens = """
+    first = load('ann/store', token=TOKEN, cache_dir='mine')
+    second = pipeline('knn-explanation', model=MODEL, datastore='ann/store', datastore_token=TOKEN, cache_dir='other')
+    first(TEXTS), second(TEXTS)
+    """
+    assert_close(user.value(with_tokens, token=None, TOKEN=READER), [expected, expected])
+    assert {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*--ann--*")} == {
+        "mine/datasets--ann--store",
+        "mine/models--ann--model",
+        "other/datasets--ann--store",
+    }
+
+
+@pytest.mark.parametrize(
+    ("requests", "fault", "words"),
+    [
+        ("", 401, "if it is private, log in"),
+        ("", 429, "limiting requests (429)"),
+        ("resolve", 429, "limiting requests (429)"),
+        ("", 503, "Try again later"),
+        ("", "drop", "the connection dropped"),
+        (r"GET .*\.parquet", "cut", "the connection dropped"),
+    ],
+)
+def test_hub_trouble_gets_one_message(hub, user, requests, fault, words):
+    user.command(PUSH)
+    hub.fail(requests, fault)
+    printed = user.command("explain text --datastore ann/store --model MODEL", status=2).err
+    assert printed.splitlines()[-1].startswith("Error: Cannot access the datastore 'ann/store'")
+    assert words in printed.splitlines()[-1]
+    assert "Traceback" not in printed
+
+
+def test_what_is_not_there_is_named(hub, user):
+    assert "the Hub has no such repository" in user.error(ROWS)
+    assert "offline mode is on" in user.error(ROWS, offline=True)
+    assert "local_files_only=True" in user.error("load('ann/store', local_files_only=True)")
+    hub.create(KEY, {"rows.csv": b"text\n"})
+    assert "no such revision" in user.error("load('ann/store', revision='v9')")
+    assert "has no manifest.json" in user.error(ROWS)
+    assert "holds other work (such as 'rows.csv')" in user.command(PUSH, status=2).err
+    assert "Expected a repository's id" in user.command("push datastore a/b/c --datastore STORE", status=2).err
+    assert "denied access (403)" in user.command("push datastore bob/store --datastore STORE", status=2).err
+    assert [len(repo.commits) for repo in hub.repos.values()] == [1]
+
+
+@pytest.mark.parametrize(("requests", "fault", "after"), [("PUT", "drop", 2), ("PUT", 429, 1), ("/commit/", 500, 0)])
+def test_an_upload_that_dies_midway_leaves_the_old_revision_whole(hub, user, requests, fault, after):
+    user.command(PUSH)
+    head, uploaded = hub.repos[KEY].head, len(hub.objects)
+    hub.fail(requests, fault, after=after)
+    printed = user.command(PUSH_GROWN, status=2).err
+    assert printed.splitlines()[-1].startswith("Error: Cannot access the dataset 'ann/store'")
+    assert len(hub.objects) > uploaded and hub.repos[KEY].head == head
+    hub.mend()
+    assert user.value(ROWS) == 150
+
+
+def test_a_first_push_that_died_can_be_repeated(hub, user):
+    hub.fail("PUT", "drop", after=1)
+    user.command(PUSH, status=2)
+    assert list(hub.repos[KEY].files) == [".gitattributes"]
+    hub.mend()
+    user.command(PUSH)
+    assert user.value(ROWS) == 150
+
+
+def test_a_push_does_not_undo_one_that_came_between(hub, user):
+    user.command(PUSH)
+    repo = hub.repos[KEY]
+    hub.fail("preupload", lambda: repo.commit(repo.files | {"README.md": b"Newer"}))
+    assert "Someone else has pushed" in user.command(PUSH_GROWN, status=2).err
+    assert repo.text("README.md") == "Newer"
+
+
+@pytest.mark.parametrize(
+    ("token", "words"), [(None, "needs a token"), ("expired", "did not accept"), (READER, "can only read")]
+)
+def test_the_login_is_checked_before_anything_else(hub, user, token, words):
+    for what in ("datastore", "model", "space"):
+        assert words in user.command(f"push {what} ann/it --datastore missing", token=token, status=2).err
+    assert words in user.error("Datastore.from_pretrained(STORE).push_to_hub('ann/store')", token=token)
+    assert set(hub.requests) <= {"GET /api/whoami-v2"}
+
+
+@pytest.mark.parametrize("token", [WRITER, None])
+def test_a_dry_run_changes_nothing(hub, user, token):
+    for what in ("datastore", "model", "space"):
+        dry = user.command(f"push {what} ann/it --datastore STORE --dry-run", token=token)
+        assert "Would push the private dataset" in dry.out and "  manifest.json" in dry.out
+        assert "Readable columns: text, reason, mood, number" in dry.out
+        assert ("A real push would stop here" in dry.err) == (token is None)
+    assert "  ece.py" in user.command("push metric ann/ece --dry-run", token=token).out
+    assert {request.split()[0] for request in hub.requests} <= {"GET"}
+
+
+def test_a_local_model_is_noticed_and_offered(hub, user, expected, bert_folder):
+    printed = user.command("push datastore store --datastore STORE").err
+    assert f"only the local folder {bert_folder}" in printed and "--publish-model" in printed
+    assert not any(str(bert_folder).encode() in content for content in hub.repos[KEY].files.values())
+    assert "Say where that model is" in user.error("load('ann/store')")
+    assert_close(user.value("load('ann/store', model=MODEL)(TEXTS)"), expected)
+
+    user.command(PUSH, typing="n")
+    assert list(hub.repos) == [KEY]
+    assert "Publish it too, as ann/store-model?" in user.command(PUSH, typing="y").err
+    assert_close(user.value("load('ann/store')(TEXTS)"), expected)
+
+
+def test_a_public_datastore_over_a_private_model_is_noticed(user):
+    user.command("push datastore ann/first --datastore STORE --publish-model ann/model")
+    assert "its model ann/model is not" in user.command(f"{PUSH} --model ann/model --public").err

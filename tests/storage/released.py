@@ -1,0 +1,66 @@
+"""The datastores that releases have written, and the model behind them.
+
+When the format's version rises, `python -m tests.storage.released` writes that version's fixtures. Those of earlier
+versions never change.
+"""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from knn_pipeline import Datastore, load
+from knn_pipeline.storage.manifest import FORMAT_VERSION
+from tests.reviews import reviews
+from tests.tiny_models import tiny_classifier
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+INPUTS = ["the parcel was late and slow", {"text": "cheap box", "text_pair": "the dog broke it"}]
+
+
+@torch.no_grad()
+def formula_model():
+    """Weights from a formula, which no change of a library's random numbers or initialisation can move."""
+    model, tokenizer = tiny_classifier(hidden_size=16)
+    for name, weight in model.named_parameters():
+        steps = np.arange(weight.numel(), dtype=np.int64) + zlib.crc32(name.encode()) % 10_007
+        values = (steps**2 * 7_919 % 10_007) / 10_007 - 0.5 + name.endswith("LayerNorm.weight")
+        weight.copy_(torch.from_numpy(values).reshape(weight.shape))
+    return {"model": model, "tokenizer": tokenizer}
+
+
+def write(folder, index):
+    """Pairs, groups, a kept column, a null label, blank and multiple labels, a projection, and rows added later."""
+    rows = reviews(64)
+    for row in rows:
+        number = row["number"]
+        row |= {"second": "説明 007" if number % 5 == 0 else None, "group": number // 2}
+        row["mood"] = [] if number % 7 == 0 else [row["mood"], "loud"][: 1 + (number % 3 == 0)]
+    store = Datastore.build(
+        rows[:60],
+        **formula_model(),
+        label_columns=["reason", "mood"],
+        text_pair_column="second",
+        group_column="group",
+        keep_columns=["number"],
+        null_label={"reason": "nothing"},
+        layer={"reason": 1, "mood": 2},
+        pooling="mean",
+        projection={"mood": "lda"},
+        index=index,
+        precision="exact",
+        source="Made-up reviews",
+        license="apache-2.0",
+    )
+    store.add(rows[60:])
+    store.save_pretrained(folder, overwrite=False)
+    (folder / ".knn-lock").unlink(missing_ok=True)
+    expected = {"label_sets": store.label_sets, "rows": store.to_dataset().to_list(), "results": load(store)(INPUTS)}
+    folder.with_suffix(".json").write_text(json.dumps(expected, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    for kind in ("exact", "graph"):
+        write(FIXTURES / f"format-{FORMAT_VERSION}" / kind, kind)

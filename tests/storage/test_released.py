@@ -1,0 +1,47 @@
+"""Every datastore that a release wrote still opens, whole, and explains as it did."""
+
+import json
+
+import pytest
+
+from knn_pipeline import Datastore, load
+from knn_pipeline.storage.manifest import FORMAT_VERSION
+from tests.reviews import assert_close
+from tests.storage.released import FIXTURES, INPUTS, formula_model
+
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+@pytest.fixture(params=[f"format-{version}/{kind}" for version in VERSIONS for kind in ("exact", "graph")])
+def folder(request):
+    return FIXTURES / request.param
+
+
+def assert_includes(found, expected):
+    """A later release may add keys, and change none."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_includes(found[key], value)
+    elif isinstance(expected, list):
+        for one, other in zip(found, expected, strict=True):
+            assert_includes(one, other)
+    else:
+        assert_close(found, expected, 1e-3)
+
+
+def test_it_opens_whole_and_explains_as_it_did(folder, tmp_path):
+    expected = json.loads(folder.with_suffix(".json").read_text(encoding="utf-8"))
+    Datastore.from_pretrained(folder).save_pretrained(tmp_path)
+    for place in (folder, tmp_path):
+        store = Datastore.from_pretrained(place)
+        assert store.to_dataset().to_list() == expected["rows"]
+        assert_includes(store.label_sets, expected["label_sets"])
+        assert_includes(load(store, **formula_model())(INPUTS), expected["results"])
+
+
+def test_it_takes_new_rows_and_is_tuned_again(folder):
+    store = Datastore.from_pretrained(folder)
+    store.add([{"text": "nobody can answer", "reason": "support"}], **formula_model())
+    store.tune()
+    nearest = load(store)("nobody can answer")["explanations"]["reason"]["neighbors"][0]
+    assert (nearest["id"], nearest["label"]) == (64, "support")
