@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, whoami
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, whoami
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils._validators import validate_repo_id
 
@@ -164,7 +164,7 @@ class Destination:
         logger.info("Uploading %d files to the %s %s", len(files), self.type, self.id)
         with scratch_folder() as scratch:
             added = [CommitOperationAdd(name, _source(file, Path(scratch) / name)) for name, file in files.items()]
-            operations = [*added, *map(CommitOperationDelete, deleted)]
+            operations: list[CommitOperation] = [*added, *map(CommitOperationDelete, deleted)]
             try:
                 with hub_errors(f"the {self.type} {self.id!r}"):
                     if self.head is None:

@@ -38,7 +38,7 @@ def model_card(model: RationaleModel, record: Mapping[str, Any]) -> str:
         rationale="RATIONALE",
     )
     source = (asset_folder("hub_cards") / "rationale_model.md").read_text(encoding="utf-8")
-    template = Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    template: Template = Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     return template.render(
         metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}),
         name=arrow(model.role),
@@ -47,6 +47,6 @@ def model_card(model: RationaleModel, record: Mapping[str, Any]) -> str:
         credit=credit,
         source=source_text(model.role, form),
         target=target_text(model.role, form),
-        pipeline_input={**form.inputs, **({task.choices_column: list(form.choices)} if form.choices else {})},
+        pipeline_input={**form.inputs, **({task.choices_column: list(form.choices)} if task.choices_column else {})},
         record=record,
     )

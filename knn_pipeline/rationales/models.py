@@ -81,10 +81,10 @@ class ModelSet:
         self._loaded: dict[Role, RationaleModel] = {}
         self.records: dict[Role, dict[str, Any]] = {}
         for source in [sources] if isinstance(sources, str | Path) else sources:
-            inside = [Path(source, role) for role in ROLES if Path(source, role, "config.json").is_file()]
-            for place in inside or [source]:
+            inside = [str(Path(source, role)) for role in ROLES if Path(source, role, "config.json").is_file()]
+            for place in inside or [str(source)]:
                 record = read_record(load_config(place))
-                self._places[record["role"]], self.records[record["role"]] = str(place), record
+                self._places[record["role"]], self.records[record["role"]] = place, record
         tasks = [Task.from_dict(record["task"]) for record in self.records.values()]
         if len(inputs := {task.input_columns for task in tasks}) != 1:
             raise ModelError(f"models (--models) must all read the same input columns, but they read {sorted(inputs)}.")

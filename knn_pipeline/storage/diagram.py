@@ -26,7 +26,8 @@ def reliability_diagram(quality: Quality) -> bytes:
         f'<path d="M{left} {bottom}L{right} {top}" stroke="#6b7280" stroke-dasharray="4 4"/>',
         f'<polyline points="{" ".join(f"{x},{y}" for x, y, _ in bins)}" fill="none" stroke="#2563eb"/>',
         *(f'<circle cx="{x}" cy="{y}" r="{2 + 7 * (n / fullest) ** 0.5:.1f}" fill="#2563eb"/>' for x, y, n in bins),
-        f'<text x="{(left + right) / 2}" y="18" font-weight="600">ECE {quality.ece:.3f} on {quality.rows:,} rows</text>',
+        f'<text x="{(left + right) / 2}" y="18" font-weight="600">'
+        f"ECE {quality.ece:.3f} on {quality.rows:,} rows</text>",
         f'<text x="{(left + right) / 2}" y="{bottom + 38}">Confidence in the top label</text>',
         f'<text transform="translate(14 {(top + bottom) / 2}) rotate(-90)">Top label right</text>',
     ]

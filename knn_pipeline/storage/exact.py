@@ -56,7 +56,7 @@ def fits_on(device: torch.device, keys: Keys) -> bool:
 
 def _full_float32_products() -> bool:
     # `torch.get_float32_matmul_precision` raises once a library has used the newer switches, as the Trainer does.
-    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 class ExactSearch:

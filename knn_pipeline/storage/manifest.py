@@ -5,7 +5,7 @@ Every later release must read what this one writes. A new field needs a default;
 """
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
@@ -24,7 +24,8 @@ from knn_pipeline.settings import (
 )
 
 MANIFEST, CARD = "manifest.json", "README.md"
-FORMAT, FORMAT_VERSION = "knn_pipeline.datastore", 1
+FORMAT: Final = "knn_pipeline.datastore"
+FORMAT_VERSION: Final = 1
 # The only names that a manifest may list, so no path can leave the folder, and the only ones that a save deletes.
 FILE_PATTERN = r"^(data|keys|index|state|card)/[a-z0-9_-]+-[0-9a-f]{16}\.(parquet|safetensors|faiss|svg)$"
 

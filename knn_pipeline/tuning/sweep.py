@@ -28,7 +28,7 @@ class Grid(NamedTuple):
     queries: int
 
 
-COARSE = Grid("screen", (8, 32), 2.0 ** np.arange(-4, 2), 2_500)
+COARSE = Grid("screen", (8, 32), np.power(2.0, np.arange(-4, 2), dtype=np.float64), 2_500)
 FINE = Grid("refine", (4, 8, 16, 32, 64, 128), 2.0 ** np.arange(-6, 3.1, 0.5), 8_000)
 
 

@@ -59,13 +59,17 @@ def test_a_saved_pipeline_loads_without_remote_code_wherever_it_goes(hub, user, 
 
 def test_a_datastore_from_the_hub_is_recorded_and_not_copied(hub, user, expected, tmp_path):
     user.command("push datastore ann/store --datastore STORE")
-    both = "explain = load('ann/store', model=MODEL); explain.save_pretrained('saved'); explain.push_to_hub('ann/model')"
+    both = (
+        "explain = load('ann/store', model=MODEL); explain.save_pretrained('saved'); explain.push_to_hub('ann/model')"
+    )
     user.run(f"{both}.url")
     assert list(hub.repos) == ["datasets/ann/store", "ann/model"]
     assert not (tmp_path / "saved" / "datastore").exists()
     for name in ("saved", "ann/model"):
         assert_close(user.value(EXPLAIN, NAME=name), expected)
-    assert "others cannot explain" in user.command("push model ann/open --datastore ann/store --model MODEL --public").err
+    assert (
+        "others cannot explain" in user.command("push model ann/open --datastore ann/store --model MODEL --public").err
+    )
 
 
 def test_the_shim_loads_with_no_import_and_goes_when_not_asked_for(hub, user, expected):

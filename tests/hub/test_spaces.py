@@ -79,7 +79,9 @@ def test_a_public_space_over_a_private_datastore_asks(hub, user):
     push = "push space ann/app --datastore ann/store --public"
     assert "Nothing was pushed" in user.command(push, status=2).err
     assert "everyone could read its rows ('text', 'reason'" in user.command(push, typing="n", status=2).err
-    assert "Nothing was pushed" in user.error("knn_pipeline.push_space('ann/app', datastore='ann/store', private=False)")
+    assert "Nothing was pushed" in user.error(
+        "knn_pipeline.push_space('ann/app', datastore='ann/store', private=False)"
+    )
     assert KEY not in hub.repos
     assert "Secret to set" in user.command(push, typing="y").out
     assert not hub.repos[KEY].private and hub.repos["datasets/ann/store"].private

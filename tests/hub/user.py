@@ -53,7 +53,9 @@ class User:
     def forget(self):
         shutil.rmtree(self.environment["HF_HOME"], ignore_errors=True)
 
-    def run(self, code, *, status=0, token=WRITER, cached=False, offline=False, package=True, stdin=os.devnull, **given):
+    def run(
+        self, code, *, status=0, token=WRITER, cached=False, offline=False, package=True, stdin=os.devnull, **given
+    ):
         """Run Python that sees `variables` and those `given`. With `package`, the usual names are imported."""
         if not cached:
             self.forget()
@@ -71,7 +73,9 @@ class User:
         }
         print(json.dumps(request, default=os.fspath), file=self._parent.stdin, flush=True)
         reply = json.loads(self._parent.stdout.readline())
-        outcome = Outcome(out=printed[0].read_text(encoding="utf-8"), err=printed[1].read_text(encoding="utf-8"), **reply)
+        outcome = Outcome(
+            out=printed[0].read_text(encoding="utf-8"), err=printed[1].read_text(encoding="utf-8"), **reply
+        )
         assert outcome.status == status, outcome.err
         return outcome
 

@@ -35,6 +35,6 @@ NO_NOISE = Noise(0.0, ())
 def embedding_rms(embeddings: torch.nn.Module) -> float:
     """The root mean square over the vocabulary, of what the module returns: some scale their table."""
     table = next(embeddings.parameters())
-    parts = torch.arange(len(table), device=table.device).split(16_384)
+    parts = torch.split(torch.arange(len(table), device=table.device), 16_384)
     squares = torch.cat([embeddings(ids[None])[0].float().square().mean(dim=-1) for ids in parts])
     return float(squares.mean().sqrt())

@@ -54,7 +54,8 @@ class Passes:
     @cached_property
     def noisy(self) -> list[Reading]:
         """Every model gets the same draws, scaled to its own embeddings."""
-        assert isinstance(reader := self.reader, ModelReader)
+        reader = self.reader
+        assert isinstance(reader, ModelReader)
         return [
             self._with_predictions(reader.read(self.tokens, Noise(level * reader.rms, (self.options.seed, i))), i)
             for i, level in enumerate(self.options.noise_levels)
