@@ -13,6 +13,7 @@ _BY_STATUS = {
     401: f"the Hub did not accept the credentials (401). Check the name, and {_LOGIN}",
     403: "the Hub denied access (403). Use a token that has the right to read or write this repository",
     404: _NOT_FOUND,
+    412: "someone else has pushed to it in the meantime (412). Look at their change, and then push again",
     429: f"the Hub is limiting requests (429). Wait a few minutes and try again; for a higher limit, {_LOGIN}",
 }
 # Classes are matched by name: they come from several HTTP clients and libraries, which need not be imported for this.

@@ -67,12 +67,13 @@ def plain_log_odds(keys, labels, clean, k):
 def test_the_log_odds_gradient_matches_finite_differences(projected, labelling):
     generator = np.random.default_rng(0)
     keys, vectors = np.split(generator.normal(size=(212, 5)).astype(np.float32), [200])
-    labels = np.column_stack([keys[:, 0] > 0, np.where(keys[:, 1] > 1.5, 2, -1)]).astype(np.int64)
     projection = LinearMap(keys[0], generator.normal(size=(5, 3)).astype(np.float32)) if projected else None
+    project = (lambda x: (x - projection.centre) @ projection.matrix) if projected else (lambda x: x)
+    first, second = project(keys).T[:2]
+    labels = np.column_stack([first > np.median(first), np.where(second > np.quantile(second, 0.9), 2, -1)])
     voter = voter_for(keys, labels, 12, k=4, projection=projection)
     found = voter.find(vectors)
     assert labelling == "shuffled" or 0 < (voter.vote(found, "true").max(axis=1) == 1).sum() < 12
-    project = (lambda x: (x - projection.centre) @ projection.matrix) if projected else (lambda x: x)
     for row, gradient in enumerate(voter.gradient(vectors, found, labelling)):
         seen = labels if labelling == "true" else np.roll(labels[::-1], -row, axis=0)
         log_odds, nudges = plain_log_odds(project(keys), seen, project(vectors[row]), 4), 1e-5 * np.eye(5)

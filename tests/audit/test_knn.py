@@ -66,7 +66,7 @@ def test_the_failure_is_for_the_right_reason(audits):
         )
         for one in found.heat_maps
     )
-    assert tops[True, True] >= 7
+    assert tops[True, True] > len(found.heat_maps) / 2  # By chance it would be one in a hundred.
 
 
 def test_controls(audits):
@@ -176,7 +176,8 @@ def test_the_command(store, tmp_path):
     assert set(printed["colour"]["controls"]) == {"shuffled_labels", "random_weights", "tfidf"}
     assert "Robustness equivalence" in page.read_text()
     assert "--overwrite" in str(CliRunner().invoke(app, [*command, "--out", str(page)]).exception)
-    assert "Robustness equivalence: associated" in CliRunner().invoke(app, [*command, "--no-controls"]).stdout
+    verdict = f"Robustness equivalence: {expected['colour'].robustness.verdict.outcome}\n"
+    assert verdict in CliRunner().invoke(app, [*command, "--no-controls"]).stdout
 
 
 @pytest.mark.cuda

@@ -67,7 +67,7 @@ def test_the_verb_labels_pairs_and_a_second_run_needs_no_spacy(saved, tmp_path, 
 def test_without_errant_the_message_says_what_to_install(monkeypatch):
     error_types._annotator.cache_clear()
     monkeypatch.setitem(sys.modules, "errant", None)
-    with pytest.raises(KnnPipelineError, match=r"knn_pipeline\[errant\]"):
+    with pytest.raises(KnnPipelineError, match="pip install errant spacy"):
         error_types.error_types([("A never cached sentences.", "A never cached sentence.")])
 
 

@@ -22,7 +22,9 @@ PLAIN_MARKDOWN = {"h1", "h2", "p", "pre", "code", "table", "thead", "tbody", "tr
 )
 def test_the_recipe_finds_the_pipelines_neighbours_without_this_package(hub, user, bert_folder, tmp_path, settings):
     rows = [row | {"reason": "" if row["number"] % 5 == 4 else row["reason"]} for row in reviews(150)]
-    store = Datastore.build(rows, model=bert_folder, label_columns="reason", out=tmp_path / "store", **FIXED | settings)
+    store = Datastore.build(
+        rows, model=bert_folder, label_columns=["reason", "mood"], out=tmp_path / "store", **FIXED | settings
+    )
     user.command("push datastore ann/store --datastore store --publish-model ann/model --public")
     recipe = re.findall(r"^```python\n(.*?)^```", hub.repos["datasets/ann/store"].text("README.md"), re.S | re.M)[-1]
 

@@ -105,7 +105,7 @@ def test_a_private_datastore_takes_a_token_and_a_cache_dir(hub, user, expected, 
 @pytest.mark.parametrize(
     ("requests", "fault", "words"),
     [
-        ("", 401, "if it is private, log in"),
+        ("", 401, "did not accept the credentials (401)"),
         ("", 429, "limiting requests (429)"),
         ("resolve", 429, "limiting requests (429)"),
         ("", 503, "Try again later"),
@@ -160,7 +160,7 @@ def test_a_push_does_not_undo_one_that_came_between(hub, user):
     user.command(PUSH)
     repo = hub.repos[KEY]
     hub.fail("preupload", lambda: repo.commit(repo.files | {"README.md": b"Newer"}))
-    assert "Someone else has pushed" in user.command(PUSH_GROWN, status=2).err
+    assert "someone else has pushed" in user.command(PUSH_GROWN, status=2).err
     assert repo.text("README.md") == "Newer"
 
 

@@ -39,7 +39,7 @@ def finished(sources, tmp_path_factory):
 
 def test_a_run_leaves_its_results_and_no_vectors(finished, sources):
     out, results, printed = finished
-    assert "The paper's rule" in printed
+    assert all(f"{figures['ece']:.4f}" in printed for figures in results["rules"]["paper_rule"].values())
     assert (out / "report.html").read_text("utf-8").count("<svg") == 9 + 8
     assert len(read_table(out / "grid.csv")) == results["grid"]["settings"] == 3 * 4 * 2 * 8 * 7
     assert not (out / "stages" / "vectors").exists()

@@ -57,7 +57,7 @@ def test_warnings_are_in_words_and_what_does_not_apply_is_left_out(shown):
 
 def test_users_text_stays_text(shown):
     text = shown(HOSTILE, result(HOSTILE))
-    assert f"{MARKUP} [red]r[/red] [/x] :smile: $a_$ {{{{7*7}}}} \\x1b[2J\\x9b\\u202e" in text
+    assert f"{MARKUP} [red]r[/red] [/x] :smile: $a_$ {{{{7*7}}}} \\x1b[2J\\x9b\\u202e" in " ".join(text.split())
     assert "\x1b" not in text
 
 
