@@ -22,6 +22,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.utils import cached_file, is_peft_available
+from transformers.utils.hub import resolve_revision
 
 from knn_pipeline.encoder.architectures import kind_of
 from knn_pipeline.errors import KnnPipelineError, ModelError
@@ -51,6 +52,9 @@ def load_model(name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTraine
     name = os.fspath(name_or_path)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))  # None would ask on the terminal
     with loading_errors(name):
+        # For an adapter, `pipeline()` passes a revision that it has resolved to a commit of the base model.
+        where = {key: value for key, value in _hub_options(kwargs).items() if key != "subfolder"}
+        kwargs["revision"] = where.get("revision") and resolve_revision(name, **where)
         config_file = _find(name, "config.json", kwargs)
         adapter_file = _find(name, "adapter_config.json", kwargs)
         if adapter_file:
@@ -223,7 +227,10 @@ def _load_whole(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
 
 def _from_pretrained(kind: str, name: str, kwargs: dict[str, Any]) -> tuple[PreTrainedModel, list[str]]:
     """The model, and the names of the weights that the checkpoint did not give."""
-    model, report = _AUTO_CLASSES[kind].from_pretrained(name, **kwargs | {"output_loading_info": True})
+    # The auto classes look for an adapter with these options alone, and would otherwise go online or to another cache.
+    where = {key: kwargs[key] for key in ("cache_dir", "local_files_only") if kwargs.get(key)}
+    options = {"adapter_kwargs": where} | kwargs | {"output_loading_info": True}
+    model, report = _AUTO_CLASSES[kind].from_pretrained(name, **options)
     return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
 
 

@@ -28,6 +28,8 @@ def send_datastore(contents: Contents, destination: Destination, *, message: str
             f"only the local folder {name}" if name else "not on the Hub",
         )
         contents = with_model(contents, None)
+    elif name and not destination.private and destination.session.is_private(name):
+        logger.warning("The dataset is public, but its model %s is not: others cannot explain by it.", name)
     columns = tuple(contents.rows.table.column_names)
     logger.warning(
         "%s can read these columns of its %s rows once it is pushed: %s.",

@@ -92,17 +92,21 @@ class Session:
             except RepositoryNotFoundError:
                 return None
 
+    def is_private(self, model_id: str) -> bool:
+        return bool(getattr(self.info(model_id, "model"), "private", False))
+
     def is_restricted(self, repo_id: str, repo_type: RepoType) -> bool:
         """Whether reading the repository takes a token."""
         info = self.info(repo_id, repo_type)
         return self.user is not None and (info is None or bool(info.private or info.gated))
 
-    def destination(self, repo_id: str, repo_type: RepoType, *, ours: str = "") -> "Destination":
+    def destination(self, repo_id: str, repo_type: RepoType, *, ours: str = "", our_card: str = "") -> "Destination":
         """Look at where a push would go.
 
         Args:
             repo_id: `OWNER/NAME`, or a name in the user's own namespace.
             ours: A pattern for a file that shows an earlier push of this kind. A repository with other work is refused.
+            our_card: Words that the card of such an earlier push holds.
         """
         try:
             validate_repo_id(repo_id)
@@ -115,7 +119,10 @@ class Session:
         if info is None:
             return Destination(self, repo_id, repo_type, self.private, None, frozenset())
         files = frozenset(sibling.rfilename for sibling in info.siblings or ())
-        if (others := files - _IN_A_NEW_REPO) and not any(re.match(ours, name) for name in files):
+        destination = Destination(self, repo_id, repo_type, bool(info.private), info.sha, files)
+        if (others := files - _IN_A_NEW_REPO) and not (
+            any(re.match(ours, name) for name in files) and (not our_card or our_card in (destination.card() or ""))
+        ):
             raise HubError(
                 f"The {repo_type} {repo_id} holds other work (such as {min(others)!r}), which this push would "
                 "replace or hide. Choose another name, or empty that repository first."
@@ -123,7 +130,7 @@ class Session:
         if bool(info.private) != self.private:
             state = "private" if info.private else "public"
             logger.warning("The %s %s exists and stays %s. Its settings page changes that.", repo_type, repo_id, state)
-        return Destination(self, repo_id, repo_type, bool(info.private), info.sha, files)
+        return destination
 
 
 @dataclass(frozen=True)

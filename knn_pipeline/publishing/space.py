@@ -92,7 +92,7 @@ def _publish(
     if named.id and is_repo_id(named.id):
         model, model_hidden = Published(named.id, named.commit), session.is_restricted(named.id, "model")
     else:
-        destination = session.destination(f"{space.id}-model", "model")
+        destination = session.destination(f"{space.id}-model", "model", our_card=store_id)
         encoder = encoder_for(store, token=where["token"])
         along.append(push_model_of(contents, encoder, destination, datastore_id=store_id))
         model, model_hidden = Published(destination.id, along[0].commit), destination.private
