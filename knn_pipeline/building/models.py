@@ -37,7 +37,9 @@ def load_encoder(
     model: Any, *, earlier: Info | None, prompt: Prompt | None = None, max_length: int | None = None, **options: Any
 ) -> Encoder:
     """Load `model`. The prompt and length of an `earlier` datastore apply where none are given."""
-    loaded = Encoder.load(model, prompt=prompt, max_length=max_length, **options)
+    loaded = (
+        model if isinstance(model, Encoder) else Encoder.load(model, prompt=prompt, max_length=max_length, **options)
+    )
     return loaded if earlier is None else configured(loaded, earlier, prompt=prompt, max_length=max_length)
 
 

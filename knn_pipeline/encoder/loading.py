@@ -24,8 +24,9 @@ from transformers import (
 from transformers.utils import cached_file, is_peft_available
 from transformers.utils.hub import resolve_revision
 
+from knn_pipeline.data import hub_errors
 from knn_pipeline.encoder.architectures import kind_of
-from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.errors import HubError, KnnPipelineError, ModelError
 
 _AUTO_CLASSES = {
     "classifier": AutoModelForSequenceClassification,
@@ -114,7 +115,14 @@ def load_tokenizer(name: str, *, base: str | None = None, **kwargs: Any) -> PreT
     with loading_errors(name):
         if base and not any(_find(name, file, kwargs) for file in ("tokenizer_config.json", "tokenizer.json")):
             name, kwargs = base, kwargs | {"revision": None}
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **kwargs)
+        try:
+            with hub_errors(f"the tokenizer of {name!r}"):
+                return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **kwargs)
+        except HubError:
+            # A tokenizer lists its repository even when all its files are cached, and a dropped connection ends that.
+            if _find(name, "tokenizer_config.json", kwargs | {"local_files_only": True}) is None:
+                raise
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **kwargs | {"local_files_only": True})
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import platform
 import shutil
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -26,8 +26,8 @@ from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
 from knn_pipeline.reproduction.grid import Grid
 from knn_pipeline.reproduction.stages import Stages, write_json
 from knn_pipeline.reproduction.stores import STORES, build_store, measure_store
-from knn_pipeline.reproduction.vectors import VectorFiles
-from knn_pipeline.settings import Precision, Representation
+from knn_pipeline.reproduction.vectors import RecallingEncoder, VectorFiles
+from knn_pipeline.settings import Precision, Representation, TextInput
 
 Location = str | os.PathLike[str]
 
@@ -119,10 +119,10 @@ class _Experiment:
         done["grid"] = self.stages.run("grid", self._grid)
         table = rules.by_setting(done["grid"]["rows"])
         done["rules"] = self.stages.run("rules", partial(self._rules, table))
-        shutil.rmtree(self.stages.folder / "vectors", ignore_errors=True)
         self._write_tables(done["grid"]["rows"])
         with ThreadPool(_stores_at_once(self.encoder.device)) as pool:  # its threads do not hold up Ctrl-C
             done |= zip(STORES, pool.map(self._store, STORES, chunksize=1), strict=True)
+        shutil.rmtree(self.stages.folder / "vectors", ignore_errors=True)
         measured = done["rules"]["rules"] | {name: done[name]["label_sets"] for name in STORES}
         return {
             "model": {"id": self.encoder.identity.id}
@@ -151,9 +151,21 @@ class _Experiment:
         return self.encoder.resolve_precision("fast", inputs_of(self.corpus.stored), self._representations)
 
     @cached_property
+    def _inputs(self) -> list[TextInput]:
+        return inputs_of(self.corpus.stored) + inputs_of(self.corpus.held_out)
+
+    @cached_property
     def _files(self) -> VectorFiles:
-        inputs, folder = inputs_of(self.corpus.stored) + inputs_of(self.corpus.held_out), self.stages.folder / "vectors"
-        return VectorFiles.encode(self.encoder, inputs, self._representations, folder, precision=self._precision)
+        wanted = list(self._representations)
+        if self._builds_from_files:
+            wanted += [replace(one, pooling="mean") for one in wanted]
+        folder = self.stages.folder / "vectors"
+        return VectorFiles.encode(self.encoder, self._inputs, wanted, folder, precision=self._precision)
+
+    @property
+    def _builds_from_files(self) -> bool:
+        """On a CPU, three more passes would take longer than all the rest. An accelerator outruns the disk."""
+        return self.encoder.device.type == "cpu"
 
     def _grid(self) -> dict[str, Any]:
         start = time.perf_counter()
@@ -179,8 +191,11 @@ class _Experiment:
 
     def _store(self, name: str) -> dict[str, Any]:
         def work() -> dict[str, Any]:
-            store = build_store(name, self.corpus, self.encoder, self.stages.out / "datastores" / name, seed=self.seed)
-            return {"label_sets": measure_store(store, self.corpus, self.cola_dev, seed=self.seed)}
+            encoder = self.encoder
+            if self._builds_from_files:
+                encoder = RecallingEncoder(encoder, self._inputs, self._files, precision=self._precision)
+            store = build_store(name, self.corpus, encoder, self.stages.out / "datastores" / name, seed=self.seed)
+            return {"label_sets": measure_store(store, encoder, self.corpus, self.cola_dev, seed=self.seed)}
 
         return self.stages.run(name, work)
 

@@ -27,8 +27,7 @@ def build_store(name: str, corpus: Corpus, encoder: Encoder, folder: Path, *, se
     """Only the stored rows are seen, so tuning cannot have used a held-out one."""
     return Datastore.build(
         corpus.stored,
-        model=encoder.model,
-        tokenizer=encoder.tokenizer,
+        model=encoder,
         label_columns=list(NULL_LABELS),
         null_label=NULL_LABELS,
         group_column="pair",
@@ -42,10 +41,12 @@ def build_store(name: str, corpus: Corpus, encoder: Encoder, folder: Path, *, se
     )
 
 
-def measure_store(store: Datastore, corpus: Corpus, cola_dev: pa.Table, *, seed: int) -> dict[str, Any]:
+def measure_store(
+    store: Datastore, encoder: Encoder, corpus: Corpus, cola_dev: pa.Table, *, seed: int
+) -> dict[str, Any]:
     """For each label set: what `evaluate` gives, the settings, the case studies, and how `support` treats CoLA."""
-    reporting, explainer = corpus.held_out.filter(corpus.reporting), Explainer.open(store)
-    figures = evaluate(reporting, datastore=store, seed=seed)
+    reporting, explainer = corpus.held_out.filter(corpus.reporting), Explainer(store, encoder)
+    figures = evaluate(reporting, datastore=store, model=encoder, seed=seed)
     support = _support(explainer, reporting, cola_dev)
     explained = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], Options(max_neighbors=0))
     for name, label_set in store.label_sets.items():

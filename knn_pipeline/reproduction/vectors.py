@@ -1,4 +1,4 @@
-"""Every representation of every sentence, from one pass, on disk: for BERT and BLiMP they take 10 GB."""
+"""Every representation of every sentence, from one pass, on disk: for BERT and BLiMP they take 10 GB a pooling."""
 
 import shutil
 import time
@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.encoder import Encoded, Encoder
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Ids
@@ -55,7 +55,8 @@ class VectorFiles:
                 seconds += time.perf_counter() - began
                 assert encoded.probabilities is not None
                 arrays = {str(name): np.ascontiguousarray(vectors) for name, vectors in encoded.vectors.items()}
-                _write(arrays | {"answers": encoded.probabilities.argmax(axis=1)}, path)
+                arrays |= {"probabilities": encoded.probabilities, "truncated": encoded.truncated.astype(np.uint8)}
+                _write(arrays, path)
                 advance(len(encoded.probabilities))
         return cls(paths, seconds if len(missing) == len(paths) else None)
 
@@ -64,10 +65,55 @@ class VectorFiles:
 
     def answers(self) -> Ids:
         """The class that the model predicts for each row."""
-        return self._joined("answers")
+        return np.asarray(self._joined("probabilities").argmax(axis=1))
+
+    def take(self, rows: Ids, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Some rows of the arrays with these names."""
+        taken: dict[str, np.ndarray] = {}
+        for piece in np.unique(rows // PIECE_ROWS):
+            arrays, here = Blob.mapped(self.paths[piece]).arrays(), rows // PIECE_ROWS == piece
+            for name in names:
+                if name not in taken:
+                    taken[name] = np.empty((len(rows), *arrays[name].shape[1:]), arrays[name].dtype)
+                taken[name][here] = arrays[name][rows[here] % PIECE_ROWS]
+        return taken
 
     def _joined(self, name: str) -> np.ndarray:
         return np.concatenate([Blob.mapped(path).arrays()[name] for path in self.paths])
+
+
+class RecallingEncoder(Encoder):
+    """Reads what `files` hold of `inputs` in `precision`, and runs the model for anything else."""
+
+    def __init__(
+        self, encoder: Encoder, inputs: Sequence[TextInput], files: VectorFiles, *, precision: Precision
+    ) -> None:
+        super().__init__(encoder.model, encoder.tokenizer)
+        self._files, self._precision = files, precision
+        self._rows = {one: row for row, one in enumerate(inputs)}
+        self._names = set(Blob.mapped(files.paths[0]).arrays())
+
+    def encode(
+        self,
+        inputs: Sequence[TextInput],
+        representations: Sequence[Representation],
+        *,
+        predict: bool = True,
+        precision: Precision = "exact",
+        batch_size: int | None = None,
+    ) -> Encoded:
+        rows, names = np.array([self._rows.get(one, -1) for one in inputs]), [str(one) for one in representations]
+        if precision != self._precision or not len(rows) or rows.min() < 0 or not self._names.issuperset(names):
+            return super().encode(inputs, representations, predict=predict, precision=precision, batch_size=batch_size)
+        found = self._files.take(rows, [*names, "probabilities", "truncated"])
+        probabilities = found["probabilities"]
+        return Encoded(
+            vectors={one: found[str(one)] for one in representations},
+            labels=[self._classes[i] for i in probabilities.argmax(axis=1)] if predict else None,
+            scores=probabilities.max(axis=1).tolist() if predict else None,
+            probabilities=probabilities if predict else None,
+            truncated=found["truncated"].astype(bool),
+        )
 
 
 def _check_room(folder: Path, needed: int) -> None:

@@ -12,8 +12,9 @@ from knn_pipeline.reproduction.paper import KS, SETTINGS, TEMPERATURES, Setting
 from knn_pipeline.reproduction.vectors import VectorFiles
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
-from knn_pipeline.settings import Representation
+from knn_pipeline.settings import Representation, TextInput
 from knn_pipeline.storage.exact import Neighbors
+from tests.reviews import texts
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -61,3 +62,18 @@ def test_encoding_resumes_at_the_missing_piece(sources, tmp_path, monkeypatch):
     again = VectorFiles.encode(encoder, inputs, wanted, tmp_path, precision="exact")
     assert (again.encoding_seconds, again.paths[0].stat().st_ino) == (None, kept)
     np.testing.assert_allclose(again.vectors(wanted[0]), encoder.encode(inputs, wanted).vectors[wanted[0]], atol=1e-4)
+
+
+def test_recalled_vectors_are_the_models_own(bert_folder, tmp_path, monkeypatch, encoded_texts):
+    monkeypatch.setattr(vectors, "PIECE_ROWS", 7)
+    encoder, inputs = Encoder.load(bert_folder, device="cpu"), [TextInput(text) for text in texts(30)]
+    kept, other = Representation(1, "ffn_input", "mean"), Representation(2, "ffn_input", "mean")
+    files = vectors.VectorFiles.encode(encoder, inputs[:25], [kept], tmp_path, precision="exact")
+    recalling = vectors.RecallingEncoder(encoder, inputs[:25], files, precision="exact")
+    for asked, wanted, runs in [(inputs[24::-3], kept, False), (inputs[20:], kept, True), (inputs[:5], other, True)]:
+        expected = encoder.encode(asked, [wanted])
+        encoded_texts.clear()
+        found = recalling.encode(asked, [wanted])
+        assert bool(encoded_texts) == runs
+        assert found.vectors[wanted] == pytest.approx(expected.vectors[wanted], abs=1e-5)
+        assert (found.labels, found.scores) == (expected.labels, pytest.approx(expected.scores, abs=1e-5))
