@@ -26,7 +26,10 @@ from transformers.utils.hub import resolve_revision
 
 from knn_pipeline.data import hub_errors
 from knn_pipeline.encoder.architectures import kind_of
+from knn_pipeline.encoder.precision import is_emulated
 from knn_pipeline.errors import HubError, KnnPipelineError, ModelError
+
+logger = logging.getLogger(__name__)
 
 _AUTO_CLASSES = {
     "classifier": AutoModelForSequenceClassification,
@@ -81,6 +84,9 @@ def load_model_and_tokenizer(
     place, kind = choose_device(device), choose_dtype(dtype)
     if isinstance(model, str | os.PathLike):
         loaded = load_model(model, revision=revision, dtype=kind, **hub).to(place)
+        if dtype is None and is_emulated(loaded):
+            logger.warning("This CPU has no fast %s, so the model's weights are widened to float32.", loaded.dtype)
+            loaded = loaded.float()
     else:
         without_wrapper(model)  # refuses what is no model
         loaded = model if device is None else model.to(place)
@@ -277,12 +283,12 @@ def without_load_report() -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()
 
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(keep)
+    theirs = logging.getLogger("transformers.modeling_utils")
+    theirs.addFilter(keep)
     try:
         yield
     finally:
-        logger.removeFilter(keep)
+        theirs.removeFilter(keep)
 
 
 def _untrained(name: str, reason: str) -> ModelError:

@@ -16,6 +16,7 @@ PROBE_ROWS = 128
 _PROBE_NEIGHBORS = 8
 _LEAST_OVERLAP = 0.95
 _LARGEST_SHIFT = 0.02  # of a vector, as a share of the squared distance to its nearest neighbour
+_MOST_WEIGHTS_TO_WIDEN = 2_000_000_000
 _TIE_IN_EPSILONS = 24  # 0.19 between logits in bfloat16, 0.023 in float16
 
 
@@ -24,6 +25,12 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def is_emulated(model: PreTrainedModel) -> bool:
+    """Whether the model is in bfloat16 on a CPU that lacks it, and small enough to hold in float32 instead."""
+    slow = model.device.type == "cpu" and model.dtype == torch.bfloat16 and not has_bfloat16(model.device)
+    return bool(slow and model.num_parameters() <= _MOST_WEIGHTS_TO_WIDEN)
 
 
 def fast_dtype(model: PreTrainedModel) -> torch.dtype | None:

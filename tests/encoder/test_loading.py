@@ -196,3 +196,16 @@ def test_an_unreadable_fingerprint_is_an_error(text):
     identity = Encoder(*tiny_classifier()).identity
     with pytest.raises(ModelError, match="fingerprint of version v1"):
         same_model(identity, replace(identity, fingerprint=text))
+
+
+@pytest.mark.parametrize(
+    ("native", "dtype", "expected"),
+    [(False, None, torch.float32), (False, "auto", torch.bfloat16), (True, None, torch.bfloat16)],
+)
+def test_bfloat16_is_widened_only_where_it_would_be_emulated(tmp_path, monkeypatch, caplog, native, dtype, expected):
+    model, tokenizer = tiny_classifier()
+    for part in (model.bfloat16(), tokenizer):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr("knn_pipeline.encoder.precision.has_bfloat16", lambda device: native)
+    assert Encoder.load(tmp_path, device="cpu", dtype=dtype).model.dtype == expected
+    assert ("widened to float32" in caplog.text) == (expected == torch.float32)
