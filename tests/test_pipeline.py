@@ -152,7 +152,7 @@ def test_a_bfloat16_copy_elsewhere_is_the_same_model(explain, reviews_folder, tm
     model, tokenizer = tiny_classifier()
     model.to(torch.bfloat16).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    rounded = knn_pipeline.load(reviews_folder, model=tmp_path)
+    rounded = knn_pipeline.load(reviews_folder, model=tmp_path, dtype="auto")
     assert rounded.model.dtype == torch.bfloat16
     for one, other in zip(rounded(texts(5)), explain(texts(5)), strict=True):
         assert (
