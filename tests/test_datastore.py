@@ -170,7 +170,7 @@ def test_a_datastore_is_rebuilt_for_a_new_model(reviews_folder, tmp_path):
     assert rebuilt.label_sets["reason"]["settings"] == old.label_sets["reason"]["settings"]
     assert rebuilt.manifest["model"]["id"] == str(retrained)
     explanation = explained(rebuilt, reviews(1)[0]["text"])
-    assert explanation["neighbors"][0]["distance"] < 1e-6
+    assert explanation["neighbors"][0]["distance"] < 1e-2  # The keys may be from 16-bit products.
     assert "nothing" not in scores(explained(rebuilt, " ".join(TOPICS["nothing"])), "reasons")
 
 
