@@ -117,7 +117,9 @@ def _epoch_batches(pairs: Pairs, options: TrainingOptions, epoch: int) -> list[N
     """Shuffled batches of rows of similar length, which need little padding."""
     generator = np.random.default_rng([options.seed, epoch])
     order, size = generator.permutation(pairs.train_rows), options.batch_size
-    order = order[np.lexsort((pairs.sources.lengths[order], np.arange(len(order)) // (8 * size)))]
+    # Targets count only coarsely: a bare label's exact length would sort the batches by label.
+    lengths = (pairs.sources.lengths[order], pairs.targets.lengths[order] // 12)
+    order = order[np.lexsort((*lengths, np.arange(len(order)) // (32 * size)))]
     return [order[start : start + size] for start in generator.permutation(np.arange(0, len(order), size))]
 
 

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from knn_pipeline.analysis.audit.noise import NO_NOISE, Noise
 from knn_pipeline.analysis.audit.tokens import Batch, Tokens
+from knn_pipeline.encoder.precision import has_bfloat16
 from knn_pipeline.progress import progress
 from knn_pipeline.rationales.cache import cached, digest
 from knn_pipeline.rationales.examples import Example, Task, squeeze
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 # The user's `</s>` is text, not a token; and rows are cut by `_padded`, which counts them.
 _AS_TEXT = {"split_special_tokens": True, "verbose": False, "return_attention_mask": False}
+# On a CPU, rounding the operands of narrower products costs more than it saves.
+NARROWEST_IN_BFLOAT16 = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +46,7 @@ class RationaleModel:
         max_length: Inputs are cut to this many tokens.
         max_new_tokens: Targets are cut, and generation stops, at this many.
         batch_size: Of inference. None suits the device.
-        fast: Whether to compute in bfloat16 on a CUDA device that has it.
+        fast: Whether to compute in bfloat16 on a device that has it.
         cache: A folder that keeps what was generated.
     """
 
@@ -78,8 +81,10 @@ class RationaleModel:
     @contextmanager
     def arithmetic(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.fast and self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-                stack.enter_context(torch.autocast("cuda", dtype=torch.bfloat16))
+            gains = self.device.type != "cpu" or next(self.embeddings.parameters()).shape[1] >= NARROWEST_IN_BFLOAT16
+            if self.fast and gains and has_bfloat16(self.device):
+                stack.enter_context(torch.autocast(self.device.type, dtype=torch.bfloat16))
+            if self.device.type == "cuda":
                 # cuDNN's attention builds a plan for each new shape, and here nearly every step has one.
                 backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
                 stack.enter_context(sdpa_kernel(backends))

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from knn_pipeline import KnnPipelineError, rationales
-from knn_pipeline.rationales import fitting
+from knn_pipeline.rationales import fitting, seq2seq
 from knn_pipeline.rationales.reading import read_task
 from knn_pipeline.rationales.training import training_rows
 from tests.rationales import world
@@ -116,3 +116,15 @@ def test_mistakes(base, tmp_path):
         train(base, tmp_path / "out", ROWS[:1])
     with pytest.raises(KnnPipelineError, match="--epochs"):
         world.options(epochs=0)
+
+
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_bfloat16_learns_and_writes_what_float32_does(base, models, tmp_path, monkeypatch, has_bfloat16):
+    plain = rationales.generate(ROWS, models=models, device="cpu")
+    monkeypatch.setattr(seq2seq, "NARROWEST_IN_BFLOAT16", 1)
+    monkeypatch.setattr(seq2seq, "has_bfloat16", lambda _: has_bfloat16)
+    assert rationales.generate(ROWS, models=models, device="cpu") == plain
+    found = train(base, tmp_path / "found").losses
+    monkeypatch.undo()
+    expected = train(base, tmp_path / "expected").losses
+    assert found == pytest.approx(expected, rel=0.05) and (found != expected) == has_bfloat16
