@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from benchmarks.speed.timing import race
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.encoder.architectures import architecture_of, find_blocks
+from knn_pipeline.products import linear
 from knn_pipeline.settings import TextInput
 
 BATCH = 32
@@ -96,8 +97,12 @@ def product_rate(encoder: Encoder, dtype: torch.dtype) -> float:
     tokens, width = 2_048 if encoder.device.type == "cpu" else 16_384, encoder.hidden_size
     left, right = (torch.randn(rows, width, device=encoder.device).to(dtype) for rows in (tokens, 4 * width))
     repeats = 1 if encoder.device.type == "cpu" else 50
-    timed = race({"product": lambda _: [nn.functional.linear(left, right).shape for _ in range(repeats)]}, rounds=10)
-    return 2 * tokens * width * 4 * width * repeats / min(timed.seconds["product"])
+    layouts = {"rows": right, "columns": right.T.contiguous().T}
+    calls = {
+        name: lambda _, weight=weight: [linear(left, weight, None).shape for _ in range(repeats)]
+        for name, weight in layouts.items()
+    }
+    return 2 * tokens * width * 4 * width * repeats / min(map(min, race(calls, rounds=10).seconds.values()))
 
 
 def operations(encoder: Encoder, texts: Sequence[str]) -> float:

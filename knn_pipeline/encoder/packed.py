@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from knn_pipeline.encoder.capture import Vectors, masked_mean
 from knn_pipeline.encoder.tokens import Batch
+from knn_pipeline.products import linear
 from knn_pipeline.settings import Pooling, Representation, Site
 
 _Step = Callable[[Tensor], Tensor]
@@ -50,6 +51,10 @@ _HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
         for family in ("Roberta", "XLMRoberta", "Camembert", "Electra")
     },
 }
+
+
+def _step(module: _Step) -> _Step:
+    return (lambda x: linear(x, module.weight, module.bias)) if type(module) is nn.Linear else module
 
 
 def can_pack(model: PreTrainedModel) -> bool:
@@ -109,9 +114,9 @@ class PackedPass:
         self.twin, self._dtype = twin, dtype
         base = twin.base_model
         if hasattr(base, "transformer"):
-            self._blocks = [_Block(*_DISTILBERT(layer)) for layer in base.transformer.layer]
+            self._blocks = [_Block(*map(_step, _DISTILBERT(layer))) for layer in base.transformer.layer]
         else:
-            self._blocks = [_Block(*_BERT(layer)) for layer in base.encoder.layer]
+            self._blocks = [_Block(*map(_step, _BERT(layer))) for layer in base.encoder.layer]
 
     def __call__(
         self, batch: Batch, representations: Sequence[Representation], *, predict: bool

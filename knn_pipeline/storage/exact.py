@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from knn_pipeline.products import linear
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.storage.identity import RowIdentity
 from knn_pipeline.storage.keys import Keys, Vectors
 
 QUERY_BLOCK = 512
 _SPARE_CANDIDATES = 16
+_GROUP = 4
 _CPU_CACHE_BYTES = 2**30
 _RERANK_VALUES = 2**19
 
@@ -59,6 +61,21 @@ def _full_float32_products() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
+def _smallest(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's `count` lowest scores and their columns, in no order.
+
+    They lie in the `count` groups of columns with the lowest minima, and minima are far cheaper than ranking.
+    """
+    groups = scores.shape[1] // _GROUP
+    if scores.shape[1] % _GROUP or groups < 2 * count or len(scores) < 8:
+        return scores.topk(min(count, scores.shape[1]), largest=False, sorted=False)
+    grouped = torch.unflatten(scores, 1, (_GROUP, groups))
+    chosen = grouped.amin(1).topk(count, largest=False, sorted=False).indices
+    left = grouped.gather(2, chosen[:, None].expand(-1, _GROUP, -1)).flatten(1)
+    top, places = left.topk(count, largest=False, sorted=False)
+    return top, places // count * groups + chosen.gather(1, places % count)
+
+
 class ExactSearch:
     """Matrix products over centred keys propose candidates, and float64 settles their order.
 
@@ -97,19 +114,19 @@ class ExactSearch:
             yield chunk, torch.linalg.vector_norm(chunk, dim=1).square()
 
     def _propose(self, queries: Vectors, count: int, own: RowIdentity | None) -> Neighbors:
-        centred, start = self._centred(queries), 0
+        centred, start, total = self._centred(queries), 0, len(self.keys)
         banned = None if own is None or self._identity is None else self._identity.matches(own)
         best, rows = centred[:, :0], torch.empty((len(queries), 0), dtype=torch.int64, device=self._device)
         with torch.autocast(self._device.type, enabled=False):
             for chunk, norms in self._cached or self._chunks():
-                scores = torch.addmm(norms, centred, chunk.T, alpha=-2)
+                scores = linear(-2 * centred, chunk, norms)
                 if banned is not None:
                     here = (banned[1] >= start) & (banned[1] < start + len(chunk))
                     scores[torch.from_numpy(banned[0][here]), torch.from_numpy(banned[1][here] - start)] = torch.inf
-                top, positions = scores.topk(min(count, len(chunk)), largest=False, sorted=False)
-                best, kept = torch.cat([best, top], 1).topk(min(count, start + len(chunk)), largest=False)
-                rows = torch.cat([rows, positions + start], 1).gather(1, kept)
-                start += len(chunk)
+                top, positions = _smallest(scores, count)
+                start, offset = start + len(chunk), start
+                best, kept = torch.cat([best, top], 1).topk(min(count, start), largest=False, sorted=start == total)
+                rows = torch.cat([rows, positions + offset], 1).gather(1, kept)
         distances = (best + centred.square().sum(dim=1, keepdim=True)).clamp(min=0).cpu().double().numpy()
         return Neighbors(np.where(np.isfinite(distances), rows.cpu().numpy(), -1), distances)
 

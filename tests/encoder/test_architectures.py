@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from knn_pipeline import products
 from knn_pipeline.encoder import Architecture, Encoder, architectures, packed, register_architecture
 from knn_pipeline.errors import ModelError
 from knn_pipeline.settings import Representation
@@ -99,6 +100,14 @@ def test_the_layout_for_accelerators_gives_the_same(family, monkeypatch):
         encoded = encoder.encode(INPUTS, wanted)
         assert_vectors_close(encoded.vectors, vectors)
         np.testing.assert_allclose(encoded.probabilities, logits.softmax(1), atol=1e-5)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("family", PACKED)
+def test_products_by_onednn_give_the_same(family, monkeypatch):
+    monkeypatch.setattr(products, "_prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 0)
+    assert_matches_reference(*tiny_classifier(family, num_labels=3))
 
 
 @pytest.mark.cuda

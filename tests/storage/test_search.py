@@ -62,6 +62,17 @@ def test_keys_far_from_the_origin_give_the_true_neighbours_at_any_batch_size(cou
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("k", [1, 50, 2000])
+def test_unsettled_neighbours_are_right_to_rounding_over_several_chunks(device, k):
+    keys, queries = cloud(40_001, 1), cloud(20, 2)
+    found = ExactSearch(Keys([keys]), device=device).search(queries, k, settle=False)
+    rows, distances = brute_force(keys, queries, k)
+    np.testing.assert_allclose(found.distances, distances, atol=1e-3)
+    np.testing.assert_allclose(np.square(keys[found.rows] - queries[:, None]).sum(axis=2), distances, atol=1e-3)
+    assert recall(found, rows) > 0.999
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_tight_clusters_that_centring_cannot_help_are_still_exact(device):
     sides = np.where(np.arange(900) % 2, 3000, -3000).astype(np.float32)[:, None]
     keys, queries = cloud(900, 1) / 50 + sides, cloud(40, 2) / 50 + sides[:40]
