@@ -1,11 +1,13 @@
 """Matrix products at the best rate that torch offers on the processor."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _FEWEST_WEIGHTS = 2**16  # under this, preparing a product takes oneDNN longer than it saves
+_USUAL_ROWS = 2_048
 
 
 @cache
@@ -21,3 +23,43 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if suits and _prefers_onednn() and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     return nn.functional.linear(inputs, weight, bias)
+
+
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A CPU multiplies faster by a matrix that lies in memory by columns."""
+    weight = weight.detach().to(dtype)
+    return weight.T.contiguous().T if weight.is_cpu and weight.ndim == 2 else weight
+
+
+def _can_prepack() -> bool:
+    """These operators are private: they serve `torch.compile`. Without them, products are about a tenth slower."""
+    needed = ("_is_mkldnn_bf16_supported", "_reorder_linear_weight", "_linear_pointwise")
+    found = torch.backends.mkldnn.enabled and all(hasattr(torch.ops.mkldnn, name) for name in needed)
+    return bool(found and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+class RoundedLinear:
+    """A linear layer, and perhaps the GELU after it, on a 16-bit copy of its weights, for inference.
+
+    On a CPU the copy is laid out once as oneDNN reads it, and the GELU is applied as the product is written.
+    """
+
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype, gelu: bool = False) -> None:
+        self._arguments, self._gelu = (layer, dtype, gelu), gelu
+        self._bias = None if layer.bias is None else rounded(layer.bias, dtype)
+        if layer.weight.is_cpu and dtype == torch.bfloat16 and _can_prepack():
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype), _USUAL_ROWS)
+        else:
+            self._weight = rounded(layer.weight, dtype)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self._weight.is_mkldnn:
+            then = ("gelu", [], "none") if self._gelu else ("none", [], "")
+            output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, *then)
+            return output
+        output = nn.functional.linear(inputs, self._weight, self._bias)
+        return nn.functional.gelu(output) if self._gelu else output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """oneDNN's tensors can be neither copied nor pickled."""
+        return type(self), self._arguments

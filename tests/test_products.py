@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -24,3 +27,20 @@ def test_products_equal_those_in_float64(either_library, rows, with_bias):
 def test_a_callers_autocast_is_heeded(either_library):
     with torch.autocast("cpu", dtype=torch.bfloat16):
         assert products.linear(torch.ones(2, 256), torch.ones(256, 256), None).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("prepacked", [False, True])
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize("with_bias", [True, False])
+def test_a_rounded_layer_and_its_copies_equal_the_plain_one(monkeypatch, prepacked, gelu, with_bias):
+    if prepacked and not products._can_prepack():
+        pytest.skip("needs oneDNN's bfloat16")
+    monkeypatch.setattr(products, "_can_prepack", lambda: prepacked)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(96, 130, bias=with_bias).requires_grad_(False)
+    fast = products.RoundedLinear(layer, torch.bfloat16, gelu)
+    for rows, one in zip([1, 37, 3000], [fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))], strict=True):
+        inputs = torch.randn(rows, 192).bfloat16()[:, ::2]
+        expected = layer(inputs.float())
+        expected = torch.nn.functional.gelu(expected) if gelu else expected
+        torch.testing.assert_close(one(inputs).float(), expected, atol=0.01, rtol=0.01)

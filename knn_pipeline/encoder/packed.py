@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import GELUActivation
 
 from knn_pipeline.encoder.capture import Vectors, masked_mean
 from knn_pipeline.encoder.tokens import Batch
-from knn_pipeline.products import linear
+from knn_pipeline.products import RoundedLinear, linear
 from knn_pipeline.settings import Pooling, Representation, Site
 
 _Step = Callable[[Tensor], Tensor]
@@ -53,8 +54,16 @@ _HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
 }
 
 
-def _step(module: _Step) -> _Step:
-    return (lambda x: linear(x, module.weight, module.bias)) if type(module) is nn.Linear else module
+def _step(module: _Step, dtype: torch.dtype | None) -> _Step:
+    if type(module) is not nn.Linear:
+        return module
+    return (lambda x: linear(x, module.weight, module.bias)) if dtype is None else RoundedLinear(module, dtype)
+
+
+def _block(modules: _Block, dtype: torch.dtype | None) -> _Block:
+    if dtype is not None and type(modules.up) is nn.Linear and type(modules.activation) is GELUActivation:
+        modules = modules._replace(up=RoundedLinear(modules.up, dtype, gelu=True), activation=nn.Identity())
+    return _Block(*(_step(module, dtype) for module in modules))
 
 
 def can_pack(model: PreTrainedModel) -> bool:
@@ -108,15 +117,15 @@ class _Layout:
 
 
 class PackedPass:
-    """Gives what `ModelPass` gives. `dtype` is that of the twin's matrices, if they have been rounded."""
+    """Gives what `ModelPass` gives. With a `dtype`, the blocks multiply in it, by their own copy of the weights."""
 
     def __init__(self, twin: PreTrainedModel, dtype: torch.dtype | None) -> None:
         self.twin, self._dtype = twin, dtype
         base = twin.base_model
         if hasattr(base, "transformer"):
-            self._blocks = [_Block(*map(_step, _DISTILBERT(layer))) for layer in base.transformer.layer]
+            self._blocks = [_block(_Block(*_DISTILBERT(layer)), dtype) for layer in base.transformer.layer]
         else:
-            self._blocks = [_Block(*map(_step, _BERT(layer))) for layer in base.encoder.layer]
+            self._blocks = [_block(_Block(*_BERT(layer)), dtype) for layer in base.encoder.layer]
 
     def __call__(
         self, batch: Batch, representations: Sequence[Representation], *, predict: bool

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from knn_pipeline.encoder.architectures import Architecture, find_blocks
+from knn_pipeline.products import rounded
 
 PROBE_ROWS = 128
 _PROBE_NEIGHBORS = 8
@@ -52,18 +53,12 @@ def lower_precision(twin: PreTrainedModel, architecture: Architecture, dtype: to
     for module in {module for block in blocks for module in block.modules()}:
         if type(module) in (nn.Linear, Conv1D):
             module._parameters = {  # a new dict: the old one is the user's model's
-                name: None if weight is None else nn.Parameter(_rounded(weight, dtype), requires_grad=False)
+                name: None if weight is None else nn.Parameter(rounded(weight, dtype), requires_grad=False)
                 for name, weight in module._parameters.items()
             }
     for module in head:
         if type(module) is nn.Linear:
             module.forward = partial(_in_float32, module.forward)  # type: ignore[method-assign]
-
-
-def _rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A CPU multiplies faster by a matrix that lies in memory by columns."""
-    rounded = weight.detach().to(dtype)
-    return rounded.T.contiguous().T if rounded.is_cpu and rounded.ndim == 2 else rounded
 
 
 def _in_float32(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:

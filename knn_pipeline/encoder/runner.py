@@ -30,7 +30,7 @@ class Runner:
         self._twin = twin = self.model_pass.twin
         self._plan = plan
         self._packed_pass = PackedPass(twin, dtype) if can_pack(twin) and plan.pooling == "first" else None
-        if dtype is not None:
+        if dtype is not None and self._packed_pass is None:
             lower_precision(twin, plan.architecture, dtype)
         # Padding is masked, so any id will do; but RoBERTa's positions, and some heads, look for the config's.
         pad_id = getattr(twin.config, "pad_token_id", None)
