@@ -67,12 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--large-folder", type=Path, help="where the large datastore is kept, and found by a later run")
     for flag, default, text in (
         ("--rounds", 3, "turns of each contender"),
-        ("--sentences", 256, "sentences explained in bulk"),
+        ("--sentences", 512, "sentences explained in bulk"),
         ("--singles", 48, "sentences explained one at a time"),
-        ("--agreement-sentences", 256, "sentences on which fast and exact are compared"),
-        ("--build-rows", 256, "rows built into a datastore"),
+        ("--agreement-sentences", 6_700, "sentences on which fast and exact are compared"),
+        ("--build-rows", 10_000, "rows built into a datastore"),
         ("--captum-rows", 256, "rows that Captum searches"),
-        ("--queries", 200, "vectors searched for"),
+        ("--queries", 500, "vectors searched for"),
         ("--large-factor", 10, "how many times larger the large datastore is"),
         ("--held-out-pairs", 50, "pairs of each paradigm that the datastore lacks"),
     ):

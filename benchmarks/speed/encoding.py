@@ -30,11 +30,13 @@ def _classifier(work: Workload) -> Any:
     return pipeline("text-classification", model=encoder.model, tokenizer=encoder.tokenizer, device=encoder.device)
 
 
-def _timed(contenders: dict[str, Callable[[Any], object]], rows: list[Any], rounds: int) -> Race:
+def _timed(contenders: dict[str, Callable[[Any], object]], rows: list[Any], rounds: int, **most_rows: int) -> Race:
+    """A contender named in `most_rows` gets only the first so many."""
     for contender in contenders.values():
         contender(rows[:_WARM_UP_ROWS])
-    calls = {name: lambda _, contender=contender: contender(rows) for name, contender in contenders.items()}
-    return race(calls, rounds=rounds, items=len(rows))
+    given = {name: rows[: most_rows.get(name)] for name in contenders}
+    calls = {name: lambda _, name=name: contenders[name](given[name]) for name in contenders}
+    return race(calls, rounds=rounds, items={name: len(own) for name, own in given.items()})
 
 
 def bulk(work: Workload) -> dict[str, Any]:
@@ -47,10 +49,13 @@ def bulk(work: Workload) -> dict[str, Any]:
         "by_hand": partial(baselines.ByHand(encoder, settings.layer).explain, store=store, **vote),
         **{precision: partial(work.explain, precision=precision) for precision in _PRECISIONS},
     }
-    timed, fast_is = _timed(contenders, texts, work.options.rounds), work.fast_becomes([work.representation])
-    result = timed.to_json() | {"fast_is": fast_is}
+    fast_is = work.fast_becomes([work.representation])
     dtypes = {"exact": torch.float32, "fast": (fast_is == "fast" and fast_dtype(encoder.model)) or torch.float32}
     rates = {dtype: baselines.product_rate(encoder, dtype) for dtype in set(dtypes.values())}
+    timed = _timed(contenders, texts, work.options.rounds)
+    # The best of two moments: a shared machine can be slow for all of one.
+    rates = {dtype: max(rate, baselines.product_rate(encoder, dtype)) for dtype, rate in rates.items()}
+    result = timed.to_json() | {"fast_is": fast_is}
     for precision, dtype in dtypes.items():
         limit = 1000 * baselines.operations(encoder, texts) / rates[dtype]
         result[precision] = {
@@ -97,7 +102,8 @@ def build(work: Workload) -> dict[str, Any]:
     """`Datastore.build` with given settings, beside the by-hand recipe, whose time does not depend on the layer.
 
     A build also checks its precision, calibrates and measures itself, for which it runs some rows through the whole
-    model. That weighs on a small table, so the encoding alone is timed too.
+    model. That weighs on a small table, so it gets `--build-rows`. The recipe and the encoding alone cost the same for
+    each row of any table, and get only `--sentences` of them.
     """
     encoder, settings, rows = work.encoder, work.label_set.settings, work.stored_rows(work.options.build_rows)
     given = {name: getattr(settings, name) for name in ("site", "pooling", "k", "temperature")}
@@ -113,7 +119,8 @@ def build(work: Workload) -> dict[str, Any]:
         precisions[layer] = work.fast_becomes([replace(work.representation, layer=layer)])
         contenders[f"build_layer_{layer}"] = partial(Datastore.build, layer=layer, device=encoder.device, **given)
         contenders[f"encode_layer_{layer}"] = partial(encode, layer=layer)
-    timed = _timed(contenders, rows, work.options.rounds)
+    sampled = {name: work.options.sentences for name in contenders if not name.startswith("build")}
+    timed = _timed(contenders, rows, work.options.rounds, **sampled)
     speedups = {name: timed.speedup(name, over="by_hand") for name in contenders if name != "by_hand"}
     return dict(timed.to_json(), times_by_hand=speedups, fast_is=precisions)
 

@@ -57,6 +57,8 @@ def large(work: Workload) -> dict[str, Any]:
         result |= {
             "rows": len(label_set.index.keys),
             "index": "graph" if label_set.index.graph else "exact",
+            "recall_at_build": label_set.index.graph and label_set.index.graph.recall,
+            "breadth": label_set.index.graph and label_set.index.graph.breadth,
             "megabytes_on_disk": sum(path.stat().st_size for path in folder.rglob("*")) / 1e6,
             "megabytes_not_mapped": before and _private_megabytes() - before,
             "seconds_to_first_answer_at_first_opening": opened[0],

@@ -17,36 +17,38 @@ from knn_pipeline.encoder.precision import has_bfloat16
 
 @dataclass(frozen=True)
 class Race:
-    """The seconds that each contender took in each round, for `items` things a round."""
+    """The seconds that each contender took for one item in each round, and the `items` it had a round."""
 
     seconds: dict[str, list[float]]
-    items: int
+    items: dict[str, int]
 
     def milliseconds(self) -> dict[str, float]:
         """Each contender's median for one item."""
-        return {name: 1000 * median(times) / self.items for name, times in self.seconds.items()}
+        return {name: 1000 * median(times) for name, times in self.seconds.items()}
 
     def speedup(self, name: str, *, over: str) -> float:
         """The median of the rounds' ratios."""
         return median(theirs / ours for ours, theirs in zip(self.seconds[name], self.seconds[over], strict=True))
 
     def to_json(self) -> dict[str, Any]:
-        ranges = {name: [1000 * f(times) / self.items for f in (min, max)] for name, times in self.seconds.items()}
+        ranges = {name: [1000 * f(times) for f in (min, max)] for name, times in self.seconds.items()}
         rounds = len(next(iter(self.seconds.values())))
         return {"items": self.items, "rounds": rounds, "ms_per_item": self.milliseconds(), "ms_range": ranges}
 
 
-def race(contenders: Mapping[str, Callable[[int], object]], *, rounds: int, items: int = 1) -> Race:
+def race(
+    contenders: Mapping[str, Callable[[int], object]], *, rounds: int, items: Mapping[str, int] | None = None
+) -> Race:
     """Call each contender with the round's number. The order turns by one each round. The caller warms up."""
-    names = list(contenders)
+    names, counts = list(contenders), dict(items or dict.fromkeys(contenders, 1))
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
         turn = number % len(names)
         for name in names[turn:] + names[:turn]:
             started = _clock()
             contenders[name](number)
-            seconds[name].append(_clock() - started)
-    return Race(seconds, items)
+            seconds[name].append((_clock() - started) / counts[name])
+    return Race(seconds, counts)
 
 
 def _clock() -> float:

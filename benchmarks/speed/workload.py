@@ -49,7 +49,7 @@ class Workload:
 
     @cached_property
     def queries(self) -> NDArray[np.float32]:
-        inputs = [TextInput(text) for text in self.sentences(self.options.queries)]
+        inputs = [TextInput(text) for text in self.held_out["text"].to_pylist()[-self.options.queries :]]
         return self.encoder.encode(inputs, [self.representation], predict=False).vectors[self.representation]
 
     def fast_becomes(self, representations: list[Representation]) -> Precision:

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 
+from benchmarks.speed import timing
 from benchmarks.speed.__main__ import PARTS, main
 from benchmarks.speed.timing import Race, race
 from knn_pipeline import Datastore
@@ -17,8 +18,14 @@ def test_contenders_take_turns_and_ratios_are_taken_within_a_round():
     calls = []
     race({name: lambda number, name=name: calls.append(f"{name}{number}") for name in "ab"}, rounds=2)
     assert calls == ["a0", "b0", "b1", "a1"]
-    timed = Race({"ours": [1, 10, 4], "theirs": [3, 20, 4]}, items=2)
-    assert (timed.speedup("ours", over="theirs"), timed.milliseconds()["ours"]) == (2, 2000)
+    timed = Race({"ours": [1, 10, 4], "theirs": [3, 20, 4]}, items={"ours": 1, "theirs": 1})
+    assert (timed.speedup("ours", over="theirs"), timed.milliseconds()["ours"]) == (2, 4000)
+
+
+def test_contenders_with_unequal_work_are_compared_by_the_item(monkeypatch):
+    monkeypatch.setattr(timing, "_clock", iter([0, 20, 20, 26]).__next__)
+    timed = race({"ours": int, "theirs": int}, rounds=1, items={"ours": 10, "theirs": 1})
+    assert timed.speedup("ours", over="theirs") == 3
 
 
 @pytest.mark.slow
@@ -40,9 +47,10 @@ def test_every_part_runs(tmp_path, bfloat16_cpu):
         f"--{flag}={tmp_path / name}"
         for flag, name in (("datastore", "store"), ("blimp", "blimp.jsonl"), ("out", "out.json"))
     ]
-    main([*paths, "--held-out-pairs=5", "--rounds=1", "--build-layers", "2", "1", "--only", *PARTS])
+    main([*paths, "--held-out-pairs=5", "--rounds=1", "--sentences=16", "--build-layers", "2", "1", "--only", *PARTS])
     results = json.loads((tmp_path / "out.json").read_text())
     assert list(results) == ["hardware", "work", *PARTS]
-    assert (results["bulk"]["items"], results["build"]["items"], results["large"]["rows"]) == (20, 100, 1000)
+    built = results["build"]["items"]
+    assert (built["by_hand"], built["build_layer_2"], results["large"]["rows"]) == (16, 100, 1000)
     assert results["agreement"]["predictions_changed"] == 0
     assert results["search"]["recall_at_16"] == 1
