@@ -23,6 +23,7 @@ FLAT_TAG, GRAPH_TAG, GRAPH_STORAGE_TAG = b"IxF2", b"IHNs", b"IxSQ"
 # A graph finds its own nodes a little more easily than new inputs, hence a target above 0.99.
 TARGET_RECALL = 0.997
 _BREADTHS = (64, 96, 128, 192, 256, 384, 512)
+_NARROWEST_UP_TO_ROWS = 100_000
 _PROBES = 500
 _HEADER = struct.Struct("<4siq")
 # Two unused fields, "is trained", and the metric.
@@ -127,11 +128,17 @@ class RowFilter:
         self.selector = load_faiss().IDSelectorBitmap(np.packbits(mask, bitorder="little"))
 
 
+def _breadths_for(rows: int) -> list[int]:
+    """A large graph is never searched narrowly: where rows have near-duplicates, they flatter its measured recall."""
+    least = min(_BREADTHS[0] * math.cbrt(rows / _NARROWEST_UP_TO_ROWS), _BREADTHS[-1])
+    return [breadth for breadth in _BREADTHS if breadth >= least]
+
+
 def _measure(faiss: Any, index: Any, points: Keys, centre: Vectors, k: int) -> tuple[int, float]:
     queries = points.take(np.random.default_rng(0).choice(len(points), min(_PROBES, len(points)), replace=False))
     truth = ExactSearch(points).search(queries, k + 1).distances
     count = candidates_for(k + 1)
-    for breadth in _BREADTHS:
+    for breadth in _breadths_for(len(points)):
         rows = index.search(queries - centre, count, params=faiss.SearchParametersHNSW(efSearch=max(breadth, count)))[1]
         found = rerank(points, queries, rows, truth.shape[1]).distances
         recall = float((found[:, 1:] <= truth[:, -1:]).mean())

@@ -7,6 +7,7 @@ import torch
 
 from knn_pipeline import KnnPipelineError
 from knn_pipeline.settings import Representation
+from knn_pipeline.storage import graph as graph_module
 from knn_pipeline.storage import index as index_module
 from knn_pipeline.storage import keys as keys_module
 from knn_pipeline.storage.exact import ExactSearch
@@ -200,3 +201,9 @@ def test_the_flat_file_is_the_one_that_faiss_writes():
     keys, centre, theirs = cloud(100, 1), cloud(1, 2)[0], faiss.IndexFlatL2(24)
     theirs.add(keys - centre)
     assert bytes(flat_index(Keys(np.split(keys, [30])), centre).data) == faiss.serialize_index(theirs).tobytes()
+
+
+@pytest.mark.parametrize(("narrowest_up_to", "breadth"), [(3000, 64), (300, 192), (1, 512)])
+def test_a_larger_graph_is_searched_more_broadly_however_easy_its_own_rows_are(monkeypatch, narrowest_up_to, breadth):
+    monkeypatch.setattr(graph_module, "_NARROWEST_UP_TO_ROWS", narrowest_up_to)
+    assert index_of(cloud(3000, 1)).graph.breadth == breadth
