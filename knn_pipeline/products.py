@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _FEWEST_WEIGHTS = 2**16  # under this, preparing a product takes oneDNN longer than it saves
-_USUAL_ROWS = 2_048
+_USUAL_ROWS = 1_024
 
 
 @cache

@@ -14,7 +14,7 @@ from knn_pipeline.encoder.tokens import Batch, Tokens, collate, plan_batches
 from knn_pipeline.settings import Representation
 
 # Enough to run products at full rate; on a CPU, few enough for the activations to stay in its caches.
-_CPU_TOKENS = 2_048
+_CPU_TOKENS = 1_024
 _ACCELERATOR_TOKENS = 16_384
 # Language models hold (rows, steps, vocabulary) logits.
 _ANSWER_ROWS = 256
