@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 _FEWEST_WEIGHTS = 2**16  # under this, preparing a product takes oneDNN longer than it saves
 _USUAL_ROWS = 1_024
+_SHORT_ROW_TOKENS = 32
 
 
 @cache
@@ -63,3 +64,17 @@ class RoundedLinear:
     def __reduce__(self) -> tuple[Any, ...]:
         """oneDNN's tensors can be neither copied nor pickled."""
         return type(self), self._arguments
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """`scaled_dot_product_attention` of (rows, heads, tokens, width), for inference.
+
+    On a CPU, that takes twice as long as plain products for short rows in bfloat16.
+    """
+    if mask is not None or not query.is_cpu or query.dtype != torch.bfloat16 or key.shape[2] > _SHORT_ROW_TOKENS:
+        return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)
+    q, k, v = (part.flatten(end_dim=1) for part in (query, key, value))
+    scale, rough = q.shape[2] ** -0.5, torch.bmm(q, k.mT)
+    # Large scores are too coarse in 16 bits. The second product takes each row's largest off before it rounds.
+    scores = torch.baddbmm(rough.amax(2, keepdim=True), q, k.mT, beta=-scale, alpha=scale)
+    return torch.bmm(scores.softmax(2), v).reshape(query.shape)

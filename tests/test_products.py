@@ -44,3 +44,14 @@ def test_a_rounded_layer_and_its_copies_equal_the_plain_one(monkeypatch, prepack
         expected = layer(inputs.float())
         expected = torch.nn.functional.gelu(expected) if gelu else expected
         torch.testing.assert_close(one(inputs).float(), expected, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(11, 11), (1, 11), (1, 1), (40, 40)])
+def test_attention_in_16_bits_stays_precise_where_scores_are_large(monkeypatch, onednn, queries, keys):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    torch.manual_seed(0)
+    q, k, v = ((torch.randn(9, n, 12, 64) + shift).bfloat16() for n, shift in [(queries, 2), (keys, 2), (keys, 0)])
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    expected = ((q.double() @ k.double().mT) / 8).softmax(3) @ v.double()
+    torch.testing.assert_close(products.attention(q, k, v, None).double(), expected, atol=0.03, rtol=0)

@@ -16,7 +16,7 @@ from transformers.activations import GELUActivation
 
 from knn_pipeline.encoder.capture import Vectors, masked_mean
 from knn_pipeline.encoder.tokens import Batch
-from knn_pipeline.products import RoundedLinear, linear
+from knn_pipeline.products import RoundedLinear, attention, linear
 from knn_pipeline.settings import Pooling, Representation, Site
 
 _Step = Callable[[Tensor], Tensor]
@@ -111,7 +111,7 @@ class _Layout:
         mixed = []
         for run in zip(self.split(query, first_only=first_only), self.split(key), self.split(value), strict=True):
             q, k, v = (torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in run)
-            output = nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+            output = attention(q, k, v, mask)
             mixed.append(output.transpose(1, 2).reshape(-1, query.shape[1]))
         return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
 
