@@ -55,7 +55,7 @@ class RoundedLinear:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._weight.is_mkldnn:
-            then = ("gelu", [], "none") if self._gelu else ("none", [], "")
+            then: tuple[str, list[float], str] = ("gelu", [], "none") if self._gelu else ("none", [], "")
             output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, *then)
             return output
         output = nn.functional.linear(inputs, self._weight, self._bias)
