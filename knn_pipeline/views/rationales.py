@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from knn_pipeline.analysis.audit.verdicts import RULE
 from knn_pipeline.rationales.auditing import RationaleAudit
 from knn_pipeline.rationales.evaluation import Evaluation
-from knn_pipeline.rationales.prompts import Answer, arrow
+from knn_pipeline.rationales.prompts import Answer, Problem, arrow
 from knn_pipeline.rationales.reproduction import Reproduction
 from knn_pipeline.rationales.training import TrainedModel
 from knn_pipeline.views.audit_parts import NOISE_AXIS, Terms, banded, print_verdict, render_audit, with_interval
@@ -13,6 +13,12 @@ from knn_pipeline.views.charts import line_chart
 from knn_pipeline.views.terminal import console, plain, print_table
 
 _SYSTEMS = {"i-o": "I→O", "joint": "joint (I→OR)", "pipeline": "pipeline (I→R;R→O)"}
+_PROBLEMS: dict[Problem, str] = {
+    "no_separator": "without the separator",
+    "no_label": "without a label",
+    "no_rationale": "without a rationale",
+    "unknown_label": "with a label that is none of the choices",
+}
 
 
 def audit_page(found: RationaleAudit) -> str:
@@ -84,8 +90,11 @@ def print_evaluation(found: Evaluation) -> None:
     ]
     print_table(["Written by", "Leak", "Share", "Quality with it", "Quality without"], leaks, title="Label leakage")
     for name, bad in found.unparsable.items():
-        for raw in bad.examples:
-            console.print(plain(f"Unparsable, from {_SYSTEMS[name]}: {raw}", "yellow"))
+        if bad.count:
+            problems = ", ".join(f"{count} {_PROBLEMS[problem]}" for problem, count in bad.by_problem.items())
+            console.print(plain(f"Unparsable, from {_SYSTEMS[name]}: {problems}. For example:", "yellow"))
+            for raw in bad.examples:
+                console.print(plain(f"  {raw!r}"))
 
 
 def print_audit(found: RationaleAudit) -> None:

@@ -7,6 +7,7 @@ from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.cli.app import app
 from knn_pipeline.data import write_table
 from knn_pipeline.rationales import fitting
+from knn_pipeline.rationales.generation import Unparsable
 from knn_pipeline.rationales.seq2seq import RationaleModel
 from tests.rationales import world
 
@@ -36,6 +37,15 @@ def test_train_generate_evaluate_and_audit(base, models, tmp_path):
     shown = run("audit", data, "--models", models, "--noise-level", 2, "--ratio", 0.3, "--out", tmp_path / "a.html")
     assert "Robustness equivalence: associated" in shown and "(occlusion at inference)" in shown
     assert "Do the rationales move" in (tmp_path / "a.html").read_text()
+
+
+def test_evaluate_says_why_output_is_unparsable(models, tmp_path, monkeypatch):
+    bad = Unparsable(count=3, by_problem={"unknown_label": 2, "no_label": 1}, examples=("[red]it is\nmauve",))
+    monkeypatch.setattr("knn_pipeline.rationales.evaluation.unparsable", lambda answers: bad)
+    write_table(world.table("test", 40), tmp_path / "rows.csv")
+    shown = " ".join(run("evaluate", tmp_path / "rows.csv", "--models", models).split())
+    assert "joint (I→OR): 2 with a label that is none of the choices, 1 without a label." in shown
+    assert r"'[red]it is\nmauve'" in shown
 
 
 @pytest.mark.slow
