@@ -146,8 +146,8 @@ class GoldLabels:
             )
         self.tolerance = tolerance
         logger.warning(
-            "A prediction counts as wrong when it is over %s from gold, which is half the standard deviation of the "
-            "first %s gold values. Choose another distance with tolerance= (--tolerance).",
+            "A prediction counts as wrong when it is over %s from the true value, which is half the standard "
+            "deviation of the first %s true values. Choose another distance with tolerance= (--tolerance).",
             tolerance,
             f"{len(values):,}",
         )

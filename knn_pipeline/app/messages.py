@@ -50,6 +50,11 @@ def in_page_terms(message: str) -> str:
     return " ".join([*kept, *dict.fromkeys(advice)])
 
 
+def without_flags(message: str) -> str:
+    """A message for a caller of the routes, whose arguments have Python's names and no flags."""
+    return re.sub(rf"({_QUOTED})| \(--[^)]*\)", lambda match: match[1] or "", message)
+
+
 def explain_failure(error: Exception) -> str:
     """What a visitor is told. A fault that is not theirs goes to the server's log, since it may name paths."""
     if isinstance(error, KnnPipelineError):

@@ -72,6 +72,7 @@ class Page(gr.Blocks):
                 server_port=port,
                 auth=list(auth) or None,
                 share=False,
+                quiet=True,  # Or Gradio advises share=True, which `serve` does not take.
                 prevent_thread_lock=True,
                 theme=theme,
                 css_paths=_STATIC / "app.css",

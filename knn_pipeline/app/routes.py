@@ -9,6 +9,7 @@ import gradio as gr
 from gradio.events import api
 
 from knn_pipeline import limits
+from knn_pipeline.app.messages import without_flags
 from knn_pipeline.app.site import Site
 from knn_pipeline.app.work.jobs import Jobs
 from knn_pipeline.errors import DataError, KnnPipelineError
@@ -71,4 +72,4 @@ def _raised_to_caller() -> Iterator[None]:
     try:
         yield
     except KnnPipelineError as error:
-        raise gr.Error(escape(str(error), quote=False), print_exception=False) from None
+        raise gr.Error(escape(without_flags(str(error)), quote=False), print_exception=False) from None

@@ -46,7 +46,7 @@ def _listed(names: Sequence[str], joint: str = "and") -> str:
 def title(report: Report) -> str:
     if report.errors:
         return f"The model is wrong on {report.errors:,} of {count(report.gold_rows, 'row')}"
-    return f"What stands behind {count(report.rows, 'prediction')}"
+    return f"The reasons behind {count(report.rows, 'prediction')}"
 
 
 def measure(report: Report, reason: Reason) -> Estimate | None:
@@ -94,13 +94,13 @@ def label_set_notes(part: LabelSetReport) -> list[str]:
     return said
 
 
-def headline(report: Report) -> str:
-    """The one thing to take away. It names a cause only if that is among the findings."""
+def headline(report: Report, *, gold: str = "a gold label") -> str:
+    """The one thing to take away. It names a cause only if that is among the findings. `gold` is the reader's term."""
     if report.findings:
         return finding(report, report.findings[0]) + _further(report.findings[1:])
     if report.errors == 0:
-        return "The model is right on every row that has a gold label."
-    return f"Nothing found. {_why_nothing(report)}" if report.errors else _commonest(report)
+        return f"The model is right on every row that has {gold}."
+    return f"Nothing found. {_why_nothing(report, gold)}" if report.errors else _commonest(report)
 
 
 def subject(found: Finding) -> str:
@@ -111,30 +111,33 @@ def subject(found: Finding) -> str:
 
 def _further(findings: Sequence[Finding]) -> str:
     names = [" with ".join(f"“{label}”" for label in one.labels) for one in findings]
-    return f" Errors also gather at {_listed(names)}." if names else ""
+    return f" Errors are also more common with {_listed(names)}." if names else ""
 
 
 def finding(report: Report, found: Finding) -> str:
     return (
-        f"Errors gather at {subject(found)}: the model is wrong on {share(found.error_rate.value)} of them, against "
-        f"{share(found.other_error_rate.value)} of the others. They hold about {found.errors:,.0f} of the "
-        f"{count(report.errors or 0, 'error')}."
+        f"Errors are more common in {subject(found)}: the model is wrong on {share(found.error_rate.value)} of them, "
+        f"and on {share(found.other_error_rate.value)} of the others. These rows account for about "
+        f"{found.errors:,.0f} of the {count(report.errors or 0, 'error')}."
     )
 
 
-def finding_details(found: Finding) -> list[str]:
+def finding_details(found: Finding, *, technical: bool = True) -> list[str]:
+    """Unless `technical`, it is for a reader who knows neither gold labels nor log-odds."""
     details, kind = [], found.commonest_error
     if kind and kind.share > 0.5:
-        details.append(f"The usual error is to predict {kind.prediction} where gold is {kind.gold}.")
-    for sign, verb in ((1, "pushes the model towards"), (-1, "speaks against")):
+        truth = "the gold label" if technical else "the true answer"
+        details.append(f"The usual error is to predict {kind.prediction} where {truth} is {kind.gold}.")
+    for sign, verb in ((1, "pushes the model towards"), (-1, "pushes the model away from")):
         details += [
-            f"“{label}” {verb} the wrong answer (mean effect {effect:+.1f})."
+            f"“{label}” {verb} the wrong answer" + (f" (mean effect {effect:+.1f})." if technical else ".")
             for label, effect in found.effects.items()
             # Of one reason alone, that it is for the answer says little: a text's only passage always is.
             if sign * effect >= 0.05 and (sign < 0 or len(found.labels) > 1)
         ]
     if found.confused_with:
-        details.append(f"The model's vectors do not tell this from {quoted(found.confused_with, 'or')}.")
+        alike = quoted(found.confused_with, "or")
+        details.append(f"The cause could also be {alike}, whose stored examples look much the same to the model.")
     return details
 
 
@@ -145,20 +148,20 @@ def p_value(value: float) -> str:
     return "p < 0.05" if 0.0495 <= value < 0.05 else f"p = {value:.{3 if value < 0.1 else 2}f}"
 
 
-def _why_nothing(report: Report) -> str:
+def _why_nothing(report: Report, gold: str) -> str:
     parts = report.label_sets.values()
     rows, errors = max((part.tested_rows, part.tested_errors) for part in parts)
     if any(part.indistinct for part in parts):
         return (
-            "The errors differ from other rows, but the reasons that go with them tell the stored rows apart no "
-            "better than random tags would."
+            "The errors differ from other rows, but the reasons that go with them cannot be trusted: the stored "
+            "examples of each are not clearly more like each other than like those of other reasons."
         )
     if not errors:
         return (
             "Every error is on a row that the datastore was tuned on. Finding a cause takes rows that it has not seen."
         )
     if not any(part.tested for part in parts):
-        return f"No reason has the {FEWEST_ROWS} rows with a gold label that a test needs."
+        return f"Testing a reason takes {FEWEST_ROWS} rows with {gold}, and no reason has that many."
     verdict = "No reason, alone or in a pair, goes with errors clearly enough to rule out chance."
     if errors < _FEW_ERRORS:
         verdict += f" With {count(errors, 'error')} in {count(rows, 'row')} to test on, only a strong cause would show."
@@ -167,7 +170,7 @@ def _why_nothing(report: Report) -> str:
 
 def _commonest(report: Report) -> str:
     if not (parts := [part for part in report.label_sets.values() if part.beats_chance is not False]):
-        return "No reason is named, because the vote did no better than chance on held-out rows."
+        return "No reason is named, because in a test on its own examples the datastore did no better than chance."
     reasons = [one for part in parts for one in part.reasons if one.label != part.null_label]
     if deciding := [(one.decides.value, one.label) for one in reasons if one.decides and one.decides.value]:
         most, label = max(deciding)
@@ -210,7 +213,9 @@ def answer(one: Example) -> str:
 def next_step(report: Report) -> str:
     """What `next_command` is for."""
     if report.findings:
-        return "From a pool of other texts, pick rows like those at which errors gather. Train on them, and compare."
+        return (
+            "From a pool of other texts, pick rows with the reasons found above. Train on them, and compare the models."
+        )
     if report.gold_rows:
         return "Look for groups of errors that these reasons do not describe."
     return "Give some rows their true class, picked at random, and report again."

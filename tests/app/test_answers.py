@@ -45,10 +45,10 @@ def test_the_answer_is_the_pipelines_sentence(guest, pipeline):
 
 def test_each_label_set_follows_its_own_sliders(guest, pipeline):
     at_marks, tuned = answer(guest, k=[8, 4], temperature=[12.3, 0.679]), pipeline(TEXT)
-    assert at_marks == answer(guest) and "Not the tuned" not in at_marks
+    assert at_marks == answer(guest) and "not the tuned" not in at_marks
     moved, changed = answer(guest, k=[30, 4], temperature=[2.0, 0.679]), pipeline(TEXT, k=30, temperature=2.0)
     assert shares(moved) == expected_shares(changed, "reason") + expected_shares(tuned, "mood") != shares(at_marks)
-    assert moved.count("Not the tuned") == 1
+    assert moved.count("not the tuned") == 1
 
 
 def test_low_support_is_said_in_words(guest):

@@ -128,7 +128,7 @@ def test_explaining_on_a_phone(visit, app, pipeline):
 
     page.get_by_text("Advanced").click()
     page.get_by_label("reason: k").fill("3")
-    expect(card).to_contain_text("Not the tuned")
+    expect(card).to_contain_text("not the tuned")
     press(page, "Reset to the tuned values")
     expect(page.get_by_label("reason: k")).to_have_value("8")
 

@@ -11,7 +11,7 @@ import knn_pipeline
 from knn_pipeline import KnnPipelineError, limits
 from knn_pipeline.cli.app import app as command
 from knn_pipeline.files.paths import asset_folder
-from tests.app.conftest import TEXT
+from tests.app.conftest import TEXT, free_port
 from tests.tiny_models import SENTENCES
 
 VARIABLES = ["KNN_DATASTORE", "KNN_DATASTORE_REVISION", "KNN_MODEL", "KNN_ALLOW_BUILD"]
@@ -63,6 +63,22 @@ def test_eight_clients_at_once_get_the_serial_results(app, pipeline):
 def test_the_endpoint_says_what_is_wrong(client, text, message):
     with pytest.raises(AppError, match=message):
         client.predict(text, api_name="/explain")
+
+
+def test_a_routes_error_names_its_arguments_and_no_flags(client):
+    with pytest.raises(AppError, match="with remove=, or one to put in with add=") as refusal:
+        client.predict(TEXT, api_name="/what_if")
+    assert "--" not in str(refusal.value)
+    with pytest.raises(AppError, match=r"'mine \(--x\)'") as refusal:
+        client.predict(TEXT, add="mine (--x)", api_name="/what_if")
+    assert "--label-set" not in str(refusal.value)
+
+
+def test_serving_prints_the_address_and_none_of_gradios_advice(store, capsys):
+    running = knn_pipeline.serve(store, port=free_port(), block=False)
+    printed = capsys.readouterr().out
+    running.close()
+    assert printed == f"The app is running at {running.local_url}\n"
 
 
 def test_the_page_does_not_give_the_servers_paths_away(app):

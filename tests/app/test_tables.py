@@ -1,6 +1,7 @@
 """From an upload to its results and back to a file."""
 
 import csv
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from knn_pipeline.app.tabs.explore import Filter, matching
 from knn_pipeline.example import REVIEWS
 from knn_pipeline.search.identity import plain_form
 from knn_pipeline.tables import read_table
+from knn_pipeline.views.report_words import finding_details
 from tests.app.conftest import write_csv
 from tests.app.visitors import Guest, labels_by_text
 
@@ -74,6 +76,38 @@ def test_the_users_own_cells_come_back_as_they_were(guest, pipeline, tmp_path):
     written = Path(guest.do("download_table", suffix="xlsx").download)
     assert [row[:3] for row in openpyxl.load_workbook(written).active.values] == rows
     assert read_table(written).texts("knn_prediction") == [*(one["label"] for one in pipeline(TEXTS)), None]
+
+
+def test_the_download_has_a_few_plain_columns_unless_every_detail_is_asked_for(guest, store, table, tmp_path):
+    results = guest.upload(table).explain_rows()
+    plain = read_table(download := Path(guest.do("download_table", suffix="csv").download))
+    of_sets = [f"knn_{name}_{part}" for name in ("reason", "mood") for part in ("deciding", "against", "why", "notes")]
+    assert plain.column_names == ["id", "review", "truth", "why", "knn_prediction", *of_sets, "knn_score"]
+    assert plain.texts("knn_reason_deciding") == [row.reasons["reason"].first for row in results.rows]
+    assert any(plain.texts("knn_reason_deciding"))
+    assert not any((cell or "").startswith(("[", "{")) for name in of_sets for cell in plain.texts(name))
+    again = Guest(guest.server).upload(download)
+    again.do("choose_columns", text="review", gold=None)
+    again.explain_rows()
+    assert read_table(again.do("download_table", suffix="parquet").download).has("knn2_reason_deciding")
+
+    detailed = read_table(guest.do("download_table", suffix="csv", detailed=True).download)
+    knn_pipeline.explain_table(table, tmp_path / "library.csv", datastore=store, text_column="review")
+    assert detailed.column_names == read_table(tmp_path / "library.csv").column_names
+    assert all(detailed.texts(name) == plain.texts(name) for name in ("knn_prediction", "knn_reason_why"))
+
+
+def test_explore_tells_a_finding_without_the_reports_terms(guest, store, table):
+    results = guest.upload(table).explain_rows()
+    assert results.causes["reason"] and results.groups
+    assert not re.search("gold|effect|vector|held.out", guest.reads("explore"))
+    found = knn_pipeline.report(table, datastore=store, check_rows=0, text_column="review", gold_column="truth")
+    kind = found.findings[0].commonest_error.model_copy(update={"share": 1.0})
+    full = {"commonest_error": kind, "effects": {"delivery": -1.2}, "confused_with": ["quality"]}
+    finding = found.findings[0].model_copy(update=full)
+    technical, plain = (" ".join(finding_details(finding, technical=one)) for one in (True, False))
+    assert "gold label" in technical and "mean effect -1.2" in technical
+    assert "true answer" in plain and "“quality”" in plain and not re.search("gold|effect|vector", plain)
 
 
 def test_results_are_the_librarys_from_one_pass_of_the_model(guest, store, table, table_rows, encoded_texts):

@@ -57,6 +57,22 @@ def test_a_renamed_reason_keeps_its_key(start):
     assert guest.workspace.reasons("reason") == [second, *others, "a new name"]
 
 
+def test_the_accuracy_has_a_caveat_after_a_merge_and_not_after_a_new_name(start):
+    guest = Guest(start())
+
+    def caveats():
+        pages = words(guest.do("check_labels").regions["estimate"]), guest.reads("quality")
+        return [page.count("Fewer reasons are easier to tell apart") for page in pages]
+
+    assert caveats() == [0, 0]
+    guest.do("rename", old="delivery", new="shipping")
+    assert caveats() == [0, 0]
+    guest.do("rename", old="shipping", new="quality")
+    assert caveats() == [1, 1]
+    guest.do("undo")
+    assert caveats() == [0, 0]
+
+
 def test_quality_counts_only_the_doubts_that_label_still_lists(start, store):
     guest = Guest(start())
 

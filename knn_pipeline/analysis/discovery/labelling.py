@@ -79,7 +79,7 @@ def next_rows(seen: Survey, votes: Votes, count: int, *, leave_out: Sequence[int
             return "unlike every stored example"
         if seen.errors[row] == 1:
             return "the model is wrong here"
-        return "torn between reasons" if doubt[row] > 0.3 else "stands for many rows like it"
+        return "several reasons could fit" if doubt[row] > 0.3 else "stands for many rows like it"
 
     return [ToLabel(int(seen.positions[row]), None, why(row)) for row in rows[np.argsort(-worth[rows], kind="stable")]]
 

@@ -193,7 +193,7 @@ def _labelled(
     table: Table, columns: Columns, column: str | None, separator: str | None
 ) -> list[tuple[TextInput, list[str]]]:
     if column is None or column in (columns.text, columns.pair):
-        raise DataError("Choose the column of reasons. It must be another than that of the texts.")
+        raise DataError("Choose the column of reasons. It cannot be the column of texts.")
     pairs = table.texts(columns.pair) if columns.pair else [None] * len(table)
     cells = zip(table.texts(str(columns.text)), pairs, table.labels(column, separator=separator), strict=True)
     rows = [(TextInput(text, pair), list(labels)) for text, pair, labels in cells if text and labels]

@@ -13,6 +13,7 @@ from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.tabs import data, explain
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.results import Named, TableResults
+from knn_pipeline.app.work.spreadsheet import write_spreadsheet
 from knn_pipeline.app.work.state import Record
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.views.html import write_page
@@ -117,7 +118,8 @@ def download_report(visit: Visit, **_: object) -> Reply:
 
 
 @action(changes=True)
-def download_table(visit: Visit, suffix: Format) -> Reply:
+def download_table(visit: Visit, suffix: Format, detailed: bool = False) -> Reply:
+    """`detailed` asks for every column that `explain_table` writes."""
     workspace = visit.workspace
     table, columns, history = workspace.table(), workspace.columns, workspace.state.history
     _results(visit)
@@ -125,7 +127,10 @@ def download_table(visit: Visit, suffix: Format) -> Reply:
 
     def write(path: Path) -> None:
         explainer = workspace.for_table(workspace.stores.after(history))
-        explain_table(table, path, datastore=explainer, text_column=columns.text, text_pair_column=columns.pair)
+        if detailed:
+            explain_table(table, path, datastore=explainer, text_column=columns.text, text_pair_column=columns.pair)
+        else:
+            write_spreadsheet(table, path, explainer, columns)
 
     def work() -> Callable[[], Reply]:
         address = visit.files.send(f"{stem}-explained.{suffix}", write)

@@ -70,7 +70,9 @@ def check_labels(visit: Visit) -> Reply:
     judged = [one.as_suggested for one in state.edits if isinstance(one, Label) and one.as_suggested is not None]
     before = check_of(visit.site.served.store, name) if state.is_own and not state.is_built else None
     regions: dict[str, str] = {
-        "estimate": fragment("label", "estimate", check=check, before=before, judged=judged),
+        "estimate": fragment(
+            "label", "estimate", check=check, before=before, judged=judged, merged=state.has_merged(name)
+        ),
         "counts": fragment("label", "counts", labels=store.label_sets[name]["labels"]),
     }
     if workspace.state is state:  # Otherwise these ids may be other rows' by now.
@@ -134,7 +136,7 @@ def rename(visit: Visit, old: str, new: str) -> Reply:
     name = _checked_names(visit, [new], known, replacing=old)[0]
     if name == old:
         raise DataError("That is its name already. Type another.")
-    visit.workspace.edit(Rename(label_set=label_set, old=old, new=name))
+    visit.workspace.edit(Rename(label_set=label_set, old=old, new=name, merged=name in known))
     return Reply(notice=f"{'Merged' if name in known else 'Renamed'}: “{old}” is now “{name}”.")
 
 
@@ -150,7 +152,7 @@ def _next_card(visit: Visit, results: TableResults, group: int | None) -> str:
     name, settled = workspace.label_set, workspace.state.settled(workspace.label_set)
     queue = results.to_label.get(name, [])
     if group is not None:
-        queue = [(place, "one of its group") for place in results.groups[group].rows]
+        queue = [(place, "it belongs to this group") for place in results.groups[group].rows]
     waiting = [(place, why) for place, why in queue if results.rows[place].input not in settled]
     shared = {"groups": results.groups, "group": group}
     if not waiting:

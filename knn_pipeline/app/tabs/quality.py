@@ -38,6 +38,7 @@ def draw(visit: Visit) -> str:
         label_sets=explainer.store.label_sets,
         verdicts={name: verdict(one, checks[name]) for name, one in explainer.contents.label_sets.items()},
         unsettled={name: len(suspects) + len(conflicts) for name, (suspects, conflicts) in doubts.items()},
+        merged=[name for name in checks if state.has_merged(name)],
         info=explainer.contents.info,
         can_label=visit.site.allow_label,
         charts=charts,

@@ -140,14 +140,14 @@ def explain_upload(
         )
         for position, place in place_of.items()
     ]
-    details = report_words.finding_details(summary.findings[0]) if summary.findings else []
+    details = report_words.finding_details(summary.findings[0], technical=False) if summary.findings else []
     # A visitor must not learn the server's paths.
     unlocated = {"datastore": None, "model": public_name(summary.model)}
     return TableResults(
         store_version=store_version,
         rows=rows,
         title=report_words.title(summary),
-        headline=" ".join([report_words.headline(summary), *details]),
+        headline=" ".join([report_words.headline(summary, gold="a true answer"), *details]),
         causes={
             name: list(dict.fromkeys(x for one in summary.findings if one.label_set == name for x in one.labels))
             for name in summary.label_sets

@@ -74,12 +74,13 @@ class Remove(Step):
 
 
 class Rename(Step):
-    """A merge, if `new` exists."""
+    """A merge, if `new` exists. `merged` says that it did when the step was made."""
 
     kind: Literal["rename"] = "rename"
     label_set: str
     old: str
     new: str
+    merged: bool = False
 
 
 class Measure(Step):
@@ -126,6 +127,10 @@ class State(Record):
         """The texts that the visitor has labelled in this set since the datastore last started afresh."""
         edits = [edit for edit in self.edits if isinstance(edit, Label) and edit.label_set == label_set]
         return list(dict.fromkeys(one for edit in edits for one, _ in edit.rows))
+
+    def has_merged(self, label_set: str) -> bool:
+        """Whether the visitor has merged reasons of this set since the datastore last started afresh."""
+        return any(isinstance(edit, Rename) and edit.merged and edit.label_set == label_set for edit in self.edits)
 
     def settled(self, label_set: str) -> set[TextInput]:
         """The texts that the visitor has labelled in this set or skipped, be that saved to the served one or not."""

@@ -40,7 +40,7 @@ def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
     page = Page((tmp_path / "a.html").read_text(encoding="utf-8"))
     for text in (printed, page.text):
         assert f"wrong on {found.errors} of 180 rows" in text
-        assert f"Errors gather at rows with the reason “{FAULT}”" in text
+        assert f"Errors are more common in rows with the reason “{FAULT}”" in text
         assert "--background" in text
     assert page.tags.count("svg") >= 7
 
