@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SENTENCE ?= It came the next day. After two weeks the motor burned out.
 
-.PHONY: demo test test-all lint docs install
+.PHONY: demo test test-all lint docs example install
 
 demo: install  ## Install everything and explain a review
 	$(BIN)/knn-explain explain "$(SENTENCE)"
@@ -24,6 +24,9 @@ docs: install  ## Write the pages and notebooks that are generated, and build th
 	$(BIN)/typer knn_pipeline.cli.app utils docs --name knn-explain --title "All flags" --output docs/reference/flags.md
 	for page in why fixing; do $(BIN)/jupytext --quiet --update --to ipynb --output examples/notebooks/$$page.ipynb docs/$$page.md; done
 	$(BIN)/zensical build --clean --strict
+
+example: install  ## Encode the built-in example again, after a change to its reviews or to how datastores are built
+	$(BIN)/python -m knn_pipeline.example
 
 install: .venv/.installed
 

@@ -32,7 +32,8 @@ import knn_pipeline
 from benchmarks.effects import cebab as cebab_data
 from knn_pipeline.corpora.goemotions import load_goemotions
 from knn_pipeline.encoder import Encoder
-from knn_pipeline.example import EXAMPLE_MODEL, REVIEWS, SETTINGS
+from knn_pipeline.example import REVIEWS, SETTINGS
+from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.tables import read_table
 from tests.analysis.report.reviews import FAULT, reviews, trained
 

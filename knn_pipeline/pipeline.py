@@ -294,7 +294,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
     def _default_datastore(self) -> Datastore | str:
         name = self.model.name_or_path
         if name in (EXAMPLE_MODEL, EXAMPLE_MODEL.split("/")[1]):
-            return example_datastore(device=self.device)
+            return example_datastore()
         raise DatastoreError(
             f"The model {name or 'given'} needs a datastore of labelled examples to explain by. Build one with\n"
             f"  knn-explain build DATA --model {shlex.quote(name or 'MODEL')} --label-column COLUMN --out STORE\n"
@@ -351,9 +351,7 @@ def load(
     """
     hub_options = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only or None}
     given: dict[str, Any] = {name: value for name, value in hub_options.items() if value is not None}
-    store = (
-        example_datastore(device=device) if datastore is None else as_datastore(datastore, revision=revision, **given)
-    )
+    store = example_datastore() if datastore is None else as_datastore(datastore, revision=revision, **given)
     given |= {} if dtype is None else {"dtype": dtype}
     encoder = encoder_for(store, model=model, tokenizer=tokenizer, device=device, trust_pickle=trust_pickle, **given)
     placed = None if getattr(encoder.model, "hf_device_map", None) else encoder.device

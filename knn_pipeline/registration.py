@@ -11,6 +11,7 @@ from knn_pipeline.errors import KnnPipelineError
 
 TASK = "knn-explanation"
 EXAMPLE_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+EXAMPLE_COMMIT = "714eb0fa89d2f80546fda750413ed43d93601a13"  # the weights that encoded the example
 _PIPELINES = "transformers.pipelines"
 
 
@@ -47,7 +48,7 @@ def _register(pipelines: Any) -> None:
             TASK: {
                 "impl": "knn_pipeline.pipeline.KnnExplanationPipeline",
                 "pt": (_ByArchitecture,),
-                "default": {"model": (EXAMPLE_MODEL, "main")},
+                "default": {"model": (EXAMPLE_MODEL, EXAMPLE_COMMIT)},
                 "type": "text",
             },
             "self-rationalization": {

@@ -32,22 +32,6 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def built_example(tmp_path_factory):
-    """Puts the built-in example into the cache. Of pytest's workers, only the first that needs it encodes it."""
-    from filelock import FileLock
-
-    from knn_pipeline.example import example_datastore
-
-    base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "example"
-    with FileLock(f"{shared}.lock"), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KNN_PIPELINE_CACHE", str(shared))
-        example_datastore(device="cpu")
-    (folder,) = shared.glob("example-*")
-    shutil.copytree(folder, Path(_CACHE, folder.name), dirs_exist_ok=True)
-
-
-@pytest.fixture(scope="session")
 def bert_folder(tmp_path_factory):
     from tests.tiny_models import save_tiny
 

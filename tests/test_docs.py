@@ -28,8 +28,6 @@ def name(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
 def test_python_examples_run(page, tmp_path, monkeypatch, request):
     text = page.read_text(encoding="utf-8")
-    if 'pipeline("knn-explanation")' in text:
-        request.getfixturevalue("built_example")
     if "CEBaB/CEBaB" in text:
         few_rows = tutorial_data.cebab_loader(request.getfixturevalue("real_data"), most_rows=50)
         monkeypatch.setattr("datasets.load_dataset", few_rows)

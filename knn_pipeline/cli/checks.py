@@ -8,13 +8,14 @@ import difflib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
+from knn_pipeline.example import ENCODED
 from knn_pipeline.files.paths import check_model_location
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.limits import MAX_MANIFEST_BYTES
@@ -127,15 +128,9 @@ def local_manifest(datastore: str | Path) -> "Manifest | None":
         return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(datastore))
 
 
-def or_example(datastore: str | None) -> str | Path | None:
-    """The datastore to check against. An example whose manifest is damaged is none, since it will be built again."""
-    from knn_pipeline.example import cached_example
-
-    if datastore is None and (folder := cached_example()):
-        with suppress(DatastoreError):
-            local_manifest(folder)
-            return folder
-    return datastore
+def or_example(datastore: str | None) -> str | Path:
+    """The folder whose manifest the arguments are checked against."""
+    return ENCODED if datastore is None else datastore
 
 
 def _check_label(label: str, manifest: "Manifest") -> None:

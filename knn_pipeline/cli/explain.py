@@ -34,7 +34,11 @@ def explain(
     ] = None,
     datastore: DatastoreOrExample = None,
     evidence: Annotated[
-        Evidence, typer.Option(help="Weigh the passages, also their words, or nothing, which runs the model once.")
+        Evidence,
+        typer.Option(
+            help="What to measure the effect of: each passage, or each word as well. 'none' measures no effects, and "
+            "runs the model only once."
+        ),
     ] = "passages",
     text_column: flags.StoredTextColumn = None,
     text_pair_column: TextPairColumn = None,
@@ -111,9 +115,7 @@ def open_explainer(datastore: str | None, model: str | None, device: str | None)
     from knn_pipeline.example import example_datastore
     from knn_pipeline.explaining.explainer import Explainer
 
-    return Explainer.open(
-        example_datastore(device=device) if datastore is None else datastore, model=model, device=device
-    )
+    return Explainer.open(example_datastore() if datastore is None else datastore, model=model, device=device)
 
 
 def typed_input(text: str, text_pair: str | None) -> TextInput:

@@ -138,7 +138,7 @@ class Rows:
         records: list[dict[str, Any]] = [{}] * len(rows)
         for batch in np.unique(batch_of):
             positions = np.flatnonzero(batch_of == batch)
-            taken = batches[batch].select(columns).take(rows[positions] - starts[batch]).to_pylist()
+            taken = batches[batch].select(columns).take(_to_arrow(rows[positions] - starts[batch])).to_pylist()
             for position, record in zip(positions.tolist(), taken, strict=True):
                 records[position] = record
         return records
@@ -157,13 +157,21 @@ class Rows:
     def labels(self, column: str) -> Labels:
         """A column of strings, or of lists of strings, with its names in sorted order."""
         cells = self.table[column]
+        values, sizes = cells.drop_null(), _from_arrow(cells.is_valid())
         if pa.types.is_list(cells.type):
-            values, sizes = pc.list_flatten(cells), pc.list_value_length(cells).fill_null(0).to_numpy()
-        else:
-            values, sizes = cells.drop_null(), cells.is_valid().to_numpy()
-        sizes = sizes.astype(np.int64)
-        names = tuple(sorted(pc.unique(values).to_pylist()))
+            sizes[sizes > 0] = _from_arrow(pc.list_value_length(values))
+            values = pc.list_flatten(values)
+        names = pc.unique(values).sort()
         ids = np.full((len(self), max(1, int(sizes.max()))), -1)
-        positions = pc.index_in(values, value_set=pa.array(names, values.type)).to_numpy()
+        positions = _from_arrow(pc.index_in(values, value_set=names))
         ids[np.repeat(np.arange(len(self)), sizes), ranges(np.zeros_like(sizes), sizes)] = positions
-        return Labels(names, ids)
+        return Labels(tuple(names.to_pylist()), ids)
+
+
+# pyarrow's own conversions import pandas, which would add a third of a second to the first answer.
+def _to_arrow(numbers: Ids) -> pa.Array:
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers.astype(np.int64))])
+
+
+def _from_arrow(numbers: pa.ChunkedArray) -> Ids:
+    return np.concatenate([np.empty(0, np.int64), *map(np.from_dlpack, numbers.cast(pa.int64()).chunks)])

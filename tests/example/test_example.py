@@ -3,15 +3,20 @@
 import json
 import random
 import string
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from transformers import pipeline
 from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline.cli.app import app
-from knn_pipeline.example import REVIEWS, example_datastore
+from knn_pipeline.datastore import contents_of
+from knn_pipeline.example import REVIEWS, build_example, example_datastore
+from knn_pipeline.example.compact import read_compact, write_compact
 from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.tables import read_table
@@ -52,7 +57,7 @@ def gibberish(count):
 
 
 @pytest.fixture(scope="module")
-def explain(built_example):
+def explain():
     return pipeline("knn-explanation", device="cpu")
 
 
@@ -87,9 +92,55 @@ def test_it_names_the_reason_that_decided(explain, text, answer):
     assert answer in " ".join(CliRunner().invoke(app, ["explain", text, "--device", "cpu"]).stdout.split())
 
 
-def test_it_is_read_from_the_cache_the_second_time(explain, monkeypatch):
-    monkeypatch.delattr(knn_pipeline.Datastore, "build")
-    assert example_datastore().label_sets == explain.datastore.label_sets
+def test_the_first_answer_needs_no_cache_and_no_library_for_tables(tmp_path, monkeypatch):
+    (unwritable := tmp_path / "file").touch()
+    monkeypatch.setenv("KNN_PIPELINE_CACHE", str(unwritable))
+    ask = "transformers.pipeline('knn-explanation')('It was late. But it works.')"
+    code = f"import sys, knn_pipeline, transformers; {ask}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "knn_pipeline.example.compact" in imported
+    assert not {"pandas", "datasets", "faiss", "gradio"} & set(imported)
+
+
+@pytest.fixture(scope="module")
+def built():
+    return build_example()
+
+
+def test_the_shipped_example_answers_as_a_new_build_does(explain, built):
+    shipped, advice = contents_of(explain.datastore), "run `make example`"
+    assert shipped.rows.table.equals(contents_of(built).rows.table), advice
+    assert shipped.info == contents_of(built).info, advice
+    texts = read_table(Path(__file__).with_name("held_out_reviews.tsv")).texts("text")
+    answers = [
+        [result["explanations"]["reason"] for result in one(texts)] for one in (explain, knn_pipeline.load(built))
+    ]
+    for key in ("labels", "effects"):
+        same = [ours[key][0]["label"] == theirs[key][0]["label"] for ours, theirs in zip(*answers, strict=True)]
+        assert np.mean(same) >= 0.97, advice
+
+
+def test_the_compact_form_only_rounds(built, tmp_path):
+    write_compact(contents_of(built), tmp_path)
+    exact, rounded = (one.label_sets["reason"] for one in (contents_of(built), read_compact(tmp_path)))
+    assert (rounded.settings, rounded.quality) == (exact.settings, exact.quality)
+    assert np.array_equal(rounded.passages.shares, exact.passages.shares)
+    rows = np.arange(len(exact.index.points))
+    assert np.array_equal(rounded.index.points.take(rows), rounded.index.project(rounded.index.keys.take(rows)))
+    for ours, theirs in (
+        (rounded.index.points.take(rows), exact.index.points.take(rows)),
+        (rounded.passages.encoded.keys, exact.passages.encoded.keys),
+    ):
+        assert np.linalg.norm(ours - theirs, axis=1).max() < 0.05  # of a length of 1
+
+
+def test_it_can_be_changed_and_saved_like_any_datastore(tmp_path):
+    store, text = example_datastore(), "The parcel smelled of smoke."
+    store.add([{"text": text, "reason": "poor support"}])
+    store.save_pretrained(tmp_path / "mine")
+    nearest = knn_pipeline.load(tmp_path / "mine")(text)["explanations"]["reason"]["neighbors"][0]
+    assert nearest["text"] == text
+    assert len(example_datastore()) == len(store) - 1
 
 
 @pytest.mark.parametrize("name", ["held_out.tsv", "held_out_reviews.tsv"])
