@@ -22,7 +22,10 @@ lint: install
 docs: install  ## Write the pages and notebooks that are generated, and build the manual in site/
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[docs]'
 	$(BIN)/typer knn_pipeline.cli.app utils docs --name knn-explain --title "All flags" --output docs/reference/flags.md
-	for page in why fixing; do $(BIN)/jupytext --quiet --update --to ipynb --output examples/notebooks/$$page.ipynb docs/$$page.md; done
+	for page in why fixing; do \
+		sed -E 's,\]\(([a-z/-]+\.(md|png)),](../../docs/\1,g' docs/$$page.md | \
+		$(BIN)/jupytext --quiet --update --from md --to ipynb --output examples/notebooks/$$page.ipynb; \
+	done
 	$(BIN)/zensical build --clean --strict
 
 example: install  ## Encode the built-in example again, after a change to its reviews or to how datastores are built

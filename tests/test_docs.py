@@ -55,6 +55,10 @@ def test_notebooks_hold_the_tutorials_code(tutorial):
     cells = json.loads((ROOT / "examples" / "notebooks" / f"{tutorial}.ipynb").read_text(encoding="utf-8"))["cells"]
     code = ["".join(cell["source"]).removeprefix("%%bash\n") + "\n" for cell in cells if cell["cell_type"] == "code"]
     assert code == blocks(ROOT / "docs" / f"{tutorial}.md", "python|bash"), "run `make docs`"
+    prose = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
+    links = re.findall(r"\]\((?!https:)([^)#]+)", prose)
+    assert links
+    assert [link for link in links if not (ROOT / "examples" / "notebooks" / link).is_file()] == []
 
 
 def test_the_second_tutorial_has_the_commands_of_its_script():
