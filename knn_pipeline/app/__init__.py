@@ -70,7 +70,7 @@ def serve(
     folder = None if workspace is None else Path(workspace).expanduser()
     page = Page(site, workspace=folder, for_owner=is_local and folder is not None)
     page.listen(host=host, port=port, auth=users)
-    print(f"The app is running at {page.local_url}" + (" (press Ctrl+C to stop it)" if block else ""), flush=True)
+    print(f"The app is running at {page.local_url}", flush=True)
     if block:
         try:
             page.block_thread()

@@ -21,7 +21,7 @@ def write_spreadsheet(table: Table, path: Path, explainer: Explainer, columns: C
     options = Options(max_neighbors=0)
     explained = explain_rows(table, explainer, options, text_column=columns.text, text_pair_column=columns.pair)
     rows = [_cells(one[1]) if one else {} for one in explained]
-    names = list(max(rows, key=len))
+    names = list(dict.fromkeys(name for row in rows for name in row))
     prefix = _free_prefix(names, table.column_names)
     added = {
         prefix + name: pa.array([row.get(name) for row in rows], pa.float64() if name == "score" else pa.string())
