@@ -45,7 +45,14 @@ app.add_typer(push.app, name="push")
 
 @app.callback()
 def _root() -> None:
-    """Ask a Hugging Face model why."""
+    """Ask a Hugging Face model why it predicts what it does, in terms of reasons that you define.
+
+    A datastore holds texts that you have labelled with reasons, together with the model's hidden vectors for them.
+
+    Each column of reasons in it is a label set. The stored texts nearest to an input vote on its reason.
+
+    To try the built-in example, run: knn-explain explain "It broke in a week."
+    """
 
 
 class _Notices(logging.Formatter):

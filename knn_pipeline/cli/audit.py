@@ -32,12 +32,21 @@ def audit(
     datastore: DatastoreOption,
     out: Page = None,
     label_set: flags.LabelSets = None,
-    base_model: Annotated[str | None, typer.Option(help="The checkpoint before fine-tuning, as a control.")] = None,
+    base_model: Annotated[
+        str | None, typer.Option(help="The checkpoint before fine-tuning, to use as one more control.")
+    ] = None,
     controls: Annotated[bool, typer.Option(help="Whether to run the random-weights and TF-IDF controls.")] = True,
-    effects: Annotated[bool, typer.Option(help="Whether to test the effects, by replacing their first reason.")] = True,
+    effects: Annotated[
+        bool,
+        typer.Option(help="Whether to test if replacing the passages of the strongest reason changes the prediction."),
+    ] = True,
     edits: Annotated[
         str | None,
-        typer.Option(metavar="DATA", help="Edits by people: the text, edited_text, and the reason that was taken out."),
+        typer.Option(
+            metavar="DATA",
+            help="A table of edits made by people, with columns for the text, the edited_text and the reason that was "
+            "taken out.",
+        ),
     ] = None,
     control_rows: Annotated[int, typer.Option(help="The controls search a sample of this many stored rows.")] = 5_000,
     max_rows: MaxRows = 1_000,
@@ -55,7 +64,7 @@ def audit(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Test whether the explanations are about the model's decision, beside controls."""
+    """Test whether the explanations follow the model's decision, and do so better than control explanations."""
     check_page(out, overwrite)
     check_strengths(max_rows, noise_level, ratio)
     check_models(base_model)

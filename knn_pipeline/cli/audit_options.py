@@ -10,13 +10,14 @@ NoiseLevels = Annotated[
     list[float] | None,
     typer.Option(
         "--noise-level",
-        help="A noise σ, as a multiple of the embeddings' RMS. Repeatable.",
+        help="The standard deviation of the noise added to the token embeddings, as a multiple of their root mean "
+        "square. Repeatable.",
         show_default="0.25, 0.5, 0.75, 1, 1.5, 2, 4",
     ),
 ]
 Ratios = Annotated[
     list[float] | None,
-    typer.Option("--ratio", help="A share of the tokens to occlude. Repeatable.", show_default="0.1, 0.2, 0.3"),
+    typer.Option("--ratio", help="The share of the tokens to hide. Repeatable.", show_default="0.1, 0.2, 0.3"),
 ]
 Page = Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="Also write an HTML page.")]
 

@@ -39,21 +39,34 @@ Folder = Annotated[Path, typer.Option("--datastore", metavar="DIR", help="The da
 
 @reader_options
 def build(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A labelled table, or a datastore to encode anew.")],
+    data: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATA", help="A table of texts and their reasons, or a datastore to rebuild for this model."
+        ),
+    ],
     source: "Callable[[str], TableSource]",
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help="The model to explain: a folder or Hub id.")],
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")],
-    label_column: Annotated[list[str] | None, typer.Option(help="A column of reasons. Repeatable.")] = None,
+    label_column: Annotated[
+        list[str] | None, typer.Option(help="A column of reasons, which becomes a label set. Repeatable.")
+    ] = None,
     text_column: TextColumn = "text",
     text_pair_column: TextPairColumn = None,
     group_column: flags.GroupColumn = None,
     keep_column: Annotated[list[str] | None, typer.Option(help="Store this column too. Repeatable.")] = None,
     label_separator: flags.LabelSeparator = None,
     null_label: Annotated[
-        list[str] | None, typer.Option(metavar="[SET=]VALUE", help="The label of rows with nothing to explain.")
+        list[str] | None,
+        typer.Option(metavar="[SET=]VALUE", help="The label that means 'no reason', for rows with nothing to explain."),
     ] = None,
     background: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Ordinary rows to store under the null label.")
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="A table of ordinary, unlabelled rows to store under the null label. Use it if you labelled only "
+            "failures.",
+        ),
     ] = None,
     layer: flags.Layer = None,
     site: flags.Site = None,
@@ -198,13 +211,16 @@ def tune(
     select_by: flags.SelectBy = None,
     sweep: flags.SweepFile = None,
     index: flags.Index = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="Of the split. By default, as in the build.")] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, help="The seed that picks the held-out rows. By default the same as in the build."),
+    ] = None,
     model: ModelOption = None,
     device: Device = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Fit and measure a datastore again. Settings given earlier stay, unless set to 'auto'."""
+    """Tune a datastore's settings and measure it again. Settings that you gave earlier stay, unless set to 'auto'."""
     options = flags.tuning_options(layer, site, pooling, k, temperature, projection)
     named = [name for value in options.values() if isinstance(value, dict) for name in value]
     check_first(datastore=datastore, label_sets=named, model=model, tables=[sweep], overwrite=overwrite)

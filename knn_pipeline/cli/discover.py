@@ -46,14 +46,21 @@ def discover(
     gold_column: GoldColumn = None,
     out: Out = None,
     to_label: Annotated[
-        Path | None, typer.Option(metavar="SHEET", help="Write the rows most worth labelling, for `build`.")
+        Path | None,
+        typer.Option(
+            metavar="SHEET",
+            help="Write the rows most worth labelling to a table, which you can fill in and pass to `build`.",
+        ),
     ] = None,
-    to_label_rows: Annotated[int, typer.Option(min=1, help="The most rows of --to-label.")] = 150,
+    to_label_rows: Annotated[int, typer.Option(min=1, help="The most rows that --to-label writes.")] = 150,
     label_map: LabelMap = None,
     tolerance: Tolerance = None,
     text_column: TextColumn = "text",
     text_pair_column: TextPairColumn = None,
-    group_column: Annotated[str | None, typer.Option(help="Rows that share its value count as one.")] = None,
+    group_column: Annotated[
+        str | None,
+        typer.Option(help="A column that marks related rows, such as edits of one text. They count as one row."),
+    ] = None,
     precision: PrecisionOption = "fast",
     batch_size: BatchSize = None,
     max_length: MaxLength = None,
@@ -130,13 +137,21 @@ def select(
     *,
     source: "Callable[[str], TableSource]",
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The table to write the picked rows to.")],
-    datastore: Annotated[str | None, typer.Option(metavar="STORE", help="Pick by this datastore's reasons.")] = None,
-    reason: Annotated[
-        list[str] | None, typer.Option(help="A label, or 'A + B' for rows with both. Repeatable.", show_default="all")
+    datastore: Annotated[
+        str | None, typer.Option(metavar="STORE", help="The datastore whose reasons to pick rows by.")
     ] = None,
-    label_set: Annotated[str | None, typer.Option(help="The reasons' label set, where that is in doubt.")] = None,
+    reason: Annotated[
+        list[str] | None,
+        typer.Option(help="Pick rows with this reason, or with both of 'A + B'. Repeatable.", show_default="all"),
+    ] = None,
+    label_set: Annotated[
+        str | None, typer.Option(help="The label set that the reasons belong to, if several sets have those names.")
+    ] = None,
     discovery: Annotated[
-        Path | None, typer.Option(metavar="PAGE", help="Or pick by the groups that `discover --out` wrote here.")
+        Path | None,
+        typer.Option(
+            metavar="PAGE", help="A file that `discover --out` wrote, to pick rows by its groups instead of by reasons."
+        ),
     ] = None,
     group: Annotated[
         list[str] | None, typer.Option(help="A group's name or number. Repeatable.", show_default="all")
@@ -144,7 +159,10 @@ def select(
     rows: Annotated[int, typer.Option(min=1, help="How many rows to pick.")] = 200,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="TABLE", help="Evaluation rows, whose near-copies are never picked. Repeatable."),
+        typer.Option(
+            metavar="TABLE",
+            help="An evaluation table. Its rows and their near-duplicates are never picked. Repeatable.",
+        ),
     ] = None,
     exclude_split: Annotated[
         str | None, typer.Option(metavar="NAME", help="The split of --exclude, where that is a dataset.")

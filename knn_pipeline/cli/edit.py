@@ -21,9 +21,12 @@ def edit(
     datastore: Folder,
     source: "Callable[[str], TableSource]",
     sheet: Annotated[
-        str | None, typer.Option("--from", metavar="SHEET", help="The sheet of `check --sheet`, filled in.")
+        str | None,
+        typer.Option("--from", metavar="SHEET", help="The table that `check --sheet` wrote, with your corrections."),
     ] = None,
-    remove: Annotated[list[int] | None, typer.Option(metavar="ID", help="Remove this row. Repeatable.")] = None,
+    remove: Annotated[
+        list[int] | None, typer.Option(metavar="ID", help="Remove the stored row with this id. Repeatable.")
+    ] = None,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a label, or merge it into NEW. Repeatable.")
     ] = None,

@@ -29,7 +29,11 @@ def evaluate(
     coverage: flags.Coverage = 0.9,
     precision: flags.PrecisionOption = "exact",
     evidence: Annotated[
-        Literal["passages", "none"], typer.Option(help="Measure effects and presence too, or only the whole-text vote.")
+        Literal["passages", "none"],
+        typer.Option(
+            help="'passages' also measures the reasons found in each passage. 'none' measures only the vote on the "
+            "whole text."
+        ),
     ] = "passages",
     model: ModelOption = None,
     device: Device = None,

@@ -10,7 +10,8 @@ import typer
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Device = Annotated[
-    str | None, typer.Option("--device", help="cpu, cuda, cuda:1 or mps. By default the first accelerator.")
+    str | None,
+    typer.Option("--device", help="Where to run: cpu, cuda, cuda:1 or mps. By default the first accelerator."),
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, help="Seed of every random choice.")]
 TextColumn = Annotated[str, typer.Option("--text-column", help="The column of texts, by name or by number from 1.")]
@@ -18,9 +19,15 @@ TextPairColumn = Annotated[
     str | None, typer.Option("--text-pair-column", help="The column of second texts, for models that take pairs.")
 ]
 DatastoreOption = Annotated[str, typer.Option("--datastore", metavar="STORE", help="A datastore's folder or Hub id.")]
-ModelOption = Annotated[str | None, typer.Option("--model", metavar="MODEL", help="A model's folder or Hub id.")]
+ModelOption = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="MODEL", help="The model's folder or Hub id, if it has moved since it was recorded."
+    ),
+]
 MaxLength = Annotated[
-    int | None, typer.Option("--max-length", min=1, help="The most tokens read. By default the model's limit.")
+    int | None,
+    typer.Option("--max-length", min=1, help="Truncate inputs to this many tokens. By default the model's limit."),
 ]
 
 
@@ -31,9 +38,12 @@ def _asking(flag: str, text: str) -> object:
 PromptOption = Annotated[str | None, _asking("--prompt", "For a language model, a template with {text}.")]
 Chat = Annotated[bool, _asking("--chat", "Send the prompt through the chat template.")]
 CandidateLabels = Annotated[list[str] | None, _asking("--candidate-label", "An answer to choose from. Repeatable.")]
-MaxNewTokens = Annotated[int | None, _asking("--max-new-tokens", "Without candidates: 16.")]
+MaxNewTokens = Annotated[
+    int | None,
+    _asking("--max-new-tokens", "How many tokens to generate if there are no candidate labels. By default 16."),
+]
 HypothesisTemplate = Annotated[
-    str | None, _asking("--hypothesis-template", "For an NLI model. By default 'This example is {}.'")
+    str | None, _asking("--hypothesis-template", "For an NLI model, the hypothesis. By default 'This example is {}.'")
 ]
 MultiLabel = Annotated[bool, _asking("--multi-label", "For an NLI model, judge each candidate on its own.")]
 
@@ -50,7 +60,9 @@ _READER_OPTIONS = {
     "delimiter": Annotated[
         str | None, _reading("--delimiter", "The character between cells, 'tab', or 'none' for one column.", "CHAR")
     ],
-    "encoding": Annotated[str | None, _reading("--encoding", "Such as cp1251 or gbk.", "NAME")],
+    "encoding": Annotated[
+        str | None, _reading("--encoding", "The file's text encoding, such as cp1251 or gbk.", "NAME")
+    ],
     "header": Annotated[bool | None, _reading("--header/--no-header", "Whether a row holds the column names.")],
     "header_row": Annotated[int | None, _reading("--header-row", "The row of the column names, from 1.", "N")],
     "quoting": Annotated[
@@ -61,7 +73,10 @@ _READER_OPTIONS = {
     "one_hot": Annotated[
         list[str] | None,
         _reading(
-            "--one-hot", "Make the label column NAME from 0/1 columns A and B, or from its 0/1 lists.", "NAME=A,B"
+            "--one-hot",
+            "Make the label column NAME from the 0/1 columns A and B. If NAME holds lists of 0s and 1s, A and B name "
+            "their positions.",
+            "NAME=A,B",
         ),
     ],
     "config": Annotated[str | None, _reading("--config", "A Hub dataset's configuration.", "NAME")],

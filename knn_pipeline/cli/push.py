@@ -19,7 +19,9 @@ app = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositori
 Repo = Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The repository to create or update.")]
 Public = Annotated[bool, typer.Option("--public", help="Make new repositories public.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and list what would be sent, and change nothing.")]
-Revision = Annotated[str | None, typer.Option("--revision", help="Of a datastore on the Hub: a branch, tag or commit.")]
+Revision = Annotated[
+    str | None, typer.Option("--revision", help="The branch, tag or commit of a datastore on the Hub.")
+]
 Message = Annotated[str | None, typer.Option("--commit-message", metavar="TEXT", help="The commit's message.")]
 MovedModel = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Where the datastore's model is now, if it has moved.")
@@ -70,7 +72,12 @@ def push_model(
         typer.Option(metavar="OWNER/NAME", help="Where to publish the datastore. By default OWNER/NAME-datastore."),
     ] = None,
     remote_code: Annotated[
-        bool, typer.Option("--remote-code", help="Add the shim for pipeline(model=..., trust_remote_code=True).")
+        bool,
+        typer.Option(
+            "--remote-code",
+            help="Add a small code file, so that pipeline(model=..., trust_remote_code=True) works without importing "
+            "knn_pipeline.",
+        ),
     ] = False,
     model: MovedModel = None,
     revision: Revision = None,
@@ -115,14 +122,17 @@ def push_space(
         typer.Option("--expose-datastore", help="Let a public or protected Space show a private datastore's rows."),
     ] = False,
     static: Annotated[
-        bool, typer.Option("--static", help="Publish example explanations and a report as pages, which needs no plan.")
+        bool,
+        typer.Option("--static", help="Publish example explanations and a report as pages, which needs no paid plan."),
     ] = False,
     example: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="With --static: a text to explain. Repeat it for more.")
     ] = None,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="With --static: a report's JSON file. By default one of the stored rows."),
+        typer.Option(
+            metavar="FILE", help="With --static: a report's JSON file. By default a report on the stored rows is made."
+        ),
     ] = None,
     public: Public = False,
     dry_run: DryRun = False,

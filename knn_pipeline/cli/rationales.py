@@ -14,7 +14,11 @@ from knn_pipeline.cli.options import Device, Json, Overwrite, Seed, reader_optio
 if TYPE_CHECKING:
     from knn_pipeline.tables import TableSource
 
-app = typer.Typer(no_args_is_help=True, help="Train, score and audit models that write free-text rationales.")
+app = typer.Typer(
+    no_args_is_help=True,
+    help="Train, score and audit models that write free-text rationales. I is the input, R the rationale and O the "
+    "label.",
+)
 
 
 def _training(text: str) -> Any:
@@ -33,14 +37,18 @@ InferenceBatch = Annotated[int | None, typer.Option(help="Rows generated at once
 Cache = Annotated[Path | None, typer.Option(help="A folder that keeps each stage, so that a rerun resumes.")]
 RetrainRatios = Annotated[
     list[float] | None,
-    typer.Option("--retrain-ratio", help="A ratio for ROAR; each costs three trainings.", show_default="as --ratio"),
+    typer.Option(
+        "--retrain-ratio",
+        help="The share of the tokens to hide when retraining. Each one given costs three training runs.",
+        show_default="as --ratio",
+    ),
 ]
 Epochs = Annotated[int, _training("The most passes over the rows. The best is kept.")]
 Patience = Annotated[int, _training("Stop after this many passes without a lower validation loss.")]
 TrainBatch = Annotated[int, _training("Rows of one training step.")]
-LearningRate = Annotated[float, _training("AdamW's highest learning rate.")]
+LearningRate = Annotated[float, _training("AdamW's peak learning rate.")]
 MaxTrainRows = Annotated[int | None, _training("Train on a sample of this many rows.")]
-MaxValidationRows = Annotated[int, _training("The most rows on which to decide when to stop.")]
+MaxValidationRows = Annotated[int, _training("The most validation rows to use for early stopping.")]
 MaxLength = Annotated[int, _training("Cut inputs to this many tokens.")]
 MaxTargetLength = Annotated[int, _training("Cut outputs to this many tokens.")]
 
@@ -53,16 +61,27 @@ def train(
     source: "Callable[[str], TableSource]",
     model: Checkpoint,
     out: Annotated[Path, typer.Option(help="The folder that gets one model folder for each role.")],
-    validation: Annotated[str | None, typer.Option(help="A table to stop on. By default rows are held out.")] = None,
-    input_column: Annotated[list[str] | None, typer.Option(help="Repeatable.", show_default="input")] = None,
-    label_column: Annotated[str | None, typer.Option(help="The answer's text.", show_default="label")] = None,
+    validation: Annotated[
+        str | None,
+        typer.Option(help="A validation table for early stopping. By default some training rows are held out."),
+    ] = None,
+    input_column: Annotated[
+        list[str] | None, typer.Option(help="A column of input texts. Repeatable.", show_default="input")
+    ] = None,
+    label_column: Annotated[
+        str | None, typer.Option(help="The column of labels, written as text.", show_default="label")
+    ] = None,
     rationale_column: Annotated[
-        str | None, typer.Option(help="Why that is the answer.", show_default="rationale")
+        str | None, typer.Option(help="The column of rationales.", show_default="rationale")
     ] = None,
     choices_column: Annotated[
-        str | None, typer.Option(help="A list, or a|b|c.", show_default="choices, if any")
+        str | None,
+        typer.Option(help="The column of answer choices, as a list or as a|b|c.", show_default="choices, if any"),
     ] = None,
-    role: Annotated[list[str] | None, typer.Option(help="i-o, i-r, i-or, r-o or ir-o.", show_default="all")] = None,
+    role: Annotated[
+        list[str] | None,
+        typer.Option(help="Which model to train: i-o, i-r, i-or, r-o or ir-o. Repeatable.", show_default="all"),
+    ] = None,
     epochs: Epochs = 5,
     patience: Patience = 2,
     batch_size: TrainBatch = 32,
@@ -76,7 +95,10 @@ def train(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune the five models: I→O, I→R, I→OR, R→O and IR→O. A rerun resumes."""
+    """Fine-tune the five models: I→O, I→R, I→OR, R→O and IR→O. The same command resumes an interrupted run.
+
+    I is the input, R the rationale and O the label, so I→OR reads the input and writes the label and a rationale.
+    """
     check_tables(data, validation)
     check_models(model)
 
@@ -120,7 +142,13 @@ def generate(
     *,
     source: "Callable[[str], TableSource]",
     models: Models,
-    system: Annotated[Literal["joint", "pipeline"], typer.Option(help="I→OR, or I→R and then R→O.")] = "joint",
+    system: Annotated[
+        Literal["joint", "pipeline"],
+        typer.Option(
+            help="'joint' has one model write both (I→OR). 'pipeline' writes the rationale (I→R) and then the label "
+            "from it (R→O)."
+        ),
+    ] = "joint",
     out: Annotated[Path | None, typer.Option(help="Write a table: .csv, .tsv, .jsonl, .parquet or .xlsx.")] = None,
     batch_size: InferenceBatch = None,
     device: Device = None,
@@ -168,7 +196,7 @@ def evaluate(
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
-    """Measure label accuracy, rationale quality, indicativeness, the sufficiency gap and label leakage."""
+    """Measure label accuracy, and how much the rationales help to find the label or simply give it away."""
     check_tables(data)
     check_models(*models)
 
@@ -203,10 +231,19 @@ def audit(
     max_rows: MaxRows = 1000,
     noise_level: NoiseLevels = None,
     ratio: Ratios = None,
-    retrain: Annotated[bool, typer.Option("--retrain", help="Retrain on occluded rows (ROAR).")] = False,
+    retrain: Annotated[
+        bool,
+        typer.Option(
+            "--retrain", help="Also retrain on rows with the important tokens hidden (remove and retrain, or ROAR)."
+        ),
+    ] = False,
     retrain_ratio: RetrainRatios = None,
-    train_data: Annotated[str | None, typer.Option(help="ROAR's training rows, unless DATA has all splits.")] = None,
-    base_model: Annotated[str | None, typer.Option(help="ROAR's checkpoint, if it has moved since training.")] = None,
+    train_data: Annotated[
+        str | None, typer.Option(help="The rows to retrain on, unless DATA has all the splits.")
+    ] = None,
+    base_model: Annotated[
+        str | None, typer.Option(help="The checkpoint to retrain from, if it has moved since training.")
+    ] = None,
     seed: Seed = 0,
     batch_size: InferenceBatch = None,
     device: Device = None,
@@ -265,7 +302,10 @@ def reproduce(
     max_rows: MaxRows = 1000,
     noise_level: NoiseLevels = None,
     ratio: Ratios = None,
-    retrain: Annotated[bool, typer.Option(help="Whether to retrain on occluded rows (ROAR).")] = True,
+    retrain: Annotated[
+        bool,
+        typer.Option(help="Whether to retrain on rows with the important tokens hidden (remove and retrain, or ROAR)."),
+    ] = True,
     retrain_ratio: RetrainRatios = None,
     inference_batch_size: InferenceBatch = None,
     seed: Seed = 0,

@@ -16,10 +16,14 @@ if TYPE_CHECKING:
     from knn_pipeline.tables import TableSource
 
 Out = Annotated[
-    Path | None, typer.Option("--out", metavar="FILE.html", help="The page to write. A .json file gets the figures.")
+    Path | None,
+    typer.Option(
+        "--out", metavar="FILE.html", help="The HTML page to write. Name a .json file to get the figures instead."
+    ),
 ]
 LabelSets = Annotated[
-    list[str] | None, typer.Option("--label-set", help="A label set to use. Repeatable.", show_default="all")
+    list[str] | None,
+    typer.Option("--label-set", help="Use only this label set (a column of reasons). Repeatable.", show_default="all"),
 ]
 GoldColumn = Annotated[str | None, typer.Option(help="The column of true classes. Cells may be blank.")]
 LabelMap = Annotated[
@@ -30,15 +34,21 @@ Tolerance = Annotated[
     float | None,
     typer.Option(
         min=0,
-        help="How far a regression may be from gold and still be right.",
+        help="For a regression, how far a prediction may be from the true value and still count as right.",
         show_default="half the gold values' standard deviation",
     ),
 ]
 Evidence = Annotated[
-    Literal["passages", "none"], typer.Option(help="'none' counts by the vote on the whole text, which is faster.")
+    Literal["passages", "none"],
+    typer.Option(
+        help="'passages' measures how much each passage moves the prediction. 'none' only finds the examples nearest "
+        "to the whole text, which is faster."
+    ),
 ]
-PrecisionOption = Annotated[Precision, typer.Option(help="'fast' uses 16 bits where that keeps the neighbours.")]
-BatchSize = Annotated[int | None, typer.Option(min=1, help="The most rows of a forward pass.")]
+PrecisionOption = Annotated[
+    Precision, typer.Option(help="'fast' runs the model in 16 bits where that leaves the nearest neighbours the same.")
+]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="The most rows in one forward pass.")]
 
 
 def _column(text: str) -> Any:
@@ -60,15 +70,22 @@ def report(
     ] = None,
     to_label: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write a varied pick of the low-support inputs, to label and add."),
+        typer.Option(
+            metavar="FILE",
+            help="Write a varied sample of the inputs that are unlike the stored rows, for you to label and `add`.",
+        ),
     ] = None,
-    to_label_rows: Annotated[int, typer.Option(min=1, help="The most rows of --to-label.")] = 50,
+    to_label_rows: Annotated[int, typer.Option(min=1, help="The most rows that --to-label writes.")] = 50,
     review_rows: Annotated[int, typer.Option(min=0, help="How many likely errors and wrong gold labels to list.")] = 50,
-    check_rows: Annotated[int, typer.Option(min=0, help="Stored rows to check by leave-one-out; 0 for none.")] = 5_000,
+    check_rows: Annotated[
+        int, typer.Option(min=0, help="How many stored rows to check for wrong labels. 0 skips the check.")
+    ] = 5_000,
     label_sets: LabelSets = None,
     text_column: Annotated[str | None, _column("The column of texts.")] = None,
     text_pair_column: Annotated[str | None, _column("The column of second texts.")] = None,
-    group_column: Annotated[str | None, _column("Stored rows of an input's own group do not vote on it.")] = None,
+    group_column: Annotated[
+        str | None, _column("A column that marks related rows. Stored rows of an input's own group do not vote on it.")
+    ] = None,
     evidence: Evidence = "passages",
     precision: PrecisionOption = "fast",
     batch_size: BatchSize = None,
@@ -127,18 +144,24 @@ def report(
 
 @reader_options
 def compare(
-    before: Annotated[str, typer.Argument(help="A report's page or JSON file. With --data, a model.")],
-    after: Annotated[str, typer.Argument(help="Another: of a second model or of later inputs. With --data, a model.")],
+    before: Annotated[
+        str, typer.Argument(help="The first report, as its HTML page or JSON file. With --data, the first model.")
+    ],
+    after: Annotated[
+        str,
+        typer.Argument(help="The second report, of another model or of later inputs. With --data, the second model."),
+    ],
     *,
     source: "Callable[[str], TableSource]",
     out: Out = None,
     fail_if_worse: Annotated[
         bool,
-        typer.Option("--fail-if-worse", help="Exit with status 1 if the second is worse beyond chance."),
+        typer.Option("--fail-if-worse", help="Exit with status 1 if the second is significantly worse."),
     ] = False,
     data: Annotated[str | None, typer.Option(metavar="TABLE", help="Run two models on this table.")] = None,
     datastore: Annotated[
-        str | None, typer.Option(metavar="STORE", help="With --data: go by this datastore's reasons.")
+        str | None,
+        typer.Option(metavar="STORE", help="With --data, break the comparison down by this datastore's reasons."),
     ] = None,
     gold_column: GoldColumn = None,
     label_map: LabelMap = None,
@@ -146,7 +169,9 @@ def compare(
     label_sets: LabelSets = None,
     text_column: Annotated[str | None, _column("The column of texts.")] = None,
     text_pair_column: Annotated[str | None, _column("The column of second texts.")] = None,
-    group_column: Annotated[str | None, _column("Rows of one group are not independent.")] = None,
+    group_column: Annotated[
+        str | None, _column("A column that marks related rows, which the tests then do not count as independent.")
+    ] = None,
     evidence: Evidence = "passages",
     precision: PrecisionOption = "fast",
     batch_size: BatchSize = None,
@@ -182,7 +207,7 @@ def compare(
         check_saved_results(before, after)
     else:
         if fail_if_worse and gold_column is None:
-            raise KnnPipelineError("--fail-if-worse goes by errors. Name the true classes with --gold-column.")
+            raise KnnPipelineError("--fail-if-worse compares errors. Name the true classes with --gold-column.")
         check_first(model=before)
         columns = [text_pair_column, group_column, gold_column]
         check_first(
@@ -203,7 +228,7 @@ def compare(
         options |= {"evidence": evidence, "precision": precision, "batch_size": batch_size}
         result = compare_models(before, after, data=source(data), device=device, seed=seed, **options)
     if fail_if_worse and result.worse is None:
-        raise KnnPipelineError("--fail-if-worse goes by errors, so both reports need gold labels (--gold-column).")
+        raise KnnPipelineError("--fail-if-worse compares errors, so both reports need gold labels (--gold-column).")
     _deliver(result, print_comparison, out, overwrite=overwrite, as_json=as_json)
     _say_next(next_step(result), result.next_command, as_json=as_json)
     if fail_if_worse and result.worse:
@@ -215,7 +240,10 @@ def check(
     datastore: DatastoreOption,
     out: Out = None,
     sheet: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the doubtful rows to a table, for `edit --from`.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the doubtful rows to a table, which you can correct and pass to `edit --from`."
+        ),
     ] = None,
     label_sets: LabelSets = None,
     max_rows: Annotated[

@@ -26,7 +26,7 @@ def reproduce(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard an earlier run in that folder.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Rerun the kNN paper's experiment on CoLA and BLiMP, beside this package's own tuning."""
+    """Rerun the experiment of Goto et al. (2024) on CoLA and BLiMP, and compare it with this package's tuning."""
     check_models(model, base_model)
     check_tables(*(path and path.expanduser().absolute() for path in (cola, blimp)))
     from knn_pipeline.files.drafts import check_writable

@@ -11,16 +11,22 @@ from knn_pipeline.cli.options import Device
 def serve(
     datastore: Annotated[
         str | None,
-        typer.Option(metavar="STORE", envvar="KNN_DATASTORE", help="A folder or Hub id. By default the example."),
+        typer.Option(
+            metavar="STORE", envvar="KNN_DATASTORE", help="A folder or Hub id. By default the built-in example."
+        ),
     ] = None,
     revision: Annotated[
-        str | None, typer.Option(envvar="KNN_DATASTORE_REVISION", help="Of a datastore on the Hub.")
+        str | None,
+        typer.Option(envvar="KNN_DATASTORE_REVISION", help="The branch, tag or commit of a datastore on the Hub."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(envvar="KNN_MODEL", help="Where the datastore's model is, if it has moved.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int | None, typer.Option(min=1, max=65_535, show_default="the first free from 7860")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65_535, help="The port to listen on.", show_default="the first free from 7860"),
+    ] = None,
     allow_build: Annotated[
         bool, typer.Option(envvar="KNN_ALLOW_BUILD", help="Let visitors build or correct a datastore of their own.")
     ] = True,
@@ -29,7 +35,11 @@ def serve(
     ] = False,
     workspace: Annotated[
         str | None,
-        typer.Option(metavar="DIR", envvar="KNN_WORKSPACE", help="Keep visitors' work here, to outlive the server."),
+        typer.Option(
+            metavar="DIR",
+            envvar="KNN_WORKSPACE",
+            help="Keep visitors' work in this folder, so that it survives a restart.",
+        ),
     ] = None,
     auth: Annotated[
         list[str] | None,

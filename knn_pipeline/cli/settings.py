@@ -16,17 +16,46 @@ def _setting(flag: str, text: str, metavar: str) -> Any:
     return typer.Option(flag, help=text, metavar=metavar, rich_help_panel=_TUNED)
 
 
-Layer = Annotated[list[str] | None, _setting("--layer", "The model's layer, from 1.", "N")]
-Site = Annotated[list[str] | None, _setting("--site", "ffn_input or ffn_output.", "SITE")]
-Pooling = Annotated[list[str] | None, _setting("--pooling", "first, mean or last.", "KIND")]
+Layer = Annotated[
+    list[str] | None, _setting("--layer", "The layer whose hidden vectors are stored, counted from 1.", "N")
+]
+Site = Annotated[
+    list[str] | None,
+    _setting(
+        "--site",
+        "Where to read the layer: ffn_input (before its feed-forward network) or ffn_output (the layer's output).",
+        "SITE",
+    ),
+]
+Pooling = Annotated[
+    list[str] | None, _setting("--pooling", "How to pool the tokens' vectors: first, mean or last.", "KIND")
+]
 K = Annotated[list[str] | None, _setting("--k", "How many neighbours vote.", "N")]
-Temperature = Annotated[list[str] | None, _setting("--temperature", "Higher makes the votes more even.", "T")]
+Temperature = Annotated[
+    list[str] | None,
+    _setting("--temperature", "A higher temperature weights near and far neighbours more evenly.", "T"),
+]
 Projection = Annotated[
     list[str] | None,
-    _setting("--projection", "none, whiten, or lda, which is fitted to the labels and only used on request.", "KIND"),
+    _setting(
+        "--projection",
+        "How to transform the vectors: none, whiten or lda. LDA is fitted to the labels, and is used only if you ask "
+        "for it.",
+        "KIND",
+    ),
 ]
-SelectBy = Annotated[Criterion | None, _setting("--select-by", "brier (default), ece, log-loss or accuracy.", "NAME")]
-Index = Annotated[IndexChoice | None, typer.Option("--index", help="By default exact up to 20,000 rows, then a graph.")]
+SelectBy = Annotated[
+    Criterion | None,
+    _setting("--select-by", "The metric to tune for: brier (default), ece, log-loss or accuracy.", "NAME"),
+]
+Index = Annotated[
+    IndexChoice | None,
+    typer.Option(
+        "--index",
+        help="How to search for neighbours. By default exact up to 20,000 rows, and above that an approximate HNSW "
+        "graph.",
+    ),
+]
 SweepFile = Annotated[
     Path | None, typer.Option("--sweep", metavar="FILE", help="Write every setting tried to a table.")
 ]
@@ -34,17 +63,40 @@ SweepFile = Annotated[
 DataArgument = Annotated[
     str, typer.Argument(metavar="DATA", help="A table: a file, a Hub id, or - for standard input.")
 ]
-StoredTextColumn = Annotated[str | None, typer.Option("--text-column", help="By default, as in the build.")]
-GroupColumn = Annotated[
-    str | None, typer.Option("--group-column", help="Rows that share its value are held out together.")
+StoredTextColumn = Annotated[
+    str | None,
+    typer.Option("--text-column", help="The column of texts. By default the one that the datastore was built from."),
 ]
-LabelSeparator = Annotated[str | None, typer.Option("--label-separator", help="Splits a cell into several labels.")]
+GroupColumn = Annotated[
+    str | None,
+    typer.Option(
+        "--group-column",
+        help="A column that marks related rows, such as edits of one text. They are held out together.",
+    ),
+]
+LabelSeparator = Annotated[
+    str | None, typer.Option("--label-separator", help="The text between several labels in one cell, such as ';'.")
+]
 
-LabelSets = Annotated[list[str] | None, typer.Option("--label-set", help="Use only this label set. Repeatable.")]
+LabelSets = Annotated[
+    list[str] | None, typer.Option("--label-set", help="Use only this label set (a column of reasons). Repeatable.")
+]
 CallK = Annotated[int | None, typer.Option("--k", help="How many neighbours vote, in place of the tuned number.")]
-CallTemperature = Annotated[float | None, typer.Option("--temperature", help="In place of the tuned temperature.")]
-Coverage = Annotated[float, typer.Option("--coverage", help="How often a prediction set should hold the right label.")]
-PrecisionOption = Annotated[Precision, typer.Option("--precision", help="fast uses 16-bit products where it can.")]
+CallTemperature = Annotated[
+    float | None, typer.Option("--temperature", help="The vote's temperature, in place of the tuned one.")
+]
+Coverage = Annotated[
+    float,
+    typer.Option(
+        "--coverage", help="How often the prediction set, a shortlist of reasons, should include the right one."
+    ),
+]
+PrecisionOption = Annotated[
+    Precision,
+    typer.Option(
+        "--precision", help="'fast' runs the model in 16 bits where that leaves the nearest neighbours the same."
+    ),
+]
 
 
 def per_set(flag: str, values: list[str] | None, convert: Callable[[str], Any] = str) -> Any:

@@ -29,9 +29,11 @@ def train(
         str | None, typer.Option(metavar="NAME", help="The split to measure on, of --eval-data or else of DATA.")
     ] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the rows.")] = 2,
-    batch_size: Annotated[int, typer.Option(min=1, help="Rows in a step.")] = 32,
-    learning_rate: Annotated[float, typer.Option(help="AdamW's highest rate.")] = 3e-5,
-    max_length: Annotated[int | None, typer.Option(help="The most tokens of a row. By default the model's.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in one training step.")] = 32,
+    learning_rate: Annotated[float, typer.Option(help="AdamW's peak learning rate.")] = 3e-5,
+    max_length: Annotated[
+        int | None, typer.Option(help="Truncate inputs to this many tokens. By default the model's limit.")
+    ] = None,
     device: Device = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -68,6 +70,6 @@ def train(
             ["rows", "accuracy", "always the commonest", "Matthews correlation"],
             [[result.eval_rows, result.accuracy, result.majority_accuracy, result.matthews_correlation]],
         )
-    advice = "" if result.eval_rows else " It was not measured: that takes --eval-data or --eval-split."
+    advice = "" if result.eval_rows else " It was not evaluated. For that, pass --eval-data or --eval-split."
     summary = f"Saved a classifier of {len(result.labels)} classes, trained on {result.train_rows:,} rows, to {out}."
     console.print(plain(summary + advice), soft_wrap=True)

@@ -16,10 +16,15 @@ def what_if(
     remove: Annotated[
         str | None, typer.Option(metavar="REASON", help="Take out the passages with this reason.")
     ] = None,
-    add: Annotated[str | None, typer.Option(metavar="REASON", help="Put in stored passages with this reason.")] = None,
+    add: Annotated[
+        str | None,
+        typer.Option(metavar="REASON", help="Put in passages with this reason, taken from the stored examples."),
+    ] = None,
     text_pair: TextPair = None,
     datastore: DatastoreOrExample = None,
-    label_set: Annotated[str | None, typer.Option(help="The reasons' label set, if several have them.")] = None,
+    label_set: Annotated[
+        str | None, typer.Option(help="The label set that the reasons belong to, if several sets have those names.")
+    ] = None,
     precision: flags.PrecisionOption = "exact",
     model: ModelOption = None,
     device: Device = None,
