@@ -43,7 +43,7 @@ def print_audit(audits: Mapping[str, LabelSetAudit]) -> None:
         console.print(plain(name, "bold underline"))
         facts = f"{found.rows:,} inputs and {found.stored_rows:,} stored rows; {found.representation}, k = {found.k}."
         if found.own_rows:
-            facts += f" Stored rows left out for having an input's own text or group: {found.own_rows:,}."
+            facts += f" {found.own_rows:,} of the stored rows had an input's own text or group, and were left out."
         console.print(plain(facts, "dim"), end="\n\n")
         for reason in found.skipped:
             console.print(plain(reason, "yellow"), end="\n\n")
@@ -72,7 +72,7 @@ def _about(test: Test) -> str:
         )
     if isinstance(test, EditTest):
         return (
-            f"Of {test.edits:,} edits that took out a reason on the prediction's side, {test.first_reason_edits:,} "
+            f"Of {test.edits:,} edits that took out a reason for the prediction, {test.first_reason_edits:,} "
             f"took out the first reason. Of those, {test.first_reason.value:.0%} changed the prediction, and of the "
             f"others {test.other_reasons.value:.0%}. On average they altered {test.first_reason_words:.1f} words, and "
             f"the others {test.other_reasons_words:.1f}."
@@ -132,7 +132,8 @@ def _of_labels(found: LabelSetAudit) -> Comparison:
     )
     if found.commonest_answer:
         legend = (
-            "Agreement: how often the model's answer can be told from the labels. Always guessing the commonest "
+            "Agreement: how often the model's answer can be guessed from the labels alone. Always guessing the "
+            "commonest "
             f"answer gives {with_interval(found.commonest_answer)}. {legend}"
         )
     return Comparison(columns, rows, legend)

@@ -37,7 +37,7 @@ def verdict(comparison: Comparison) -> str | None:
     shared = f" They share only {count(paired.rows, 'row')}." if paired else ""
     return (
         f"The error rate went from {percent(rate.before, 1)} to {percent(rate.after, 1)}, a change of {points(rate)} "
-        f"points. The two reports are compared as unrelated samples.{shared}"
+        f"points. The two reports are compared as independent samples.{shared}"
     )
 
 
@@ -64,7 +64,7 @@ def paired_reasons(part: LabelSetComparison) -> list[tuple[str, PairedChange]]:
 
 
 def direction(change: PairedChange) -> str:
-    return f"{_VERDICTS[change.trend].lower()} ({p_value(change.p_value)})" if change.trend else "within chance"
+    return f"{_VERDICTS[change.trend].lower()} ({p_value(change.p_value)})" if change.trend else "no clear change"
 
 
 def points(change: Change | PairedChange) -> str:
@@ -89,5 +89,5 @@ def next_step(comparison: Comparison) -> str:
     """What `next_command` is for."""
     if not (comparison.next_command or "").startswith("knn-explain select"):
         return "Look for groups among the errors that are left."
-    which = "that got worse" if reasons_that_went(comparison, "higher") else "at which errors still gather"
+    which = "that got worse" if reasons_that_went(comparison, "higher") else "on which the model still errs more often"
     return f"From a pool of other texts, pick rows like those {which}. Train on them, and compare again."

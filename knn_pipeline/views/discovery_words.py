@@ -25,7 +25,7 @@ def headline(found: Discovery) -> str:
     if not found.groups:
         what = f"model's {count(found.flagged_rows, 'error')}" if by_errors else "model's uncertain rows"
         return (
-            f"No group stands out. The {what} gather on no kind of text more than chance would have it, "
+            f"No group stands out. The {what} are no more common in any kind of text than chance would explain, "
             f"as far as {count(found.independent_rows, 'row')} can show."
         )
     flagged, rows = sum(g.flagged_rows for g in found.groups), sum(len(g.rows) for g in found.groups)
@@ -53,14 +53,14 @@ def method(found: Discovery) -> str:
     flagged = "errors" if found.grouped_by == "errors" else "uncertain rows"
     return (
         "A group is a set of rows that lie close together in the model's own hidden layers. Groups are found on two "
-        "thirds of the rows and tested on the other third, and small ones are tested against shuffles of the "
-        f"{flagged}. Both tests allow for the number of groups tried, so {flagged} that fall at random give a group "
-        "in at most 1 table of 20."
+        "thirds of the rows and tested on the other third, and small ones get a permutation test. Both tests are "
+        f"corrected for the number of groups tried: if the {flagged} fall at random, the chance of reporting any "
+        "group is at most 5%."
     )
 
 
 def mistake(entry: Mistake) -> str:
-    return f"predicted {entry.prediction}" if entry.gold is None else f"{entry.gold} taken for {entry.prediction}"
+    return f"predicted {entry.prediction}" if entry.gold is None else f"{entry.gold} mistaken for {entry.prediction}"
 
 
 def group_size(found: Discovery, group: Group) -> str:
@@ -81,7 +81,7 @@ def after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None) 
         pair = _flag("--text-pair-column", "text_pair" if setup and setup.columns.text_pair else None)
         what = (
             f"In {sheet}, write your own reason wherever the suggestion is wrong or missing. Then build a datastore, "
-            "with which `report` and `compare` go by reason."
+            "so that `report` and `compare` can break their results down by reason."
             if found.groups
             else f"In {sheet}, write a reason beside the rows that have one. Then build a datastore for `report`."
         )
@@ -98,7 +98,7 @@ def after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None) 
 def selected(selection: Selection) -> str:
     text = f"Selected {len(selection.rows):,} of the {count(selection.pool_rows, 'row')} of {selection.pool}."
     if selection.near_copies:
-        text += f" Passed over {count(selection.near_copies, 'row')} for being too like an evaluation row."
+        text += f" Skipped {count(selection.near_copies, 'row')} for being too similar to an evaluation row."
     return text
 
 
@@ -106,7 +106,8 @@ def selection_notes(selection: Selection) -> list[str]:
     notes = []
     if stand_ins := len(selection.rows) - sum(target.matching for target in selection.targets):
         notes.append(
-            f"The pool has too few rows of the kind asked for, so {stand_ins:,} of those selected are only the nearest."
+            f"The pool has too few rows of the kind asked for, so {stand_ins:,} of those selected are only the closest "
+            "matches."
         )
     if not selection.evaluation_rows:
         notes.append("No evaluation table was named. Name yours with --exclude, to keep its rows out of training.")

@@ -17,7 +17,7 @@ def print_pushed(pushed: Pushed) -> None:
         if one.commit is None or one.repo_type == "model":  # Someone else may have put a model's old files there.
             lines += _listed([f"{removed}: {name}" for name in one.deleted])
         if one.columns:
-            lines.append(f"Readable columns: {', '.join(one.columns)}")
+            lines.append(f"Columns that its readers can see: {', '.join(one.columns)}")
         if one.secret:
             lines.append(f"Secret to set: {one.secret}")
         for line in (*lines, one.url):

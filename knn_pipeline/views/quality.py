@@ -10,8 +10,8 @@ Figures = Mapping[str, Any]
 
 MEASURES = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier score", "agreement": "Agreement with the model"}
 _EFFECT_MEASURES = {
-    "first_reason_accuracy": "The first reason is one of the row's",
-    "against_prediction": "It goes against the prediction",
+    "first_reason_accuracy": "The first reason is a true one",
+    "against_prediction": "It usually goes with another prediction",
     "presence_f1": "Presence: F1",
     "presence_ece": "Presence: ECE",
 }
@@ -39,7 +39,7 @@ def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
             continue
         notes = [f"Measured on {quality['rows']:,} {METHODS[quality['method']]}."]
         if quality["stale"]:
-            notes.append("Rows changed since: run `knn-explain tune` for fresh settings and figures.")
+            notes.append("The rows have changed since then. Run `knn-explain tune` to update the settings and figures.")
         _print_figures(quality, notes)
 
 
@@ -92,9 +92,12 @@ def _print_figures(figures: Figures, notes: list[str]) -> None:
     ]
     notes = [
         *notes,
-        "The baseline ignores the input: it gives the label frequencies, and the model's commonest answer.",
-        f"By chance alone, perfect calibration would show an ECE of {figures['ece_if_calibrated']:.3f} here.",
+        "The baseline is the score without reading the input, from label frequencies and the model's commonest answer.",
+        "ECE is the expected calibration error. On this many rows, even perfect calibration would show about "
+        f"{figures['ece_if_calibrated']:.3f}.",
     ]
+    if figures["agreement"] is not None:
+        notes.append("Agreement is how often the model's prediction can be guessed from the reasons alone.")
     if figures["rows"] < FEW_ROWS:
         notes.append("With so few rows these figures are rough: read the intervals.")
     print_table(["Vote on the whole text", "Value", "95% interval", "Baseline"], rows)

@@ -68,15 +68,15 @@ def print_evaluation(found: Evaluation) -> None:
         for name, accuracy in found.accuracy.items()
     ]
     title = f"Labels, on {found.rows:,} rows, with 95% intervals"
-    print_table(["System", "Accuracy", "Joint less this", "Unparsable"], labels, title=title)
+    print_table(["System", "Accuracy", "Joint minus this", "Unparsable"], labels, title=title)
     print_table(
-        ["Written by", "Quality (IR→O less I→O)", "Indicative (R→O)"],
+        ["Written by", "Quality (IR→O minus I→O)", "Indicative (R→O's accuracy)"],
         [
             (_SYSTEMS.get(n, n), with_interval(s.quality), with_interval(s.indicative))
             for n, s in found.rationales.items()
         ],
         title="Rationales",
-        caption=f"Sufficiency gap: {with_interval(found.sufficiency_gap)}",
+        caption=f"Sufficiency gap (IR→O minus R→O, on gold rationales): {with_interval(found.sufficiency_gap)}",
     )
     leaks = [
         (
@@ -105,7 +105,9 @@ def print_audit(found: RationaleAudit) -> None:
     title = f"Under noise, on {found.rows:,} rows, with 95% intervals"
     print_table(["σ / RMS", "σ²", "Label accuracy", "Rationale quality", "Unparsable"], rows, title=title)
     if found.judged_by == "wording":
-        console.print(plain("The simulator hardly heeds rationales, so they are judged by their wording.\n", "yellow"))
+        console.print(
+            plain("The simulator (IR→O) mostly ignores rationales, so they are judged by their wording.\n", "yellow")
+        )
     print_verdict("Robustness equivalence", found.robustness.verdict)
     for test in filter(None, (found.importance, found.importance_at_inference)):
         print_verdict(f"Feature importance agreement ({test.method})", test.verdict)

@@ -91,7 +91,7 @@ def print_check(check: Check) -> None:
         )
         confusions = [[c.first, c.second, words.share(c.overlap)] for c in part.confusions]
         for title, columns, rows in (
-            ("Likely wrong labels", ["Id", "Text", "Stored", "Voted", "Odds"], suspects),
+            ("Likely wrong labels", ["Id", "Text", "Stored label", "Neighbours say", "Odds"], suspects),
             ("Duplicates with conflicting labels", ["Text", "Labels", "Rows", "Ids"], conflicts),
             ("Copies and near-copies with the same labels", ["Text", "Labels", "Rows", "Ids"], repeated),
             ("Labels that the model cannot tell apart", ["Label", "Label", "Overlap"], confusions),

@@ -59,15 +59,15 @@ def notes(report: Report) -> list[str]:
     """What a reader must know of the rows before trusting the figures."""
     tested = max((part.tested_rows for part in report.label_sets.values()), default=0)
     candidates = {
-        "Without gold labels this report shows prevalence, not errors. "
+        "Without gold labels this report shows how common each reason is, but not the errors. "
         "Name a column of true classes with --gold-column to see the errors.": not report.gold_rows,
         f"A prediction counts as wrong when it is over {report.tolerance} from gold.": report.tolerance is not None,
         f"Only {report.gold_rows:,} of the {report.rows:,} rows have a gold label. Error rates come from those, "
         "and hold for the rest only if they were picked at random.": 0 < report.gold_rows < report.rows,
-        f"Left out for having no text: {count(report.rows_without_text, 'row')}.": report.rows_without_text,
-        f"Cut to the length that the model takes: {count(report.truncated, 'input')}.": report.truncated,
-        f"The datastore holds the text or the group of {count(report.own_rows, 'input')}. "
-        "Those stored rows did not vote on them.": report.own_rows,
+        f"The report leaves out {count(report.rows_without_text, 'row')} without text.": report.rows_without_text,
+        f"{count(report.truncated, 'input')} had to be truncated to the model's maximum length.": report.truncated,
+        f"For {count(report.own_rows, 'input')}, the datastore has the same text or a row of the same group. "
+        "Such stored rows were not used to explain those inputs.": report.own_rows,
         f"Causes were sought on {tested:,} of the {count(report.gold_rows, 'row')} with a gold label. Rows that tuned "
         "the datastore are left out, and a very large table is sampled.": report.errors
         and tested < 0.9 * report.gold_rows,
@@ -186,7 +186,10 @@ def likely_errors(report: Report) -> str:
             "Rows without a gold label, ranked by how far their reasons point to another class than the predicted one, "
             "and by the model's own doubt."
         )
-    return "Rows without a gold label, least confident first. These reasons go with no class, so they add nothing."
+    return (
+        "Rows without a gold label, least confident first. The reasons are not used for this ranking, because none of "
+        "them goes with a particular class."
+    )
 
 
 def suspect_gold(report: Report) -> str:
@@ -194,8 +197,8 @@ def suspect_gold(report: Report) -> str:
         return "The rows whose gold value lies furthest from the prediction. Read them: the gold value may be wrong."
     who = "the model and similar stored rows are" if report.risk_from == "reasons" else "the model is"
     return (
-        f"The errors on which {who} surest of the prediction. Wrong gold labels gather here, "
-        "but so do mistakes that the model has learnt well."
+        f"These are the errors on which {who} surest of the prediction. Wrong gold labels are common here, "
+        "but so are mistakes that the model has learnt well."
     )
 
 
@@ -218,7 +221,7 @@ def next_step(report: Report) -> str:
         )
     if report.gold_rows:
         return "Look for groups of errors that these reasons do not describe."
-    return "Give some rows their true class, picked at random, and report again."
+    return "Pick some rows at random, label them with their true class, and run the report again."
 
 
 def next_correction(check: Check) -> str:
@@ -237,7 +240,9 @@ def check_summary(check: LabelSetCheck) -> str:
 
 def coverage(found: Coverage | None) -> str:
     if found is None:
-        return "The datastore has too few calibration rows to tell which inputs it does not cover. That takes 20."
+        return (
+            "The datastore has too few calibration rows to tell which inputs it does not cover. It needs at least 20."
+        )
     verdict = (
         "so the datastore lacks some kinds of input"
         if found.trend == "higher"
@@ -245,10 +250,13 @@ def coverage(found: Coverage | None) -> str:
         if found.trend == "lower"
         else "and this share does not clearly differ from that"
     )
-    errors = f" Their error rate is {with_interval(found.error_rate)}." if found.error_rate else ""
+    errors = (
+        f" The error rate on the low-support inputs is {with_interval(found.error_rate)}." if found.error_rate else ""
+    )
     return (
-        f"Low support: {count(found.rows, 'input')}, or {with_interval(found.share)}. Of inputs like the stored rows, "
-        f"{percent(found.expected)} are expected to be that far from their neighbours, {verdict}.{errors}"
+        f"Support is low for {count(found.rows, 'input')}, or {with_interval(found.share)}, which means that they are "
+        f"unlike every stored row. On data like the datastore's own, {percent(found.expected)} is expected, "
+        f"{verdict}.{errors}"
     )
 
 

@@ -47,7 +47,7 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
         logger.warning("Only one of the reports has the label sets %s, so they are left out.", unshared)
     if None not in (first.tolerance, second.tolerance) and first.tolerance != second.tolerance:
         raise DataError(
-            f"One report counts an error from a distance of {first.tolerance} and the other from {second.tolerance}. "
+            f"Expected reports with the same tolerance for errors, but got {first.tolerance} and {second.tolerance}. "
             "Make both with the same tolerance= (--tolerance)."
         )
     if shared and first.evidence != second.evidence:
@@ -90,7 +90,7 @@ def _pairs(first: Report, second: Report) -> Pairs | None:
     if first.gold_rows and second.gold_rows:
         logger.warning(
             "A report from an earlier release does not say which rows were wrong, so the two are compared as "
-            "unrelated samples. Make it again for a paired comparison."
+            "independent samples. Make it again for a paired comparison."
         )
     return None
 

@@ -95,7 +95,7 @@ def test_a_report_of_the_first_release_still_compares(found, name, tmp_path, cap
     assert (result.error_rate.before, result.paired, result.verdict_from) == (0.5, None, "error_rate")
     assert (result.trend, result.worse) == ("lower", False)
     assert "earlier release" in caplog.text and "--evidence" in caplog.text
-    assert "unrelated samples" in words.verdict(result)
+    assert "independent samples" in words.verdict(result)
     assert all(reason.share.difference for reason in result.label_sets["reason"].reasons)
 
 

@@ -58,7 +58,7 @@ def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
 def test_without_gold_the_page_says_what_it_shows(build, inputs):
     store = build(reviews(30, seed=1), null_label="fun")
     text = Page(report_html(knn_pipeline.report(inputs[:12], datastore=store))).text
-    assert "shows prevalence, not errors" in text
+    assert "shows how common each reason is, but not the errors" in text
     assert "Error rate" not in text and "--background" not in text
 
 
