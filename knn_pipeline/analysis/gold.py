@@ -36,7 +36,9 @@ class GoldLabels:
         self, column: str, head: Head, label_map: Mapping[Any, Any] | None = None, *, tolerance: float | None = None
     ) -> None:
         if tolerance is not None and head.kind != "regression":
-            raise KnnPipelineError("tolerance= (--tolerance) is for a regression, and this model has none. Drop it.")
+            raise KnnPipelineError(
+                "tolerance= (--tolerance) is for a regression model, and this is not one. Leave it out."
+            )
         check_number("tolerance", tolerance, least=0)
         self.column, self.head, self.tolerance = column, head, tolerance
         self._spellings = _spellings(head)

@@ -33,7 +33,10 @@ def with_present_answers(contents: DatastoreContents, encoder: Encoder) -> Datas
         names = list(rows.answers.names)
     answers = rows.unasked().answers
     if names is None:
-        logger.warning("The model's stored answers do not fit its head. `knn-explain tune` measures agreement again.")
+        logger.warning(
+            "The stored predictions do not match the model's outputs. Run `knn-explain tune` to measure agreement "
+            "again."
+        )
     else:
         known = np.flatnonzero(rows.answers.ids >= 0)
         distinct = Answers(tuple(dict.fromkeys(names)), answers.ids)

@@ -199,7 +199,11 @@ def _indexes_without(contents: DatastoreContents, gone: Ids, choice: IndexChoice
 def _carried_over(old: LabelSet, rows: Rows, index: Index, null_label: str | None) -> LabelSet:
     labels = rows.labels(old.name)
     if null_label is not None and null_label not in labels.names:
-        logger.warning("No row of %r has the null label %r any more, so the set has none.", old.name, null_label)
+        logger.warning(
+            "No row of %r has the null label %r any more, so this label set no longer has a null label.",
+            old.name,
+            null_label,
+        )
         null_label = None
     return replace(old, labels=labels, null_label=null_label, identity=rows.identity, index=index)
 

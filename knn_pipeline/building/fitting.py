@@ -94,7 +94,10 @@ def fit(
         # Low layers are the delicate ones. Once they are ruled out, they need not slow the other rows down.
         cache.precision = _precision(asked, _representations(plans), cache)
         if cache.precision == asked:
-            logger.info("16-bit arithmetic keeps the neighbours at the layers that remain, so the other rows use it")
+            logger.info(
+                "16-bit precision gives the same neighbours at the remaining layers, so the other rows are encoded "
+                "with it"
+            )
 
     cache.encode(np.unique(np.concatenate([plan.answered() for plan in plans])), _representations(plans), predict=True)
     cache.encode(everything, _representations(plans), predict=False)
@@ -229,8 +232,8 @@ def _finish(plan: _Plan, settings: Settings, index: Index, rows: Rows, info: Bui
         label_set = replace(label_set, quality=quality)
     if plan.split.method != "leave-one-out" and not plan.sweep.table:
         logger.warning(
-            "%r has too few rows or groups to tune on (%d rows in two groups are the least), so the settings left out "
-            "are defaults. Run `knn-explain tune` once it has more.",
+            "%r has too few rows or groups to tune on (that takes at least %d rows, in two or more groups), so the "
+            "settings that you did not give have their defaults. Run `knn-explain tune` once it has more.",
             label_set.name,
             FEWEST_ROWS_TO_TUNE,
         )

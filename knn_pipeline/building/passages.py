@@ -105,7 +105,8 @@ def _relabelled(passages: Passages, label_set: LabelSet, contents: DatastoreCont
     known = np.unique(labels.ids[rows[kept]])
     if np.count_nonzero(known >= 0) < len(labels.names) or len(labels.names) > MOST_LABELS:
         logger.warning(
-            "%r has labels without a stored passage, so its whole rows vote on passages until `knn-explain tune`.",
+            "Some labels of %r have no stored passage, so inputs' passages are compared with whole stored rows until "
+            "you run `knn-explain tune`.",
             label_set.name,
         )
         return None

@@ -57,7 +57,7 @@ def read_batches(
         identity = RowIdentity.of(list(inputs.values()), [groups[position] for position in inputs])
         yield TableBatch(table, list(inputs), list(inputs.values()), identity)
     if blank:
-        logger.warning("Passed over %s row(s) without text. The first is %s.", f"{blank:,}", first_blank)
+        logger.warning("Skipped %s row(s) without text. The first is %s.", f"{blank:,}", first_blank)
 
 
 def _either(table: Table, name: str, standard: str) -> str:

@@ -85,7 +85,7 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
     if gone and gone == sum(map(bool, cells["id"])):
         raise DataError(f"No id of {table.name} is in this datastore. It was applied already, or belongs to another.")
     if gone:
-        logger.warning("Passed over %d line(s) of %s whose rows were removed earlier.", gone, table.name)
+        logger.warning("Skipped %d line(s) of %s whose rows were removed earlier.", gone, table.name)
     if overwritten:
         logger.warning(
             "In %s, 'label' is not the stored one on the row(s) %.200s. Only 'new_label' changes a label.",

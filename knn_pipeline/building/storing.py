@@ -68,7 +68,7 @@ def read_rows(
             "Check the text and label columns (--text-column, --label-column)."
         )
     if unlabelled:
-        logger.warning("Passed over %s row(s) of %s that have no label at all.", f"{unlabelled:,}", name)
+        logger.warning("Skipped %s row(s) of %s that have no label at all.", f"{unlabelled:,}", name)
     for merger in mergers.values():
         merger.notify()
     rows = Rows.unanswered(_joined(tables, list(mergers)), RowIdentity.joined(identities))
@@ -102,7 +102,7 @@ def with_background(
     ordinary = read_rows(data, columns, mergers, required=(), label_all=null_labels)
     known = np.flatnonzero(np.isin(ordinary.identity.forms, rows.identity.forms))
     if len(known):
-        logger.warning("Passed over %s background row(s) whose text has a label already.", f"{len(known):,}")
+        logger.warning("Skipped %s background row(s) whose text has a label already.", f"{len(known):,}")
     return appended(rows, ordinary.without(known), label_sets)
 
 
@@ -173,7 +173,7 @@ def _widened(name: str, parts: list[pa.ChunkedArray]) -> pa.ChunkedArray:
         pq.write_table(joined.slice(0, 0), pa.BufferOutputStream())  # Parquet has no type for {}, for one.
         return joined[name]
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
-        logger.warning("The values of the kept column %r have no one type to store, so all are stored as text.", name)
+        logger.warning("The values of the kept column %r are of mixed types, so all are stored as text.", name)
         values = (value for part in parts for value in part.to_pylist())
         texts = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
         return pa.chunked_array([pa.array(texts, pa.string())])

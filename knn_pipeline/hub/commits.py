@@ -115,7 +115,9 @@ def _check(commit: Commit) -> None:
         (len(files), MAX_FILES_IN_COMMIT, "files in a commit"),
     ):
         if found > most:
-            raise HubError(f"The Hub takes {most:,} {what}, and {destination} would have {found:,}. Push less to it.")
+            raise HubError(
+                f"The Hub takes {most:,} {what}, and {destination} would have {found:,}. Push fewer or smaller files."
+            )
     card = files.get(CARD)
     if isinstance(card, Blob) and destination.session.user:
         _check_metadata(bytes(card.data).decode(), destination)

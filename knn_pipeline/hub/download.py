@@ -46,7 +46,7 @@ def download(
     cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     repo = _Repo(repo_id, "model" if in_model else "dataset", f"{in_model}/" if in_model else "", cache, token)
     revision = str(revision or constants.DEFAULT_REVISION)
-    what = f"the datastore {repo_id!r}" if in_model else f"the datastore {repo_id!r}, which is no local folder"
+    what = f"the datastore {repo_id!r}" if in_model else f"the datastore {repo_id!r}, which is not a local folder"
     with hub_errors(what):
         commit = repo.cached(revision)
     if commit is None and local_files_only:

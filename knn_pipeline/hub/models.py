@@ -57,7 +57,9 @@ def check_model_can_go(encoder: Encoder, to: Path | Destination, *, remote_code:
             )
         return
     if remote_code:
-        raise ModelError(f"transformers reads no remote code from an adapter. Leave out remote_code. Or: {_MERGE}")
+        raise ModelError(
+            f"transformers reads no remote code from an adapter. Leave out remote_code. Alternatively: {_MERGE}"
+        )
     if isinstance(to, Path):
         return
     base = adapter.base_model_name_or_path

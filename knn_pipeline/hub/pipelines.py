@@ -61,7 +61,9 @@ def push_datastore(
 
 def _notice_hidden_model(datastore: Destination, model_id: str, restricted: bool) -> None:
     if restricted and not datastore.private:
-        logger.warning("The dataset is public, but its model %s is not: others need access to explain.", model_id)
+        logger.warning(
+            "The dataset is public, but its model %s is not: others need access to the model to use it.", model_id
+        )
 
 
 def push_pipeline(
@@ -85,7 +87,9 @@ def push_pipeline(
     else:
         restricted = session.is_restricted(published.repo_id, "dataset")
     if restricted and not destination.private:
-        logger.warning("The model is public, but its datastore %s is not: others cannot explain.", published.repo_id)
+        logger.warning(
+            "The model is public, but its datastore %s is not: others cannot get explanations.", published.repo_id
+        )
     with scratch_folder() as scratch:
         model = model_commit(
             encoder,

@@ -173,7 +173,7 @@ def _read_system(
     if ids is None or ids == wanted:
         if len(table) != len(examples):
             raise DataError(
-                f"{table.name} must have a row for each of the data's {len(examples)}, but has {len(table)}. "
+                f"{table.name} must have as many rows as the data ({len(examples)}), but has {len(table)}. "
                 "Add the missing ones, or match rows by an `id` column."
             )
         positions = rows.tolist()

@@ -122,8 +122,8 @@ def _compare(dataset: PublicSet, evaluation: Evaluation, audited: RationaleAudit
     verdicts = [test.verdict.outcome if test.verdict else "" for test in (audited.robustness, audited.importance)]
     return [
         Comparison("Accuracy of I→OR", None, _points(evaluation.accuracy["joint"])),
-        Comparison("I→OR less the pipeline", "above 0", _points(evaluation.joint_advantage["pipeline"])),
-        Comparison("I→OR less I→O", "a little under 0", _points(evaluation.joint_advantage["i-o"])),
+        Comparison("I→OR minus the pipeline", "above 0", _points(evaluation.joint_advantage["pipeline"])),
+        Comparison("I→OR minus I→O", "a little under 0", _points(evaluation.joint_advantage["i-o"])),
         Comparison("R→O on I→OR's rationales", reported.get("joint"), _points(scores["joint"].indicative)),
         Comparison("R→O on I→R's rationales", reported.get("pipeline"), _points(scores["pipeline"].indicative)),
         Comparison("Sufficiency gap", reported.get("gap"), _points(evaluation.sufficiency_gap)),

@@ -115,7 +115,7 @@ class RationaleModel:
 
     def _padded(self, rows: list[list[int]], limit: int, what: str, option: str) -> PaddedTokens:
         if cut := sum(len(row) > limit for row in rows):
-            message = "%d of %d %s of %s are cut to %d tokens, the %s of its training."
+            message = "%d of %d %s of %s are truncated to %d tokens, which is the %s set for its training."
             logger.warning(message, cut, len(rows), what, arrow(self.role), limit, option)
         lengths = np.array([len(row) for row in rows])
         mask = np.arange(min(limit, lengths.max())) < lengths[:, None]

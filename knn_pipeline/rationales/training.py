@@ -151,7 +151,7 @@ def _finished(folder: Path, key: str, overwrite: bool) -> TrainingRecord | None:
         record: TrainingRecord = getattr(load_config(folder), CONFIG_KEY)
     except (ModelError, AttributeError):
         raise ModelError(
-            f"{folder} exists and is no rationale model. Move it, or choose another out (--out)."
+            f"{folder} exists and is not a rationale model. Move it, or choose another out (--out)."
         ) from None
     if record["key"] == key:
         return record
@@ -193,7 +193,9 @@ def _train_one(job: _Job, role: Role, folder: Path) -> TrainingRecord:
 
 def _check_labels(model: RationaleModel, examples: Sequence[Example]) -> None:
     if label := next((e.label for e in examples if SEPARATOR_PATTERN.search(e.label)), None):
-        raise DataError(f"The label {label!r} holds {SEPARATOR!r}, which parts a label from its rationale. Rename it.")
+        raise DataError(
+            f"The label {label!r} holds {SEPARATOR!r}, which separates a label from its rationale. Rename it."
+        )
     written = model.as_written(model.task.labels)
     if lost := [label for label, text in written.items() if not text or list(written.values()).count(text) > 1]:
         raise ModelError(

@@ -97,7 +97,8 @@ def check_sparseness(name: str, rows: int, columns: int, filled: int) -> None:
     """A few cells that lie far apart in a small file would fill the memory with blanks."""
     if rows * columns > max(limits.MAX_SPARSE_CELLS, 100 * filled):
         raise DataError(
-            f"{name} has {rows:,} rows and {columns:,} columns, but only {filled:,} values. So empty a table may have "
+            f"{name} has {rows:,} rows and {columns:,} columns, but only {filled:,} values. A table this sparse may "
+            "have at most "
             f"{limits.MAX_SPARSE_CELLS:,} cells. Delete the columns that are not needed."
         )
 

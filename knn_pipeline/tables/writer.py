@@ -39,7 +39,9 @@ class TableWriter:
         self.path = Path(path).expanduser()
         self._overwrite = overwrite
         if self.path.suffix.lower() not in _SINKS:
-            raise DataError(f"Cannot tell which format to write {self.path} in. End it in one of {', '.join(_SINKS)}.")
+            raise DataError(
+                f"Cannot tell which format to write {self.path} in. Give it one of the suffixes {', '.join(_SINKS)}."
+            )
         with write_errors(self.path, error=DataError):
             self._check_target()
         check_writable(self.path.resolve().parent, error=DataError)

@@ -70,7 +70,8 @@ def test_a_datastore_from_the_hub_is_recorded_and_not_copied(hub, user, expected
     for name in ("saved", "ann/model"):
         assert_close(user.value(EXPLAIN, NAME=name), expected)
     assert (
-        "others cannot explain" in user.command("push model ann/open --datastore ann/store --model MODEL --public").err
+        "others cannot get explanations"
+        in user.command("push model ann/open --datastore ann/store --model MODEL --public").err
     )
 
 

@@ -79,7 +79,7 @@ def test_finished_models_are_kept_and_others_need_overwrite(base, tmp_path):
         train(base, tmp_path, seed=1)
     assert train(base, tmp_path, seed=1, overwrite=True).losses != first.losses
     (tmp_path / "mine/i-or").mkdir(parents=True)
-    with pytest.raises(KnnPipelineError, match="no rationale model"):
+    with pytest.raises(KnnPipelineError, match="not a rationale model"):
         train(base, tmp_path / "mine", overwrite=True)
 
 

@@ -239,7 +239,7 @@ REFUSED = [
     ("a.csv", 'text,label\n"a, b",x\n"open,y\nlast,z\n', r"a.csv, row 3: a cell opens with a quote.*--quoting"),
     ("a.csv", "text,label\nfine,a\nlabel,text\nb,good\n", "row 3 repeats the header in another order"),
     ("a.csv", "The parcel came very late,1\nIt broke within a week,0\n", "No row seems to hold column names"),
-    ("a.jsonl", "".join(f'{{"{i}": 1}}\n' for i in range(4000)), "So empty a table may have"),
+    ("a.jsonl", "".join(f'{{"{i}": 1}}\n' for i in range(4000)), "A table this sparse may have"),
     ("a.csv", "", "is empty"),
     ("a.csv", "\n,\n", "is empty"),
     ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "damaged or incomplete gzip"),

@@ -230,7 +230,7 @@ def _check_errors(errors: int, rows: int, table: str) -> None:
         )
     if rows - errors < FEWEST_ERRORS:
         raise DataError(
-            f"Expected at least {FEWEST_ERRORS} right answers to hold the errors against, but {counted}. Check that "
+            f"Expected at least {FEWEST_ERRORS} right answers to compare the errors with, but {counted}. Check that "
             f"{_GOLD} holds this model's task, and that {option_name('label_map')} does not swap its labels."
         )
 

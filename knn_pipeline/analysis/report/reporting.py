@@ -149,7 +149,10 @@ def _outcomes(tallies: Sequence[Tally], mistakes: KeptMistakes) -> Outcomes:
 def _write_to_label(writer: TableWriter, tallies: Sequence[Tally], contents: DatastoreContents, count: int) -> int:
     """The label sets take turns, each offering its largest clusters first."""
     if not all(tally.knows_support for tally in tallies):
-        logger.warning("The datastore is too small to tell low support, so the rows to label are picked from all.")
+        logger.warning(
+            "The datastore is too small to tell which inputs are unlike its rows, so the rows to label are picked from "
+            "the whole table."
+        )
     stored = contents.info.columns
     turns = zip_longest(*(tally.uncovered.pick(count) for tally in tallies))
     distinct = {

@@ -70,7 +70,7 @@ def compare_models(
     if datastore is None and (gold_column is None or label_sets):
         raise KnnPipelineError(
             "Without a datastore, two models are compared by their errors alone. Name the true classes with "
-            "gold_column= (--gold-column) and no label set, or add datastore= (--datastore) to go by reasons."
+            "gold_column= (--gold-column) and no label set, or add datastore= (--datastore) to compare by reason."
         )
     store = None if datastore is None else as_datastore(datastore)
     info = None if store is None else contents_of(store).info

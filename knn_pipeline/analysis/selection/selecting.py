@@ -151,7 +151,7 @@ def select(
         if own or target.weight
     ]
     if (count := sum(map(len, picks))) < rows:
-        logger.warning("The pool has only %s usable row(s) that differ, of the %s wanted.", f"{count:,}", f"{rows:,}")
+        logger.warning("The pool has only %s distinct usable row(s), of the %s wanted.", f"{count:,}", f"{rows:,}")
     if writer is not None:
         _write(writer, candidates.table, covered)
     return Selection(

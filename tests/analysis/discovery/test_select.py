@@ -76,7 +76,7 @@ def test_no_near_copy_of_an_evaluation_row_or_of_another_pick(by_reason, caplog)
     pool = [*test, *(text.title() + "!" for text in test), *(text + " ok" for text in test), *fresh, *fresh]
     selection = by_reason(pool, reason="price", rows=10, exclude=test)
     assert sorted(pool[row] for row in selection.rows) == sorted(fresh)
-    assert selection.near_copies == 12 and "only 3 usable row(s)" in caplog.text
+    assert selection.near_copies == 12 and "only 3 distinct usable row(s)" in caplog.text
 
 
 def test_what_counts_as_the_same_wording():
