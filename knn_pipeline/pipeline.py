@@ -322,7 +322,7 @@ def _check_zero_shot(given: Mapping[str, Any], encoder: Encoder) -> None:
             value = tuple(label.strip() for label in value.split(",")) if isinstance(value, str) else tuple(value)
         if value != stored and not (name == "candidate_labels" and stored and sorted(value) == sorted(stored)):
             raise KnnPipelineError(
-                f"This datastore was built with {name}={stored!r}, and its keys depend on that, but the call has "
+                f"This datastore was built with {name}={stored!r}, and its vectors depend on that, but the call has "
                 f"{value!r}. Build another from it: Datastore.build(STORE, model=MODEL, candidate_labels=...)."
             )
 

@@ -222,7 +222,7 @@ class Encoder:
         fast = self.encode(probe, representations, predict=False, precision="fast").vectors
         for representation in representations:
             if not arithmetic.neighbors_hold(exact[representation], fast[representation]):
-                logger.warning("16-bit arithmetic moves the neighbours at %s, so precision is 'exact'.", representation)
+                logger.warning("16-bit precision changes the neighbours at %s, so 'exact' is used.", representation)
                 return "exact"
         return "fast"
 

@@ -80,7 +80,7 @@ class Runner:
             try:
                 runner.run(self._probe[:1], [top], predict=self._plan.kind == "classifier", batch_size=None)
             except ModelError as error:
-                logger.warning("This model cannot multiply in 16 bits, so precision is 'exact'. %s", error.__cause__)
+                logger.warning("This model cannot run in 16 bits, so 'exact' precision is used. %s", error.__cause__)
                 return self
         return runner
 

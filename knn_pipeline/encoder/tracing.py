@@ -63,7 +63,7 @@ def trace_layers(model: PreTrainedModel, tokens: int, run: Callable[..., object]
         width = rows_first(blocks[0].output, axes, 1).shape[-1]
     taps = {site: tuple(name for name, _ in states) for site, states in found.items() if widths[site] == {width}}
     if not taps:
-        raise ModelError(f"The layers of this {type(model).__name__} differ in width, and a datastore's keys cannot.")
+        raise ModelError(f"The layers of this {type(model).__name__} differ in width, but a datastore needs one width.")
     patterns = {site: {_NUMBER.sub("*", name) for name in names} for site, names in taps.items()}
     prefix = f"{base.name}." if base.name else ""
     return Layers(

@@ -80,10 +80,13 @@ def _label_set(contents: DatastoreContents, name: str | None, reasons: Sequence[
     fitting = [one for one in sets if all(reason in one.labels.names for reason in reasons)] if len(sets) > 1 else sets
     if len(fitting) == 1:
         return fitting[0]
-    problem = f"several have {list(reasons)}" if fitting else f"none has {list(reasons)}"
-    raise KnnPipelineError(
-        f"Of the label sets {[one.name for one in sets]}, {problem}. Name one with label_set= (--label-set)."
-    )
+    if fitting:
+        raise KnnPipelineError(
+            f"The label sets {[one.name for one in fitting]} all have {list(reasons)}. "
+            "Name one with label_set= (--label-set)."
+        )
+    known = {one.name: list(one.labels.names) for one in sets}
+    raise KnnPipelineError(f"Expected reasons from one of the label sets {known!r:.600}, but got {list(reasons)}.")
 
 
 def _reason(label_set: LabelSet, name: object) -> int:
@@ -91,7 +94,7 @@ def _reason(label_set: LabelSet, name: object) -> int:
     if isinstance(name, str) and name in reasons:
         return label_set.labels.names.index(name)
     nearest = difflib.get_close_matches(str(name), reasons, n=12, cutoff=0)
-    kind = "the null label, which is no reason" if name == label_set.null_label else "unknown"
+    kind = "the null label, which stands for having no reason" if name == label_set.null_label else "unknown"
     raise KnnPipelineError(
         f"Expected one of the reasons of {label_set.name!r}, such as {nearest}, but {name!r:.80} is {kind}."
     )

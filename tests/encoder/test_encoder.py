@@ -246,7 +246,7 @@ def test_fast_is_kept_only_if_the_probes_neighbours_hold(encoder, bfloat16_cpu, 
     model.bert.embeddings.LayerNorm.weight.data *= 1e-3  # texts now differ by less than bfloat16 resolves
     model.bert.embeddings.LayerNorm.bias.data = torch.linspace(-1, 1, 32)
     assert Encoder(model, encoder.tokenizer).resolve_precision("fast", TEXTS, ALL[:1]) == "exact"
-    assert "moves the neighbours" in caplog.text
+    assert "changes the neighbours" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

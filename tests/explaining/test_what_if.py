@@ -57,3 +57,8 @@ def test_the_verb_gives_the_same_answer_and_finds_the_label_set(reviews_folder):
     printed = CliRunner().invoke(app, command).stdout
     printed = " ".join(printed.split())  # A narrow terminal wraps the texts.
     assert expected["edits"][0]["text"] in printed and f"{expected['after']['LABEL_0']:.3f}" in printed
+
+
+def test_a_reason_of_no_label_set_is_refused_with_those_that_there_are(reviews_folder):
+    with pytest.raises(KnnPipelineError, match=r"one of the label sets \{.*'delivery'.*but got \['delivry'\]"):
+        load(reviews_folder).what_if(TEXT, remove="delivry")
