@@ -5,7 +5,8 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from knn_pipeline.analysis.discovery.results import CLOSING, OPENING, Discovery
+from knn_pipeline.analysis.discovery.results import OPENING, Discovery
+from knn_pipeline.analysis.report.saved import CLOSING
 from knn_pipeline.analysis.selection import Selection
 from knn_pipeline.views import discovery_words as words
 from knn_pipeline.views.html import render_page

@@ -1,20 +1,17 @@
 """What `discover` returns, and how a saved copy is read back."""
 
 import os
-from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ValidationError
-
 from knn_pipeline.analysis.report.results import Estimate, Record
-from knn_pipeline.errors import DataError
+from knn_pipeline.analysis.report.saved import read_saved
 from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.types import Prompt
 
 GroupedBy = Literal["errors", "uncertainty"]
 
-# A page carries its figures between these.
-OPENING, CLOSING = '<script type="application/json" id="discovery">', "</script>"
+# A page carries its figures in this element.
+OPENING = '<script type="application/json" id="discovery">'
 
 
 class Row(Record):
@@ -118,12 +115,4 @@ class Discovery(Record):
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """From a page or a JSON file."""
         advice = "Give the page or the JSON file that `knn-explain discover --out` wrote."
-        try:
-            raw = Path(path).expanduser().read_bytes()
-            text = raw.decode("utf-16" if raw.startswith(b"\xff\xfe") else "utf-8-sig")  # PowerShell's `>`
-            is_page = text.lstrip().startswith("<")
-            return cls.model_validate_json(text.partition(OPENING)[2].partition(CLOSING)[0] if is_page else text)
-        except OSError as error:
-            raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
-        except (ValidationError, UnicodeDecodeError) as error:
-            raise DataError(f"{path} holds no discovered groups. {advice}") from error
+        return read_saved(cls, path, opening=OPENING, what="discovered groups", advice=advice)

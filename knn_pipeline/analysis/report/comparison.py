@@ -1,12 +1,9 @@
 """What changed between two reports: which rows were mended and broke, and which reasons grew and shrank."""
 
-import json
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from knn_pipeline.analysis.report.comparison_results import (
     Comparison,
@@ -18,13 +15,13 @@ from knn_pipeline.analysis.report.comparison_results import (
 from knn_pipeline.analysis.report.pairing import Pairs
 from knn_pipeline.analysis.report.rates import change
 from knn_pipeline.analysis.report.results import LabelSetReport, Reason, Report
+from knn_pipeline.analysis.report.saved import read_saved
 from knn_pipeline.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 # A report's page carries the figures that a comparison needs in this element.
-_OPENING, _CLOSING = '<script type="application/json" id="figures">', "</script>"
-_MAX_BYTES = 2**29
+_OPENING = '<script type="application/json" id="figures">'
 
 
 def compare_reports(before: Report | str | os.PathLike[str], after: Report | str | os.PathLike[str]) -> Comparison:
@@ -122,12 +119,4 @@ def _side(report: Report) -> Side:
 
 def _read(path: Path) -> Report:
     advice = "Give a page or a JSON file from `knn-explain report`. For two models, use --data (compare_models)."
-    try:
-        with path.expanduser().open("rb") as file:
-            raw = file.read(min(os.fstat(file.fileno()).st_size or _MAX_BYTES, _MAX_BYTES))
-        text = raw.decode(json.detect_encoding(raw))  # PowerShell's `>` writes UTF-16.
-        return Report.model_validate_json(text.partition(_OPENING)[2].partition(_CLOSING)[0] or text)
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
-    except (ValidationError, UnicodeDecodeError) as error:
-        raise DataError(f"{path} holds no report. {advice}") from error
+    return read_saved(Report, path, opening=_OPENING, what="report", advice=advice)
