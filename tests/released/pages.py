@@ -1,7 +1,7 @@
 """The reports and discoveries that releases have saved.
 
-At a release, `python -m tests.released.pages COMMIT` writes one of each, as a page and as JSON. Those of earlier releases
-never change.
+At a release, `python -m tests.released.pages COMMIT` writes one of each, as a page and as JSON. Those of earlier
+releases never change.
 """
 
 import gzip
