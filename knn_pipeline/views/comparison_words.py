@@ -24,10 +24,10 @@ def verdict(comparison: Comparison) -> str | None:
     paired, rate = comparison.paired, comparison.error_rate
     if paired and comparison.verdict_from == "paired":
         if not paired.mended + paired.broke:
-            return f"Of the {count(paired.rows, 'row')} that both have, none was mended and none broke."
+            return f"Of the {count(paired.rows, 'row')} compared, none was mended and none broke."
         chance = "more than chance would explain" if paired.trend else "which chance could explain"
         return (
-            f"Of the {count(paired.rows, 'row')} that both have, {paired.mended:,} "
+            f"Of the {count(paired.rows, 'row')} compared, {paired.mended:,} "
             f"{'was' if paired.mended == 1 else 'were'} mended and {paired.broke:,} broke, {chance} "
             f"({p_value(paired.p_value)}). The error rate went from {percent(paired.errors_before / paired.rows, 1)} "
             f"to {percent(paired.errors_after / paired.rows, 1)}."

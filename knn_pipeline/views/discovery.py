@@ -52,7 +52,7 @@ def print_selection(selection: Selection) -> None:
     console.print(plain(words.selected(selection), "bold"))
     console.print()
     rows = [[t.name, len(t.rows), t.matching, t.example and shorten(t.example, 90)] for t in selection.targets]
-    print_table(["For", "Rows", "Of its kind", "Best row"], rows)
+    print_table(["Group or reason", "Selected", "Matching", "Best match"], rows)
     for note in words.selection_notes(selection):
         console.print(plain(note, "yellow"))
 

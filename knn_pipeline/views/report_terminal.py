@@ -12,6 +12,10 @@ from knn_pipeline.views.text import number, shorten
 
 _ROWS, _ROWS_TO_READ = 12, 5
 _STYLES = {"higher": "red", "lower": "green", None: "dim"}
+_EFFECT_LEGEND = (
+    "A reason decides the rows in which it has the largest effect. Effects are in log-odds of the prediction. "
+    "A row counts as much as the reason is likely to be in it, so counts are estimates."
+)
 
 
 def print_report(report: Report) -> None:
@@ -123,7 +127,8 @@ def _print_reasons(report: Report, name: str, part: LabelSetReport) -> None:
         ),
     }
     columns = {heading: cells for heading, cells in table.items() if cells is not None}
-    print_table(list(columns), zip(*columns.values(), strict=True), caption=_more(len(reasons) - _ROWS))
+    caption = " ".join(filter(None, (_EFFECT_LEGEND if weighed else None, _more(len(reasons) - _ROWS))))
+    print_table(list(columns), zip(*columns.values(), strict=True), caption=caption or None)
 
 
 def _print_rows(title: str, how_chosen: str, examples: Sequence[Example]) -> None:
@@ -155,7 +160,7 @@ def _print_shares(name: str, part: LabelSetComparison, *, with_errors: bool) -> 
 
 
 def _more(hidden: int) -> str | None:
-    return f"{hidden:,} more with --json" if hidden > 0 else None
+    return f"Add --json to see {hidden:,} more." if hidden > 0 else None
 
 
 def _say(text: str, style: str = "") -> None:

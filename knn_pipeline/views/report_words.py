@@ -66,8 +66,8 @@ def notes(report: Report) -> list[str]:
         "and hold for the rest only if they were picked at random.": 0 < report.gold_rows < report.rows,
         f"The report leaves out {count(report.rows_without_text, 'row')} without text.": report.rows_without_text,
         f"{count(report.truncated, 'input')} had to be truncated to the model's maximum length.": report.truncated,
-        f"For {count(report.own_rows, 'input')}, the datastore has the same text or a row of the same group. "
-        "Such stored rows were not used to explain those inputs.": report.own_rows,
+        f"For {count(report.own_rows, 'input')}, the datastore has the same text, or the same value in its group "
+        "column. Such stored rows were not used to explain those inputs.": report.own_rows,
         f"Causes were sought on {tested:,} of the {count(report.gold_rows, 'row')} with a gold label. Rows that tuned "
         "the datastore are left out, and a very large table is sampled.": report.errors
         and tested < 0.9 * report.gold_rows,

@@ -14,7 +14,7 @@ from knn_pipeline.analysis.report.comparison_results import (
 )
 from knn_pipeline.analysis.report.pairing import Pairs
 from knn_pipeline.analysis.report.rates import change
-from knn_pipeline.analysis.report.results import LabelSetReport, Reason, Report
+from knn_pipeline.analysis.report.results import LabelSetReport, Reason, Report, select_command
 from knn_pipeline.analysis.report.saved import read_saved
 from knn_pipeline.errors import DataError
 
@@ -58,11 +58,9 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
     worse = sorted((key for key, one in by_reason.items() if one.trend == "higher"), key=lambda k: by_reason[k].p_value)
     by_pairs = pairs is not None and pairs.share >= 0.5
     overall = paired.trend if paired and by_pairs else error_rate.trend
-    next_command = second.next_command
-    if reasons := [(name, label) for name, label in worse if label != second.label_sets[name].null_label]:
-        next_command = second.select_command(
-            reasons[0][0], [[label] for name, label in reasons if name == reasons[0][0]]
-        )
+    reasons = [(name, [label]) for name, label in worse if label != second.label_sets[name].null_label]
+    reasons = reasons or [(one.label_set, one.labels) for one in second.findings]
+    next_command = select_command(second, reasons, again=True) if reasons else second.next_command
     return Comparison(
         before=_side(first),
         after=_side(second),

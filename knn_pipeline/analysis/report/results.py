@@ -255,26 +255,12 @@ class Report(Record):
         """Rows to train on for the findings; else a search with no reasons; and without gold, a report with it."""
         data = next_steps.table(self.data)
         if self.findings:
-            name = self.findings[0].label_set
-            return self.select_command(name, [one.labels for one in self.findings if one.label_set == name])
+            return select_command(self, [(one.label_set, one.labels) for one in self.findings])
         if not self.gold_rows:
             flags = {"datastore": self.datastore or "STORE", **self.read_with, "gold_column": "GOLD"}
             return next_steps.command("report", data, **flags)
         flags = {"model": self.model or "MODEL", **self.read_with, "out": "groups.html"}
         return next_steps.command("discover", data, **flags) if self.errors else None
-
-    def select_command(self, label_set: str, reasons: list[list[str]]) -> str:
-        """The command that picks rows to train on for these reasons, each of which may be a pair."""
-        return next_steps.command(
-            "select",
-            "POOL",
-            datastore=self.datastore or "STORE",
-            label_set=label_set if len(self.label_sets) > 1 else None,
-            reason=[" + ".join(labels) for labels in reasons],
-            exclude=next_steps.table(self.data),
-            rows="200",
-            out="selected.csv",
-        )
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
         """A DataFrame for each list, over all label sets.
@@ -314,3 +300,23 @@ def _breakdown_rows(label_set: str, group: Breakdown) -> list[dict[str, object]]
         {"label_set": label_set, **common, "label": label, "share": share.to_dict(), "effect": group.effects.get(label)}
         for label, share in group.reasons.items()
     ]
+
+
+def select_command(report: Report, reasons: list[tuple[str, list[str]]], *, again: bool = False) -> str:
+    """The command that picks rows to train on for those of `reasons` that are in the first one's label set.
+
+    Args:
+        reasons: Each is a label set with one label or a pair.
+        again: An earlier round's rows are in the training table by now, and its file is still there.
+    """
+    label_set = reasons[0][0]
+    return next_steps.command(
+        "select",
+        "POOL",
+        datastore=report.datastore or "STORE",
+        label_set=label_set if len(report.label_sets) > 1 else None,
+        reason=[" + ".join(labels) for name, labels in reasons if name == label_set],
+        exclude=[next_steps.table(report.data), *(["TRAINING_TABLE"] if again else [])],
+        rows="200",
+        out="NEW_FILE.csv" if again else "selected.csv",
+    )

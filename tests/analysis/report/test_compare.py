@@ -70,6 +70,12 @@ def test_two_models_are_compared_by_reason_and_the_datastore_stays(faulty_model,
     assert store.manifest == knn_pipeline.Datastore.from_pretrained(tmp_path / "store").manifest
 
 
+def test_a_second_round_picks_new_rows_and_keeps_the_first_rounds_file(found):
+    first, second = found.next_command, knn_pipeline.compare_reports(found, found).next_command
+    assert f"--reason {FAULT} " in second and "--exclude TRAINING_TABLE" in second
+    assert first.partition("--out")[2] != second.partition("--out")[2]
+
+
 def test_the_gate_needs_no_datastore(faulty_model, sound_model, inputs, tmp_path):
     write_table(inputs, tmp_path / "rows.csv")
     gate = ["--data", tmp_path / "rows.csv", "--gold-column", "gold", "--fail-if-worse"]
