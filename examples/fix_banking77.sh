@@ -21,7 +21,8 @@ knn-explain select pool.csv --discovery groups.html --exclude validation.csv --e
     --out selected.csv --overwrite
 
 python -c "import pandas as pd; pd.concat(map(pd.read_csv, ['train.csv', 'selected.csv'])).to_csv('more.csv', index=False)"
-knn-explain train more.csv --model before --epochs 1 --learning-rate 2e-4 --out after --overwrite
+knn-explain train more.csv --model sentence-transformers/all-MiniLM-L6-v2 --epochs 4 --learning-rate 4e-4 \
+    --out after --overwrite
 
 knn-explain compare before after --data test.csv --gold-column label --datastore reasons --fail-if-worse \
     --out comparison.html --overwrite
