@@ -20,7 +20,7 @@ from knn_pipeline.storage.manifest import CARD
 PACKAGE = "knn_pipeline"
 _PACKAGE_FOLDER = Path(__file__).parents[1]
 # Only these kinds go up, so that nothing else that lies in a checkout is published by accident.
-_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".svg", ".md", ".txt", ".tsv", ".csv"}
+_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".svg", ".md", ".txt", ".tsv", ".csv", ".json", ".npz"}
 
 
 def space_files(

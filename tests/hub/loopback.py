@@ -25,6 +25,7 @@ _LICENSES = {"apache-2.0", "cc-by-4.0", "mit", "other"}
 _COLOURS = {"red", "yellow", "green", "blue", "indigo", "purple", "pink", "gray"}
 _API = r"/api/(?P<kind>model|dataset|space)s/(?P<name>[^/]+/[^/]+)"
 _GIT = r"(?:/(?P<kind>dataset|space)s)?/(?P<name>[^/]+/[^/]+?)"
+_LARGE = (".parquet", ".safetensors", ".faiss", ".npz")
 
 
 @dataclass
@@ -238,7 +239,7 @@ class _Handler(BaseHTTPRequestHandler):
             "files": [
                 {
                     "path": path,
-                    "uploadMode": "lfs" if path.endswith((".parquet", ".safetensors", ".faiss")) else "regular",
+                    "uploadMode": "lfs" if path.endswith(_LARGE) else "regular",
                     "shouldIgnore": any(fnmatch.fnmatch(path, pattern) for pattern in ignored),
                 }
                 | ({"oid": _oid(files[path])} if path in files else {})

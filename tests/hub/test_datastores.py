@@ -19,7 +19,7 @@ def test_round_trip_with_the_model(hub, user, expected, reviews_folder):
     pushed = user.command(f"{PUSH} --publish-model ann/model --public")
     assert pushed.out.splitlines()[-1] == f"{hub.url}/{KEY}"
     assert "public, so everyone can read these columns" in pushed.err
-    assert "Readable columns: text, reason, mood, number" in pushed.out
+    assert "Columns that its readers can see: text, reason, mood, number" in pushed.out
     assert [(key, repo.private, len(repo.commits)) for key, repo in hub.repos.items()] == [
         (KEY, False, 2),
         ("ann/model", False, 2),
@@ -179,7 +179,7 @@ def test_a_dry_run_changes_nothing(hub, user, token):
     for what in ("datastore", "model", "space"):
         dry = user.command(f"push {what} ann/it --datastore STORE --dry-run", token=token)
         assert "Would push the private dataset" in dry.out and "  manifest.json" in dry.out
-        assert "Readable columns: text, reason, mood, number" in dry.out
+        assert "Columns that its readers can see: text, reason, mood, number" in dry.out
         assert ("A real push would stop here" in dry.err) == (token is None)
     assert "  ece.py" in user.command("push metric ann/ece --dry-run", token=token).out
     assert {request for request in hub.requests if not request.startswith("GET")} <= {"POST /api/validate-yaml"}
