@@ -20,7 +20,9 @@ from knn_pipeline.storage.manifest import CARD
 PACKAGE = "knn_pipeline"
 _PACKAGE_FOLDER = Path(__file__).parents[1]
 # Only these kinds go up, so that nothing else that lies in a checkout is published by accident.
-_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".svg", ".md", ".txt", ".tsv", ".csv", ".json", ".npz"}
+_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".svg", ".md", ".txt", ".tsv", ".csv"}
+# By name, since a stray file of these kinds may hold credentials or a user's vectors.
+_ENCODED_EXAMPLE = {Path("example/encoded/manifest.json"), Path("example/encoded/files.npz")}
 
 
 def space_files(
@@ -47,10 +49,11 @@ def space_metadata() -> dict[str, object]:
 
 
 def _tree(folder: Path, prefix: str) -> dict[str, Blob]:
-    paths = {path.relative_to(folder): path for path in sorted(folder.rglob("*")) if path.suffix in _SUFFIXES}
+    paths = {path.relative_to(folder): path for path in sorted(folder.rglob("*"))}
     return {
         f"{prefix}/{name.as_posix()}": Blob(path.read_bytes())
         for name, path in paths.items()
+        if path.suffix in _SUFFIXES or name in _ENCODED_EXAMPLE
         if path.is_file() and not any(part.startswith(".") for part in name.parts)
     }
 

@@ -14,6 +14,7 @@ from huggingface_hub import SpaceCard
 from packaging.requirements import Requirement
 
 import knn_pipeline
+from knn_pipeline.hub import space_files
 from tests.hub.loopback import READER, WRITER
 from tests.hub.user import TEXTS
 from tests.reviews import assert_close
@@ -76,6 +77,18 @@ def test_the_whole_package_travels_and_its_old_files_go(hub, user):
     assert "knn_pipeline/old.py" not in repo.files and "logo.svg" in repo.files
     assert list(hub.repos) == [KEY]
     assert user.value(SERVED, APP=repo.text("app.py"))[0] is None
+
+
+def test_stray_files_of_a_checkout_stay_at_home(tmp_path, monkeypatch):
+    wanted = {"example/encoded/files.npz", "example/encoded/manifest.json", "example/rows.csv"}
+    package = tmp_path / "knn_pipeline"
+    (package / "example/encoded").mkdir(parents=True)
+    for name in (*wanted, "credentials.json", "keys.npz", "example/encoded/mine.json", ".hidden.py"):
+        (package / name).write_text("x")
+    monkeypatch.setattr(space_files, "_PACKAGE_FOLDER", package)
+    files = space_files.space_files("ann/app", {}, model_id="ann/model", existing_card=None)
+    sent = {name for name in files if name.startswith("knn_pipeline/") and "/_assets/" not in name}
+    assert sent == {f"knn_pipeline/{name}" for name in wanted}
 
 
 def test_a_public_space_over_a_private_datastore_asks(hub, user):
