@@ -1,10 +1,11 @@
-"""A program written against a release keeps working. `tests/app/test_server.py` holds the released route."""
+"""A program that follows a release's user docs keeps working. `tests/app/test_server.py` holds the released route."""
 
 import inspect
 import json
 import runpy
 from importlib import import_module
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 import pytest
 
@@ -21,56 +22,52 @@ def released(request):
 
 def breaks(old, new):
     """What a call that suits the `old` parameters could trip over in the `new` ones."""
-    by_name = {one["name"]: one for one in new}
-    found = [f"{one['name']} is gone" for one in old if one["name"] not in by_name and "VAR_" not in one["kind"]]
-    found += [
-        f"no {one['kind']}" for one in old if "VAR_" in one["kind"] and one["kind"] not in [n["kind"] for n in new]
-    ]
-    for position, one in enumerate(old):
-        now = by_name.get(one["name"], one)
-        if "default" in one and now.get("default") != one["default"]:
-            found.append(f"{one['name']} has another default")
-        if one["kind"] == "POSITIONAL_OR_KEYWORD" and (now["kind"] != one["kind"] or new[position:][:1] != [now]):
-            found.append(f"{one['name']} has moved")
-    known = {one["name"] for one in old}
-    return found + [
-        f"{one['name']} is new and required"
-        for one in new
-        if one["name"] not in known and "default" not in one and "VAR_" not in one["kind"]
-    ]
+    found = [f"{name} is gone" for name in old["keywords"] if name not in new["keywords"]]
+    for position, name in enumerate(old["positional"]):
+        if position >= len(new["positional"]) or (name in old["keywords"] and new["positional"][position] != name):
+            found.append(f"{name} has moved")
+    given = {*old["required"], *new["positional"][: len(set(old["positional"]) & set(old["required"]))]}
+    return found + [f"{name} is now required" for name in new["required"] if name not in given]
+
+
+class Options(TypedDict, total=False):
+    c: int
+
+
+def with_options(a, b=1, **options: Unpack[Options]): ...
 
 
 @pytest.mark.parametrize(
     ("new", "expected"),
     [
         (lambda a, b=1, *, c=2, d=3: None, []),
-        (lambda a, b=2, *, c=2: None, ["b has another default"]),
+        (lambda a, b=2, *, c=3: None, []),
+        (with_options, []),
         (lambda a, *, b=1, c=2: None, ["b has moved"]),
         (lambda a, b=1: None, ["c is gone"]),
-        (lambda a, b=1, *, c=2, d: None, ["d is new and required"]),
+        (lambda a, b=1, **anything: None, ["c is gone"]),
+        (lambda a, b=1, *, c: None, ["c is now required"]),
+        (lambda a, b=1, *, c=2, d: None, ["d is now required"]),
     ],
 )
 def test_breaks_are_noticed(new, expected):
-    assert breaks(interface.signature(lambda a, b=1, *, c=2: None), interface.signature(new)) == expected
+    assert breaks(interface.parameters(lambda a, b=1, *, c=2: None), interface.parameters(new)) == expected
 
 
-def test_every_exported_name_takes_the_arguments_that_it_took(released):
+def test_every_documented_name_takes_its_documented_arguments(released):
     now = interface.exports()
-    for name, members in released["exports"].items():
-        for member, parameters in members.items():
-            assert member in now[name], (name, member)
-            assert parameters is None or not breaks(parameters, now[name][member]), (name, member)
-        assert name in now
+    assert [name for name in released["exports"] if name not in now] == []
+    broken = {name: breaks(old, now[name]) for name, old in released["exports"].items() if old}
+    assert {name: found for name, found in broken.items() if found} == {}
 
 
 def test_every_verb_takes_the_flags_that_it_took(released):
     now = interface.verbs()
     for verb, flags in released["verbs"].items():
-        for flag, old in flags.items():
-            new = now[verb][flag]
-            assert new["switch"] == old["switch"], (verb, flag)
-            assert old["required"] or (new["required"], new["default"]) == (False, old["default"]), (verb, flag)
-        assert not [flag for flag, new in now[verb].items() if new["required"] and flag not in flags], verb
+        assert [flag for flag in flags if flag not in now[verb]] == [], verb
+        for flag, kind in now[verb].items():
+            assert kind != "required" or flags.get(flag) == "required", (verb, flag)
+            assert flag not in flags or (kind == "switch") == (flags[flag] == "switch"), (verb, flag)
 
 
 @pytest.mark.parametrize("module", ["pipeline", "datastore", "errors", "limits", "rationales", "rationales.pipeline"])
