@@ -11,7 +11,7 @@ import typer
 
 from knn_pipeline.building.asking import prompt_of
 from knn_pipeline.cli import settings as flags
-from knn_pipeline.cli.checks import check_first, check_labels, check_tables
+from knn_pipeline.cli.checks import check_first, check_labels, check_tables, keep_apart
 from knn_pipeline.cli.options import (
     CandidateLabels,
     Chat,
@@ -102,6 +102,7 @@ def build(
     for name, value in options.items() if label_column else ():
         per_set(name, value, label_column or ())
     prompt_of(prompt, chat, candidate_label or (), max_new_tokens, hypothesis_template, multi_label)
+    keep_apart({"DATA": [data], "--background": [background] if background else []}, {"--sweep": sweep})
     check_tables(background)
     if first_process:
         check_destination(out.expanduser(), overwrite=overwrite)

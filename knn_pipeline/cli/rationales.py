@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 import typer
 
 from knn_pipeline.cli.audit_options import MaxRows, NoiseLevels, Page, Ratios, check_page, check_strengths, given_lists
-from knn_pipeline.cli.checks import check_first, check_models, check_tables
+from knn_pipeline.cli.checks import check_first, check_models, check_tables, keep_apart
 from knn_pipeline.cli.options import Device, Json, Overwrite, Seed, reader_options
 
 if TYPE_CHECKING:
@@ -156,6 +156,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Write a label and a rationale for each row."""
+    keep_apart({"DATA": [data]}, {"--out": out})
     check_tables(data)
     check_models(*models)
     check_first(tables=[out], overwrite=overwrite)

@@ -1,5 +1,6 @@
 """`knn-explain train`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 
 from knn_pipeline.cli.checks import check_first, check_tables
 from knn_pipeline.cli.options import Device, Json, Overwrite, Seed, TextColumn, TextPairColumn, reader_options
+from knn_pipeline.errors import KnnPipelineError
 
 if TYPE_CHECKING:
     from knn_pipeline.tables import TableSource
@@ -40,6 +42,11 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Fine-tune a classifier on a table. The same command resumes an interrupted run."""
+    if eval_split and eval_data is None and (data == "-" or os.path.isfile(os.path.expanduser(data))):  # noqa: PTH111, PTH113
+        raise KnnPipelineError(
+            f"--eval-split names a split of a dataset, but {data} is one table, so the model would be measured on its "
+            "own training rows. Name a table of other rows with --eval-data."
+        )
     check_tables(eval_data)
     check_first(source(data), text_column=text_column, columns=[text_pair_column, label_column], model=model)
 
