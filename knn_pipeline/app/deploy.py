@@ -22,6 +22,7 @@ def push_space(
     tokenizer: TokenizerLike = None,
     private: bool = True,
     expose_datastore: bool | Callable[[str], bool] = False,
+    overwrite: bool = False,
     token: str | bool | None = None,
     dry_run: bool = False,
     static: bool = False,
@@ -34,9 +35,10 @@ def push_space(
         datastore: A `Datastore`, a folder, or a Hub id at `revision`. By default the built-in example. One that is not
             on the Hub is published as `REPO_ID-datastore`, and such a model as `REPO_ID-model`.
         model: Where the datastore's model is now, if it has moved.
-        private: For repositories that do not exist yet.
+        private: New repositories are private, and a public one is refused. False asks for a public push.
         expose_datastore: Whether a Space that anyone can open may show the rows of a private datastore. A function is
             asked, with the question, only if it comes to that.
+        overwrite: Whether the model may replace other weights that an earlier push left in `REPO_ID-model`.
         dry_run: Make the checks and say what would be sent, but change nothing.
         static: Publish example explanations and a report as static pages, and nothing else. That is free for every
             account, whereas the app needs a paid plan.
@@ -47,7 +49,7 @@ def push_space(
         raise HubError("model= (--model) and revision= (--revision) describe a datastore= (--datastore). Name it too.")
     if not static and (len(examples) or report is not None):
         raise HubError("examples= (--example) and report= (--report) are for static pages. Add static=True (--static).")
-    session = Session(token=token, private=private, dry_run=dry_run)
+    session = Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite)
     where: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "token": token}
     if static:
         from knn_pipeline.app.deploy_static import push_static

@@ -10,7 +10,7 @@ from knn_pipeline.analysis.report import report
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.datastore import Datastore, Location, contents_of, published_of
 from knn_pipeline.errors import DataError
-from knn_pipeline.hub.spaces import Consent, check_consent, pages_destination, push_pages
+from knn_pipeline.hub.spaces import Consent, check_consent, check_private_push, pages_destination, push_pages
 from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.pipeline import load
 from knn_pipeline.views.explanation import Input
@@ -42,8 +42,8 @@ def push_static(
     home = None if store is None else published_of(store)
     if home is not None and session.is_restricted(home.repo_id, "dataset"):
         check_consent(space, f"The datastore {home.repo_id} is private", "the rows that its pages quote", expose)
-    elif session.private and (figures is not None or (store is not None and home is None)):
-        check_consent(space, "This push was to be private", "the rows that its pages quote", expose)
+    else:
+        check_private_push(space, "the rows that its pages quote", expose)
 
     explain = load(store, **where)
     contents = contents_of(explain.datastore)

@@ -14,7 +14,7 @@ from huggingface_hub.file_download import repo_folder_name
 from knn_pipeline.encoder import Encoder, same_model
 from knn_pipeline.errors import HubError, ModelError
 from knn_pipeline.hub.download import Published
-from knn_pipeline.hub.upload import Session
+from knn_pipeline.hub.upload import Destination, Session
 from knn_pipeline.hub_access import hub_errors, hub_failure, is_hub_id
 from knn_pipeline.types import ModelIdentity, Prompt
 
@@ -39,6 +39,14 @@ def find_checkpoint(session: Session, model: ModelIdentity, prompt: Prompt | Non
         if found and (not cached_only or session.info(model.id, "model", commit)):
             return Published(model.id, commit)
     return None
+
+
+def holds_model(destination: Destination, model: ModelIdentity, prompt: Prompt | None) -> bool:
+    """Whether the checkpoint that an existing repository holds has this fingerprint."""
+    session = destination.session
+    logger.info("Checking which model %s holds", destination.id)
+    _download(session, destination.id, str(destination.head), sorted(destination.files))
+    return loads_as(model, destination.id, prompt, revision=destination.head, token=session.api.token)
 
 
 def _download(session: Session, name: str, commit: str, files: list[str]) -> None:

@@ -14,7 +14,7 @@ def push_metric(
     """Publish expected calibration error, so that `evaluate.load(repo_id)` loads it without this package.
 
     Args:
-        private: For a Space that does not exist yet.
+        private: A new Space is private, and a public one is refused. False asks for a public push.
         dry_run: Make the checks and say what would be sent, but change nothing.
     """
     session = Session(token=token, private=private, dry_run=dry_run)

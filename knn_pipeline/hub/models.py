@@ -9,10 +9,10 @@ from knn_pipeline.cards import join_card, merged, render, split_card
 from knn_pipeline.encoder import Encoder, SentenceClassifier
 from knn_pipeline.encoder.architectures import kind_of_model
 from knn_pipeline.encoder.loading import origin_of, without_wrapper
-from knn_pipeline.errors import ModelError
+from knn_pipeline.errors import HubError, ModelError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.paths import asset_folder
-from knn_pipeline.hub.checkpoints import loads_as
+from knn_pipeline.hub.checkpoints import holds_model, loads_as
 from knn_pipeline.hub.commits import Commit, Files, Made
 from knn_pipeline.hub.record import CONFIG_KEY, SavedPipeline
 from knn_pipeline.hub.upload import Destination, read_card
@@ -41,6 +41,9 @@ _STALE = "|".join(
         r"(tokenizer|tiktoken|spm|spiece|sentencepiece(\.bpe)?)\.model|additional_chat_templates/.*",
         *map(re.escape, (*_TOKENIZER_EXTRAS, SHIM)),
     ]
+)
+_WEIGHTS = re.compile(
+    r"(?!training_args).*\.(safetensors|bin|h5|keras|msgpack|onnx|gguf|pth?|ckpt|pkl|joblib|skops)(\.index\.json)?"
 )
 _MERGE = "Merge it into its base model first, with model.merge_and_unload(), and build the datastore with that."
 
@@ -164,6 +167,7 @@ def model_commit(
 ) -> Commit:
     """The model, by way of the folder `scratch`. The record `saved` gets the commit that this push makes to `after`."""
     check_model_can_go(encoder, destination, remote_code=remote_code)
+    kept = _weights_to_keep(encoder, destination)
     card = model_card(
         encoder,
         contents,
@@ -182,6 +186,8 @@ def model_commit(
     ):
         raise ModelError(f"The model under this adapter is not the checkpoint that the adapter names. {_MERGE}")
     written = {path.relative_to(scratch).as_posix(): path for path in sorted(scratch.rglob("*")) if path.is_file()}
+    if kept:
+        written = {name: path for name, path in written.items() if not _WEIGHTS.fullmatch(name)}
 
     def files(made: Made) -> Files:
         config = json.loads(written["config.json"].read_bytes())
@@ -189,4 +195,19 @@ def model_commit(
             config[CONFIG_KEY]["revision"] = made[after]
         return {**written, "config.json": _as_file(config), CARD: card}
 
-    return Commit(destination=destination, files=files, stale=_STALE, message=message or "Upload the model")
+    stale = f"(?!{_WEIGHTS.pattern}$)({_STALE})" if kept else _STALE
+    return Commit(destination=destination, files=files, stale=stale, message=message or "Upload the model")
+
+
+def _weights_to_keep(encoder: Encoder, destination: Destination) -> list[str]:
+    """The repository's weight files, which stay unless the user allows overwriting. Another model's are refused.
+
+    This model's own are not replaced either, since the copy in memory may have been rounded to fewer bits.
+    """
+    weights = [] if destination.session.overwrite else sorted(filter(_WEIGHTS.fullmatch, destination.files))
+    if weights and not holds_model(destination, encoder.identity, encoder.prompt):
+        raise HubError(
+            f"The model {destination.id} holds other weights ({weights[0]!r}), which this push would replace. Nothing "
+            "was pushed. Choose another name, or pass overwrite=True (--overwrite)."
+        )
+    return weights

@@ -39,7 +39,7 @@ class Served:
 
 
 def app_destination(session: Session, repo_id: str) -> Destination:
-    space = session.destination(repo_id, "space", ours=f"{PACKAGE}/")
+    space = session.destination(repo_id, "space", ours=f"{PACKAGE}/", asks_consent=True)
     if space.sdk == "static":
         raise HubError(
             f"The Space {space.id} is static. Choose another name for the app, or pass static=True (--static)."
@@ -48,12 +48,13 @@ def app_destination(session: Session, repo_id: str) -> Destination:
 
 
 def pages_destination(session: Session, repo_id: str) -> Destination:
-    return session.destination(repo_id, "space", ours=r"report\.html", our_card=_STATIC_TAG)
+    return session.destination(repo_id, "space", ours=r"report\.html", our_card=_STATIC_TAG, asks_consent=True)
 
 
 def push_app(space: Destination, served: Served | None, *, expose: Consent) -> Pushed:
     """Deploy the app over a datastore, or over the built-in example."""
     if served is None:
+        check_private_push(space, "all that it shows", expose)
         return push(_app_commit(space, EXAMPLE_MODEL, lambda _: {}))
     session, contents = space.session, served.contents
     columns = tuple(contents.rows.table.column_names)
@@ -66,6 +67,8 @@ def push_app(space: Destination, served: Served | None, *, expose: Consent) -> P
         check_consent(
             space, f"The datastore {store_id} is private", f"its rows ({', '.join(map(repr, columns))})", expose
         )
+    else:
+        check_private_push(space, "the stored rows and the model's answers", expose)
 
     model = _checkpoint(session, served) or session.destination(f"{space.id}-model", "model", our_card=store_id)
     model_id = model.id if isinstance(model, Destination) else model.repo_id
@@ -119,6 +122,12 @@ def check_consent(space: Destination, privacy: str, what: str, expose: Consent) 
         raise HubError(
             f"{risk} Nothing was pushed. Keep the Space private, or pass expose_datastore=True (--expose-datastore)."
         )
+
+
+def check_private_push(space: Destination, what: str, expose: Consent) -> None:
+    """Ask before a push that the user did not call public goes to a Space that anyone can open."""
+    if space.session.private:
+        check_consent(space, "This push was to be private, without private=False (--public)", what, expose)
 
 
 def _checkpoint(session: Session, served: Served) -> Published | None:

@@ -74,11 +74,13 @@ def log_in(token: str | bool | None) -> dict[str, Any]:
 
 
 class Session:
-    """A checked login. A dry run goes on without one, and then takes every repository for new."""
+    """A checked login and what the user allows. A dry run needs no login, and then takes every repository for new."""
 
-    def __init__(self, *, token: str | bool | None, private: bool | None, dry_run: bool) -> None:
+    def __init__(
+        self, *, token: str | bool | None, private: bool | None, dry_run: bool, overwrite: bool = False
+    ) -> None:
         self.api = HfApi(token=token, library_name="knn_pipeline")
-        self.private, self.dry_run = private is not False, dry_run
+        self.private, self.dry_run, self.overwrite = private is not False, dry_run, overwrite
         self.account: dict[str, Any] = {}
         try:
             self.account = log_in(token)
@@ -113,13 +115,16 @@ class Session:
         info = self.info(repo_id, repo_type)
         return self.user is not None and (info is None or bool(info.private or info.gated))
 
-    def destination(self, repo_id: str, repo_type: RepoType, *, ours: str = "", our_card: str = "") -> "Destination":
+    def destination(
+        self, repo_id: str, repo_type: RepoType, *, ours: str = "", our_card: str = "", asks_consent: bool = False
+    ) -> "Destination":
         """Look at where a push would go, and refuse a repository that this login cannot or should not write to.
 
         Args:
             repo_id: `OWNER/NAME`, or a name in the user's own namespace.
             ours: A pattern for a file that shows an earlier push of this kind. A repository with other work is refused.
             our_card: Words that the card of such an earlier push holds.
+            asks_consent: Whether the caller will ask before a private push goes to a repository that is not private.
         """
         check_repo_id(repo_id)
         repo_id = repo_id if "/" in repo_id else f"{self.user or 'OWNER'}/{repo_id}"
@@ -142,7 +147,13 @@ class Session:
             files=frozenset(sibling.rfilename for sibling in info.siblings or ()),
         )
         _refuse_other_work(destination, ours, our_card)
-        if (state := visibility(destination)) != ("private" if self.private else "public"):
+        state = visibility(destination)
+        if self.private and state == "public" and not asks_consent:
+            raise HubError(
+                f"The {repo_type} {info.id} is public, and this push was to be private. Nothing was pushed. To publish "
+                "there, pass private=False (--public). Otherwise choose another name, or make that repository private."
+            )
+        if not self.private and state != "public":
             logger.warning("The %s %s exists and stays %s. Its settings page changes that.", repo_type, info.id, state)
         return destination
 

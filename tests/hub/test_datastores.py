@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.hub.loopback import READER, STRANGER, WRITER
+from tests.hub.loopback import READER, STRANGER
 from tests.reviews import assert_close
 
 pytestmark = pytest.mark.slow
@@ -154,36 +154,6 @@ def test_a_first_push_that_died_can_be_repeated(hub, user):
     hub.mend()
     user.command(PUSH)
     assert user.value(ROWS) == 150
-
-
-def test_a_push_does_not_undo_one_that_came_between(hub, user):
-    user.command(PUSH)
-    repo = hub.repos[KEY]
-    hub.fail("preupload", lambda: repo.commit(repo.files | {"README.md": b"Newer"}))
-    assert "someone else has pushed" in user.command(PUSH_GROWN, status=2).err
-    assert repo.text("README.md") == "Newer"
-
-
-@pytest.mark.parametrize(
-    ("token", "words"), [(None, "needs a token"), ("expired", "did not accept"), (READER, "can only read")]
-)
-def test_the_login_is_checked_before_anything_else(hub, user, token, words):
-    for what in ("datastore", "model", "space"):
-        assert words in user.command(f"push {what} ann/it --datastore STORE", token=token, status=2).err
-    assert words in user.error("Datastore.from_pretrained(STORE).push_to_hub('ann/store')", token=token)
-    assert set(hub.requests) <= {"GET /api/whoami-v2"}
-
-
-@pytest.mark.parametrize("token", [WRITER, None])
-def test_a_dry_run_changes_nothing(hub, user, token):
-    for what in ("datastore", "model", "space"):
-        dry = user.command(f"push {what} ann/it --datastore STORE --dry-run", token=token)
-        assert "Would push the private dataset" in dry.out and "  manifest.json" in dry.out
-        assert "Columns that its readers can see: text, reason, mood, number" in dry.out
-        assert ("A real push would stop here" in dry.err) == (token is None)
-    assert "  ece.py" in user.command("push metric ann/ece --dry-run", token=token).out
-    assert {request for request in hub.requests if not request.startswith("GET")} <= {"POST /api/validate-yaml"}
-    assert all(card.endswith("---\n\n\n") for card in hub.cards)  # The metadata alone is checked, and no rows.
 
 
 def test_a_local_model_is_noticed_and_offered(hub, user, expected, bert_folder):

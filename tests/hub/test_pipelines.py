@@ -9,7 +9,6 @@ import pytest
 from huggingface_hub import ModelCard
 from sklearn.linear_model import LogisticRegression
 
-from tests.hub.loopback import WRITER
 from tests.hub.user import TEXTS
 from tests.reviews import assert_close
 from tests.tiny_models import save_tiny_embedder
@@ -88,31 +87,22 @@ def test_the_shim_loads_with_no_import_and_goes_when_not_asked_for(hub, user, ex
     without = "from transformers import pipeline; pipeline(model='ann/model', trust_remote_code=True)"
     assert "needs the package knn_pipeline" in user.error(without, package=False)
 
-    user.command(PUSH)
+    user.command(f"{PUSH} --public")
     assert "knn_explanation.py" not in hub.repos["ann/model"].files
     assert "custom_pipelines" not in json.loads(hub.repos["ann/model"].files["config.json"])
 
 
 def test_an_existing_card_keeps_its_text_and_gets_one_section(hub, user):
-    repo = hub.create("ann/model", {"README.md": CARD.encode(), "model-00001-of-00002.safetensors": b"old"})
-    user.command(PUSH)
+    repo = hub.create(
+        "ann/model", {"README.md": CARD.encode(), "model-00001-of-00002.safetensors": b"old"}, private=True
+    )
+    user.command(f"{PUSH} --overwrite")
     user.command("push model ann/model --datastore GROWN")
     card = ModelCard(repo.text("README.md"))
     assert (card.data.license, card.data.tags) == ("mit", ["reviews", "knn-pipeline", "knn-explanation"])
     assert card.text.strip().startswith("# Ann's model\n\nIt was trained on a Tuesday.\n")
     assert card.text.count("## Explanations") == 1 and "170 labelled examples" in card.text
     assert "model-00001-of-00002.safetensors" not in repo.files
-
-
-def test_the_card_of_a_local_model_travels_with_it(hub, user, bert_folder, tmp_path):
-    folder = shutil.copytree(bert_folder, tmp_path / "mine")
-    (folder / "README.md").write_text(CARD.replace("license", f"base_model: {bert_folder}\nlicense"))
-    (folder / "secrets.txt").write_text(WRITER)
-    user.run("explain = load(STORE, model='./mine'); explain.push_to_hub('ann/model'); explain.save_pretrained('mine')")
-    for card in (hub.repos["ann/model"].text("README.md"), (folder / "README.md").read_text()):
-        assert "It was trained on a Tuesday." in card and "## Explanations" in card
-    assert "base_model" not in hub.repos["ann/model"].text("README.md")
-    assert "secrets.txt" not in hub.repos["ann/model"].files
 
 
 @pytest.mark.parametrize("record", [{"folder": "../store"}, {"folder": "/"}, {"repo_id": "../store"}, {}, "store"])
@@ -141,7 +131,7 @@ def test_an_adapter_round_trips_once_its_base_is_on_the_hub(hub, user, bert_fold
     user.variables |= {"SHIFT": 0, "NAME": "ann/adapter"}
     assert "is not on the Hub. Merge it" in user.error(build, BASE=bert_folder)
     assert hub.repos == {}
-    hub.create("ann/base", files_of(bert_folder))
+    hub.create("ann/base", files_of(bert_folder), private=True)
     assert "would replace its own base model" in user.error(build, BASE="ann/base", NAME="ann/base")
     assert "is not the checkpoint that the adapter names" in user.error(build, BASE="ann/base", SHIFT=1)
     expected = user.value(build, BASE="ann/base")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.hub.test_guards import uploads
 from tests.hub.test_pipelines import files_of
 from tests.reviews import assert_close, reviews
 from tests.views.hostile import MARKUP
@@ -12,10 +13,6 @@ pytestmark = pytest.mark.slow
 
 SPACE = "push space ann/app --datastore STORE"
 KEY = "spaces/ann/app"
-
-
-def uploads(hub):
-    return [request for request in hub.requests if "/preupload/" in request or "/commit/" in request]
 
 
 def test_a_free_account_gets_no_gradio_space_and_is_offered_a_static_one(hub, user, reviews_folder):
@@ -57,48 +54,11 @@ def test_static_pages_show_the_users_own_texts_and_report(hub, user, tmp_path):
     assert "holds other work" in user.command("push space ann/site --static", status=2).err
 
 
-@pytest.mark.parametrize("static", ["", "--static"])
-def test_a_protected_space_asks_as_a_public_one_does(hub, user, static):
-    repo = hub.create(KEY, private=True, protected=True, sdk="gradio")
-    assert "through the protected Space ann/app everyone could" in user.command(f"{SPACE} {static}", status=2).err
-    assert list(hub.repos) == [KEY] and len(repo.commits) == 1
-    assert "Pushed the protected space" in user.command(f"{SPACE} {static} --expose-datastore").out
-
-
 def test_the_app_of_a_metric_that_has_one_stays(hub, user):
     old = {"ece_core.py": b"", "app.py": b"app", "README.md": b"---\nsdk: gradio\n---\n"}
-    repo = hub.create("spaces/ann/ece", old, sdk="gradio")
+    repo = hub.create("spaces/ann/ece", old, sdk="gradio", private=True)
     user.command("push metric ann/ece")
     assert repo.files["ece_core.py"] and all(repo.files[name] == old[name] for name in ("app.py", "README.md"))
-
-
-def test_the_last_repository_is_checked_before_the_first_is_touched(hub, user):
-    hub.create("bob/model")
-    hub.create("ann/model", {"README.md": b"---\nlicense: mine\n---\n"})
-    hub.create("ann/archive")
-    hub.moved["ann/old"] = "ann/archive"
-    tries = """
-    from knn_pipeline.hub import commits
-
-    def refusal(name):
-        try:
-            explain.push_to_hub(name, datastore_id='ann/store')
-        except knn_pipeline.KnnPipelineError as error:
-            return str(error)
-
-    explain = load(STORE)
-    found = list(map(refusal, ['bob/model', 'museum/model', 'ann/model', 'ann/old', 'ann/' + 'x' * 97]))
-    commits.MAX_FILE_BYTES = 1000
-    found.append(refusal('ann/large'))
-    commits.MAX_FILE_BYTES, commits.MAX_FILES_IN_FOLDER = 10**9, 1
-    [*found, refusal('ann/many')]
-    """
-    expected = ["(403", "(403", '"license" is not valid', "moved to ann/archive", "up to 96", "1,000 bytes", "a folder"]
-    for found, words in zip(user.value(tries), expected, strict=True):
-        assert words in found
-    assert len(hub.repos) == 3 and not uploads(hub)
-    assert "ann may not create" in user.command("push metric museum/ece --dry-run").err
-    assert "may not create" not in user.command("push metric acme/ece --dry-run").err
 
 
 def test_a_refusal_midway_gives_the_hubs_reason_and_says_what_is_there(hub, user):
@@ -117,8 +77,8 @@ def test_a_refusal_midway_gives_the_hubs_reason_and_says_what_is_there(hub, user
 def test_another_models_files_go_and_an_ignore_file_hides_nothing(hub, user, expected, bert_folder, tmp_path):
     stale = {"added_tokens.json": b'{"parcels": 90000}', "pytorch_model.bin": b"old", "spm.model": b"old"}
     kept = {".gitignore": b"*.safetensors\n", "notes.txt": b"mine", "onnx/vocab.txt": b"mine"}
-    repo = hub.create("ann/model", stale | kept)
-    assert "removed: added_tokens.json" in user.command("push model Ann/Model --datastore STORE").out
+    repo = hub.create("ann/model", stale | kept, private=True)
+    assert "removed: added_tokens.json" in user.command("push model Ann/Model --datastore STORE --overwrite").out
     assert not set(stale) & set(repo.files) and {*kept, "model.safetensors"} <= set(repo.files)
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved" / "added_tokens.json").write_bytes(stale["added_tokens.json"])

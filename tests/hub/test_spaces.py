@@ -1,6 +1,5 @@
 """The app and the metric as Spaces."""
 
-import json
 import os
 import socket
 import subprocess
@@ -14,8 +13,7 @@ from huggingface_hub import SpaceCard
 from packaging.requirements import Requirement
 
 import knn_pipeline
-from knn_pipeline.hub import space_files
-from tests.hub.loopback import READER, WRITER
+from tests.hub.loopback import READER
 from tests.hub.user import TEXTS
 from tests.reviews import assert_close
 
@@ -47,29 +45,8 @@ def test_the_metric_loads_without_this_package(hub, user):
     assert "holds other work" in user.command("push space ann/ece", status=2).err
 
 
-def test_a_space_takes_its_datastore_and_model_along_but_never_the_token(hub, user, reviews_folder):
-    pushed = user.command(PUSH)
-    assert "Secret to set: HF_TOKEN" in pushed.out and pushed.out.splitlines()[-1] == f"{hub.url}/{KEY}"
-    assert {key: repo.private for key, repo in hub.repos.items()} == dict.fromkeys(
-        [KEY, "datasets/ann/app-datastore", "ann/app-model"], True
-    )
-    for content in (content for repo in hub.repos.values() for content in repo.files.values()):
-        assert WRITER.encode() not in content and str(reviews_folder.parents[1]).encode() not in content
-    assert not any("secret" in request or "variable" in request for request in hub.requests)
-
-    card = SpaceCard(hub.repos[KEY].text("README.md"))
-    assert (card.data.models, card.data.datasets) == (["ann/app-model"], ["ann/app-datastore"])
-    assert card.data.python_version == "3.11" and 'Client("ann/app")' in card.text
-    assert f"gradio=={card.data.sdk_version}" in hub.repos[KEY].text("requirements.txt").splitlines()
-    app = hub.repos[KEY].text("app.py")
-    options = {"revision": hub.repos["datasets/ann/app-datastore"].head, "model": None}
-    assert user.value(SERVED, APP=app) == ["ann/app-datastore", options | {"allow_build": False, "host": None}]
-    other = user.value(f"import os; os.environ['KNN_DATASTORE'] = 'bob/store'\n{SERVED}", APP=app)
-    assert (other[0], other[1]["revision"]) == ("bob/store", None)
-
-
 def test_the_whole_package_travels_and_its_old_files_go(hub, user):
-    repo = hub.create(KEY, {"knn_pipeline/old.py": b"", "logo.svg": b"mine"})
+    repo = hub.create(KEY, {"knn_pipeline/old.py": b"", "logo.svg": b"mine"}, private=True)
     assert "Secret" not in user.command("push space ann/app").out
     package = Path(knn_pipeline.__file__).parent
     sources = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
@@ -77,45 +54,6 @@ def test_the_whole_package_travels_and_its_old_files_go(hub, user):
     assert "knn_pipeline/old.py" not in repo.files and "logo.svg" in repo.files
     assert list(hub.repos) == [KEY]
     assert user.value(SERVED, APP=repo.text("app.py"))[0] is None
-
-
-def test_stray_files_of_a_checkout_stay_at_home(tmp_path, monkeypatch):
-    wanted = {"example/encoded/files.npz", "example/encoded/manifest.json", "example/rows.csv"}
-    package = tmp_path / "knn_pipeline"
-    (package / "example/encoded").mkdir(parents=True)
-    for name in (*wanted, "credentials.json", "keys.npz", "example/encoded/mine.json", ".hidden.py"):
-        (package / name).write_text("x")
-    monkeypatch.setattr(space_files, "_PACKAGE_FOLDER", package)
-    files = space_files.space_files("ann/app", {}, model_id="ann/model", existing_card=None)
-    sent = {name for name in files if name.startswith("knn_pipeline/") and "/_assets/" not in name}
-    assert sent == {f"knn_pipeline/{name}" for name in wanted}
-
-
-def test_a_public_space_over_a_private_datastore_asks(hub, user):
-    user.command("push datastore ann/store --datastore STORE --publish-model ann/model")
-    push = "push space ann/app --datastore ann/store --public"
-    assert "Nothing was pushed" in user.command(push, status=2).err
-    assert "everyone could read its rows ('text', 'reason'" in user.command(push, typing="n", status=2).err
-    assert "Nothing was pushed" in user.error(
-        "knn_pipeline.push_space('ann/app', datastore='ann/store', private=False)"
-    )
-    assert KEY not in hub.repos
-    assert "Secret to set" in user.command(push, typing="y").out
-    assert not hub.repos[KEY].private and hub.repos["datasets/ann/store"].private
-
-    assert "Nothing was pushed" in user.command(PUSH, status=2).err  # The Space is public by now, with no flag.
-    user.command(f"{PUSH} --expose-datastore")
-    assert hub.repos["datasets/ann/app-datastore"].private
-
-
-def test_a_name_that_the_user_did_not_type_never_replaces_their_model(hub, user):
-    repo = hub.create("ann/app-model", {"model.safetensors": b"other weights", "README.md": b"Mine"})
-    assert "ann/app-model holds other work" in user.command(PUSH, status=2).err
-    assert list(hub.repos.values()) == [repo] and len(repo.commits) == 1
-    del hub.repos["ann/app-model"]
-    user.command(PUSH)
-    user.command("push space ann/app --datastore GROWN")
-    assert json.loads(hub.repos["datasets/ann/app-datastore"].files["manifest.json"])["rows"] == 170
 
 
 def link_only(requirements, folder):

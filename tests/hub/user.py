@@ -32,6 +32,7 @@ class User:
         self.environment = inherited | {
             "HF_ENDPOINT": hub.url,
             "HF_HOME": str(home / "cache"),
+            "XDG_DATA_HOME": str(home / "data"),
             "HF_HUB_DISABLE_XET": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
