@@ -96,7 +96,7 @@ def test_explain_prints_a_line_of_json_for_each_input(run, reviews_folder, tmp_p
         ("build rows.csv --model MODEL --label-column reason --out new --k many", "whole number"),
         ("build rows.csv --model MODEL --label-column reason --out new --k 1 --k 2", "SET=1"),
         ("build rows.csv --model MODEL --label-column reason --out new --device tpu", "not available"),
-        ("build rows.csv --model MODEL --label-column reason --out new --sweep rows.csv", "--overwrite"),
+        ("build rows.csv --model MODEL --label-column reason --out new --sweep rows.csv", "same file as DATA"),
         ("build rows.csv --model MODEL --label-column reason --out new --layer 9 --sweep s.csv", "from 1 to 2"),
         ("add rows.csv --datastore new", "is not one"),
         ("tune --datastore rows.csv", "is not one"),
