@@ -255,7 +255,10 @@ class Encoder:
         order = np.array([numbers.setdefault(item, len(numbers)) for item in inputs], dtype=np.intp)
         rows = self._reading.rows(list(numbers))
         classify = predict and bool(self._classes)
-        logits, vectors = self._run(rows, representations, classify, self._runner(precision), batch_size)
+        runner = self._runner(precision)
+        if classify and self.head.kind == "regression":  # Its prediction is the value, which any rounding changes.
+            runner = self._exact
+        logits, vectors = self._run(rows, representations, classify, runner, batch_size)
 
         labels = scores = probabilities = None
         if classify:
@@ -363,7 +366,8 @@ class Encoder:
                     "(--dtype float32); if it is in float32 already, its weights are damaged."
                 )
             return logits, vectors
-        redo = (doubtful | arithmetic.near_ties(logits, runner.dtype)).nonzero()[:, 0].tolist()
+        doubtful |= arithmetic.near_ties(logits, runner.dtype, sigmoid=self.head.kind == "sigmoid")
+        redo = doubtful.nonzero()[:, 0].tolist()
         logits[redo], again = self._run([rows[i] for i in redo], wanted, predict, self._exact, batch_size)
         for representation, table in again.items():
             vectors[representation][redo] = table

@@ -78,12 +78,13 @@ def _in_float32(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         return forward(hidden.float())
 
 
-def near_ties(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """The rows (n,) whose two best classes are so close that rounding to `dtype` may have swapped them."""
-    if logits.shape[1] < 2:
-        return torch.zeros(len(logits), dtype=torch.bool)
-    best, second = logits.topk(2).values.T
-    return torch.lt(best - second, _TIE_IN_EPSILONS * torch.finfo(dtype).eps)
+def near_ties(logits: Tensor, dtype: torch.dtype, *, sigmoid: bool) -> Tensor:
+    """The rows (n,) whose prediction rounding to `dtype` may have changed.
+
+    Those are rows whose two best classes are close and, for a `sigmoid` head, rows with any score close to 0.5.
+    """
+    margins = [logits.topk(2).values.diff() if logits.shape[1] > 1 else logits[:, :0], *([logits] if sigmoid else [])]
+    return (torch.cat(margins, dim=1).abs() < _TIE_IN_EPSILONS * torch.finfo(dtype).eps).any(dim=1)
 
 
 def neighbors_hold(exact: NDArray[np.float32], fast: NDArray[np.float32]) -> bool:

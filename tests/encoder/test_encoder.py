@@ -255,3 +255,19 @@ def test_a_model_placed_by_a_device_map(family):
     _, vectors = classify_plainly(model, tokenizer, INPUTS, ALL)
     encoder = Encoder(dispatch_model(model, {"": "cpu"}, force_hooks=True), tokenizer)
     assert_vectors_close(encoder.encode(INPUTS, ALL).vectors, vectors)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_fast_redoes_a_sigmoid_score_near_one_half_exactly(bfloat16_cpu, outputs):
+    model, tokenizer = tiny_classifier(num_labels=outputs, problem_type="multi_label_classification")
+    logits, _ = classify_plainly(model, tokenizer, TEXTS, [])
+    model.classifier.bias.data += torch.tensor([1e-4, 5, -5][:outputs]) - logits[0]
+    encoder = Encoder(model, tokenizer)
+    exact, fast = encoder.encode(TEXTS, []), encoder.encode(TEXTS, [], precision="fast")
+    np.testing.assert_allclose(fast.logits[0], exact.logits[0], atol=1e-5)
+    assert np.abs(fast.logits - exact.logits).max() > 1e-4
+
+
+def test_fast_leaves_the_values_of_a_regression_exact(bfloat16_cpu):
+    encoder = Encoder(*tiny_classifier(num_labels=1, problem_type="regression"))
+    assert encoder.encode(TEXTS, [], precision="fast").scores == encoder.encode(TEXTS, []).scores
