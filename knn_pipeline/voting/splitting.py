@@ -14,6 +14,8 @@ MOST_PASSAGES = 8
 CONTRAST = "but|however|although|though|yet|whereas|except|aber|jedoch|mais|pero|però|maar|но"
 _LONGEST_RUN_OF_WORDS = 40
 
+_BLOCK = regex.compile(r"\S+(?:\s{1,40}+\S+)*+")  # No work is spent on longer runs of white space.
+_ODD_SPACE = regex.compile(r"[^\S\n]")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _WORD = regex.compile(rf"[{_UNSPACED}]|{_LETTER}+(?:['’]{_LETTER}+)*|(?=\p{{So}})\X", regex.V1)
@@ -57,8 +59,12 @@ def words(one: TextInput, passage: Span) -> list[Span]:
 
 
 def _passages(text: str, at_commas: bool) -> Iterator[tuple[int, int]]:
-    sentences = {boundary["start_index"] for boundary in get_sentence_boundaries("en", text)}
-    parts = _cut(text, 0, len(text), sorted(sentences | {found.end() for found in _BREAK.finditer(text)}), 1, 1)
+    parts = []
+    for block in _BLOCK.finditer(text):
+        # The library panics on some white space other than the plain kind.
+        found = get_sentence_boundaries("en", _ODD_SPACE.sub(" ", block[0]))
+        starts = {block.start() + boundary["start_index"] for boundary in found}
+        parts += _cut(text, *block.span(), sorted(starts | set(_ends(_BREAK, text, block.span()))), 1, 1)
     parts = [p for part in parts for p in _cut(text, *part, _ends(_CONJUNCTION, text, part), 2, 3)]
     if at_commas:
         # The first comma of "After a week, it broke" ends a lead-in, which says nothing alone.

@@ -33,6 +33,9 @@ def passages(text, pair=None, *, at_commas=True):
         "配送は早かったが、|すぐ壊れた。|もう買わない。",
         "The mothers of Cheryl does bake.",
         "?!",
+        "Grade A\u00a0. |Would buy again.",
+        "Grade A\u2009. |Would buy again.",
+        pytest.param("It came" + "\n" * 900_000 + "|It broke", id="900,000 newlines"),
     ],
 )
 def test_a_text_is_cut_where_a_reader_would_cut_it(marked):
