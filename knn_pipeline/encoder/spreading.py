@@ -79,12 +79,14 @@ def _onto(device: str | None) -> dict[str, str]:
     return {} if device is None else {f"cuda:{index}": device for index in range(torch.cuda.device_count())}
 
 
-def _encode_share(encoder: Encoder, job: _Job, processes: ProcessGroup) -> Encoded | KnnPipelineError:
+def _encode_share(encoder: Encoder, job: _Job, processes: ProcessGroup) -> Encoded | Exception:
     """The inputs are sorted by length, so taking them in turn gives each process as many tokens."""
     try:
         return Context().run(encoder.encode, job.inputs[processes.rank :: processes.size], **job.options)
     except KnnPipelineError as error:
         return error
+    except Exception as error:  # Raised here, it would leave the other processes waiting. Not every one can be pickled.
+        return RuntimeError(f"Process {processes.rank} failed with {type(error).__name__}: {error}")
 
 
 def _joined(parts: Sequence[Encoded], order: Sequence[int]) -> Encoded:

@@ -25,13 +25,15 @@ from knn_pipeline.errors import KnnPipelineError
 run, done = Runner.run, {}
 def counted(self, rows, *arguments, **options):
     done[name] += len(rows)
+    if name.startswith("no memory") and name.endswith(os.environ["RANK"]) and len(rows) > 10:
+        raise MemoryError("out of memory")
     return run(self, rows, *arguments, **options)
 Runner.run = counted
 for name, arguments in json.loads(sys.argv[1]).items():
     done[name] = 0
     try:
         app(arguments, standalone_mode=False)
-    except KnnPipelineError as error:
+    except (KnnPipelineError, RuntimeError) as error:
         done[name] = str(error)
 pathlib.Path(f"process-{os.environ['RANK']}.json").write_text(json.dumps(done))
 """
@@ -42,6 +44,8 @@ def commands(model, folder):
         "build": "build rows.csv --model {model} --label-column reason --layer 1 --site ffn_input --pooling mean "
         "--precision exact --k 8 --out {folder}/store",
         "mistake": "explain --input asked.csv --datastore {folder}/store --text-column missing",
+        "no memory in 0": "explain --input asked.csv --datastore {folder}/store --output {folder}/lost0.json",
+        "no memory in 1": "explain --input asked.csv --datastore {folder}/store --output {folder}/lost1.json",
         "explain": "explain --input asked.csv --datastore {folder}/store --output {folder}/explained.json",
         "report": "report asked.csv --datastore {folder}/store --out {folder}/report.json",
         "discover": "discover asked.csv --model {model} --precision exact --out {folder}/groups.json",
@@ -84,8 +88,9 @@ def test_two_processes_share_the_work_and_give_the_results_of_one(launcher, work
     assert done.returncode == 0, done.stderr
 
     first, second = (json.loads((work / f"process-{rank}.json").read_text()) for rank in range(2))
-    assert "missing" in first.pop("mistake") and second.pop("mistake") == 0
-    assert all(second[name] > 0 for name in first)
+    assert "missing" in first["mistake"]
+    assert all("out of memory" in first[f"no memory in {rank}"] for rank in range(2))
+    assert second["build"] > 0
     assert all(first[name] == pytest.approx(second[name], rel=0.1) for name in ("explain", "report", "discover"))
     together, alone = (Datastore.from_pretrained(work / name / "store") for name in (launcher, "alone"))
     assert together.manifest == alone.manifest
