@@ -174,6 +174,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         private: bool = True,
         token: str | bool | None = None,
         commit_message: str | None = None,
+        overwrite: bool = False,
         dry_run: bool = False,
     ) -> Pushed:
         """Publish the model with a record of its datastore's commit and its options. A card's own text is kept.
@@ -181,10 +182,11 @@ class KnnExplanationPipeline(transformers.Pipeline):
         Args:
             datastore_id: The dataset to publish the datastore to. By default one that is on the Hub stays where it
                 is, and any other goes to `REPO_ID-datastore`.
+            overwrite: Whether the model may replace other weights that the repository holds.
             remote_code: As for `save_pretrained`. `private` and `dry_run` are as for `Datastore.push_to_hub`.
         """
         return push_pipeline(
-            Session(token=token, private=private, dry_run=dry_run),
+            Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite),
             repo_id,
             self._explainer.contents,
             explainer_of(self).encoder,

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 _CACHE = os.environ["KNN_PIPELINE_CACHE"] = tempfile.mkdtemp(prefix="knn-pipeline-tests-")
+os.environ["XDG_DATA_HOME"] = str(Path(_CACHE, "data"))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
