@@ -1,13 +1,14 @@
 """A fingerprint that survives a change of path, device or dtype, and tells fine-tunes apart.
 
-Stored datastores hold these strings, so a version never changes. Version 2 reads `v2:<tokenizer>:<weights>:<added>`,
-and version 1 lacks the last part:
+Stored datastores hold these strings, so a version never changes. Version 2 reads `v2:<tokenizer>:<weights>:<added>`.
+Version 1 lacks the last part, and version 3, for sentence classifiers, adds `<settings>`:
 
 - `<tokenizer>` is a hash of the base vocabulary and of how one sentence is split.
 - `<weights>` is base64 of one record per weight tensor: its size, and 16 of its values rounded to bfloat16. Their
   places follow from the size alone. Records are compared as a set, so that the names and the order of parameters,
   and whether tied ones are listed twice, do not matter.
 - `<added>` is a hash of the added tokens, and of what the tokenizer puts around a text and makes of accents.
+- `<settings>` is a hash of the default prompt, the pooling, and whatever else shapes the embedding.
 """
 
 import base64
@@ -23,10 +24,12 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from knn_pipeline.encoder.sentence_heads import EstimatorHead
+from knn_pipeline.encoder.sentence_models import SentenceClassifier
 from knn_pipeline.errors import ModelError
 from knn_pipeline.types import ModelIdentity
 
-_PARTS = {"v1": 3, "v2": 4}
+_PARTS = {"v1": 3, "v2": 4, "v3": 5}
+_HASHED = ("tokenizer's vocabulary or rules", "tokenizer's added or special tokens", "prompt, pooling or truncation")
 _SAMPLES = 16
 _RECORD = np.dtype([("size", "<i8"), ("values", "<u2", _SAMPLES)])
 _SENTENCE = "The Quick brown fox, aged 27, didn't jump."
@@ -42,7 +45,8 @@ def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> str:
     """The fingerprint of a model, its active adapters and its tokenizer: about 10 kB for BERT."""
     records = sorted({_record(weight) for weight in _weights(model) if weight.numel()})
     weights = base64.b64encode(b"".join(records)).decode()
-    return f"v2:{_tokenizer_hash(tokenizer)}:{weights}:{_added_hash(tokenizer)}"
+    parts = f"{_tokenizer_hash(tokenizer)}:{weights}:{_added_hash(tokenizer)}"
+    return f"v3:{parts}:{_hash(model.settings())}" if isinstance(model, SentenceClassifier) else f"v2:{parts}"
 
 
 def same_model(a: ModelIdentity, b: ModelIdentity) -> bool:
@@ -52,15 +56,10 @@ def same_model(a: ModelIdentity, b: ModelIdentity) -> bool:
 
 def difference(a: ModelIdentity, b: ModelIdentity) -> str | None:
     """What differs between two identities, in words, if anything does."""
-    (vocabulary_a, weights_a, added_a), (vocabulary_b, weights_b, added_b) = (
-        _parse(a.fingerprint),
-        _parse(b.fingerprint),
-    )
+    (weights_a, hashes_a), (weights_b, hashes_b) = _parse(a.fingerprint), _parse(b.fingerprint)
     if not (_all_found(weights_a, weights_b) and _all_found(weights_b, weights_a)):
         return "weights"
-    if vocabulary_a != vocabulary_b:
-        return "tokenizer's vocabulary or rules"
-    return "tokenizer's added or special tokens" if added_a and added_b and added_a != added_b else None
+    return next((what for what, one, other in zip(_HASHED, hashes_a, hashes_b, strict=False) if one != other), None)
 
 
 def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
@@ -123,7 +122,7 @@ def _tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
     size = tokenizer.vocab_size  # without added tokens: a padding token given later changes no result
     vocabulary = sorted((index, token) for token, index in tokenizer.get_vocab().items() if index < size)
     split = tokenizer(_SENTENCE, add_special_tokens=False)["input_ids"]
-    return hashlib.sha256(json.dumps([vocabulary, split]).encode()).hexdigest()[:16]
+    return _hash([vocabulary, split])
 
 
 def _added_hash(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -132,15 +131,20 @@ def _added_hash(tokenizer: PreTrainedTokenizerBase) -> str:
         for index, token in sorted(tokenizer.added_tokens_decoder.items())
         if index >= tokenizer.vocab_size and not (token.special and "pad" in token.content.lower())
     ]
-    return hashlib.sha256(json.dumps([added, tokenizer(_ACCENTS)["input_ids"]]).encode()).hexdigest()[:16]
+    return _hash([added, tokenizer(_ACCENTS)["input_ids"]])
 
 
-def _parse(text: str) -> tuple[str, NDArray[np.void], str | None]:
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _parse(text: str) -> tuple[NDArray[np.void], list[str]]:
+    """The weights' records, and as many of the hashes as the version has."""
     parts = text.split(":")
     if _PARTS.get(parts[0]) == len(parts):
         with suppress(ValueError):
             records = np.frombuffer(base64.b64decode(parts[2], validate=True), dtype=_RECORD)
-            return parts[1], records, parts[3] if len(parts) > 3 else None
+            return records, [parts[1], *parts[3:]]
     raise ModelError(
         f"Expected a model fingerprint of version {' or '.join(_PARTS)}, but got {text[:24]!r}. The datastore's "
         "manifest is damaged or comes from a newer release: upgrade knn_pipeline, or build the datastore again."

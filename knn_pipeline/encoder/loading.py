@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -71,12 +72,14 @@ def load_model(name_or_path: str | os.PathLike[str], *, trust_pickle: bool = Fal
         kwargs["revision"] = where.get("revision") and resolve_revision(name, **where)
         config_file = _find(name, "config.json", kwargs)
         adapter_file = _find(name, "adapter_config.json", kwargs)
-        if adapter_file:
-            model = _load_adapter(name, has_config=config_file is not None, kwargs=kwargs)
-        elif config_file:
-            model = _load_whole(name, kwargs, trust_pickle=trust_pickle)
-        else:
+        if not (adapter_file or config_file):
             raise OSError("found neither config.json nor adapter_config.json")
+        find, options = partial(_find, name, kwargs=kwargs), kwargs | {"trust_pickle": trust_pickle}
+        model: PreTrainedModel | None = load_sentence_classifier(name, find, options) if find("modules.json") else None
+        if model is None and adapter_file:
+            model = _load_adapter(name, has_config=config_file is not None, kwargs=kwargs)
+        elif model is None:
+            model = _load_whole(name, kwargs)
     setattr(model, _ORIGIN, _origin(name, adapter_file or config_file))
     return model
 
@@ -265,7 +268,7 @@ def load_config(name: str, kwargs: dict[str, Any]) -> PreTrainedConfig:
     return cast(PreTrainedConfig, AutoConfig.from_pretrained(name, **options))
 
 
-def _load_whole(name: str, kwargs: dict[str, Any], *, trust_pickle: bool) -> PreTrainedModel:
+def _load_whole(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
     given = kwargs.get("config")
     config = given if isinstance(given, PreTrainedConfig) else load_config(name, kwargs)
     saved_as = config.architectures or []
@@ -273,9 +276,6 @@ def _load_whole(name: str, kwargs: dict[str, Any], *, trust_pickle: bool) -> Pre
     if kind is None:
         if task := other_task(saved_as[0]):
             raise ModelError(f"{name!r} is a {saved_as[0]}, which {task}")
-        options = kwargs | {"trust_pickle": trust_pickle}
-        if classifier := load_sentence_classifier(name, lambda file: _find(name, file, kwargs), options):
-            return classifier
         if _find(name, "modules.json", kwargs):
             raise ModelError(f"{name!r} has no trained head, and {_ONLY_EMBEDS}")
         raise _untrained(name, f"it was saved as {saved_as[0]}")

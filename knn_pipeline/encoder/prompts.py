@@ -23,16 +23,22 @@ _Span = tuple[int, int]
 
 
 class PromptTokenizer:
-    """Tokenizes whole prompts. A long one loses the end of its longest text, and never a token of the template."""
+    """Tokenizes whole prompts. A long one loses the end of its longest text, and never a token of the template.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, max_length: int) -> None:
+    Args:
+        keeps_end: Cut a long prompt from its very start instead, as sentence-transformers does with left truncation.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, max_length: int, *, keeps_end: bool = False
+    ) -> None:
         if not tokenizer.is_fast:
             raise ModelError(
                 f"A language model needs a tokenizer that gives offsets; {type(tokenizer).__name__} does not."
             )
         self.tokenizer = copy.deepcopy(tokenizer)
         self.prompt = prompt
-        self.max_length = max_length
+        self.max_length, self._keeps_end = max_length, keeps_end
         self._pieces = _FIELD.split(_full_template(tokenizer, prompt))  # template text and field names, in turn
         self._takes_pair = "text_pair" in self._pieces[1::2]
         bare = self.tokenizer("".join(self._pieces[::2]), add_special_tokens=not prompt.chat, verbose=False)
@@ -60,7 +66,10 @@ class PromptTokenizer:
     def _tokenize(self, inputs: Sequence[TextInput]) -> list[tuple[Tokens, tuple[int, int]]]:
         if not inputs:
             return []
-        parts = (shortened(item, self.max_length, lambda text: len(bare_ids(self.tokenizer, text))) for item in inputs)
+        parts = (
+            shortened(item, self.max_length, lambda text: len(bare_ids(self.tokenizer, text)), keep_end=self._keeps_end)
+            for item in inputs
+        )
         prompts, spans = zip(*map(self._fill, parts), strict=True)
         with TOKENIZER_LOCK:
             encoded = self.tokenizer(
@@ -95,7 +104,10 @@ class PromptTokenizer:
         if excess > len(in_text):
             raise self._no_room()
         whole = [len(text) for text in texts]
-        dropped = {max(texts, key=len).pop() for _ in range(excess)}
+        if self._keeps_end:
+            dropped = set([i for i, (_, end) in enumerate(offsets) if end][: max(excess, 0)])
+        else:
+            dropped = {max(texts, key=len).pop() for _ in range(excess)}
         kept = [i for i in range(len(ids)) if i not in dropped]
         read = {"text": 0, "text_pair": 0}
         for field, (start, _), text, tokens in zip(self._pieces[1::2], spans, texts, whole, strict=True):

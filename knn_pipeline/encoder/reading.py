@@ -74,13 +74,16 @@ def reading_for(
     if kind_of_model(model) != "classifier":
         return _of_language_model(model, tokenizer, max_length, prompt or Prompt())
     limit = length_limit(model, tokenizer, max_length)
+    if isinstance(model, SentenceClassifier) and max_length is None:
+        limit = model.max_length
     if prompt is not None:
         prompt, entailment = zero_shot_prompt(prompt, model, model.config), entailment_index(model.config)
         assert entailment is not None
         head = Head("sigmoid" if prompt.multi_label else "softmax", tuple(prompt.candidate_labels))
         return Reading(model, tokenizer, ZeroShotTokenizer(tokenizer, limit, prompt, entailment), head, prompt)
     if isinstance(model, SentenceClassifier) and model.prefix:
-        prefixed = PromptTokenizer(tokenizer, Prompt(template=model.prefix + "{text}"), limit)
+        keeps_end = tokenizer.truncation_side == "left"
+        prefixed = PromptTokenizer(tokenizer, Prompt(template=model.prefix + "{text}"), limit, keeps_end=keeps_end)
         return Reading(model, tokenizer, prefixed, _head(model.config))
     return Reading(model, tokenizer, TextTokenizer(tokenizer, limit), _head(model.config))
 

@@ -23,6 +23,7 @@ HEAD_CONFIG, LINEAR_HEAD, ESTIMATOR_HEAD = "config_head.json", "model_head.safet
 SETFIT_CONFIG, PICKLED_HEAD = "config_setfit.json", "model_head.pkl"
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "lasttoken": "last"}
 _SENTENCE = "Was it good?"
+_LONG = 10_000  # sentences, which is more than any encoder reads
 
 
 class SentenceClassifierConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
@@ -62,8 +63,11 @@ class SentenceClassifier(PreTrainedModel):  # type: ignore[no-untyped-call]
         self.normalize_embeddings = normalize_embeddings
         self.prefix: str = encoder.prompts.get(encoder.default_prompt_name) or ""
         features = encoder.preprocess([_SENTENCE], prompt=self.prefix or None)
+        # The library has several settings for the length, so it is asked how much of a long text it keeps.
+        self.max_length: int = encoder.preprocess([f"{_SENTENCE} " * _LONG])["input_ids"].shape[1]
         self._features = {name: value for name, value in features.items() if not isinstance(value, Tensor)}
-        if features["input_ids"].tolist() != [self.tokenizer(self.prefix + _SENTENCE, truncation=True)["input_ids"]]:
+        plain = self.tokenizer(self.prefix + _SENTENCE, truncation=True, max_length=self.max_length)
+        if features["input_ids"].tolist() != [plain["input_ids"]]:
             raise ModelError("This encoder wraps a text in more than a prefix, as a chat does, and is not supported.")
 
     @property
@@ -80,6 +84,12 @@ class SentenceClassifier(PreTrainedModel):  # type: ignore[no-untyped-call]
     def pooling(self) -> Pooling:
         modes = [getattr(module, "pooling_mode", None) for module in self.encoder]
         return next((_POOLINGS[mode] for mode in modes if mode in _POOLINGS), "mean")
+
+    def settings(self) -> list[object]:
+        """What changes the vectors or the scores without being a weight."""
+        pooling = [(getattr(one, "pooling_mode", None), getattr(one, "include_prompt", None)) for one in self.encoder]
+        side = self.tokenizer.truncation_side
+        return [self.prefix, pooling, side, self.encoder.truncate_dim, self.normalize_embeddings]
 
     def get_input_embeddings(self) -> nn.Module:
         return self.base_model.get_input_embeddings()

@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 from setfit import SetFitHead, SetFitModel
@@ -19,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
-from knn_pipeline import SentenceClassifier
+from knn_pipeline import Datastore, SentenceClassifier, load
 from knn_pipeline.encoder import Encoder, same_model
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.types import Representation, TextInput
@@ -83,7 +84,19 @@ def test_the_scores_are_the_heads_own_and_survive_a_save_without_a_pickle(body, 
     assert (loaded.identity.id, encoder.identity.id) == (str(tmp_path.resolve()), None)
 
 
-@pytest.mark.parametrize("kind", ["first token, dense and unit length", "prefix", "prefix not pooled", "short"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "first token, dense and unit length",
+        "prefix",
+        "prefix not pooled",
+        "prefix, left",
+        "left",
+        "short",
+        "own length",
+        "LoRA",
+    ],
+)
 def test_the_encoders_own_steps_are_kept(base, tmp_path, kind):
     modules, options = [Transformer(base), Pooling(32, include_prompt=kind != "prefix not pooled")], {}
     if kind.startswith("first"):
@@ -94,6 +107,12 @@ def test_the_encoders_own_steps_are_kept(base, tmp_path, kind):
     body = SentenceTransformer(modules=modules, device="cpu", **options)
     if kind == "short":
         body.truncate_dim, body.max_seq_length = 8, 9
+    elif kind == "own length":
+        body[0].processing_kwargs = {"text": {"max_length": 5}}
+    elif kind.endswith("left"):
+        body.max_seq_length, body.tokenizer.truncation_side = 8, "left"
+    elif kind == "LoRA":
+        body.add_adapter(LoraConfig(task_type="FEATURE_EXTRACTION", r=2, init_lora_weights=False))
     head = fitted(LogisticRegression(C=100), body, THREE, normalize_embeddings=True)
     model = SentenceClassifier(body, head, labels=["a", "b", "c"], normalize_embeddings=True)
     model.save_pretrained(tmp_path)
@@ -101,6 +120,7 @@ def test_the_encoders_own_steps_are_kept(base, tmp_path, kind):
         found, encoder = scores_of(given)
         np.testing.assert_allclose(found, head.predict_proba(body.encode(TEXTS, normalize_embeddings=True)), atol=1e-4)
         assert encoder.task_labels == ("a", "b", "c")
+        assert same_model(encoder.identity, Encoder.load(model).identity)
         assert encoder.default_pooling == ("first" if kind.startswith("first") else "mean")
 
 
@@ -188,3 +208,11 @@ def test_what_cannot_classify_is_refused_with_its_cause(body, tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(ModelError, match=r"knn_pipeline\[sentence-transformers\]"):
         SentenceClassifier(str(tmp_path), LogisticRegression())
+
+
+def test_the_same_weights_with_a_default_prompt_are_another_model(base, body):
+    head, rows = fitted(LogisticRegression(), body, TWO), {"text": SENTENCES, "reason": TWO}
+    store = Datastore.build(rows, model=SentenceClassifier(body, head), label_columns="reason", layer=1)
+    prompted = SentenceTransformer(base, prompts={"query": "question: "}, default_prompt_name="query")
+    with pytest.raises(ModelError, match="prompt"):
+        load(store, model=SentenceClassifier(prompted, head))
