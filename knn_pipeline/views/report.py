@@ -1,7 +1,6 @@
 """Reports, comparisons and datastore checks as files."""
 
 import json
-import os
 from typing import Any
 
 from markupsafe import Markup
@@ -9,28 +8,15 @@ from markupsafe import Markup
 from knn_pipeline.analysis.report import Check, Comparison, Report
 from knn_pipeline.analysis.report.results import Example
 from knn_pipeline.explaining.results import Passage
-from knn_pipeline.files.paths import check_target as check_target
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import comparison_words, report_charts, report_words
 from knn_pipeline.views.effects import Segment, segments
-from knn_pipeline.views.html import render_page, write_page
+from knn_pipeline.views.html import render_page
+from knn_pipeline.views.saving import save_report as save_report
 
 MAX_PAGE_BYTES = 5_000_000
 # How many reasons of a label set open to examples, and how many rows a list has: less each time the page is too large.
 _DETAIL = ((200, 25), (60, 25), (20, 10), (5, 5), (0, 2))
-
-
-def save_report(result: Report | Comparison | Check, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write what `report`, `compare_reports` or `check_datastore` returned.
-
-    Args:
-        result: The figures.
-        path: An `.html` file for one self-contained page, or a `.json` file for all the figures.
-        overwrite: Whether an existing file may be replaced.
-    """
-    target = check_target(path, overwrite=overwrite)
-    as_json = target.suffix.lower() == ".json"
-    write_page(result.model_dump_json(indent=1) + "\n" if as_json else report_html(result), target)
 
 
 def report_html(result: Report | Comparison | Check, *, commands: bool = True) -> str:

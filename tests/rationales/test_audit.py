@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from knn_pipeline import KnnPipelineError, rationales
+from knn_pipeline import KnnPipelineError, rationales, save_report
 from knn_pipeline.rationales import retraining
 from knn_pipeline.rationales.attribution import output_spans, rank_tokens
 from knn_pipeline.rationales.examples import input_examples
 from knn_pipeline.rationales.models import ModelSet
-from knn_pipeline.views.rationales import audit_page
 from tests.analysis.audit.differences import finite_difference_norms
 from tests.rationales import world
 
@@ -29,14 +28,16 @@ def assert_sound(found):
     assert found.importance.prediction_validity.low > 0 < found.importance.explanation_validity.low
 
 
-def test_a_rationale_that_shares_the_labels_evidence_passes(models):
+def test_a_rationale_that_shares_the_labels_evidence_passes(models, tmp_path):
     found = rationales.audit(ROWS, models=models, **SIZES)
     assert_sound(found)
     assert (found.judged_by, *outcomes(found)) == ("simulator", "associated", "associated")
     assert (found.importance.method, found.importance_at_inference) == ("occlusion at inference", None)
     assert found.quality_curve[-1].variance == pytest.approx((2 * found.robustness.embedding_rms) ** 2)
     assert all(len(one.tokens) == 10 and "input:" not in one.tokens for one in found.heat_maps)
-    page = audit_page(replace(found, heat_maps=(replace(found.heat_maps[0], explanation="<script>"),)))
+    hostile = replace(found, heat_maps=(replace(found.heat_maps[0], explanation="<script>"),))
+    save_report(hostile, tmp_path / "audit.html")
+    page = (tmp_path / "audit.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;" in page and "<script" not in page and page.count("<svg") == 4
     assert "was not retrained" in page and "not sufficient" in page
 

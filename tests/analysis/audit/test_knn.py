@@ -11,7 +11,6 @@ import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.cli.app import app
 from knn_pipeline.tables import write_table
-from knn_pipeline.views.audit import audit_page
 from tests.analysis.audit import classifier
 from tests.analysis.audit.world import ANIMALS, COLOURS
 from tests.tiny_models import SENTENCES, save_tiny, tiny_classifier, tiny_lm
@@ -153,8 +152,9 @@ def test_bad_data_and_base_models(store, model_folder, tmp_path):
             knn_pipeline.audit(rows, datastore=small, label_sets=[name])
 
 
-def test_the_page_states_the_rule_and_keeps_text_as_text(audits):
-    page = audit_page({"<b>kind</b>": audits["animal"]})
+def test_the_page_states_the_rule_and_keeps_text_as_text(audits, tmp_path):
+    knn_pipeline.save_report({"<b>kind</b>": audits["animal"]}, tmp_path / "audit.html")
+    page = (tmp_path / "audit.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;kind" in page and "<b>kind" not in page
     assert page.count("<svg") == 3 and "src=" not in page
     for words in ("Not associated", "not sufficient", "reaches the margin", "TF-IDF", "--depth: 60%"):
