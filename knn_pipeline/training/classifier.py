@@ -21,7 +21,7 @@ from knn_pipeline.tables import Data, LabelMerger
 from knn_pipeline.training.folder import check_folder, save
 from knn_pipeline.training.loop import Plan, run, work_folder
 from knn_pipeline.training.recipe import Recipe, TrainedClassifier
-from knn_pipeline.training.rows import LabelledTexts, class_names, read_rows
+from knn_pipeline.training.rows import LabelledTexts, class_names, read_rows, unseen
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def train_classifier(
         data: The rows to learn from. Those without a text or a label are left out.
         model: A pretrained model's folder or Hub id.
         eval_data: Rows with the same columns, on which the finished model is measured. They choose nothing.
+            Copies and near-copies of training rows are left out.
         overwrite: Whether to replace a model that an earlier run saved in `out`.
     """
     started, folder, base = time.monotonic(), Path(out).resolve(), os.fspath(model)
@@ -63,6 +64,7 @@ def train_classifier(
     rows = read_rows(data, text_column, text_pair_column, merger)
     held_out = [] if eval_data is None else read_rows(eval_data, text_column, text_pair_column, merger)
     labels = class_names(rows, held_out, label_column)
+    held_out = unseen(held_out, rows)
 
     set_seed(seed)
     encoder = _untrained(base, labels, max_length)

@@ -1,6 +1,7 @@
 """The rows that a classifier learns from and is measured on."""
 
 import logging
+from itertools import compress
 
 import numpy as np
 
@@ -42,7 +43,17 @@ def class_names(rows: LabelledTexts, held_out: LabelledTexts, column: str) -> li
         raise DataError(
             f"eval_data= (--eval-data) has labels that no training row has: {unknown[:5]}. Rename or drop them."
         )
-    held, learnt = (form_hashes([one for one, _ in side]) for side in (held_out, rows))
-    if shared := int(np.isin(held, learnt).sum()):
-        logger.warning("%d evaluation rows are among the training rows too, or nearly so.", shared)
     return labels
+
+
+def unseen(evaluation: LabelledTexts, training: LabelledTexts) -> LabelledTexts:
+    """The evaluation rows that are no copy or near-copy of a training row. The others would flatter the model."""
+    is_seen = np.isin(*(form_hashes([one for one, _ in side]) for side in (evaluation, training)))
+    if evaluation and is_seen.all():
+        raise DataError(
+            "Expected eval_data= (--eval-data) to hold rows that the model is not trained on, but all of its texts "
+            "are among the training rows. Name another table or split."
+        )
+    if is_seen.any():
+        logger.warning("Left out %d evaluation rows that are copies or near-copies of training rows.", is_seen.sum())
+    return list(compress(evaluation, ~is_seen))

@@ -88,14 +88,14 @@ def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypa
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_language_models_become_classifiers_of_pairs(tmp_path, family, monkeypatch):
     monkeypatch.setattr(classifier, "has_bfloat16", lambda device: True)
-    rows = [row | {"second": "why?"} for row in TRAIN]
+    rows, held_out = ([row | {"second": "why?"} for row in side] for side in (TRAIN, HELD_OUT))
     base = save_tiny(tmp_path / "base", family, lm=True)
     result = train_classifier(
-        rows, model=base, out=tmp_path / "out", text_pair_column="second", eval_data=rows, **QUICK
+        rows, model=base, out=tmp_path / "out", text_pair_column="second", eval_data=held_out, **QUICK
     )
     classify = pipeline("text-classification", model=result.folder, device="cpu", batch_size=8)
-    said = classify([{"text": row["text"], "text_pair": "why?"} for row in rows])
-    assert result.accuracy == sum(a["label"] == b["label"] for a, b in zip(said, rows, strict=True)) / len(rows)
+    said = classify([{"text": row["text"], "text_pair": "why?"} for row in held_out])
+    assert result.accuracy == sum(a["label"] == b["label"] for a, b in zip(said, held_out, strict=True)) / len(said)
 
 
 def test_a_head_with_the_same_labels_keeps_its_order(tmp_path):
@@ -111,8 +111,9 @@ def test_the_command_and_overwriting(base, tmp_path):
     assert (first["train_rows"], first["accuracy"]) == (36, None)
     (out / "notes.txt").write_text("mine")
     assert "--overwrite" in str(CliRunner().invoke(app, command).exception)
-    assert "Matthews" in CliRunner().invoke(app, [*command, "--overwrite", "--eval-data", data]).stdout
-    assert json.loads((out / "training.json").read_text())["eval_rows"] == 36
+    write_table([*HELD_OUT, *(row | {"text": row["text"].upper()} for row in TRAIN)], dev := tmp_path / "dev.csv")
+    assert "Matthews" in CliRunner().invoke(app, [*command, "--overwrite", "--eval-data", str(dev)]).stdout
+    assert json.loads((out / "training.json").read_text())["eval_rows"] == len(HELD_OUT)
     assert (out / "notes.txt").read_text() == "mine"
 
 
@@ -122,6 +123,7 @@ def test_the_command_and_overwriting(base, tmp_path):
         ({"data": TRAIN[:1]}, DataError, "two or more labels"),
         ({"data": [{"text": "a", "label": ["x", "y"]}]}, DataError, "expected one label"),
         ({"eval_data": [{"text": "a", "label": "new"}]}, DataError, "no training row"),
+        ({"eval_data": TRAIN[:5]}, DataError, "not trained on"),
         ({"label_column": "class"}, DataError, "class"),
         ({"epochs": 0}, KnnPipelineError, "--epochs"),
         ({"learning_rate": float("nan")}, KnnPipelineError, "--learning-rate"),
