@@ -181,7 +181,8 @@ def _read_system(
         by_id = {id_: position for position, id_ in enumerate(ids)}
         if len(by_id) < len(ids) or len(set(wanted)) < len(wanted):
             raise DataError(f"{table.name} is matched by `id`, but ids repeat. Make them unique, or keep the order.")
-        if missing := [wanted[row] for row in rows if wanted[row] not in by_id]:
+        # All ids are checked, since in a sample, ids that count from 0 instead of 1 could each find the wrong row.
+        if missing := [id_ for id_ in wanted if id_ not in by_id]:
             raise DataError(f"{table.name} lacks {len(missing)} of the data's ids, such as {missing[0]!r}. Add them.")
         positions = [by_id[wanted[row]] for row in rows]
 

@@ -47,6 +47,11 @@ def public_set(data: Data, *, trained_on: PublicSet | None = None) -> PublicSet 
     return "cose-v1.11" if later else "cose"
 
 
+def whole_public_set(data: Data) -> PublicSet | None:
+    """As `public_set`, but None where the user has chosen one split of it."""
+    return None if isinstance(data, TableSource) and data.split else public_set(data)
+
+
 def _read_split(data: Data, dataset: PublicSet, split: str) -> Table:
     source = _as_source(data)
     assert source is not None
@@ -113,7 +118,7 @@ def read_task(
 def has_validation_split(data: Data) -> bool:
     """Only e-SNLI has one to spare: CoS-E's dev rows are those to report on."""
     source = _as_source(data)
-    if source is None or source.split or public_set(data) != "esnli":
+    if source is None or whole_public_set(data) != "esnli":
         return False
     folder = Path(source.source)
     return not folder.is_dir() or bool(esnli.esnli_files(folder, "dev"))

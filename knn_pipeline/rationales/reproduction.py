@@ -8,13 +8,13 @@ from typing import Any
 
 from knn_pipeline.analysis.audit.options import NOISE_LEVELS, RATIOS, AuditOptions, checked_ratios
 from knn_pipeline.analysis.audit.statistics import Estimate
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.rationales.auditing import RationaleAudit, audit
 from knn_pipeline.rationales.evaluation import Evaluation, evaluate
 from knn_pipeline.rationales.examples import PublicSet
 from knn_pipeline.rationales.fitting import TrainingOptions
-from knn_pipeline.rationales.reading import PUBLIC_TASKS, public_set, read_examples
+from knn_pipeline.rationales.reading import PUBLIC_TASKS, read_examples, whole_public_set
 from knn_pipeline.rationales.retraining import Retraining
 from knn_pipeline.rationales.training import TrainedModel, train
 from knn_pipeline.tables import Data
@@ -27,6 +27,7 @@ _REPORTED: dict[PublicSet, dict[str, str]] = {
     "cose-v1.11": {"gap": "12.2"},
 }
 HOLDS = 0.9
+_FILES = ("training.json", "evaluation.json", "results.json", "audit.html")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def reproduce(
         batch_size: Of inference.
         on_result: Called with the results before ROAR, which takes longest, and again after it.
     """
-    if (dataset := public_set(data)) is None or getattr(data, "split", None):
+    if (dataset := whole_public_set(data)) is None:
         raise DataError(
             f"Expected esnli, cose, cose-v1.11 or a folder with all splits of one, but got {str(data)[:200]!r}. For "
             "other data, use `rationales train`, `evaluate` and `audit`."
@@ -87,6 +88,12 @@ def reproduce(
     stages += [Retraining(ratios=checked_ratios(ratios, "retrain_ratios (--retrain-ratio)"))] if ratios else []
     check_number("max_test_rows", max_test_rows, whole=True, least=1)
     check_number("batch_size", batch_size, whole=True, least=1)
+    taken = [name for name in _FILES if (folder / name).exists()]
+    if taken and not overwrite and not (folder / "models" / "i-or").is_dir():
+        raise KnnPipelineError(
+            f"{folder} holds {taken[0]}, but no earlier run to resume. Choose another out= (--out), or set "
+            "overwrite=True (--overwrite)."
+        )
     # A missing test split should show before the training, not after it.
     read_examples(data, PUBLIC_TASKS[dataset], split="test", labels=True, rationales=True)
 

@@ -21,7 +21,7 @@ from knn_pipeline.rationales.attribution import rank_tokens
 from knn_pipeline.rationales.cache import cached, digest
 from knn_pipeline.rationales.fitting import Pairs, TrainingOptions, fit
 from knn_pipeline.rationales.models import ModelSet, load_config
-from knn_pipeline.rationales.reading import public_set, read_examples
+from knn_pipeline.rationales.reading import read_examples, whole_public_set
 from knn_pipeline.rationales.training import training_rows, untrained
 from knn_pipeline.tables import Data
 
@@ -47,7 +47,7 @@ class Retrainer:
     """Checks its data and checkpoint when made, so that a mistake shows before the long work."""
 
     def __init__(self, request: Retraining, data: Data, models: ModelSet, audit: AuditOptions) -> None:
-        if request.data is None and (not public_set(data) or getattr(data, "split", None)):
+        if request.data is None and not whole_public_set(data):
             raise DataError("Retraining needs the training rows. Give them as Retraining(data=...) (--train-data).")
         self.ratios = checked_ratios(request.ratios or audit.ratios, "ratios (--retrain-ratio)")
         record, source = models.records["i-or"], data if request.data is None else request.data

@@ -1,6 +1,7 @@
 """One of the five models: from examples to tokens, and from tokens to text."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ from knn_pipeline.rationales.prompts import (
 
 logger = logging.getLogger(__name__)
 
-# The user's `</s>` is text, not a token; and rows are cut by `_padded`, which counts them.
+# The user's `</s>` is text, not a token; and rows that are too long are counted and cut here, not by the tokenizer.
 _AS_TEXT = {"split_special_tokens": True, "verbose": False, "return_attention_mask": False}
 # On a CPU, rounding the operands of narrower products costs more than it saves.
 NARROWEST_IN_BFLOAT16 = 256
@@ -93,10 +94,18 @@ class RationaleModel:
 
     def sources(self, examples: Sequence[Example], *, mark_content: bool = False) -> PaddedTokens:
         """The prompts. With `mark_content`, their headings are told from the user's text, which takes longer."""
-        texts = [source_text(self.role, example) for example in examples]
         with_offsets = mark_content and self.tokenizer.is_fast
-        encoded = self.tokenizer(texts, return_offsets_mapping=with_offsets, **_AS_TEXT)
-        tokens = self._padded(encoded["input_ids"], self.max_length, "inputs", "max_length (--max-length)")
+
+        def encode(examples: Sequence[Example]) -> Any:
+            texts = [source_text(self.role, example) for example in examples]
+            return self.tokenizer(texts, return_offsets_mapping=with_offsets, **_AS_TEXT)
+
+        encoded = encode(examples)
+        too_long = self._too_long(encoded["input_ids"], self.max_length, "inputs", "max_length (--max-length)")
+        if too_long.any():
+            examples = [self._shortened(one) if cut else one for one, cut in zip(examples, too_long, strict=True)]
+            encoded = encode(examples)
+        tokens = self._padded(encoded["input_ids"], self.max_length, too_long)
         if not with_offsets:
             return tokens
         inside = np.zeros_like(tokens.content)
@@ -111,19 +120,37 @@ class RationaleModel:
         end = self.tokenizer.eos_token_id
         rows = self.tokenizer(text_target=texts, **_AS_TEXT)["input_ids"]
         ended = [row if end in row[-2:] else [*row, end] for row in rows]
-        return self._padded(ended, self.max_new_tokens, "targets", "max_target_length (--max-target-length)")
+        too_long = self._too_long(ended, self.max_new_tokens, "targets", "max_target_length (--max-target-length)")
+        return self._padded(ended, self.max_new_tokens, too_long)
 
-    def _padded(self, rows: list[list[int]], limit: int, what: str, option: str) -> PaddedTokens:
-        if cut := sum(len(row) > limit for row in rows):
+    def _too_long(self, rows: list[list[int]], limit: int, what: str, option: str) -> NDArray[np.bool_]:
+        too_long = np.array([len(row) > limit for row in rows])
+        if too_long.any():
             message = "%d of %d %s of %s are truncated to %d tokens, which is the %s set for its training."
-            logger.warning(message, cut, len(rows), what, arrow(self.role), limit, option)
+            logger.warning(message, too_long.sum(), len(rows), what, arrow(self.role), limit, option)
+        return too_long
+
+    def _shortened(self, example: Example) -> Example:
+        """Cut the longest texts until the prompt fits. Cutting its end would lose the choices and the rationale."""
+
+        def cut(characters: int) -> Example:
+            inputs = {name: text[:characters].rstrip() for name, text in example.inputs.items()}
+            return replace(example, inputs=inputs, rationale=example.rationale[:characters].rstrip())
+
+        def tokens(characters: int) -> int:
+            return len(self.tokenizer(source_text(self.role, cut(characters)), **_AS_TEXT)["input_ids"])
+
+        longest = max(map(len, (*example.inputs.values(), example.rationale)))
+        return cut(max(1, bisect_right(range(1, longest), self.max_length, key=tokens)))
+
+    def _padded(self, rows: list[list[int]], limit: int, truncated: NDArray[np.bool_]) -> PaddedTokens:
         lengths = np.array([len(row) for row in rows])
         mask = np.arange(min(limit, lengths.max())) < lengths[:, None]
         kept = (row if len(row) <= limit else [*row[: limit - 1], row[-1]] for row in rows)
         ids = np.full(mask.shape, self.tokenizer.pad_token_id, dtype=np.int32)
         ids[mask] = np.fromiter(chain.from_iterable(kept), dtype=np.int32)
         columns = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
-        return PaddedTokens(columns, mask & ~np.isin(ids, self.tokenizer.all_special_ids), lengths > limit)
+        return PaddedTokens(columns, mask & ~np.isin(ids, self.tokenizer.all_special_ids), truncated)
 
     def generate(self, sources: PaddedTokens, noise: Noise = NO_NOISE) -> NDArray[np.int32]:
         """Greedy outputs, (rows, 1 + max_new_tokens): the decoder's start token first, and padding last."""

@@ -6,7 +6,9 @@ from typer.testing import CliRunner
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.cli.app import app
 from knn_pipeline.rationales import fitting
+from knn_pipeline.rationales.examples import Example
 from knn_pipeline.rationales.generation import Unparsable
+from knn_pipeline.rationales.models import ModelSet
 from knn_pipeline.rationales.seq2seq import RationaleModel
 from knn_pipeline.tables import write_table
 from tests.rationales import world
@@ -85,3 +87,27 @@ def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path
 def test_reproduce_needs_a_public_set(tmp_path):
     with pytest.raises(KnnPipelineError, match="Expected esnli"):
         rationales.reproduce(world.table("test", 4), out=tmp_path)
+
+
+def test_reproduce_leaves_files_that_it_did_not_write(base, tmp_path):
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(KnnPipelineError, match="--overwrite"):
+        rationales.reproduce("esnli", model=base, out=tmp_path)
+    assert (tmp_path / "results.json").read_text() == "mine"
+
+
+def test_a_long_input_does_not_push_out_the_rationale(models):
+    rows = [row | {"input": " ".join([row["input"]] * 200)} for row in world.table("test", 6)]
+    simulator = ModelSet(models, device="cpu", batch_size=None)["ir-o"]
+    examples = [Example(id="", inputs={"input": row["input"]}, rationale=row["rationale"]) for row in rows]
+    sources = simulator.sources(examples)
+    assert sources.truncated.all() and (sources.lengths == simulator.max_length).all()
+    for text, row in zip(simulator.decode(sources.columns["input_ids"].numpy()), rows, strict=True):
+        assert text.endswith(row["rationale"])
+
+
+def test_ids_that_count_from_zero_are_refused_in_a_sample_too(models):
+    rows = world.table("test", 40)
+    theirs = [{"id": str(i), "rationale": row["rationale"]} for i, row in enumerate(rows)]
+    with pytest.raises(KnnPipelineError, match="lacks 1 of the data's ids"):
+        rationales.evaluate(rows, models=models, others={"theirs": theirs}, max_rows=3)
