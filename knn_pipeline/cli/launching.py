@@ -12,9 +12,8 @@ def spreading(verb: Callable[..., None]) -> Callable[..., None]:
         if os.environ.get("WORLD_SIZE", "1") == "1":  # A lone process checks its arguments before it imports torch.
             program()
             return
-        from knn_pipeline.encoder.processes import ProcessGroup
-        from knn_pipeline.encoder.spreading import spread
+        from knn_pipeline.encoder.processes import spread
 
-        spread(program, ProcessGroup.join())
+        spread(program)
 
     return launched

@@ -1,4 +1,4 @@
-"""The `Encoder`: texts in; the model's prediction and its hidden vectors out, from one forward pass."""
+"""A transformers model as predictor and embedder: its prediction and its hidden vectors come from one pass."""
 
 import copy
 import logging
@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self, get_args
 
@@ -29,8 +29,9 @@ from knn_pipeline.encoder.reading import reading_for
 from knn_pipeline.encoder.runner import Runner
 from knn_pipeline.encoder.sentence_heads import EstimatorHead
 from knn_pipeline.encoder.tokens import TOKENIZER_LOCK, TokenBatch, Tokens, Truncation, check_inputs, length_limit
-from knn_pipeline.encoder.zero_shot import ZeroShotTokenizer
+from knn_pipeline.encoder.zero_shot import ZeroShotTokenizer, entailment_index
 from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.models.interface import Encoded, Encoder, Predictor
 from knn_pipeline.types import (
     DeviceLike,
     ModelIdentity,
@@ -53,29 +54,8 @@ _FAST_RUNNER_LOCK = threading.Lock()
 _ZERO_SHOT_ROWS = 4_096  # rows with hypotheses at a time, whose vectors are held until they are averaged
 
 
-@dataclass(frozen=True, kw_only=True)
-class Encoded:
-    """What the model made of n inputs, in their order.
-
-    Attributes:
-        vectors: (n, hidden) for each representation.
-        labels: The predictions, as `text-classification` names them, or the generated texts. None if not predicted.
-        scores: Their scores, as `text-classification` gives them, or the probabilities of the generated texts.
-        probabilities: (n, classes), by softmax or, for a multi-label head, sigmoid. None without `task_labels`.
-        logits: (n, outputs), as the head or the candidate labels give them. None for generated text.
-        truncated: (n,), true for inputs that were cut to `max_length`.
-    """
-
-    vectors: dict[Representation, NDArray[np.float32]]
-    labels: list[str] | None
-    scores: list[float] | None
-    probabilities: NDArray[np.float32] | None
-    logits: NDArray[np.float32] | None = None
-    truncated: NDArray[np.bool_]
-
-
-class Encoder:
-    """A model and its tokenizer, neither of which is changed. Threads may share an encoder.
+class TransformersModel(Encoder):
+    """A model and its tokenizer, neither of which is changed.
 
     Args:
         model: A sequence classifier or a language model, with or without a PEFT adapter, or a `SentenceClassifier`.
@@ -83,15 +63,6 @@ class Encoder:
         max_length: The most tokens of an input. By default, what the model takes.
         prompt: How a language model is asked; by default it gets the bare text and generates freely. For an NLI model,
             the candidate labels that make it a zero-shot classifier.
-
-    Attributes:
-        head: What the model's outputs mean.
-        layers: Where its vectors are read.
-        num_layers: The number of blocks; for an encoder-decoder, those of the decoder.
-        sites: The sites that it has, which for a few architectures is only one.
-        default_pooling: What the model's head reads.
-        poolings: The poolings worth comparing. A decoder's first token, for one, has seen nothing of the text.
-        task_labels: The classes or candidate labels, in the order of the logits. None for regression and generation.
     """
 
     def __init__(
@@ -108,15 +79,15 @@ class Encoder:
         self.model, self.tokenizer = model, reading.given_tokenizer
         self.prompt, self.head, self.max_length = reading.prompt, reading.head, reading.tokenize.max_length
         self.is_language_model = kind != "classifier"
-        self._classes = self.head.names
-        self.task_labels = None if self.head.kind in ("regression", "generation") else self._classes
+        self.is_nli = not self.is_language_model and entailment_index(inner.config) is not None
+        self.task_labels = None if self.head.kind in ("regression", "generation") else self.head.names
 
         takes_mask = "attention_mask" in self.tokenizer.model_input_names
         self._probe = probe_rows(reading.tokenize.tokenizer, length_limit(inner, self.tokenizer, None))
         self.layers = layers = find_layers(inner, kind, self._probe[0], takes_mask=takes_mask)
         self.num_layers, self.hidden_size = layers.count, layers.width
-        self.sites: tuple[Site, ...] = tuple(layers.taps)
-        self.default_pooling: Pooling = "last" if self.is_language_model else layers.pooling
+        self.sites, self.site_paths = tuple(layers.taps), dict(layers.paths)
+        self.default_pooling = "last" if self.is_language_model else layers.pooling
         other: Pooling = "first" if self.default_pooling == "mean" else "mean"
         self.poolings = (self.default_pooling,) if kind == "seq2seq_lm" else (self.default_pooling, other)
 
@@ -127,8 +98,8 @@ class Encoder:
         self._fast: dict[tuple[torch.dtype, torch.device], Runner] = {}
         self._snapshot = Snapshot(inner)
 
-    def __reduce__(self) -> tuple[Callable[..., "Encoder"], tuple[object, ...]]:
-        return partial(Encoder, max_length=self.max_length, prompt=self.prompt), (self.model, self.tokenizer)
+    def __reduce__(self) -> tuple[Callable[..., Encoder], tuple[object, ...]]:
+        return partial(TransformersModel, max_length=self.max_length, prompt=self.prompt), (self.model, self.tokenizer)
 
     @classmethod
     def load(
@@ -165,7 +136,6 @@ class Encoder:
 
     @property
     def device(self) -> torch.device:
-        """Where the model's inputs go."""
         device: torch.device = self._inner.device
         return device
 
@@ -177,9 +147,17 @@ class Encoder:
             tokenizer = self._reading.tokenize.tokenizer
             return ModelIdentity(id=name, commit=commit, fingerprint=fingerprint(self._inner, tokenizer))
 
+    @property
+    def vector_fingerprint(self) -> str:
+        return repr((self.identity.fingerprint, self._inner.dtype, self.prompt, self.max_length))
+
     def is_current(self) -> bool:
-        """False once the model has been changed in place, after which it needs a new encoder."""
         return self._snapshot.holds()
+
+    def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
+        if self.is_current() and (prompt, max_length) == (self.prompt, self.max_length):
+            return self
+        return type(self)(self.model, self.tokenizer, prompt=prompt, max_length=max_length)
 
     def cutting(self, max_length: int, truncation: Truncation = "longest_first") -> Self:
         """An encoder that cuts inputs in another way, and shares all else with this one."""
@@ -193,7 +171,6 @@ class Encoder:
         return other
 
     def check(self, representation: Representation) -> None:
-        """Raise a `ModelError` unless this model has such a vector."""
         layer = representation.layer
         if isinstance(layer, bool) or not isinstance(layer, int | np.integer) or not 1 <= layer <= self.num_layers:
             raise ModelError(
@@ -211,15 +188,14 @@ class Encoder:
     def resolve_precision(
         self, precision: Precision, probe_inputs: Sequence[TextInput], representations: Sequence[Representation]
     ) -> Precision:
-        """What `precision` comes to here: `"fast"` needs a device that has it and a probe whose neighbours it keeps."""
         if self._runner(precision) is self._exact:
             return "exact"
         distinct = list(dict.fromkeys(probe_inputs))
         if len(distinct) < 2:
             return "exact"
         probe = distinct[:: max(1, len(distinct) // arithmetic.PROBE_ROWS)][: arithmetic.PROBE_ROWS]
-        exact = self.encode(probe, representations, predict=False).vectors
-        fast = self.encode(probe, representations, predict=False, precision="fast").vectors
+        exact = self.embed(probe, representations)
+        fast = self.embed(probe, representations, precision="fast")
         for representation in representations:
             if not arithmetic.neighbors_hold(exact[representation], fast[representation]):
                 logger.warning("16-bit precision changes the neighbours at %s, so 'exact' is used.", representation)
@@ -254,38 +230,26 @@ class Encoder:
         numbers: dict[TextInput, int] = {}
         order = np.array([numbers.setdefault(item, len(numbers)) for item in inputs], dtype=np.intp)
         rows = self._reading.rows(list(numbers))
-        classify = predict and bool(self._classes)
+        classify = predict and bool(self.head.names)
         runner = self._runner(precision)
         if classify and self.head.kind == "regression":  # Its prediction is the value, which any rounding changes.
             runner = self._exact
         logits, vectors = self._run(rows, representations, classify, runner, batch_size)
 
-        labels = scores = probabilities = None
+        encoded = Encoded(truncated=np.array([row.truncated for row in rows], dtype=bool))
         if classify:
-            values = self._activate(logits).numpy()[order]
-            labels, scores = [self._classes[i] for i in values.argmax(1)], values.max(1).tolist()
-            probabilities = values if self.task_labels else None
+            encoded = Encoded.of_logits(self.head, logits.numpy(), encoded.truncated)
+            encoded = replace(encoded, probabilities=self.head.scores(logits.numpy()).astype(np.float32))
         elif predict and self.prompt:
             answers = self._exact.generate(rows, max_new_tokens=self.prompt.max_new_tokens, batch_size=batch_size)
             with TOKENIZER_LOCK:
                 tokenizer = self._reading.tokenize.tokenizer
                 texts = [str(tokenizer.decode(ids, skip_special_tokens=True)).strip() for ids, _ in answers]
-            labels, scores = [texts[i] for i in order], [answers[i][1] for i in order]
-        unchanged = slice(None) if len(rows) == len(order) else order  # spares a copy of the vectors
-        return Encoded(
-            vectors={representation: table.numpy()[unchanged] for representation, table in vectors.items()},
-            labels=labels,
-            scores=scores,
-            probabilities=probabilities,
-            logits=logits.numpy()[order] if classify else None,
-            truncated=np.array([row.truncated for row in rows], dtype=bool)[order],
-        )
+            encoded = replace(encoded, labels=texts, scores=[score for _, score in answers])
+        encoded = replace(encoded, vectors={name: table.numpy() for name, table in vectors.items()})
+        return encoded if len(rows) == len(order) else encoded.take(order)
 
     def characters_read(self, inputs: Sequence[TextInput]) -> NDArray[np.int64]:
-        """(n, 2): the offsets in each `text` and `text_pair` up to which the model reads.
-
-        That is the length of a text that loses nothing or only its start, and 0 for a missing pair.
-        """
         check_inputs(inputs)
         return np.array(self._reading.tokenize.characters_read(inputs), dtype=np.int64).reshape(-1, 2)
 
@@ -294,6 +258,9 @@ class Encoder:
         check_inputs(inputs)
         _ = self._exact.way  # it is chosen by trial passes, before a caller of `forward` hooks the embeddings
         return self._exact.collate(self._reading.rows(inputs))
+
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        return list(self.tokenizer.convert_ids_to_tokens(list(ids)))
 
     def forward(
         self, batch: TokenBatch, representations: Sequence[Representation], *, predict: bool = True
@@ -373,8 +340,9 @@ class Encoder:
             vectors[representation][redo] = table
         return logits, vectors
 
-    def _activate(self, logits: Tensor) -> Tensor:
-        """The function that `text-classification` applies by default."""
-        if self.head.kind == "regression":
-            return logits
-        return logits.sigmoid() if self.head.kind == "sigmoid" else logits.softmax(1)
+
+def as_transformers(model: Predictor, purpose: str) -> TransformersModel:
+    """For whatever needs a model's gradients, tokens or weights. `purpose` names that, as a sentence's subject."""
+    if not isinstance(model, TransformersModel):
+        raise ModelError(f"{purpose} needs a transformers model, and this model gives only its scores.")
+    return model

@@ -5,8 +5,8 @@ from typing import Literal, TypedDict
 
 import numpy as np
 
-from knn_pipeline.encoder.encoder import Encoded
 from knn_pipeline.errors import ModelError
+from knn_pipeline.models.interface import Encoded
 from knn_pipeline.scoring.heads import Head, HeadKind
 
 Activation = Literal["softmax", "sigmoid", "none"]

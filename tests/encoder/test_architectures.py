@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 
 from knn_pipeline import matmul
 from knn_pipeline.encoder import Architecture, Encoder, architectures, packed, register_architecture
@@ -30,7 +31,7 @@ def assert_matches_reference(model, tokenizer, layers=2):
     encoded = encoder.encode(INPUTS, representations)
     assert encoder.num_layers == layers
     assert_vectors_close(encoded.vectors, vectors)
-    np.testing.assert_allclose(encoded.probabilities, logits.softmax(1), atol=1e-5)
+    np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
 
 
 def test_every_row_of_the_table_is_tested():
@@ -45,7 +46,7 @@ def test_a_batch_gives_what_single_inputs_give(family):
     for wanted in (ALL, [Representation(2, "ffn_output", encoder.default_pooling)], ALL[:1]):
         encoded = encoder.encode(INPUTS, wanted)
         assert_vectors_close(encoded.vectors, vectors)
-        np.testing.assert_allclose(encoded.probabilities, logits.softmax(1), atol=1e-5)
+        np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
 
 
 @pytest.mark.parametrize("family", CLASSIFIER_FAMILIES)
@@ -54,7 +55,7 @@ def test_stopping_early_changes_no_vector(family):
     for representation in ALL[:6]:
         encoded = encoder.encode(INPUTS, [representation], predict=False)
         assert_vectors_close(encoded.vectors, vectors)
-        assert (encoded.labels, encoded.scores, encoded.probabilities) == (None, None, None)
+        assert (encoded.labels, encoded.scores, encoded.logits) == (None, None, None)
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
@@ -76,7 +77,7 @@ def test_fast_precision_stays_near_exact(family, bfloat16_cpu):
     encoded = encoder.encode(INPUTS, ALL, precision="fast")
     assert_vectors_close(encoded.vectors, vectors, tolerance=0.05)
     assert np.abs(encoded.vectors[ALL[-1]] - vectors[ALL[-1]]).max() > 1e-4
-    assert encoded.probabilities.argmax(1).tolist() == logits.argmax(1).tolist()
+    assert encoded.logits.argmax(1).tolist() == logits.argmax(1).tolist()
     assert {weight.dtype for weight in encoder.model.parameters()} == {torch.float32}
 
 
@@ -100,7 +101,7 @@ def test_the_layout_for_accelerators_gives_the_same(family, monkeypatch):
     for wanted in (ALL, ALL[:1]):
         encoded = encoder.encode(INPUTS, wanted)
         assert_vectors_close(encoded.vectors, vectors)
-        np.testing.assert_allclose(encoded.probabilities, logits.softmax(1), atol=1e-5)
+        np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -120,7 +121,7 @@ def test_cuda_gives_what_the_cpu_gives(family):
     for precision, tolerance in (("exact", 2e-4), ("fast", 0.05)):
         encoded = encoder.encode(INPUTS, ALL, precision=precision)
         assert_vectors_close(encoded.vectors, vectors, tolerance)
-        assert encoded.probabilities.argmax(1).tolist() == logits.argmax(1).tolist()
+        assert encoded.logits.argmax(1).tolist() == logits.argmax(1).tolist()
     torch.testing.assert_close(encoder.forward(encoder.tokenize(INPUTS), [])[0].cpu(), logits, atol=1e-3, rtol=0)
 
 
@@ -151,13 +152,15 @@ def test_modernbert_whose_head_reads_the_mean():
     encoder = Encoder(model, tokenizer)
     assert encoder.default_pooling == "mean"
     logits, _ = classify_plainly(model, tokenizer, INPUTS, [])
-    np.testing.assert_allclose(encoder.encode(INPUTS, ALL[:1]).probabilities, logits.softmax(1), atol=1e-5)
+    np.testing.assert_allclose(softmax(encoder.encode(INPUTS, ALL[:1]).logits, axis=1), logits.softmax(1), atol=1e-5)
 
 
 def test_a_decoder_whose_padding_token_is_its_end_token():
     model, tokenizer = tiny_classifier("gpt2", pad_token_id=3)
     logits, _ = classify_plainly(model, tokenizer, INPUTS, [])
-    np.testing.assert_allclose(Encoder(model, tokenizer).encode(INPUTS, []).probabilities, logits.softmax(1), atol=1e-5)
+    np.testing.assert_allclose(
+        softmax(Encoder(model, tokenizer).encode(INPUTS, []).logits, axis=1), logits.softmax(1), atol=1e-5
+    )
 
 
 def test_a_registered_architecture_is_padded_and_an_unknown_one_is_traced(monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import dispatch_model
+from scipy.special import softmax
 from transformers import ByT5Tokenizer, pipeline
 
 from knn_pipeline.encoder import Encoder, precision
@@ -43,7 +44,7 @@ def test_labels_and_scores_are_those_of_text_classification(config, has_classes)
     encoded = encoder.encode(INPUTS, [])
     assert encoded.labels == [result["label"] for result in expected]
     assert encoded.scores == pytest.approx([result["score"] for result in expected], abs=1e-5)
-    assert (encoder.task_labels is not None) == (encoded.probabilities is not None) == has_classes
+    assert (encoder.head.kind != "regression") == has_classes
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
@@ -84,7 +85,7 @@ def test_a_bfloat16_model_gives_float32_results(family):
     _, vectors = classify_plainly(model.to(torch.bfloat16), tokenizer, INPUTS, ALL)
     encoded = Encoder(model, tokenizer).encode(INPUTS, ALL, precision="fast")
     assert_vectors_close(encoded.vectors, vectors, tolerance=0.05)
-    assert encoded.probabilities.dtype == np.float32
+    assert encoded.logits.dtype == np.float32
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
@@ -148,7 +149,7 @@ def test_batches_keep_to_the_budget():
 def test_no_inputs(encoder, mode, bfloat16_cpu):
     encoded = encoder.encode([], ALL[:1], precision=mode)
     assert (encoded.labels, encoded.scores) == ([], [])
-    assert (encoded.vectors[ALL[0]].shape, encoded.probabilities.shape, encoded.truncated.shape) == (
+    assert (encoded.vectors[ALL[0]].shape, encoded.logits.shape, encoded.truncated.shape) == (
         (0, 32),
         (0, 2),
         (0,),
@@ -165,7 +166,7 @@ def test_a_tokenizer_written_in_python():
     model.config.eos_token_id = ByT5Tokenizer().eos_token_id
     logits, _ = classify_plainly(model, ByT5Tokenizer(), TEXTS[:3], [])
     encoded = Encoder(model, ByT5Tokenizer()).encode(TEXTS[:3], [])
-    np.testing.assert_allclose(encoded.probabilities, logits.softmax(1), atol=1e-5)
+    np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
 
 
 def test_tokenize_marks_what_is_not_text(encoder):

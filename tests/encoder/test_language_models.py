@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DataError, ModelError
@@ -43,11 +44,11 @@ def test_candidates_and_keys_match_the_plain_way(family, labels, bfloat16_cpu):
     scores, states = zip(*(answer_plainly(model, tokenizer, item, labels) for item in TEXTS), strict=True)
     scores, vectors = torch.stack(scores), {r: np.stack([pooled(s, r) for s in states]) for r in ALL}
     encoder = Encoder(model, tokenizer, prompt=Prompt(template=TEMPLATE, candidate_labels=labels))
-    assert (encoder.is_language_model, encoder.default_pooling, encoder.task_labels) == (True, "last", labels)
+    assert (encoder.is_language_model, encoder.default_pooling, encoder.head.names) == (True, "last", labels)
     for wanted in (ALL, ALL[-1:]):
         encoded = encoder.encode(TEXTS, wanted)
         assert_vectors_close(encoded.vectors, vectors)
-        np.testing.assert_allclose(encoded.probabilities, scores.softmax(1), atol=1e-4)
+        np.testing.assert_allclose(softmax(encoded.logits, axis=1), scores.softmax(1), atol=1e-4)
         assert encoded.labels == [labels[i] for i in scores.argmax(1)]
     assert_vectors_close(encoder.encode(TEXTS, ALL[:6], predict=False).vectors, vectors)
     fast = encoder.encode(TEXTS, ALL, precision="fast")
@@ -71,8 +72,8 @@ def test_without_candidates_the_prediction_is_the_generated_text(family):
     )
     encoder = Encoder(model, tokenizer, prompt=Prompt(template=TEMPLATE, max_new_tokens=4))
     encoded = encoder.encode(TEXTS, ALL[-1:])
-    assert encoder.task_labels is None
-    assert encoded.probabilities is None
+    assert encoder.head.kind == "generation"
+    assert encoded.logits is None
     for item, label, score in zip(TEXTS, encoded.labels, encoded.scores, strict=True):
         output = model.generate(prompt_ids(tokenizer, item), **greedy)
         new = output.sequences[0, -len(output.logits) :]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from scipy.special import softmax
 from transformers import AutoConfig, AutoModelForSequenceClassification, BertForMaskedLM
 
 from knn_pipeline.encoder import Encoder, load_model, same_model
@@ -134,7 +135,7 @@ def test_an_adapter_as_an_object_and_as_a_folder(headless, tmp_path, bfloat16_cp
         encoded = encoder.encode(INPUTS, ALL)
         assert_vectors_close(encoded.vectors, vectors)
         assert_vectors_close(encoder.encode(INPUTS, ALL, precision="fast").vectors, vectors, tolerance=0.05)
-        np.testing.assert_allclose(encoded.probabilities, logits.softmax(1), atol=1e-5)
+        np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
     assert (in_memory.identity.id, loaded.identity.id) == (None, str(tmp_path.resolve()))
     assert same_model(in_memory.identity, loaded.identity)
 

@@ -73,7 +73,7 @@ def test_the_scores_are_the_heads_own_and_survive_a_save_without_a_pickle(body, 
     found, encoder = scores_of(model)
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert encoder.head.kind == ("sigmoid" if targets is SEVERAL else "softmax")
-    assert encoder.task_labels == (("no", "yes") if targets is TWO else ("0", "1", "2"))
+    assert encoder.head.names == (("no", "yes") if targets is TWO else ("0", "1", "2"))
     assert isinstance(model.classifier, torch.nn.Linear) == is_layer
 
     model.save_pretrained(tmp_path)
@@ -119,7 +119,7 @@ def test_the_encoders_own_steps_are_kept(base, tmp_path, kind):
     for given in (model, tmp_path):
         found, encoder = scores_of(given)
         np.testing.assert_allclose(found, head.predict_proba(body.encode(TEXTS, normalize_embeddings=True)), atol=1e-4)
-        assert encoder.task_labels == ("a", "b", "c")
+        assert encoder.head.names == ("a", "b", "c")
         assert same_model(encoder.identity, Encoder.load(model).identity)
         assert encoder.default_pooling == ("first" if kind.startswith("first") else "mean")
 
@@ -148,7 +148,7 @@ def test_a_setfit_model_as_an_object_and_as_a_folder(body, tmp_path, kind):
     for given in (model, tmp_path):
         found, encoder = scores_of(given, trust_pickle=True)
         np.testing.assert_allclose(found, expected, atol=1e-5)
-        assert encoder.task_labels == ("a", "b", "c")
+        assert encoder.head.names == ("a", "b", "c")
 
 
 def test_a_pickle_is_opened_only_for_a_model_that_the_user_trusts(body, tmp_path, monkeypatch):
@@ -162,10 +162,10 @@ def test_a_pickle_is_opened_only_for_a_model_that_the_user_trusts(body, tmp_path
             Encoder.load(tmp_path / "model")
     assert not opened
     monkeypatch.setenv("KNN_PIPELINE_TRUST_PICKLE", f"owner/name, {tmp_path / 'model'}")
-    assert Encoder.load(tmp_path / "model").task_labels == ("no", "yes")
+    assert Encoder.load(tmp_path / "model").head.names == ("no", "yes")
     pickled = tmp_path / "model" / "model_head.pkl"
     monkeypatch.delenv("KNN_PIPELINE_TRUST_PICKLE")
-    assert Encoder.load(tmp_path / "model").task_labels == ("no", "yes")  # the same bytes again
+    assert Encoder.load(tmp_path / "model").head.names == ("no", "yes")  # the same bytes again
     pickled.write_bytes(pickled.read_bytes()[:200])
     with pytest.raises(ModelError, match="can run any code"):
         Encoder.load(tmp_path / "model")

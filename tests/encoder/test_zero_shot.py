@@ -35,7 +35,7 @@ def test_the_scores_are_those_of_zero_shot_classification(family, options):
     assert encoded.labels == [result["labels"][0] for result in expected]
     for scores, result in zip(encoder.head.scores(encoded.logits), expected, strict=True):
         by_label = dict(zip(result["labels"], result["scores"], strict=True))
-        assert dict(zip(encoder.task_labels, scores, strict=True)) == pytest.approx(by_label, abs=1e-5)
+        assert dict(zip(encoder.head.names, scores, strict=True)) == pytest.approx(by_label, abs=1e-5)
     assert encoded.truncated.tolist() == [False] * 4 + [True, False]
     read = encoder.characters_read(TEXTS)
     assert (read[:, 0] < [len(item.text) for item in TEXTS]).tolist() == encoded.truncated.tolist()

@@ -1,0 +1,211 @@
+"""The two things that an explanation asks of a model.
+
+How much does this passage count? That needs only scores, which a `Predictor` gives. Which reason is it? That needs
+only vectors, which an `Embedder` gives. An `Encoder` is both, and is what a datastore is joined to.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knn_pipeline.scoring.heads import Head
+from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.types import ModelIdentity, Pooling, Precision, Prompt, Representation, Site, TextInput
+
+if TYPE_CHECKING:
+    import torch
+
+Embeddings = Mapping[Representation, NDArray[np.float32]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoded:
+    """What a model made of n inputs, in their order.
+
+    Attributes:
+        vectors: (n, hidden) for each representation.
+        labels: The predictions, as `text-classification` names them, or the generated texts. None if not predicted.
+        scores: Their scores, as `text-classification` gives them, or the probabilities of the generated texts.
+        logits: (n, outputs), as the head or the candidate labels give them. None for generated text.
+        truncated: (n,), true for inputs that the model did not read whole.
+    """
+
+    vectors: Embeddings = field(default_factory=dict)
+    labels: list[str] | None = None
+    scores: list[float] | None = None
+    logits: NDArray[np.float32] | None = None
+    probabilities: NDArray[np.float32] | None = None
+    truncated: NDArray[np.bool_]
+
+    @classmethod
+    def of_logits(cls, head: Head, logits: NDArray[np.float32], truncated: NDArray[np.bool_]) -> Self:
+        best = logits.argmax(axis=1)
+        scores = head.scores(logits)[np.arange(len(best)), best].astype(np.float32)
+        return cls(labels=[head.names[i] for i in best], scores=scores.tolist(), logits=logits, truncated=truncated)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The rows of these parts, one part after another."""
+
+        def join(columns: list[Any]) -> Any:
+            if isinstance(columns[0], Mapping):
+                return {name: join([column[name] for column in columns]) for name in columns[0]}
+            if isinstance(columns[0], list):
+                return [value for column in columns for value in column]
+            return None if columns[0] is None else np.concatenate(columns)
+
+        return cls(**join([vars(part) for part in parts]))
+
+    def take(self, rows: Sequence[int] | Ids) -> Self:
+        places = np.asarray(rows, np.int64)
+
+        def pick(column: Any) -> Any:
+            if isinstance(column, Mapping):
+                return {name: pick(values) for name, values in column.items()}
+            if isinstance(column, list):
+                return [column[place] for place in places]
+            return None if column is None else column[places]
+
+        return type(self)(**pick(vars(self)))
+
+
+class Predictor(ABC):
+    """A model as far as its answers go. A new kind of model needs `head`, `identity` and `predict`.
+
+    Attributes:
+        head: What the model's outputs mean.
+        prompt: How a language model or a zero-shot classifier is asked.
+        max_length: The most tokens that it reads of an input.
+        is_nli: Whether it judges entailment, so that candidate labels can make it a zero-shot classifier.
+    """
+
+    head: Head
+    prompt: Prompt | None = None
+    max_length: int
+    is_nli = False
+
+    @property
+    @abstractmethod
+    def identity(self) -> ModelIdentity:
+        """What a datastore records of this model."""
+
+    @abstractmethod
+    def predict(
+        self, inputs: Sequence[TextInput], *, precision: Precision = "exact", batch_size: int | None = None
+    ) -> Encoded:
+        """The model's answers. `precision` and `batch_size` change the speed, and never the prediction."""
+
+    def log_odds(
+        self,
+        inputs: Sequence[TextInput],
+        targets: Ids,
+        *,
+        precision: Precision = "exact",
+        batch_size: int | None = None,
+    ) -> Floats:
+        """For each input, the log-odds of the output at its place in `targets`. For a regression, that value."""
+        logits = self.predict(inputs, precision=precision, batch_size=batch_size).logits
+        assert logits is not None, "a model that generates its answer has no outputs to choose from"
+        return self.head.log_odds(logits, targets)
+
+    def is_current(self) -> bool:
+        """False once the user's model has been changed in place, after which `configured` gives the new one."""
+        return True
+
+    def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
+        """The model as it is now, asked with this prompt and cut at this length. None stands for its own."""
+        return self
+
+    def characters_read(self, inputs: Sequence[TextInput]) -> NDArray[np.int64]:
+        """(n, 2): the offsets in each `text` and `text_pair` up to which the model reads.
+
+        That is the length of a text that loses nothing or only its start, and 0 for a missing pair.
+        """
+        return np.array([(len(one.text), len(one.text_pair or "")) for one in inputs], np.int64).reshape(-1, 2)
+
+
+class Embedder(ABC):
+    """A model as far as its vectors go. A `Representation` names one of them.
+
+    Attributes:
+        num_layers: The number of blocks; for an encoder-decoder, those of the decoder.
+        sites: The sites that it has, which for a few architectures is only one.
+        site_paths: The modules whose first input or whose output each site is, with `*` for a block's number.
+        default_pooling: What the model's head reads.
+        poolings: The poolings worth comparing. A decoder's first token, for one, has seen nothing of the text.
+        is_language_model: Whether the vectors are those of a prompt, of which only the end has seen the question.
+    """
+
+    hidden_size: int
+    num_layers: int
+    sites: tuple[Site, ...]
+    site_paths: Mapping[Site, str]
+    default_pooling: Pooling
+    poolings: tuple[Pooling, ...]
+    is_language_model: bool
+
+    @property
+    @abstractmethod
+    def device(self) -> "torch.device":
+        """Where the model runs, and so where its vectors are best searched."""
+
+    @property
+    @abstractmethod
+    def vector_fingerprint(self) -> str:
+        """Everything that the vectors depend on. Vectors that were cached under an equal one can be used again."""
+
+    @abstractmethod
+    def check(self, representation: Representation) -> None:
+        """Raise a `ModelError` unless this model has such a vector."""
+
+    @abstractmethod
+    def embed(
+        self,
+        inputs: Sequence[TextInput],
+        representations: Sequence[Representation],
+        *,
+        precision: Precision = "exact",
+        batch_size: int | None = None,
+    ) -> Embeddings:
+        """(n, hidden) for each representation."""
+
+    @abstractmethod
+    def resolve_precision(
+        self, precision: Precision, probe_inputs: Sequence[TextInput], representations: Sequence[Representation]
+    ) -> Precision:
+        """What `precision` comes to here: `"fast"` needs a device that has it and a probe whose neighbours it keeps."""
+
+
+class Encoder(Predictor, Embedder):
+    """A predictor and an embedder together. Threads may share one."""
+
+    @abstractmethod
+    def encode(
+        self,
+        inputs: Sequence[TextInput],
+        representations: Sequence[Representation],
+        *,
+        predict: bool = True,
+        precision: Precision = "exact",
+        batch_size: int | None = None,
+    ) -> Encoded:
+        """The vectors and, with `predict`, the answers. A transformers model gives both from one pass."""
+
+    def predict(
+        self, inputs: Sequence[TextInput], *, precision: Precision = "exact", batch_size: int | None = None
+    ) -> Encoded:
+        return self.encode(inputs, (), precision=precision, batch_size=batch_size)
+
+    def embed(
+        self,
+        inputs: Sequence[TextInput],
+        representations: Sequence[Representation],
+        *,
+        precision: Precision = "exact",
+        batch_size: int | None = None,
+    ) -> Embeddings:
+        return self.encode(inputs, representations, predict=False, precision=precision, batch_size=batch_size).vectors
