@@ -161,7 +161,8 @@ def select(
         list[str] | None,
         typer.Option(
             metavar="TABLE",
-            help="An evaluation table. Its rows and their near-duplicates are never picked. Repeatable.",
+            help="Another table whose rows and their near-copies are never picked, beside the datastore's rows and "
+            "the table that the groups came from. Repeatable.",
         ),
     ] = None,
     exclude_split: Annotated[

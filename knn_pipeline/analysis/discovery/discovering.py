@@ -11,6 +11,7 @@ from knn_pipeline.analysis.discovery.labelling import first_rows, sheet
 from knn_pipeline.analysis.discovery.naming import Vocabulary, name_of
 from knn_pipeline.analysis.discovery.regions import Mask
 from knn_pipeline.analysis.discovery.results import Discovery, Group, Mistake, Row, Setup
+from knn_pipeline.analysis.discovery.source_tables import record_of
 from knn_pipeline.analysis.discovery.space import similarity_to_rest
 from knn_pipeline.analysis.discovery.surveying import Survey, read_all, survey
 from knn_pipeline.analysis.discovery.testing import Confirmed, confirmed_regions
@@ -157,6 +158,7 @@ def find_groups(seen: Survey, *, seed: int = 0) -> Discovery:
         uncertain_rate=None if has_gold else overall,
         uncertain_above=threshold,
         tried=tried,
+        text_hashes=record_of(seen.identity.forms),
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from knn_pipeline.analysis.discovery.results import Discovery
+from knn_pipeline.analysis.discovery.source_tables import SOURCE_TABLE, record_of, remember
 from knn_pipeline.analysis.discovery.space import varied
 from knn_pipeline.analysis.discovery.surveying import Survey
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
@@ -98,4 +99,5 @@ def sheet(seen: Survey, picked: Sequence[ToLabel]) -> pa.Table:
     if seen.gold_column is not None:
         columns["gold"] = [seen.gold[row] for row in rows]
     cells = {name: pa.array(values, pa.string()) for name, values in columns.items()}
-    return pa.table(cells | {"position": pa.array(seen.positions[rows])})
+    source = remember(seen.name, record_of(seen.identity.forms))
+    return pa.table(cells | {"position": pa.array(seen.positions[rows]), SOURCE_TABLE: pa.array([source] * len(rows))})

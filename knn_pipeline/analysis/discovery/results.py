@@ -1,7 +1,9 @@
 """What `discover` returns, and how a saved copy is read back."""
 
 import os
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
 
 from knn_pipeline.analysis.report.results import Estimate, Record
 from knn_pipeline.analysis.report.saved import read_saved
@@ -88,6 +90,7 @@ class Discovery(Record):
         flagged_rows: The errors or, without gold, the rows whose uncertainty is above `uncertain_above`.
         tried: How many regions were proposed, to be tested on other rows.
         to_label_rows: How many rows the sheet got, if one was written.
+        text_hashes: Of all the table's texts, so that `select` picks none of them. Earlier releases saved none.
     """
 
     kind: Literal["discovery"] = "discovery"
@@ -103,6 +106,7 @@ class Discovery(Record):
     tried: int
     setup: Setup | None = None
     to_label_rows: int | None = None
+    text_hashes: Annotated[str | None, Field(repr=False)] = None
 
     @property
     def rate(self) -> Estimate:

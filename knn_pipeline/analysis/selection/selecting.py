@@ -6,23 +6,29 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from knn_pipeline.analysis.discovery.results import Discovery
+from knn_pipeline.analysis.discovery.source_tables import SOURCE_TABLE, hashes_in, recall
 from knn_pipeline.analysis.discovery.space import varied
 from knn_pipeline.analysis.discovery.surveying import read_all
 from knn_pipeline.analysis.report.results import Record
 from knn_pipeline.analysis.selection import targets as aims
 from knn_pipeline.analysis.selection.wording import Wordings, repeats
 from knn_pipeline.building.models import load_encoder
-from knn_pipeline.building.reading import overridden
+from knn_pipeline.building.reading import TableBatch, overridden
 from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, encoder_for, location_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.search.identity import form_hashes
 from knn_pipeline.search.keys import Vectors
+from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.storage.manifest import Columns
+from knn_pipeline.storage.rows import model_labelled_column
 from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_table
 from knn_pipeline.tables.files import suffix_format
 from knn_pipeline.types import (
@@ -59,7 +65,10 @@ class Covered(Record):
 class Selection(Record):
     """`rows` holds positions in the pool, from 0, in the order in which they are written.
 
-    `near_copies` counts the rows that would have been in the running, but for being near-copies of evaluation rows.
+    Attributes:
+        evaluation_rows: The rows of the tables in `exclude`.
+        kept_out: What else no row was picked from: the datastore, and the tables that the groups came from.
+        near_copies: The pool's rows that were passed over for being rows of any of those, or their near-copies.
     """
 
     kind: Literal["selection"] = "selection"
@@ -68,6 +77,7 @@ class Selection(Record):
     pool: str
     pool_rows: int
     evaluation_rows: int
+    kept_out: list[str]
     near_copies: int
     model: str | None
     datastore: str | None
@@ -96,6 +106,8 @@ def select(
 ) -> Selection:
     """Pick rows of a pool to train on: varied ones that have a datastore's reason, or are like a discovered group.
 
+    No row of the datastore is picked, and none of the table that `discover` found the groups in.
+
     Args:
         pool: A table of texts. It needs no labels.
         reason: Labels of `datastore`, among which the rows are shared. "A + B" asks for rows that have both. By
@@ -103,7 +115,7 @@ def select(
         discovery: In place of a datastore: what `discover` returned, or the page or JSON file that holds it.
         group: Its groups, by name or by number from 1. By default all, and the worse ones get more rows.
             What they cannot fill then goes to the rows that the model is least sure of.
-        exclude: Evaluation rows: a table, or a list of files. No selected row is a near-copy of one.
+        exclude: Further evaluation rows: a table, or a list of files. No selected row is a near-copy of one.
         out: A table to write the rows to, with all the pool's columns and `selected_for`.
         text_column: Of the pool and of `exclude`. By default that of the datastore or the discovery.
         model: Where the model is now, if it has moved or was never saved.
@@ -116,36 +128,41 @@ def select(
     _check_route(datastore, discovery, by_reason=bool(reasons or label_set), by_group=bool(groups))
     writer = None if out is None else TableWriter(out, overwrite=overwrite)
 
-    store, evaluation = None if datastore is None else as_datastore(datastore), []
+    store = None if datastore is None else as_datastore(datastore)
     if store is not None:
         chosen = aims.chosen_label_set(contents_of(store), label_set, reasons)
         rank = partial(aims.reason_targets, label_set=chosen, reasons=aims.chosen_reasons(chosen, reasons))
         usual, load = contents_of(store).info.columns, partial(encoder_for, store)
+        sources = _sources_of_datastore(contents_of(store))
     else:
         assert discovery is not None
         found = discovery if isinstance(discovery, Discovery) else Discovery.read(discovery)
         rank = partial(aims.group_targets, groups=aims.chosen_groups(found, groups), then_uncertain=not groups)
         usual, load = found.setup.columns if found.setup else Columns(), partial(_encoder_of, found)
-        evaluation = [TextInput(row.text, row.text_pair) for one in found.groups for row in one.examples]
+        examples = [TextInput(row.text, row.text_pair) for one in found.groups for row in one.examples]
+        sources = [_Source(found.data, examples, hashes_in(found.text_hashes))]
 
     columns, required = overridden(usual, text=text_column, text_pair=text_pair_column)
     candidates = read_all(pool, columns, required=required)
     named = [one for table in _tables(exclude) for one in _evaluation_inputs(table, columns, usual)]
+    is_copy = np.isin(candidates.identity.forms, _excluded_hashes(candidates, sources, named))
+    copies, free = [candidates.inputs[row] for row in np.flatnonzero(is_copy)], np.flatnonzero(~is_copy).tolist()
+    if not free:
+        raise _nothing_left(candidates.table, sources)
+    inputs = [candidates.inputs[row] for row in free]
     encoder = load(model=model, tokenizer=tokenizer, device=device)
-    points, targets = rank(encoder, candidates.inputs, precision=precision, batch_size=batch_size)
-    picker = _Picker(candidates.inputs, points, Wordings([*evaluation, *named]), seed)
+    points, targets = rank(encoder, inputs, precision=precision, batch_size=batch_size)
+    evaluation = dict.fromkeys([*named, *copies, *(one for source in sources for one in source.known)])
+    picker = _Picker(inputs, points, Wordings(list(evaluation)), seed)
     picks = picker.share(targets, rows)
     if not any(picks):
-        raise DataError(
-            f"Every row of {candidates.table.name} is a near-copy of an evaluation row, so none can be selected. "
-            f"Give a pool other than the tables in {option_name('exclude')}."
-        )
+        raise _nothing_left(candidates.table, sources)
     covered = [
         Covered(
             name=target.name,
-            rows=[candidates.positions[row] for row in own],
+            rows=[candidates.positions[free[row]] for row in own],
             matching=int(target.matches[own].sum()),
-            example=candidates.inputs[own[0]].text if own else None,
+            example=inputs[own[0]].text if own else None,
         )
         for target, own in zip(targets, picks, strict=True)
         if own or target.weight
@@ -160,7 +177,8 @@ def select(
         pool=candidates.table.name,
         pool_rows=len(candidates.inputs),
         evaluation_rows=len(named),
-        near_copies=len(picker.leaks),
+        kept_out=[source.name for source in sources if source.hashes is not None],
+        near_copies=len(copies) + sum(picker.leaks.values()),
         model=encoder.identity.id,
         datastore=None if store is None else location_of(store),
     )
@@ -172,7 +190,7 @@ class _Picker:
     def __init__(self, inputs: Sequence[TextInput], points: Vectors, evaluation: Wordings, seed: int) -> None:
         self._inputs, self._points, self._evaluation, self._seed = inputs, points, evaluation, seed
         self._taken: list[int] = []
-        self.leaks: set[int] = set()
+        self.leaks: dict[int, bool] = {}  # For each row that was looked at, whether it copies an evaluation row.
 
     def share(self, targets: Sequence[aims.Target], count: int) -> list[list[int]]:
         """Each target's rows. What one cannot fill with rows of its kind goes first to those that can."""
@@ -201,15 +219,73 @@ class _Picker:
         earlier = [Wordings([self._inputs[row] for row in self._taken])]
         for start in range(0, len(ranking), _CHECKED_AT_ONCE):
             rows = ranking[start : start + _CHECKED_AT_ONCE]
+            if new := [row for row in rows if row not in self.leaks]:
+                leaks = self._evaluation.copied_by([self._inputs[row] for row in new])
+                self.leaks.update(zip(new, leaks.tolist(), strict=True))
+            if not (rows := [row for row in rows if not self.leaks[row]]):
+                continue
             inputs = [self._inputs[row] for row in rows]
-            leaks = self._evaluation.copied_by(inputs)
             repeated = np.any([repeats(inputs), *(wordings.copied_by(inputs) for wordings in earlier)], axis=0)
-            for row, is_leak, is_repeat in zip(rows, leaks, repeated, strict=True):
-                if is_leak:
-                    self.leaks.add(row)
-                elif not is_repeat:
-                    yield row
-            earlier.append(Wordings(inputs))
+            usable = [row for row, is_repeat in zip(rows, repeated, strict=True) if not is_repeat]
+            yield from usable
+            if usable:
+                earlier.append(Wordings([self._inputs[row] for row in usable]))
+
+
+class _Source(NamedTuple):
+    """A table whose rows are never picked.
+
+    Attributes:
+        known: Those of its rows whose texts are at hand.
+        hashes: Of all its rows, or None if they are not known.
+        certain: False if the datastore only looks as if it came from the sheet of `discover`.
+    """
+
+    name: str
+    known: list[TextInput]
+    hashes: Ids | None
+    certain: bool = True
+
+
+def _sources_of_datastore(contents: DatastoreContents) -> list[_Source]:
+    rows = contents.rows
+    stored, columns = rows.inputs(np.arange(len(rows))), rows.table.column_names
+    sources = [_Source("the datastore", stored, rows.identity.forms)]
+    if SOURCE_TABLE in columns and SOURCE_TABLE not in (*contents.info.columns.fields, *contents.label_sets):
+        cells = rows.table[SOURCE_TABLE].cast(pa.string()).to_pylist()
+        for source in filter(None, dict.fromkeys(cells)):
+            name, hashes = recall(source)
+            sources.append(
+                _Source(name, [one for one, cell in zip(stored, cells, strict=True) if cell == source], hashes)
+            )
+    elif any(model_labelled_column(name) in columns for name in contents.label_sets):
+        # The sheet is from an earlier release, or its column `SOURCE_TABLE` was deleted.
+        sources.append(_Source("the table that the datastore's rows came from", stored, None, certain=False))
+    return sources
+
+
+def _excluded_hashes(pool: TableBatch, sources: Sequence[_Source], named: Sequence[TextInput]) -> Ids:
+    """A source whose rows are not known must be among the `named` ones, unless the pool shows no sign of it."""
+    excluded = form_hashes(named)
+    for source in sources:
+        if source.hashes is None:
+            known = form_hashes(source.known)
+            overlaps = np.isin(known, pool.identity.forms).any() and not np.isin(known, excluded).any()
+            if overlaps or (source.certain and not named):
+                raise DataError(
+                    f"{pool.table.name} {'holds' if overlaps else 'may hold'} rows of {source.name}, which must stay "
+                    "out of training, and there is no record here of all that table's rows. "
+                    f"Name that table, or the one that you measure on, with {option_name('exclude')}."
+                )
+    return np.concatenate([excluded, *(source.hashes for source in sources if source.hashes is not None)])
+
+
+def _nothing_left(pool: Table, sources: Sequence[_Source]) -> DataError:
+    tables = ", ".join(source.name for source in sources)
+    return DataError(
+        f"Every row of {pool.name} is a near-copy of a row that must stay out of training: one of {tables}, or of a "
+        f"table in {option_name('exclude')}. Give a pool of other texts."
+    )
 
 
 def _apportion(weights: Sequence[float], count: int) -> list[int]:

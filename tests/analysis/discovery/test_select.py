@@ -113,3 +113,45 @@ def test_an_unknown_group_or_none_at_all(found):
         select(POOL, discovery=found, group=2)
     with pytest.raises(KnnPipelineError, match="found none"):
         select(POOL, discovery=found.model_copy(update={"groups": []}))
+
+
+@pytest.fixture(scope="module")
+def from_sheet(found, sheet, encoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reasons") / "store"
+    Datastore.build(sheet, model=encoder, out=folder, **FIXED)
+    return folder
+
+
+def picked(pool, **options):
+    return {pool[row]["text"].lower() for row in select(pool, rows=150, precision="exact", **options).rows}
+
+
+def test_no_stored_row_is_picked(reviews_folder):
+    stored = [{"text": row["text"].upper()} for row in Datastore.from_pretrained(reviews_folder).to_dataset()]
+    chosen = picked(stored + POOL, datastore=reviews_folder, label_set="reason")
+    assert len(chosen) == 150 and not chosen & {row["text"].lower() for row in stored}
+
+
+def test_no_row_of_the_table_that_the_groups_came_from_is_picked(found, from_sheet, rows, encoder):
+    rebuilt = Datastore.build(Datastore.from_pretrained(from_sheet), model=encoder, **FIXED)
+    for route in ({"discovery": found}, {"datastore": from_sheet}, {"datastore": rebuilt}):
+        chosen = picked(rows + POOL, **route)
+        assert len(chosen) == 150 and not chosen & {row["text"].lower() for row in rows}
+
+
+def test_without_a_record_of_that_table_it_must_be_named(
+    found, from_sheet, sheet, rows, encoder, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path))
+    unmarked = Datastore.build(read_table(sheet).arrow.drop_columns("source_table"), model=encoder, **FIXED)
+    earlier = found.model_copy(update={"text_hashes": None})
+    for route in ({"discovery": earlier}, {"datastore": from_sheet}, {"datastore": unmarked}):
+        for other in (None, ["some other table"]):
+            with pytest.raises(KnnPipelineError, match=r"holds rows of .*--exclude"):
+                picked(rows + POOL, exclude=other, **route)
+        assert not picked(rows + POOL, exclude=rows, **route) & {row["text"].lower() for row in rows}
+
+
+def test_a_pool_that_is_all_excluded_is_refused_before_the_model_is_loaded(by_reason):
+    with pytest.raises(KnnPipelineError, match="Every row"):
+        by_reason(reason="price", exclude=POOL, model="./no such model")
