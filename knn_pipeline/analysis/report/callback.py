@@ -1,38 +1,58 @@
 """The error rate by reason, logged at each of a `Trainer`'s evaluations."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from knn_pipeline.analysis.gold import GoldLabels
 from knn_pipeline.analysis.report.reading import Reader
 from knn_pipeline.building.models import load_encoder
-from knn_pipeline.datastore import Datastore, Location
+from knn_pipeline.building.reading import overridden, read_batches
+from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of
 from knn_pipeline.encoder import Encoder
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, Options
-from knn_pipeline.scoring.heads import Answer
-from knn_pipeline.tables import Data
+from knn_pipeline.scoring.heads import Answer, Head
+from knn_pipeline.tables import Data, Table, read_table
 from knn_pipeline.types import ModelLike, TextInput, TokenizerLike, check_number
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class _EvaluationRows:
+    """The rows of `source` that have a text and a gold label. `presence` has a column for each of the `metrics`."""
+
+    source: object
+    gold: GoldLabels
+    inputs: list[TextInput]
+    answers: list[Answer | None]
+    metrics: list[str]
+    presence: sparse.csc_array
+
 
 class ErrorsByReasonCallback(TrainerCallback):
     """Logs `eval_error_rate` and `eval_error_rate/<label set>/<reason>` to whatever the trainer reports to.
 
-    The rows' reasons are found once, now, with the datastore's own model. So each curve follows the same rows through
-    training, and an evaluation costs one more pass over them.
+    The rows, their labels and the prefix `eval` are those of the trainer's evaluation. The rows' reasons are found
+    once, with the datastore's own model. So each curve follows the same rows through training, and an evaluation costs
+    one more pass over them. If `metric_for_best_model` names one of the rates, the lowest counts as the best.
 
     Args:
         trainer: The trainer that the callback is added to.
-        data: Rows with a text and a gold label. By default the trainer's `eval_dataset`, if it kept its texts.
-        gold_column: As in `report`, except that a whole number is also taken as the position of a class.
+        data: Rows with a text and a gold label, to stand in for an `eval_dataset` that did not keep its texts.
+        gold_column: By default `label` or `labels`. As for the trainer, a number is the position of a class.
         min_rows: Reasons that fewer rows hold are not logged.
         model: The datastore's own model, if it has moved or was never saved. It need not be the one in training.
         tokenizer: That of the model in training. By default the trainer's `processing_class`.
@@ -44,7 +64,7 @@ class ErrorsByReasonCallback(TrainerCallback):
         *,
         datastore: Datastore | Location,
         data: Data | None = None,
-        gold_column: str = "label",
+        gold_column: str | None = None,
         label_map: Mapping[Any, str | None] | None = None,
         tolerance: float | None = None,
         label_sets: Sequence[str] | None = None,
@@ -55,49 +75,119 @@ class ErrorsByReasonCallback(TrainerCallback):
         tokenizer: TokenizerLike = None,
     ) -> None:
         check_number("min_rows", min_rows, whole=True, least=1)
-        self._trainer = trainer
+        self._trainer, self._store, self._data = trainer, as_datastore(datastore), data
         self._tokenizer = cast(TokenizerLike, trainer.processing_class) if tokenizer is None else tokenizer
-        rows: Any = trainer.eval_dataset if data is None else data
-        if data is None and (rows is None or isinstance(rows, dict)):
-            raise KnnPipelineError("Expected the trainer to have one eval_dataset. Give the rows to judge as data=.")
+        if data is None and trainer.eval_dataset is None:
+            raise KnnPipelineError("Expected the trainer to have an eval_dataset. Give the rows to judge as data=.")
         if self._tokenizer is None:
             raise KnnPipelineError("The trainer has no processing_class. Give the model's tokenizer as tokenizer=.")
         is_object = model is not None and not isinstance(model, str | os.PathLike)
-        explainer = Explainer.open(datastore, model=model, tokenizer=self._tokenizer if is_object else None)
-        self._info = explainer.contents.info
-        head = self._encoder().head
-        positions = {i: name for i, name in enumerate(head.names) if str(i) not in head.names}
-        numbered = head.kind in ("softmax", "sigmoid") and len(head.names) > 1
-        mapping = {**(positions if numbered else {}), **(label_map or {})}
-        self._gold = GoldLabels(gold_column, head, mapping, tolerance=tolerance)
+        self._open = partial(Explainer.open, self._store, model=model, tokenizer=self._tokenizer if is_object else None)
+        self._info, self._options = contents_of(self._store).info, Options(label_sets=label_sets, precision="fast")
+        self._gold_column, self._label_map, self._tolerance = gold_column, label_map or {}, tolerance
+        self._columns, self._min_rows = {"text": text_column, "text_pair": text_pair_column}, min_rows
 
-        options = Options(label_sets=label_sets, precision="fast")
-        reader = Reader(explainer, options, self._gold, text=text_column, text_pair=text_pair_column)
-        self._inputs, self._answers, parts = list[TextInput](), list[Answer | None](), []
-        for batch, explained in reader.read(rows):
-            kept = [i for i, gold in enumerate(batch.gold) if gold is not None]
-            self._inputs += [batch.inputs[i] for i in kept]
-            self._answers += [batch.gold[i] for i in kept]
-            parts.append(sparse.hstack([sparse.csr_array(reasons.presence[kept]) for reasons in explained]))
-        if not self._inputs:
-            raise DataError(f"Expected rows with a text and a gold label in {gold_column!r}, but found none.")
-        presence = sparse.vstack(parts, format="csc")
-        names = [f"eval_error_rate/{one.name}/{label}" for one in reader.label_sets for label in one.labels.names]
-        logged = np.flatnonzero(presence.sum(axis=0) >= min_rows)
-        self._names, self._presence = [names[i] for i in logged], presence[:, logged]
+        own: Any = trainer.eval_dataset
+        tables = [data] if data is not None else own.values() if isinstance(own, dict) else [own]
+        explainer = self._open()
+        self._known = [self._read(table, explainer) for table in tables]
+
+        # A callback sees an evaluation's rows only after the trainer has dropped their texts, so note them before.
+        self._asked_for: Any = None
+        self._get_eval_dataloader = trainer.get_eval_dataloader
+        trainer.get_eval_dataloader = self._before_evaluation  # type: ignore[method-assign]
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """The trainer takes every metric but a loss for one that should rise."""
+        own = self._trainer.eval_dataset
+        rates = ["error_rate", *(f"{name}_error_rate" for name in (own if isinstance(own, dict) else ()))]
+        metric = (args.metric_for_best_model or "").removeprefix("eval_")
+        if any(metric == rate or metric.startswith(f"{rate}/") for rate in rates):
+            args.greater_is_better = False
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        encoder, errors = self._encoder(), np.empty(len(self._inputs))
+        metrics = kwargs.get("metrics", {})
+        prefix = next((key.removesuffix("_runtime") for key in reversed(metrics) if key.endswith("_runtime")), "eval")
+        if self._data is not None and isinstance(self._asked_for, str):
+            prefix = prefix.removesuffix(f"_{self._asked_for}")  # `data` is none of the trainer's several datasets.
+        try:
+            rows = self._evaluated_rows()
+        except DataError as error:
+            logger.warning("This evaluation has no %s_error_rate. %s", prefix, error)
+            return
+        encoder, errors = self._encoder(), np.empty(len(rows.inputs))
         for start in range(0, len(errors), WINDOW):
-            rows = slice(start, start + WINDOW)
-            predictions = encoder.head.predictions(encoder.encode(self._inputs[rows], []))
-            errors[rows] = self._gold.errors(predictions, self._answers[rows])
-        rates = (errors @ self._presence / self._presence.sum(axis=0)).tolist()
-        logs = {"eval_error_rate": float(errors.mean()), **dict(zip(self._names, rates, strict=True))}
+            some = slice(start, start + WINDOW)
+            predictions = encoder.head.predictions(encoder.encode(rows.inputs[some], []))
+            errors[some] = rows.gold.errors(predictions, rows.answers[some])
+        rates = (errors @ rows.presence / rows.presence.sum(axis=0)).tolist()
+        logs = {f"{prefix}_{name}": rate for name, rate in zip(rows.metrics, rates, strict=True)}
         # In the metrics too, so that `evaluate` returns them and `metric_for_best_model` can name one.
-        kwargs.get("metrics", {}).update(logs)
+        metrics.update(logs)
         self._trainer.log(logs)
+
+    def _before_evaluation(self, eval_dataset: Any = None) -> Any:
+        self._asked_for = eval_dataset
+        # This callback goes first, so that others, such as early stopping, find its metrics.
+        handler = self._trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        return self._get_eval_dataloader(eval_dataset)
+
+    def _evaluated_rows(self) -> _EvaluationRows:
+        own: Any = self._trainer.eval_dataset
+        asked = self._asked_for
+        source = own if asked is None else own[asked] if isinstance(asked, str) else asked
+        if self._data is not None and (source is own or isinstance(asked, str)):
+            source = self._data
+        if not any(rows.source is source for rows in self._known):
+            try:
+                explainer = self._open()
+            except (DatastoreError, ModelError) as error:  # Training may have changed the datastore's own model.
+                logger.warning("These rows get no error rates by reason. %s", error)
+                explainer = None
+            self._known.append(self._read(source, explainer))
+        return next(rows for rows in self._known if rows.source is source)
+
+    def _read(self, source: Any, explainer: Explainer | None) -> _EvaluationRows:
+        columns, required = overridden(self._info.columns, **self._columns)
+        table = read_table(source, columns=required, optional=[columns.text, self._gold_column or "label"])
+        column = self._gold_column or ("labels" if table.has("labels") and not table.has("label") else "label")
+        head = self._encoder().head
+        mapping = _positions(source, table, column, head) | dict(self._label_map)
+        gold = GoldLabels(column, head, mapping, tolerance=self._tolerance)
+        answers = gold.read(table)
+        (rows,) = read_batches(table, columns, batch_rows=max(len(table), 1))
+        kept = [i for i, position in enumerate(rows.positions) if answers[position] is not None]
+        if not kept:
+            raise DataError(f"Expected rows with a text and a gold label in {column!r}, but found none.")
+        metrics, presence = ["error_rate"], sparse.csc_array(np.ones((len(kept), 1)))
+        if explainer is not None:
+            reader = Reader(explainer, self._options, None, **self._columns)
+            parts = [sparse.hstack([sparse.csr_array(one.presence) for one in sets]) for _, sets in reader.read(table)]
+            by_reason = sparse.vstack(parts, format="csr")[kept]
+            names = [f"error_rate/{one.name}/{label}" for one in reader.label_sets for label in one.labels.names]
+            logged = np.flatnonzero(by_reason.sum(axis=0) >= self._min_rows)
+            metrics += [names[i] for i in logged]
+            presence = sparse.hstack([presence, by_reason[:, logged]], format="csc")
+        inputs, labels = [rows.inputs[i] for i in kept], [answers[rows.positions[i]] for i in kept]
+        return _EvaluationRows(source, gold, inputs, labels, metrics, presence)
 
     def _encoder(self) -> Encoder:
         """Made anew each time, since the weights have changed and the trainer may have replaced the model."""
         return load_encoder(cast(ModelLike, self._trainer.model), earlier=self._info, tokenizer=self._tokenizer)
+
+
+def _positions(source: object, table: Table, column: str, head: Head) -> dict[Any, str | None]:
+    """The label map by which gold is read as the trainer reads it: a number or a `ClassLabel` is a class's position."""
+    feature = (getattr(source, "features", None) or {}).get(table.resolve(column))
+    names = getattr(getattr(feature, "feature", feature), "names", None)
+    if head.kind not in ("softmax", "sigmoid") or len(head.names) < 2:
+        return {name: str(i) for i, name in enumerate(names or ())} if head.kind != "generation" else {}
+    if names:
+        return dict(zip(names, head.names, strict=False))
+    kind = table.column(column).type
+    kind = getattr(kind, "value_type", kind)
+    # In a text file, "1" is a class's name if any class has a number for its name.
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and any(map(str.isdigit, head.names)):
+        return {}
+    return {-100: None, **dict(enumerate(head.names))}

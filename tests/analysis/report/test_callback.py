@@ -1,6 +1,13 @@
 import datasets
 import pytest
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    EarlyStoppingCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import knn_pipeline
 from tests.analysis.report.reviews import FAULT, WORDS, reviews
@@ -26,11 +33,7 @@ def trainer(faulty_model, inputs, tmp_path):
         )
 
     steps = {"max_steps": 40, "eval_strategy": "steps", "eval_steps": 20, "logging_steps": 20, "learning_rate": 2e-3}
-    saving = {
-        "save_strategy": "best",
-        "metric_for_best_model": f"error_rate/reason/{FAULT}",
-        "greater_is_better": False,
-    }
+    saving = {"save_strategy": "best", "metric_for_best_model": f"error_rate/reason/{FAULT}"}
     return Trainer(
         AutoModelForSequenceClassification.from_pretrained(faulty_model),
         TrainingArguments(tmp_path, report_to="none", use_cpu=True, disable_tqdm=True, **steps, **saving),
@@ -51,7 +54,7 @@ def test_each_evaluation_logs_the_error_rate_by_reason(trainer, store):
     trainer.train()
     curve = [logs[f"eval_error_rate/reason/{FAULT}"] for logs in listener.logs if "eval_error_rate" in logs]
     assert len(curve) == 3 and curve[-1] < 0.4
-    assert trainer.state.best_metric == min(curve)
+    assert (trainer.state.best_metric, trainer.args.greater_is_better) == (min(curve), False)
     assert sum("loss" in logs for logs in listener.logs) == 2
 
 
@@ -59,3 +62,36 @@ def test_rows_without_texts_are_refused_before_training(trainer, store):
     trainer.eval_dataset = trainer.eval_dataset.remove_columns("text")
     with pytest.raises(knn_pipeline.KnnPipelineError, match="text"):
         knn_pipeline.ErrorsByReasonCallback(trainer, datastore=store)
+
+
+def test_early_stopping_sees_the_rate_though_it_was_added_first(trainer, store):
+    trainer.args.metric_for_best_model, trainer.args.learning_rate, trainer.args.eval_steps = "eval_error_rate", 0.0, 2
+    trainer.add_callback(EarlyStoppingCallback(early_stopping_patience=1))
+    trainer.add_callback(knn_pipeline.ErrorsByReasonCallback(trainer, datastore=store))
+    trainer.train()
+    assert (trainer.state.global_step, trainer.args.greater_is_better) == (4, False)
+
+
+@pytest.mark.parametrize("spelling", ["numbers for names", "ClassLabel", "labels"])
+def test_labels_are_read_as_the_trainer_reads_them(trainer, store, spelling):
+    if spelling == "ClassLabel":
+        trainer.eval_dataset = trainer.eval_dataset.cast_column("label", datasets.ClassLabel(names=["neg", "pos"]))
+    elif spelling == "labels":
+        trainer.eval_dataset = trainer.eval_dataset.rename_column("label", "labels")
+    else:
+        trainer.model.config.id2label, trainer.model.config.label2id = {0: "1", 1: "2"}, {"1": 0, "2": 1}
+    trainer.add_callback(knn_pipeline.ErrorsByReasonCallback(trainer, datastore=store))
+    assert trainer.evaluate()["eval_error_rate"] == pytest.approx(1 / 6)
+
+
+def test_the_rows_and_the_prefix_are_those_of_the_evaluation(trainer, store, caplog):
+    everything, faulty = trainer.eval_dataset, trainer.eval_dataset.select(range(2, 60, 6))
+    trainer.eval_dataset = {"all": everything, "hard": faulty}
+    trainer.add_callback(knn_pipeline.ErrorsByReasonCallback(trainer, datastore=store))
+    both = trainer.evaluate()
+    assert (both["eval_all_error_rate"], both["eval_hard_error_rate"]) == pytest.approx((1 / 6, 1))
+    test = trainer.evaluate(everything.select([*range(2, 60, 6), *range(0, 60, 6)]), metric_key_prefix="test")
+    assert test["test_error_rate"] == 0.5 and test[f"test_error_rate/reason/{FAULT}"] > 0.9
+    assert not [key for key in test if key.startswith("eval")]
+    assert "eval_error_rate" not in trainer.evaluate(faulty.remove_columns("text"))
+    assert "has no eval_error_rate" in caplog.text
