@@ -156,7 +156,13 @@ def compare(
     out: Out = None,
     fail_if_worse: Annotated[
         bool,
-        typer.Option("--fail-if-worse", help="Exit with status 1 if the second is significantly worse."),
+        typer.Option(
+            "--fail-if-worse",
+            help="Exit with status 1 if the second is significantly worse, overall or for any reason.",
+        ),
+    ] = False,
+    overall_only: Annotated[
+        bool, typer.Option("--overall-only", help="With --fail-if-worse, test only the error rate over all rows.")
     ] = False,
     data: Annotated[str | None, typer.Option(metavar="TABLE", help="Run two models on this table.")] = None,
     datastore: Annotated[
@@ -193,6 +199,8 @@ def compare(
     }
     keep_apart({"BEFORE": [before], "AFTER": [after], "--data": [data] if data else []}, {"--out": out})
     _check_out(out, overwrite)
+    if overall_only and not fail_if_worse:
+        raise typer.BadParameter("It changes only the exit status. Add --fail-if-worse.", param_hint="--overall-only")
     if data is None and (given := [name for name, value in options.items() if value is not None]):
         flag = "--" + given[0].removesuffix("s").replace("_", "-")
         raise typer.BadParameter("It is for comparing two models. Name their table with --data.", param_hint=flag)
@@ -231,7 +239,7 @@ def compare(
         raise KnnPipelineError("--fail-if-worse compares errors, so both reports need gold labels (--gold-column).")
     _deliver(result, print_comparison, out, overwrite=overwrite, as_json=as_json)
     _say_next(next_step(result), result.next_command, as_json=as_json)
-    if fail_if_worse and result.worse:
+    if fail_if_worse and (result.trend == "higher" if overall_only else result.worse):
         raise typer.Exit(1)
 
 

@@ -56,8 +56,14 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
     labels = {(name, one.label) for side in (first, second) for name in shared for one in side.label_sets[name].reasons}
     paired, by_reason = (pairs.overall(), pairs.by_reason(sorted(labels))) if pairs else (None, {})
     worse = sorted((key for key, one in by_reason.items() if one.trend == "higher"), key=lambda k: by_reason[k].p_value)
+    label_sets = {
+        name: _compare(first.label_sets[name], second.label_sets[name], name, by_reason, len(labels)) for name in shared
+    }
     by_pairs = pairs is not None and pairs.share >= 0.5
     overall = paired.trend if paired and by_pairs else error_rate.trend
+    if not by_pairs:
+        rates = {(name, one.label): one.error_rate for name, part in label_sets.items() for one in part.reasons}
+        worse += [key for key, rate in rates.items() if rate.trend == "higher" and key not in worse]
     reasons = [(name, [label]) for name, label in worse if label != second.label_sets[name].null_label]
     reasons = reasons or [(one.label_set, one.labels) for one in second.findings]
     next_command = select_command(second, reasons, again=True) if reasons else second.next_command
@@ -65,13 +71,12 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
         before=_side(first),
         after=_side(second),
         error_rate=error_rate,
-        label_sets={
-            name: _compare(first.label_sets[name], second.label_sets[name], name, by_reason) for name in shared
-        },
+        label_sets=label_sets,
         paired=paired,
         verdict_from="paired" if by_pairs else "error_rate" if error_rate.difference else None,
         trend=overall,
-        worse=(overall == "higher" or (overall is None and bool(worse))) if error_rate.difference else None,
+        worse=(overall == "higher" or bool(worse)) if error_rate.difference else None,
+        worse_on=[label for _, label in worse],
         broke=pairs.broke() if pairs else [],
         mended=pairs.mended() if pairs else [],
         next_command=next_command if error_rate.difference else None,
@@ -91,22 +96,23 @@ def _pairs(first: Report, second: Report) -> Pairs | None:
 
 
 def _compare(
-    before: LabelSetReport, after: LabelSetReport, name: str, paired: Mapping[tuple[str, str], PairedChange]
+    before: LabelSetReport, after: LabelSetReport, name: str, paired: Mapping[tuple[str, str], PairedChange], tests: int
 ) -> LabelSetComparison:
     old, new = ({reason.label: reason for reason in side.reasons} for side in (before, after))
     reasons = [
-        _reason(label, paired.get((name, label)), old.get(label), new.get(label)) for label in sorted({*old, *new})
+        _reason(label, paired.get((name, label)), tests, old.get(label), new.get(label))
+        for label in sorted({*old, *new})
     ]
     reasons.sort(key=lambda reason: -reason.share.difference.value if reason.share.difference else 2)
     low_support = change(*(side.coverage.share if side.coverage else None for side in (before, after)))
     return LabelSetComparison(reasons=reasons, low_support=low_support)
 
 
-def _reason(label: str, paired: PairedChange | None, *sides: Reason | None) -> ReasonChange:
+def _reason(label: str, paired: PairedChange | None, tests: int, *sides: Reason | None) -> ReasonChange:
     return ReasonChange(
         label=label,
-        share=change(*(side.share if side else None for side in sides)),
-        error_rate=change(*(side.error_rate if side else None for side in sides)),
+        share=change(*(side.share if side else None for side in sides), tests=tests),
+        error_rate=change(*(side.error_rate if side else None for side in sides), tests=tests),
         paired=paired,
     )
 

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class Change(Record):
-    """A rate in two reports, as unrelated samples. `trend` is set where the `difference`'s interval excludes 0."""
+    """A rate in two reports, as unrelated samples.
+
+    `trend` is set where the `difference` is beyond chance, which for a reason allows for the number of reasons.
+    """
 
     before: float | None
     after: float | None
@@ -64,8 +67,8 @@ class Comparison(Record):
         paired: None unless both reports have gold labels for the same rows.
         verdict_from: `paired` where most rows of the smaller report are shared, and otherwise the two `error_rate`s.
         trend: The way that the error rate went by that test, if beyond chance.
-        worse: Whether the error rate rose beyond chance, or did so for a reason while it did not clearly fall over all
-            rows. None without gold labels.
+        worse: Whether the error rate rose beyond chance, over all rows or for any reason. None without gold labels.
+        worse_on: The reasons for which it did.
         broke: Rows that only the second model gets wrong, as far as its report kept their texts.
         mended: The same for the first model.
     """
@@ -79,6 +82,7 @@ class Comparison(Record):
     verdict_from: Literal["paired", "error_rate"] | None = None
     trend: Trend | None = None
     worse: bool | None = None
+    worse_on: list[str] = []
     broke: list[Mistake] = []
     mended: list[Mistake] = []
     next_command: str | None = None

@@ -1,6 +1,7 @@
 """Rates with 95% intervals, from sums that can be kept while streaming."""
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 
@@ -52,9 +53,13 @@ def trend(estimate: Estimate | None, reference: float) -> Trend | None:
     return "higher" if estimate.low > reference else "lower"
 
 
-def change(before: Estimate | None, after: Estimate | None) -> Change:
-    """The difference of two independent rates, with Newcombe's (1998) hybrid score interval."""
-    difference = None
+def change(before: Estimate | None, after: Estimate | None, *, tests: int = 1) -> Change:
+    """The difference of two independent rates, with Newcombe's (1998) hybrid score interval.
+
+    Args:
+        tests: How many such differences are looked at. The trend has Bonferroni's correction for them.
+    """
+    difference, widened = None, None
     if before and after:
         value = after.value - before.value
         difference = Estimate(
@@ -62,9 +67,12 @@ def change(before: Estimate | None, after: Estimate | None) -> Change:
             low=value - math.hypot(after.value - after.low, before.high - before.value),
             high=value + math.hypot(after.high - after.value, before.value - before.low),
         )
+        factor = NormalDist().inv_cdf(1 - 0.025 / tests) / Z
+        low, high = (value + factor * (end - value) for end in (difference.low, difference.high))
+        widened = Estimate(value=value, low=low, high=high)
     return Change(
         before=before.value if before else None,
         after=after.value if after else None,
         difference=difference,
-        trend=trend(difference, 0.0),
+        trend=trend(widened, 0.0),
     )

@@ -1,8 +1,10 @@
 """One pass over a table: each batch's inputs, the model's answers, their gold labels and their reasons."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +19,8 @@ from knn_pipeline.scoring.heads import Answer
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.tables import Data
+from knn_pipeline.storage.manifest import Columns
+from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
 from knn_pipeline.voting.rows import Votes
 
 _LEAST_TO_DECIDE = 0.2
@@ -56,6 +59,33 @@ class Reasons:
         return np.where((self.effects[cells] > 0) & (self.presence[cells] >= _LEAST_TO_DECIDE), cells[1], -1)
 
 
+def is_stream(data: Data) -> bool:
+    """Whether the rows can be read only once."""
+    source = data.source if isinstance(data, TableSource) else data
+    if isinstance(source, str | os.PathLike):
+        return source == "-" or (os.path.exists(source) and Path(source).is_fifo())  # noqa: PTH110 (Path's may raise)
+    return isinstance(data, Iterator)
+
+
+def settle_tolerance(gold: GoldLabels | None, data: Data, columns: Columns, required: Sequence[str]) -> Data:
+    """Give a regression its default tolerance, from the whole gold column, and return the table to read from now on.
+
+    That takes a reading of its own, so a table that can be read only once is kept in memory.
+    """
+    if gold is None or gold.head.kind != "regression" or gold.tolerance is not None:
+        return data
+    optional = [name for name in (columns.text, columns.text_pair, columns.group) if name]
+    if is_stream(data):
+        data = read_table(data, columns=required, optional=optional)
+    name, cells, numbers = "", list[object](), list[int]()
+    for table in iter_table(data, columns=required, optional=optional):
+        name = table.name
+        cells += table.values(gold.column)
+        numbers += map(table.row_number, range(len(table)))
+    gold.read(Table.from_cells({gold.column: cells}, name=name, row_numbers=numbers))
+    return data
+
+
 class Reader:
     """Reads a table as the datastore's own was read, unless other columns are named.
 
@@ -84,6 +114,7 @@ class Reader:
 
     def read(self, data: Data) -> Iterator[tuple[PredictedRows, list[Reasons]]]:
         """Stored rows that are an input's near-copies, or of its group, do not vote on it."""
+        data = settle_tolerance(self._gold, data, self.columns, self._required)
         with progress("Explaining") as advance:
             for rows in read_batches(data, self.columns, required=self._required, batch_rows=WINDOW):
                 self.name, self.table_rows = rows.table.name, self.table_rows + len(rows.table)

@@ -65,7 +65,7 @@ def report(
         label_map: From gold values to the model's names for them, such as `{"negative": "LABEL_0"}`, or to None for a
             value that means unlabelled. Other values must be the model's own names, in any case.
         tolerance: How far a regression may be from gold and still be right. By default, half the standard deviation
-            of the first gold values.
+            of all the gold values.
         slice_columns: Columns by whose values to break the figures down.
         text_column: By default that of the build, as are `text_pair_column` and `group_column`.
         evidence: "none" skips the passages, and counts by the vote on the whole text, at one pass of the model a row.

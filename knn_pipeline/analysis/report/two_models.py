@@ -1,10 +1,8 @@
 """Two models on one table."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from knn_pipeline.analysis.report.comparison import compare_reports
 from knn_pipeline.analysis.report.comparison_results import Comparison
 from knn_pipeline.analysis.report.pairing import KeptMistakes, outcomes_of
 from knn_pipeline.analysis.report.predicted_rows import PredictedRows
+from knn_pipeline.analysis.report.reading import is_stream, settle_tolerance
 from knn_pipeline.analysis.report.reporting import Evidence, report
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.analysis.report.sample import Sample
@@ -27,7 +26,7 @@ from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import WINDOW, Explainer
 from knn_pipeline.progress import progress
 from knn_pipeline.storage.manifest import Columns
-from knn_pipeline.tables import Data, TableSource, iter_table
+from knn_pipeline.tables import Data, iter_table
 from knn_pipeline.types import DeviceLike, Precision, TokenizerLike
 
 logger = logging.getLogger(__name__)
@@ -63,10 +62,9 @@ def compare_models(
         data: A table that can be read twice. The other options are those of `report`.
         datastore: Without one the models are compared by their errors alone, which needs `gold_column`.
     """
-    source = data.source if isinstance(data, TableSource) else data
-    if isinstance(source, str | os.PathLike) and (source == "-" or Path(source).is_fifo()):
-        raise DataError("Each model reads the table, and a pipe can be read only once. Save it to a file first.")
     rows: Data = list(data) if isinstance(data, Iterator) else data
+    if is_stream(rows):
+        raise DataError("Each model reads the table, and a pipe can be read only once. Save it to a file first.")
     if datastore is None and (gold_column is None or label_sets):
         raise KnnPipelineError(
             "Without a datastore, two models are compared by their errors alone. Name the true classes with "
@@ -78,6 +76,7 @@ def compare_models(
     encoders = [load_encoder(model, earlier=info, tokenizer=tokenizer, device=device) for model in (before, after)]
     for encoder in encoders:
         if gold := gold_labels(gold_column, encoder.head, label_map, tolerance=tolerance):
+            settle_tolerance(gold, rows, Columns(), [gold.column])
             for table in islice(iter_table(rows, columns=[gold.column], batch_rows=WINDOW), 1):
                 gold.read(table)
             tolerance = gold.tolerance

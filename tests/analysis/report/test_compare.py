@@ -126,16 +126,25 @@ def test_the_paired_test_is_mcnemars_and_sees_what_unrelated_samples_hide(with_e
     assert "which chance could explain" in words.verdict(close)
 
 
-@pytest.mark.parametrize(("mended", "status", "overall"), [(15, 1, "No clear change"), (75, 0, "Better")])
-def test_a_reason_that_got_worse_fails_the_gate_unless_the_whole_is_better(
-    with_errors, mended, status, overall, tmp_path
-):
+@pytest.mark.parametrize(("mended", "overall"), [(15, "No clear change"), (75, "Better")])
+def test_a_reason_that_got_worse_fails_the_gate_whatever_the_whole_did(with_errors, mended, overall, tmp_path):
     late, others = np.arange(0, 90, 6), np.flatnonzero(np.arange(90) % 6)
     for name, wrong in (("before", others[:mended]), ("after", late)):
         knn_pipeline.save_report(with_errors(wrong), tmp_path / f"{name}.json")
     result = compare(tmp_path / "before.json", tmp_path / "after.json", "--fail-if-worse")
-    assert (result.exit_code, result.stdout.splitlines()[0]) == (status, f"{overall} overall, but worse on “late”")
+    assert (result.exit_code, result.stdout.splitlines()[0]) == (1, f"{overall} overall, but worse on “late”")
     assert "--reason late" in result.stdout
+    assert (
+        compare(tmp_path / "before.json", tmp_path / "after.json", "--fail-if-worse", "--overall-only").exit_code == 0
+    )
+
+
+def test_a_reason_that_got_worse_fails_the_gate_on_other_rows_too(found, store):
+    flipped = {"late": "good", FAULT: "good"}
+    rows = [row | {"gold": flipped.get(row["reason"], row["gold"])} for row in reviews(180, seed=9)]
+    later = knn_pipeline.report(rows, datastore=store, gold_column="gold", check_rows=0, review_rows=0)
+    result = knn_pipeline.compare_reports(found, later)
+    assert (result.verdict_from, result.trend, result.worse, result.worse_on) == ("error_rate", None, True, ["late"])
 
 
 def test_the_gate_fails_by_chance_in_at_most_5_of_100_runs(with_errors):

@@ -84,3 +84,12 @@ def test_a_regression_is_wrong_beyond_a_tolerance(constant, inputs):
     assert "over 0.5 from gold" in Page(report_html(result)).text
     with pytest.raises(knn_pipeline.KnnPipelineError, match="same tolerance"):
         knn_pipeline.compare_reports(result, quick(rows, store, gold_column="stars", tolerance=1))
+
+
+def test_the_default_tolerance_comes_from_all_rows_in_any_order(constant):
+    store = constant([3.0], num_labels=1, problem_type="regression")
+    stars = [2.9, 3.1] * 520 + [0.0, 6.0] * 100
+    rows = [{"text": "good", "stars": value} for value in stars]
+    for table in (rows, rows[::-1], iter(rows)):
+        result = quick(table, store, gold_column="stars", evidence="none")
+        assert (result.tolerance, result.errors) == (round(np.std(stars) / 2, 1), 200)
