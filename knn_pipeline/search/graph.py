@@ -20,7 +20,7 @@ from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.exact import ExactSearch, rerank
 from knn_pipeline.search.keys import Keys, Vectors
 
-FLAT_TAG, GRAPH_TAG, GRAPH_STORAGE_TAG = b"IxF2", b"IHNs", b"IxSQ"
+FLAT_TAG, GRAPH_TAG, _GRAPH_POINTS_TAG = b"IxF2", b"IHNs", b"IxSQ"
 # A graph finds its own nodes a little more easily than new inputs, hence a target above 0.99.
 TARGET_RECALL = 0.997
 _BREADTHS = (64, 96, 128, 192, 256, 384, 512)
@@ -29,6 +29,10 @@ _PROBES = 500
 _HEADER = struct.Struct("<4siq")
 # Two unused fields, "is trained", and the metric.
 _REST_OF_HEADER, _L2 = struct.Struct("<qq?i"), 1
+# The entry point, the top level, the breadths of building and of searching, and an unused field.
+_GRAPH_SETTINGS = struct.Struct("<5i")
+# The type of the values, two unused fields, the dimension, a point's bytes, the trained values, and all points' bytes.
+_QUANTIZER, _FLOAT16, _BFLOAT16 = struct.Struct("<i8x4Q"), 4, 7
 
 
 def _turned_off() -> bool:
@@ -76,12 +80,42 @@ def index_header(blob: Blob) -> tuple[bytes, int, int]:
     return tag, dimension, rows
 
 
-def graph_storage_header(blob: Blob) -> tuple[bytes, int, int]:
-    """The header of the index inside a graph, which holds its points. Some kinds name other files for FAISS to open."""
-    offset = _HEADER.size + _REST_OF_HEADER.size
-    for width in (8, 4, 4, 8, 4):  # The graph's five arrays, each after its length.
-        offset += 8 + width * struct.unpack_from("<Q", blob.data, offset)[0]
-    return index_header(Blob(blob.data[offset + 5 * 4 :]))
+def check_graph(blob: Blob) -> None:
+    """Raise a `ValueError` unless a search of this graph stays inside it. FAISS follows links in C++, on trust."""
+    _, dimension, rows = index_header(blob)
+    offset, arrays = _HEADER.size + _REST_OF_HEADER.size, []
+    for dtype in ("<f8", "<i4", "<i4", "<i8", "<i4"):  # Each array follows its length.
+        arrays.append(np.frombuffer(blob.data, dtype, struct.unpack_from("<Q", blob.data, offset)[0], offset + 8))
+        offset += 8 + arrays[-1].nbytes
+    # A row lies on the lowest `levels[row]` levels. Its links on level l are links[starts[row] + slots[l : l + 2]].
+    level_chances, slots, levels, starts, links = arrays
+    entry, top_level, *_ = _GRAPH_SETTINGS.unpack_from(blob.data, offset)
+    if len(slots) != len(level_chances) + 1 or slots[0] != 0 or (np.diff(slots) <= 0).any():
+        raise ValueError("the graph's levels have no room for links")
+    if len(levels) != rows or not 1 <= levels.min() <= levels.max() < len(slots):
+        raise ValueError("the graph does not give each row a level")
+    if not np.array_equal(starts, np.cumsum(np.insert(slots[levels], 0, 0), dtype=np.int64)) or starts[-1] != len(
+        links
+    ):
+        raise ValueError("the graph's lists of links do not fit its rows")
+    if links.min() < -1 or links.max() >= rows:
+        raise ValueError(f"the graph has a link to a row that is not among its {rows:,}")
+    for level in range(1, levels.max()):
+        upper = links[starts[:-1][levels > level, None] + np.arange(slots[level], slots[level + 1])]
+        if (levels[upper[upper >= 0]] <= level).any():
+            raise ValueError("the graph has a link to a row that is not on that level")
+    if not 0 <= entry < rows or not 0 <= top_level < levels[entry]:
+        raise ValueError("the graph's entry point is not on its top level")
+    # The points are an index of their own. Other kinds than this one can name files for FAISS to open.
+    points, size = Blob(blob.data[offset + _GRAPH_SETTINGS.size :]), 2 * dimension * rows
+    kind, *shape = _QUANTIZER.unpack_from(points.data, _HEADER.size + _REST_OF_HEADER.size)
+    if (
+        index_header(points) != (_GRAPH_POINTS_TAG, dimension, rows)
+        or kind not in (_FLOAT16, _BFLOAT16)
+        or shape != [dimension, 2 * dimension, 0, size]
+        or len(points) != _HEADER.size + _REST_OF_HEADER.size + _QUANTIZER.size + size
+    ):
+        raise ValueError("the graph does not hold one 16-bit point for each row")
 
 
 def candidates_for(k: int) -> int:

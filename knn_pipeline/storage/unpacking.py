@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.limits import MAX_DECOMPRESSED_BYTES, MAX_LABELS, MAX_LABELS_PER_ROW
 from knn_pipeline.scoring.conformal import Calibration
-from knn_pipeline.search.graph import FLAT_TAG, GRAPH_STORAGE_TAG, GRAPH_TAG, Graph, graph_storage_header, index_header
+from knn_pipeline.search.graph import FLAT_TAG, GRAPH_TAG, Graph, check_graph, index_header
 from knn_pipeline.search.identity import RowIdentity, form_hashes, text_hashes
 from knn_pipeline.search.index import Index, LinearMap
 from knn_pipeline.search.keys import SHARD_ROWS, StoredKeys, joined_keys
@@ -127,9 +127,7 @@ def _index(record: IndexRecord, stored: Mapping[str, StoredKeys], files: Mapping
     if record.kind == "graph":
         if record.ef_search is None or record.recall is None:
             raise _MismatchError(f"the manifest gives no ef_search or recall for {record.file}")
-        _expect(
-            f"the points in {record.file}", (GRAPH_STORAGE_TAG, *header[1:]), graph_storage_header(files[record.file])
-        )
+        check_graph(files[record.file])
         graph = Graph(files[record.file], record.ef_search, record.recall)
     return Index(parts, projection, points, centre, graph)
 

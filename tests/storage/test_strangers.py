@@ -175,17 +175,56 @@ def test_a_file_that_passed_once_is_hashed_again_after_it_changes(reviews_copy, 
     assert_refused(reviews_copy, "SHA-256")
 
 
-def test_a_graph_may_hold_only_its_own_points(bert_folder, tmp_path):
-    Datastore.build(reviews(9), model=bert_folder, label_columns="reason", index="graph", out=tmp_path, **FIXED)
-    path = one(tmp_path, "index/*.faiss")
-    content = path.read_bytes()
-    path.write_bytes(content.replace(b"IxSQ", b"IwFl"))
-    rewrite(tmp_path)
-    assert_refused(tmp_path, "the points in")
-    path.write_bytes(content[:-40])
-    rewrite(tmp_path)
-    with pytest.raises(DatastoreError, match="KNN_PIPELINE_NO_FAISS"):
-        knn_pipeline.load(tmp_path, device="cpu")("good")
+@pytest.fixture(scope="module")
+def graph_folder(bert_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graph")
+    Datastore.build(reviews(150), model=bert_folder, label_columns="reason", index="graph", out=folder, **FIXED)
+    return folder
+
+
+def graph_parts(content):
+    """Writable views of the arrays in an HNSW file, by the names that FAISS gives them."""
+    parts, offset = {}, 37
+    for name, dtype in {"probas": "f8", "slots": "i4", "levels": "i4", "offsets": "i8", "neighbors": "i4"}.items():
+        parts[name] = np.frombuffer(content, dtype, int.from_bytes(content[offset : offset + 8], "little"), offset + 8)
+        offset += 8 + parts[name].nbytes
+    return parts | {"entry": np.frombuffer(content, "i4", 2, offset)}
+
+
+@pytest.mark.parametrize(
+    ("part", "place", "value", "message"),
+    [
+        ("neighbors", 0, 150, "not among its 150"),
+        ("neighbors", -1, -2, "not among its 150"),
+        ("offsets", 1, 10**9, "do not fit its rows"),
+        ("levels", 0, 99, "each row a level"),
+        ("slots", 1, -64, "no room for links"),
+        ("entry", 0, 150, "entry point"),
+        ("entry", 1, 5, "entry point"),
+    ],
+)
+def test_a_graph_that_leads_out_of_itself_is_refused(graph_folder, tmp_path, part, place, value, message):
+    path = one(shutil.copytree(graph_folder, tmp_path / "store"), "index/*.faiss")
+    content = bytearray(path.read_bytes())
+    graph_parts(content)[part][place] = value
+    path.write_bytes(content)
+    rewrite(tmp_path / "store")
+    assert_refused(tmp_path / "store", f"damaged.*{message}")
+
+
+def test_a_graph_must_link_rows_of_one_level_and_hold_its_own_points(graph_folder, tmp_path):
+    path = one(shutil.copytree(graph_folder, tmp_path / "store"), "index/*.faiss")
+    content, downwards = path.read_bytes(), bytearray(path.read_bytes())
+    parts = graph_parts(downwards)
+    parts["neighbors"][parts["offsets"][parts["levels"].argmax()] + parts["slots"][1]] = parts["levels"].argmin()
+    for damaged, message in [
+        (downwards, "not on that level"),
+        (content.replace(b"IxSQ", b"IwFl"), "one 16-bit point"),
+        (content[:-40], "one 16-bit point"),
+    ]:
+        path.write_bytes(damaged)
+        rewrite(tmp_path / "store")
+        assert_refused(tmp_path / "store", message)
 
 
 def test_a_manifest_cannot_turn_on_remote_code(reviews_copy, bert_folder, tmp_path):
