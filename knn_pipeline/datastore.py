@@ -1,5 +1,6 @@
 """The public `Datastore`: labelled examples, keyed by one model's hidden vectors."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,9 @@ from knn_pipeline.building.adding import add_rows, read_more
 from knn_pipeline.building.answers import with_present_answers
 from knn_pipeline.building.asking import prompt_of
 from knn_pipeline.building.editing import Edits, LabelCell, edited, one_label_set
+from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.building.models import check_model, load_encoder, notify_of_missing_hypothesis, own_model
+from knn_pipeline.building.passages import with_passages
 from knn_pipeline.building.requests import PerSet, merge_requests, validate_options
 from knn_pipeline.building.sources import Source
 from knn_pipeline.building.tuning.sweep import SweepRow
@@ -51,6 +54,8 @@ from knn_pipeline.types import (
 if TYPE_CHECKING:
     import datasets
     import pandas
+
+logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 Auto = Literal["auto"]
@@ -214,7 +219,7 @@ class Datastore:
         tokenizer: TokenizerLike = None,
         device: DeviceLike = None,
     ) -> None:
-        """Encode and store more labelled rows, which may bring new labels. The measured quality is stale until `tune`.
+        """Encode and store more labelled rows, which may bring new labels, and calibrate and measure again.
 
         Columns default to those of the build. The table needs at least one of the label sets' columns. `model` is
         needed only where the datastore's own has moved or was never saved.
@@ -233,7 +238,8 @@ class Datastore:
     def remove(self, ids: int | Iterable[int]) -> None:
         """Remove rows with their texts and keys, and fit and measure again. The other rows keep their ids.
 
-        Like `relabel` and `rename_labels`, this needs no model, and a folder changes only when it is saved to.
+        Nothing that was fitted on them stays: stored passages are encoded again, or dropped with a notice if the model
+        cannot be loaded. As with `relabel` and `rename_labels`, a folder changes only when it is saved to.
         """
         apply_edits(self, Edits(remove=list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]))
 
@@ -469,8 +475,27 @@ def attach_encoder(store: Datastore, encoder: Encoder) -> None:
 
 
 def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None:
-    """Several changes at once, with one fit. Without `measure` there is none, and the figures are marked as stale."""
-    store._replace(edited(store._contents, edits, measure=measure))
+    """Several changes at once, with one fit. `edited` says what leaving out the fit means.
+
+    Passages that the edit had to drop are encoded again, where the datastore's model can be loaded.
+    """
+    before = store._contents
+    store._replace(after := edited(before, edits, measure=measure))
+    bare = [name for name, label_set in after.label_sets.items() if label_set.passages is None]
+    if not any(before.label_sets[name].passages for name in bare):
+        return
+    try:
+        encoder = encoder_for(store)
+    except KnnPipelineError as error:
+        logger.warning(
+            "The edit is made, but the stored passages had to be dropped, and encoding them again needs the model. "
+            "Whole rows vote on an input's passages until you run `knn-explain tune`. %s",
+            error,
+        )
+        return
+    cache = KeyCache.of_datastore(store._contents, store._contents.rows, encoder)
+    store._replace(with_passages(store._contents, cache))
+    cache.discard_checkpoints()
 
 
 def reencoded(

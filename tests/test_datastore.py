@@ -140,7 +140,7 @@ def test_adding_encodes_only_the_new_rows(reviews_copy, encoded_texts):
         store.add(more)
     assert sorted(encoded_texts) == [row["text"] for row in more]
     store = Datastore.from_pretrained(reviews_copy)
-    assert [store.label_sets[name]["quality"]["stale"] for name in ("reason", "mood")] == [True, False]
+    assert [store.label_sets[name]["quality"]["rows"] for name in ("reason", "mood")] == [155, 150]
     assert explained(store, "helpful support answer")["labels"][0]["label"] == "support"
     store.tune()
     quality = store.label_sets["reason"]["quality"]

@@ -11,6 +11,7 @@ from knn_pipeline.building.passages import stored_representations, with_more_pas
 from knn_pipeline.building.reading import overridden
 from knn_pipeline.building.sources import null_labels_of
 from knn_pipeline.building.storing import appended, read_rows, suggested_null_labels
+from knn_pipeline.building.tuning.measuring import remeasured
 from knn_pipeline.building.tuning.splits import MOST_HELD_OUT_ROWS, shuffled
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DatastoreError
@@ -19,7 +20,6 @@ from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import Data, LabelMerger
-from knn_pipeline.voting.rows import calibrated
 
 logger = logging.getLogger(__name__)
 
@@ -64,12 +64,12 @@ def _extend(contents: DatastoreContents, cache: KeyCache) -> DatastoreContents:
     label_sets = {}
     for old in old_sets:
         labels = cache.rows.labels(old.name)
-        changed = len(labels.labelled) > len(old.labels.labelled)
-        quality = old.quality.model_copy(update={"stale": True}) if old.quality and changed else old.quality
-        grown = replace(old, labels=labels, identity=cache.rows.identity, index=indexes[old.index], quality=quality)
+        grown = replace(old, labels=labels, identity=cache.rows.identity, index=indexes[old.index])
         grown = replace(grown, null_label=old.null_label or suggested_null_labels(cache.rows, [old.name]).get(old.name))
         rows = _calibration_rows(old, labels, cache.rows.identity.units, contents.info.seed)
-        label_sets[old.name] = calibrated(grown, rows, device=cache.encoder.device)
+        if len(labels.labelled) > len(old.labels.labelled):
+            grown = remeasured(grown, rows, cache.rows, seed=contents.info.seed, device=cache.encoder.device)
+        label_sets[old.name] = grown
     extended = DatastoreContents(contents.info, cache.rows, label_sets)
     notify(extended)
     return with_more_passages(extended, cache, new)

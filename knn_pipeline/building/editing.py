@@ -1,4 +1,4 @@
-"""Removing rows and changing their labels. Nothing is encoded, and no model is needed."""
+"""Removing rows and changing their labels. Nothing is encoded here."""
 
 import difflib
 import logging
@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from knn_pipeline.building.fitting import check_labels, notify, refit
 from knn_pipeline.building.passages import with_passages_relabelled
+from knn_pipeline.building.tuning.measuring import remeasured
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.limits import MAX_LABELS_PER_ROW
 from knn_pipeline.scoring.labels import Labels
@@ -72,11 +73,15 @@ def _unknown(label: str, where: str, known: Sequence[str]) -> DatastoreError:
 
 
 def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -> DatastoreContents:
-    """The datastore after `edits`. `contents` stays as it is.
+    """The datastore after `edits`, calibrated and measured again. `contents` stays as it is.
+
+    The passages' whitening is a statistic of every row, and cannot be fitted again without the model. So once a row
+    is removed the result has no passages, and the caller encodes them anew.
 
     Args:
-        measure: Fit and measure the label sets that changed. Without it they keep their settings and projection,
-            which is far quicker, and their quality is marked as stale.
+        measure: Fit the settings and projection of the label sets that changed again, or of all if nothing did.
+            Without it they stay, which is far quicker. They and the passages' whitening then still reflect removed
+            rows, so such a datastore must not be handed on until an empty edit has fitted it.
     """
     rows, gone, changed = contents.rows, _positions(contents.rows, edits.remove), set()
     null_labels = {name: label_set.null_label for name, label_set in contents.label_sets.items()}
@@ -95,19 +100,26 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
         _notify_of_copies(contents.rows, gone, rows)
         indexes = _indexes_without(contents, gone, "exact" if measure else contents.info.index_choice)
 
+    # An empty edit follows quick ones, any of which may have removed a row.
+    settling = measure and edits == Edits()
+    removing = measure and bool(len(gone) or (settling and rows.next_id > len(rows)))
     label_sets, outdated, kept = {}, [], []
     for name, old in contents.label_sets.items():
         label_set = _carried_over(old, rows, indexes[old.index], null_labels[name])
-        differs = bool(changed & {name, old.settings.fitted_to})
-        if measure and (differs or (old.quality and old.quality.stale)):
+        differs = bool(changed & {name, old.settings.fitted_to} or (old.quality and old.quality.stale))
+        if settling or (measure and differs):
             outdated.append(name)
         elif differs or name in edits.names or name in edits.labels:
-            label_set = _recalibrated(label_set, old, contents.rows, rows, stale=differs)
+            held_out = _calibration_rows_left(label_set, old, contents.rows, rows)
+            if differs:
+                label_set = remeasured(label_set, held_out, rows, seed=contents.info.seed)
+            else:
+                label_set = calibrated(label_set, held_out)
             kept.append(name)
-        label_sets[name] = label_set
+        label_sets[name] = replace(label_set, passages=None) if removing else label_set
     result = with_passages_relabelled(replace(contents, rows=rows, label_sets=label_sets), kept)
     if outdated:
-        result = refit(result, outdated, reuse_indexes=not len(gone))
+        result = refit(result, outdated, reuse_indexes=not removing)
         notify(result)
     return result
 
@@ -208,11 +220,6 @@ def _carried_over(old: LabelSet, rows: Rows, index: Index, null_label: str | Non
     return replace(old, labels=labels, null_label=null_label, identity=rows.identity, index=index)
 
 
-def _recalibrated(label_set: LabelSet, old: LabelSet, before: Rows, after: Rows, *, stale: bool) -> LabelSet:
-    """With those of the old calibration rows that are left."""
-    if stale and old.quality is not None:
-        label_set = replace(label_set, quality=old.quality.model_copy(update={"stale": True}))
-    if old.calibration is None:
-        return label_set
-    positions = after.positions(before.ids[old.calibration.rows])
-    return calibrated(label_set, positions[np.isin(positions, label_set.labels.labelled)])
+def _calibration_rows_left(label_set: LabelSet, old: LabelSet, before: Rows, after: Rows) -> Ids:
+    positions = after.positions(before.ids[[] if old.calibration is None else old.calibration.rows])
+    return positions[np.isin(positions, label_set.labels.labelled)]

@@ -10,7 +10,7 @@ import torch
 from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.building.passages import passage_representations, with_passages, with_passages_relabelled
 from knn_pipeline.building.requests import candidates, stored_spelling
-from knn_pipeline.building.tuning.measuring import cross_validate, measure
+from knn_pipeline.building.tuning.measuring import cross_validate, measure, remeasured
 from knn_pipeline.building.tuning.pool import KeySource, Pool, Space
 from knn_pipeline.building.tuning.splits import Split, split_rows
 from knn_pipeline.building.tuning.sweep import FEWEST_ROWS_TO_TUNE, SHORTLIST, Sweep, SweepRow
@@ -56,8 +56,8 @@ class _Plan:
         return self.split.train[: rows if len(self.sweep.candidates) > 1 and self.sweep.space is None else 0]
 
     def answered(self) -> Ids:
-        """The rows whose prediction agreement needs: those reported on, and as many others to estimate from."""
-        return np.concatenate([self.split.report, self.split.train[: len(self.split.report)]])
+        """Agreement needs the predictions of the rows reported on, now or after an edit, and of as many others."""
+        return np.concatenate([self.split.report, self.split.calibration, self.split.train[: len(self.split.report)]])
 
 
 def fit(
@@ -125,7 +125,8 @@ def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes:
         plan = _plan(old.name, sweep, old.null_label, labels, rows, select, CPU, info)
         if old.settings.fitted_to not in (None, *plan.pool.projection_targets()):
             plan.sweep = replace(sweep, space=Space(old.settings.representations, "lda", old.name))
-        _narrow(plan, 0, rows, info)
+        plan.split = replace(plan.split, method="calibration rows")
+        plan.spaces, plan.quality = plan.sweep.screen(plan.pool), old.quality
         plans.append(plan)
     earlier = [label_set.index for label_set in contents.label_sets.values() if reuse_indexes]
     fitted = _label_sets(plans, [_settle(plan) for plan in plans], keys, rows, info, earlier)
@@ -227,17 +228,19 @@ def _finish(plan: _Plan, settings: Settings, index: Index, rows: Rows, info: Bui
         settings=settings,
         quality=plan.quality,
     )
-    if plan.split.method != "cross-validation":
-        quality = measure(label_set, plan.split, rows, seed=info.seed, device=plan.pool.device)
-        label_set = replace(label_set, quality=quality)
-    if plan.split.method != "leave-one-out" and not plan.sweep.table:
+    if plan.sweep.request.is_open and not plan.sweep.table:
         logger.warning(
             "%r has too few rows or groups to tune on (that takes at least %d rows, in two or more groups), so the "
             "settings that you did not give have their defaults. Run `knn-explain tune` once it has more.",
             label_set.name,
             FEWEST_ROWS_TO_TUNE,
         )
-    return calibrated(label_set, plan.split.calibration, device=plan.pool.device)
+    split, device = plan.split, plan.pool.device
+    if split.method == "calibration rows":
+        return remeasured(label_set, split.calibration, rows, seed=info.seed, device=device)
+    if split.method != "cross-validation":
+        label_set = replace(label_set, quality=measure(label_set, split.report, rows, seed=info.seed, device=device))
+    return calibrated(label_set, split.calibration, device=device)
 
 
 def notify(contents: DatastoreContents) -> None:

@@ -90,7 +90,10 @@ def with_more_passages(contents: DatastoreContents, cache: KeyCache, new: Ids) -
 
 
 def with_passages_relabelled(contents: DatastoreContents, names: Collection[str]) -> DatastoreContents:
-    """After an edit: drop the passages of rows that are gone, and infer the others' labels again, with no model."""
+    """After an edit: drop the passages of rows that are gone, and infer the others' labels again, with no model.
+
+    A label set loses its passages if some label is left with none.
+    """
     label_sets = {
         name: replace(one, passages=one.passages and _relabelled(one.passages.encoded, one, contents))
         for name, one in contents.label_sets.items()
@@ -104,11 +107,6 @@ def _relabelled(passages: Passages, label_set: LabelSet, contents: DatastoreCont
     kept = (rows >= 0) & (labels.ids[rows, 0] >= 0)
     known = np.unique(labels.ids[rows[kept]])
     if np.count_nonzero(known >= 0) < len(labels.names) or len(labels.names) > MOST_LABELS:
-        logger.warning(
-            "Some labels of %r have no stored passage, so inputs' passages are compared with whole stored rows until "
-            "you run `knn-explain tune`.",
-            label_set.name,
-        )
         return None
     return label_passages(passages.select(kept), label_set, contents)
 

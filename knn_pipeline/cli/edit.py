@@ -33,13 +33,15 @@ def edit(
     label_set: Annotated[str | None, typer.Option(help="The label set to change, where there are several.")] = None,
     json: Json = False,
 ) -> None:
-    """Remove rows, relabel them, and rename or merge labels. No model is needed."""
+    """Remove rows, relabel them, and rename or merge labels. Then fit and measure again."""
     if sheet is None and not remove and not rename:
         raise KnnPipelineError("Say what to change, with --from SHEET, --remove ID or --rename OLD=NEW.")
     manifest = local_manifest(datastore)
     known = {label for one in manifest.label_sets.values() for label in one.labels} if manifest else ()
     names = _new_names(rename or [], known)
-    check_first(datastore=datastore, label_sets=None if label_set is None else [label_set], labels=names)
+    # A removal that was killed is run again to delete the files that it left, even if its renames are made by now.
+    labels = () if remove or sheet else names
+    check_first(datastore=datastore, label_sets=None if label_set is None else [label_set], labels=labels)
     check_tables(sheet)
     from knn_pipeline.building.editing import Edits, one_label_set
     from knn_pipeline.building.sheet import read_sheet
@@ -47,6 +49,12 @@ def edit(
 
     with Datastore.edit(datastore) as store:
         contents = contents_of(store)
+        gone = bool(remove) and all(0 <= i < contents.rows.next_id and i not in contents.rows.ids for i in remove or ())
+        if gone and sheet is None and all(new in known for new in names.values()):
+            headline = f"This edit was made earlier, and no file holds those rows. {datastore} has {len(store):,} rows"
+            return show_datastore(
+                store, datastore, headline, json, counts={"removed": 0, "relabelled": 0, "renamed": 0}
+            )
         edits = Edits() if sheet is None else read_sheet(source(sheet), contents, label_set)
         edits = replace(
             edits,
@@ -69,7 +77,7 @@ def edit(
     then = (
         f"Next, see what else deserves a look: knn-explain check --datastore {shlex.quote(str(datastore))} --sheet FILE"
     )
-    show_datastore(store, datastore, headline, json, counts=done, then=then)
+    return show_datastore(store, datastore, headline, json, counts=done, then=then)
 
 
 def _new_names(values: list[str], labels: Collection[str]) -> dict[str, str]:

@@ -113,7 +113,10 @@ class ReliabilityBin(Record):
 
 
 class Quality(Figures):
-    """Figures from rows that took no part in choosing the settings. `stale` means that rows changed since."""
+    """Figures from rows that took no part in choosing the settings.
+
+    `stale` is true only where an earlier release added rows and kept the old figures. Any change renews them.
+    """
 
     method: Literal["held-out", "cross-validation", "leave-one-out"]
     stale: bool = False

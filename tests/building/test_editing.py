@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 import typer
 from typer.testing import CliRunner
 
@@ -100,16 +102,57 @@ def test_a_removed_row_is_gone_from_every_file(bert_folder, tmp_path, request, p
     np.testing.assert_allclose(*(np.abs(one.points.take(np.arange(40))) for one in (left, never)), atol=1e-2)
 
 
-def test_a_removed_rows_passages_go_with_it(bert_folder, tmp_path, request):
-    rows = [row | {"text": f"{row['text']}. The {row['reason']} was good."} for row in reviews(60)]
-    Datastore.build(rows, model=bert_folder, label_columns="reason", out=tmp_path, **FIXED)
-    passages = contents_of(Datastore.from_pretrained(tmp_path)).label_sets["reason"].passages.encoded
-    own, other = (passages.keys[passages.ids == row][0].tobytes() for row in (5, 6))
-    assert any(own in data for data in files(tmp_path).values())
+def sentences(count):
+    return [row | {"text": f"{row['text']}. The {row['reason']} was good."} for row in reviews(count)]
 
-    request.getfixturevalue("no_model")
-    run("--datastore", tmp_path, "--remove", 5)
-    assert [any(key in data for data in files(tmp_path).values()) for key in (own, other)] == [False, True]
+
+def passage_tensors(folder):
+    (path,) = folder.glob("keys/passages-*")
+    return safetensors.numpy.load_file(path)
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_the_passages_keep_no_trace_of_a_removed_row(bert_folder, tmp_path, quick):
+    rows, options = sentences(40), FIXED | {"model": bert_folder, "label_columns": "reason"}
+    Datastore.build([*rows, {"text": "my password. It is hunter2", "reason": "price"}], out=tmp_path / "a", **options)
+    Datastore.build(rows, out=tmp_path / "never", **options)
+    never = passage_tensors(tmp_path / "never")
+    centre = next(name for name in never if name.endswith(".centre"))
+    assert np.abs(passage_tensors(tmp_path / "a")[centre] - never[centre]).max() > 1e-3
+    with Datastore.edit(tmp_path / "a") as store:
+        apply_edits(store, Edits(remove=[40]), measure=not quick)
+        if quick:
+            apply_edits(store, Edits())
+    left = passage_tensors(tmp_path / "a")
+    np.testing.assert_array_equal(left["id"], never["id"])
+    np.testing.assert_allclose(left[centre], never[centre], atol=1e-5)
+    np.testing.assert_allclose(*(one["keys"] @ one["keys"].T for one in (left, never)), atol=1e-2)
+
+
+def test_a_row_can_be_removed_when_the_model_is_gone(bert_folder, tmp_path, caplog):
+    model = shutil.copytree(bert_folder, tmp_path / "model")
+    Datastore.build(sentences(40), model=model, label_columns="reason", out=tmp_path / "store", **FIXED)
+    shutil.rmtree(model)
+    run("--datastore", tmp_path / "store", "--remove", 5)
+    assert "until you run `knn-explain tune`" in caplog.text
+    assert list(tmp_path.glob("store/keys/passages-*")) == []
+    assert len(Datastore.from_pretrained(tmp_path / "store")) == 39
+
+
+def test_figures_after_a_change_are_of_the_present_rows_and_of_none_that_chose_the_settings(bert_folder):
+    rows = reviews(300)
+    store = Datastore.build(rows[:150], model=bert_folder, label_columns="reason", site="ffn_input", pooling="mean")
+    assert store.label_sets["reason"]["quality"]["accuracy"] > 0.9
+    random_labels = [row | {"reason": ROWS[i - 1]["reason"]} for i, row in enumerate(rows[150:])]
+    for change, most in [
+        (lambda: store.add(random_labels), 0.8),
+        (lambda: store.relabel({i: ROWS[i - 1]["reason"] for i in range(150)}), 0.45),
+    ]:
+        change()
+        record = store.manifest["label_sets"]["reason"]
+        quality = record["quality"]
+        assert (quality["stale"], quality["method"], quality["rows"]) == (False, "held-out", record["calibration_rows"])
+        assert quality["accuracy"] < most
 
 
 def test_a_plain_rename_keeps_the_figures_and_can_swap_names(store, no_model):
@@ -123,11 +166,10 @@ def test_a_plain_rename_keeps_the_figures_and_can_swap_names(store, no_model):
     assert (after["reason"]["quality"], after["mood"]) == (before["reason"]["quality"], before["mood"])
 
 
-def test_a_quick_edit_marks_the_figures_as_stale_and_leaves_the_old_contents(store, tmp_path):
+def test_a_quick_edit_renews_the_figures_and_leaves_the_old_contents(store):
     old = contents_of(store)
     apply_edits(store, Edits(labels={"mood": {1: None}}, remove=[0]), measure=False)
-    store.save_pretrained(tmp_path)
-    assert all(one["quality"]["stale"] for one in Datastore.from_pretrained(tmp_path).label_sets.values())
+    assert [one["quality"]["rows"] for one in store.label_sets.values()] == [149, 148]
     assert (len(old.rows), len(old.label_sets["mood"].labels.labelled)) == (150, 150)
 
 
@@ -159,7 +201,7 @@ def test_a_bad_edit_is_refused_and_changes_nothing(store, change, message):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
-def test_the_verb_applies_a_sheet_with_its_flags(store, reviews_copy, tmp_path, no_model, suffix):
+def test_the_verb_applies_a_sheet_with_its_flags(store, reviews_copy, tmp_path, suffix):
     lines = [(5, {"new_label": "007"}), (6, {"remove": "X"}), (7, {})]
     sheet = write_sheet(tmp_path / f"sheet.{suffix}", store, lines)
     printed = run("--datastore", reviews_copy, "--from", sheet, "--remove", 9, "--rename", "calm=a=b")
@@ -206,12 +248,12 @@ def test_an_edit_that_is_stopped_at_the_manifest_loses_nothing(reviews_copy, mon
 
 def test_running_an_edit_again_deletes_what_a_stop_after_the_manifest_left(reviews_copy, monkeypatch):
     (old_table,) = (reviews_copy / "data").iterdir()
+    command = ["--datastore", reviews_copy, "--remove", 3, "--rename", "price=cost"]
     with monkeypatch.context() as stopped:
         stopped.setattr(folder_module, "_remove_stale", lambda *_, **__: None)
-        run("--datastore", reviews_copy, "--remove", 3)
+        run(*command)
     assert old_table.exists()
-    with pytest.raises(KnnPipelineError, match="id 3, which was removed"):
-        run("--datastore", reviews_copy, "--remove", 3)
+    assert "This edit was made earlier" in run(*command)
     assert not old_table.exists()
 
 

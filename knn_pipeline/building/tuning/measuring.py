@@ -1,20 +1,24 @@
 """The quality of a label set, from rows that took no part in choosing its settings."""
 
+import logging
 from dataclasses import replace
+from typing import Final
 
 import numpy as np
 import torch
 
 from knn_pipeline.building.tuning.pool import Pool, Space
-from knn_pipeline.building.tuning.splits import Split, folds
+from knn_pipeline.building.tuning.splits import folds, shuffled
 from knn_pipeline.building.tuning.sweep import FEWEST_ROWS_TO_TUNE, Sweep
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Scored
 from knn_pipeline.scoring.vote import Floats, Ids, recalibrate
-from knn_pipeline.storage.contents import LabelSet
+from knn_pipeline.storage.contents import CPU, LabelSet
 from knn_pipeline.storage.manifest import Quality
 from knn_pipeline.storage.rows import Rows
-from knn_pipeline.voting.rows import leave_one_out
+from knn_pipeline.voting.rows import calibrated, leave_one_out
+
+logger = logging.getLogger(__name__)
 
 
 def cross_validate(sweep: Sweep, pool: Pool, rows: Rows, *, seed: int) -> Quality | None:
@@ -34,11 +38,11 @@ def cross_validate(sweep: Sweep, pool: Pool, rows: Rows, *, seed: int) -> Qualit
     return Quality(method="cross-validation", **Scored.joined(scored).summary(seed=seed))
 
 
-def measure(label_set: LabelSet, split: Split, rows: Rows, *, seed: int, device: torch.device) -> Quality | None:
-    """Score the split's reporting rows against the finished store, less their own group and near-copies."""
-    votes = leave_one_out(label_set, split.report, device=device)
+def measure(label_set: LabelSet, report: Ids, rows: Rows, *, seed: int, device: torch.device) -> Quality | None:
+    """Score the rows in `report` against the finished store, less their own group and near-copies."""
+    votes = leave_one_out(label_set, report, device=device)
     reached = np.isfinite(votes.distance)
-    report, probabilities = split.report[reached], votes.probabilities[reached]
+    report, probabilities = report[reached], votes.probabilities[reached]
     parts = folds(rows.identity.units[report]) if len(report) >= FEWEST_ROWS_TO_TUNE else []
     if len(parts) < 2:
         return None
@@ -47,7 +51,23 @@ def measure(label_set: LabelSet, split: Split, rows: Rows, *, seed: int, device:
         _score(probabilities[fold], report[fold], np.setdiff1d(labelled, report[fold]), label_set.labels, rows)
         for fold in parts
     ]
-    return Quality(method=split.method, **Scored.joined(scored).summary(seed=seed))
+    method: Final = "held-out" if label_set.requested.is_open else "leave-one-out"
+    return Quality(method=method, **Scored.joined(scored).summary(seed=seed))
+
+
+def remeasured(label_set: LabelSet, held_out: Ids, rows: Rows, *, seed: int, device: torch.device = CPU) -> LabelSet:
+    """After its rows or labels have changed, the label set calibrated and measured on its calibration rows.
+
+    Cross-validation would have to choose the layers again in each fold, and only the chosen layers' keys are stored.
+    The calibration rows had no say in any setting, so their figures need no such care.
+    """
+    quality = measure(label_set, shuffled(held_out, rows.identity.unit_hashes, seed), rows, seed=seed, device=device)
+    if quality is None and label_set.quality is not None:
+        logger.warning(
+            "%r has too few held-out rows to measure it after this change. `knn-explain tune` measures it on all rows.",
+            label_set.name,
+        )
+    return calibrated(replace(label_set, quality=quality), held_out, device=device)
 
 
 def _score(probabilities: Floats, reported: Ids, others: Ids, labels: Labels, rows: Rows) -> Scored:

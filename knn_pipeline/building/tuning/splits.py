@@ -21,7 +21,7 @@ FOLDS = 5
 class Split:
     """Each part lists rows in a shuffled order that keeps a unit's rows next to each other."""
 
-    method: Literal["held-out", "cross-validation", "leave-one-out"]
+    method: Literal["held-out", "cross-validation", "leave-one-out", "calibration rows"]
     train: Ids
     calibration: Ids
     report: Ids
