@@ -346,22 +346,24 @@ class Datastore:
         tokenizer: TokenizerLike = None,
         commit_message: str | None = None,
         dry_run: bool = False,
+        overwrite: bool = False,
     ) -> Pushed:
         """Publish as a dataset repository, in one commit that also removes the files of the version before.
 
         Args:
-            private: For repositories that do not exist yet.
+            private: New repositories are private, and a public one is refused. False asks for a public push.
             publish_model: A repository to publish the model to as well, which the pushed datastore then names.
             model: Where the datastore's model is now, if it has moved or is on the Hub by now.
             dry_run: Make the checks and say what would be sent, but change nothing.
+            overwrite: Whether the model may replace other weights in `publish_model`.
         """
-        session, contents = Session(token=token, private=private, dry_run=dry_run), self._contents
+        session = Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite)
         destination = datastore_destination(session, repo_id)
         model_destination = None if publish_model is None else session.destination(publish_model, "model")
         needs_model = publish_model is not None or model is not None
         encoder = encoder_for(self, model=model, tokenizer=tokenizer, token=token) if needs_model else None
         pushed = push_datastore(
-            contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
+            self._contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
         )
         if not dry_run:
             self._published = Published(pushed.repo_id, pushed.commit)
