@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositories are private unless --public.")
 
 Repo = Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The repository to create or update.")]
-Public = Annotated[bool, typer.Option("--public", help="Make new repositories public.")]
+Public = Annotated[bool, typer.Option("--public", help="Make new repositories public, and allow existing public ones.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace other weights in the model's repository.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and list what would be sent, and change nothing.")]
 Revision = Annotated[
     str | None, typer.Option("--revision", help="The branch, tag or commit of a datastore on the Hub.")
@@ -39,6 +40,7 @@ def push_datastore(
     revision: Revision = None,
     commit_message: Message = None,
     public: Public = False,
+    overwrite: Overwrite = False,
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
@@ -55,6 +57,7 @@ def push_datastore(
     pushed = store.push_to_hub(
         repo_id,
         private=not public,
+        overwrite=overwrite,
         publish_model=publish_model,
         model=model,
         commit_message=commit_message,
@@ -83,6 +86,7 @@ def push_model(
     revision: Revision = None,
     commit_message: Message = None,
     public: Public = False,
+    overwrite: Overwrite = False,
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
@@ -95,6 +99,7 @@ def push_model(
         datastore_id=datastore_id,
         remote_code=remote_code,
         private=not public,
+        overwrite=overwrite,
         commit_message=commit_message,
         dry_run=dry_run,
     )
@@ -135,6 +140,7 @@ def push_space(
         ),
     ] = None,
     public: Public = False,
+    overwrite: Overwrite = False,
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
@@ -150,6 +156,7 @@ def push_space(
         revision=revision,
         model=model,
         private=not public,
+        overwrite=overwrite,
         expose_datastore=expose_datastore or _ask,
         dry_run=dry_run,
         examples=example or (),
