@@ -9,6 +9,7 @@ from pydantic import Field
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.explain_table import explain_table
+from knn_pipeline.app.messages import notices
 from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.tabs import data, explain
 from knn_pipeline.app.visit import Visit, action
@@ -133,8 +134,9 @@ def download_table(visit: Visit, suffix: Format, detailed: bool = False) -> Repl
             write_spreadsheet(table, path, explainer, columns)
 
     def work() -> Callable[[], Reply]:
-        address = visit.files.send(f"{stem}-explained.{suffix}", write)
-        return lambda: Reply(download=address)
+        with notices() as messages:
+            address = visit.files.send(f"{stem}-explained.{suffix}", write)
+        return lambda: Reply(download=address, notice="\n".join(messages) or None)
 
     return visit.start("Writing your table", work, cause="download-form")
 
