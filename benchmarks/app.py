@@ -60,7 +60,7 @@ def start_table(browser, app, table):
 
 
 def typing(browser, table, texts, work):
-    app = knn_pipeline.serve(block=False)
+    app = knn_pipeline.serve(workspace=work / "typing", block=False)
     pipeline, page = app.answering.site.pipeline, browser.new_page()
     page.goto(app.local_url)
     page.wait_for_selector("#keeping:not(:empty)")
@@ -92,7 +92,7 @@ def typing(browser, table, texts, work):
 def filtering(browser, table, texts, work):
     model = save_tiny(work / "tiny", id2label={0: "NEGATIVE", 1: "POSITIVE"})
     store = knn_pipeline.Datastore.build(reviews(200), model=model, label_columns="reason", **FIXED)
-    app = knn_pipeline.serve(store, block=False)
+    app = knn_pipeline.serve(store, workspace=work / "filtering", block=False)
     page = start_table(browser, app, table)
     page.wait_for_selector("#map", timeout=600_000)
     changes = {

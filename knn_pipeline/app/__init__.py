@@ -1,6 +1,7 @@
 """The web app. Only its other modules import Gradio, which is optional."""
 
 import logging
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,7 +43,8 @@ def serve(
         port: By default `GRADIO_SERVER_PORT`, or else the first free one from 7860.
         allow_build: Whether visitors may make a datastore of their own, by building one or by correcting a copy.
         allow_edit: Whether they may save their corrections to the served datastore, which must be a folder.
-        workspace: A folder in which their work outlives the server. By default it lasts until the server stops.
+        workspace: The folder that keeps their work. By default each datastore has one under
+            `~/.local/share/knn_pipeline/workspaces`. On a Space the default is a temporary folder.
         auth: A user's name and password, or several such pairs. The page and its routes then need a login.
         block: Whether to serve until interrupted. Otherwise the app runs, at its `local_url`, until its `close()`.
     """
@@ -55,21 +57,26 @@ def serve(
         )
     from knn_pipeline.app.page import Page, is_loopback
     from knn_pipeline.app.site import Site
+    from knn_pipeline.app.work.workspaces import default_root
 
-    users, is_local = _users(auth), is_loopback(host)
+    on_a_space = "SPACE_ID" in os.environ
+    host = host or os.environ.get("GRADIO_SERVER_NAME") or "127.0.0.1"
+    users, is_local = _users(auth), is_loopback(host) and not on_a_space
     if allow_edit and not is_local and not users:
         raise KnnPipelineError(
             "With allow_edit= (--allow-edit) on a host other than loopback, anyone who reaches the page could change "
             "the datastore. Add a login with auth= (--auth)."
         )
-    if host is not None and not is_local and not users:
+    if not (is_local or users or on_a_space):
         logger.warning("Anyone who reaches %s can read the stored examples. auth= (--auth) adds a login.", host)
     editable = _folder_of(datastore) if allow_edit else None
     pipeline = load(datastore, revision=revision, model=model, tokenizer=tokenizer, device=device)
     site = Site(pipeline=pipeline, is_example=datastore is None, allow_build=allow_build, editable=editable)
-    folder = None if workspace is None else Path(workspace).expanduser()
-    page = Page(site, workspace=folder, for_owner=is_local and folder is not None)
+    folder = Path(workspace).expanduser() if workspace else None if on_a_space else default_root(site)
+    page = Page(site, workspace=folder, for_owner=is_local)
     page.listen(host=host, port=port, auth=users)
+    if folder is not None:
+        logger.info("Work is kept in %s", folder)
     print(f"The app is running at {page.local_url}", flush=True)
     if block:
         try:

@@ -55,7 +55,7 @@ def without_flags(message: str) -> str:
     return re.sub(rf"({_QUOTED})| \(--[^)]*\)", lambda match: match[1] or "", message)
 
 
-def explain_failure(error: Exception) -> str:
+def explain_failure(error: BaseException) -> str:
     """What a visitor is told. A fault that is not theirs goes to the server's log, since it may name paths."""
     if isinstance(error, KnnPipelineError):
         return in_page_terms(str(error))

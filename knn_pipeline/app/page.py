@@ -6,15 +6,18 @@ queue, whose polling alone takes about as long as explaining a text.
 
 import asyncio
 import ipaddress
-from collections.abc import Sequence
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies
 
 import gradio as gr
-from gradio.utils import get_upload_folder
 
 from knn_pipeline import limits
 from knn_pipeline.app.replies import Reply
@@ -24,10 +27,12 @@ from knn_pipeline.app.site import Site
 from knn_pipeline.app.visit import Files
 from knn_pipeline.app.work.workspaces import Visitor
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.files.drafts import check_writable
 
 _STATIC = Path(__file__).with_name("static")
 _SWEEP_SECONDS, _KEEP_SECONDS = 300, 3_600
 _THREADS = 8
+_PROXY_HEADERS = {"forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"}
 
 
 class Page(gr.Blocks):
@@ -36,29 +41,30 @@ class Page(gr.Blocks):
     def __init__(self, site: Site, *, workspace: Path | None = None, for_owner: bool = False) -> None:
         cleaning = (_SWEEP_SECONDS, _KEEP_SECONDS)
         super().__init__(title="Ask the model why", analytics_enabled=False, delete_cache=cleaning)
-        self.answering = Server(site, Files(Path(get_upload_folder()), self._offer), workspace)
         self._for_owner, self._waiting = for_owner, 0
-        self._threads = ThreadPoolExecutor(_THREADS)
 
         async def act(body: dict[str, Any], http: gr.Request) -> dict[str, Any]:
             return asdict(await self._answer(Request.model_validate(body), http))
 
-        try:
-            first_page = self.answering.first_page()
-        except BaseException:
-            self.answering.close()  # Or the workspace would stay claimed.
-            raise
-        with self:
-            self._page = gr.HTML(
-                first_page,
-                js_on_load=(_STATIC / "app.js").read_text(encoding="utf-8"),
-                server_functions=[act],
-                apply_default_css=False,
-                elem_classes="knn",
-            )
-            add_routes(site, self.answering.jobs)
+        with ExitStack() as opened:
+            self._transfers = opened.enter_context(_transfer_folder())
+            self.answering = Server(site, Files(Path(self._transfers), self._offer), workspace)
+            opened.callback(self.answering.close)
+            self._threads = ThreadPoolExecutor(_THREADS)
+            opened.callback(self._threads.shutdown, cancel_futures=True)
+            with _environment(GRADIO_TEMP_DIR=self._transfers), self:
+                self._page = gr.HTML(
+                    self.answering.first_page(),
+                    js_on_load=(_STATIC / "app.js").read_text(encoding="utf-8"),
+                    server_functions=[act],
+                    apply_default_css=False,
+                    elem_classes="knn",
+                )
+                add_routes(site, self.answering.jobs)
+            self._opened = opened.pop_all()
 
-    def listen(self, *, host: str | None, port: int | None, auth: Sequence[tuple[str, str]] = ()) -> None:
+    def listen(self, *, host: str, port: int | None, auth: Sequence[tuple[str, str]] = ()) -> None:
+        """Start to serve. If that fails, the workspace is free again."""
         # Gradio's own copy of this font lacks most letters in its default weight for bold.
         fonts: list[gr.themes.Font | str] = [
             gr.themes.LocalFont("Source Sans Pro", weights=(400, 700)),
@@ -66,33 +72,39 @@ class Page(gr.Blocks):
             "sans-serif",
         ]
         theme = gr.themes.Default(primary_hue="blue", neutral_hue="slate", radius_size="lg", font=fonts)
+        address = host.strip("[]")
+        # Gradio finishes its start with a request to itself, which must not go to a proxy.
+        direct = ",".join([getproxies().get("no", ""), "localhost", address])
         try:
-            self.queue(max_size=limits.MAX_APP_QUEUE).launch(
-                server_name=host,
-                server_port=port,
-                auth=list(auth) or None,
-                share=False,
-                quiet=True,  # Or Gradio advises share=True, which `serve` does not take.
-                prevent_thread_lock=True,
-                theme=theme,
-                css_paths=_STATIC / "app.css",
-                footer_links=["api", "gradio"],
-                max_file_size=limits.MAX_UPLOAD_BYTES,
-                run_history=False,
-                enable_monitoring=False,
-                ssr_mode=False,
-            )
-        except OSError as error:
-            self.close()
+            with _environment(GRADIO_TEMP_DIR=self._transfers, no_proxy=direct):
+                self.queue(max_size=limits.MAX_APP_QUEUE).launch(
+                    server_name=f"[{address}]" if ":" in address else address,
+                    server_port=port,
+                    auth=list(auth) or None,
+                    share=False,
+                    quiet=True,  # Or Gradio advises share=True, which `serve` does not take.
+                    prevent_thread_lock=True,
+                    theme=theme,
+                    css_paths=_STATIC / "app.css",
+                    footer_links=["api", "gradio"],
+                    max_file_size=limits.MAX_UPLOAD_BYTES,
+                    run_history=False,
+                    enable_monitoring=False,
+                    ssr_mode=False,
+                )
+        except BaseException as error:
+            self.close(verbose=False)
+            if not isinstance(error, Exception):
+                raise
+            cause = "it is in use, or not this machine's" if isinstance(error, OSError) else str(error).rstrip(".")
             raise KnnPipelineError(
-                f"Cannot listen on {host or 'the default address'}, port {port or 'any'}: it is in use, or not this "
-                "machine's. Choose another port= (--port) or host= (--host)."
+                f"Cannot listen on {host}, port {port or 'any'}: {cause}. "
+                "Choose another port= (--port) or host= (--host)."
             ) from error
 
     def close(self, verbose: bool = True) -> None:
-        super().close(verbose)
-        self._threads.shutdown(cancel_futures=True)
-        self.answering.close()
+        with self._opened:
+            super().close(verbose)
 
     async def _answer(self, request: Request, http: gr.Request) -> Reply:
         if self._waiting >= limits.MAX_APP_QUEUE:
@@ -100,8 +112,7 @@ class Page(gr.Blocks):
         visitor = Visitor("browser", request.secret)
         if (user := await self.app.get_current_user(cast(Any, http))) is not None:
             visitor = Visitor("user", user)
-        # A proxy on this machine brings other people's requests to loopback too.
-        elif self._for_owner and is_loopback(http.url.hostname) and "x-forwarded-for" not in http.headers:
+        elif self._for_owner and _is_from_this_machine(http):
             visitor = Visitor("owner")
         self._waiting += 1
         try:
@@ -118,3 +129,32 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address((host or "").strip("[]")).is_loopback
     except ValueError:
         return False
+
+
+def _is_from_this_machine(http: gr.Request) -> bool:
+    """Other people's requests reach loopback too: through a proxy here, or from another site's page in the browser."""
+    headers = dict(http.headers)
+    origin = urlsplit(headers.get("origin", str(http.url))).hostname
+    return is_loopback(http.url.hostname) and is_loopback(origin) and not _PROXY_HEADERS & headers.keys()
+
+
+def _transfer_folder() -> tempfile.TemporaryDirectory[str]:
+    """For uploads and downloads. Gradio serves every file in its folder, so the app gives it a new, private one."""
+    if parent := os.environ.get("GRADIO_TEMP_DIR"):
+        check_writable(Path(parent), "GRADIO_TEMP_DIR")
+        Path(parent).mkdir(parents=True, exist_ok=True)
+    folder = Path(parent or tempfile.gettempdir()).resolve()
+    return tempfile.TemporaryDirectory(prefix="knn-transfers-", dir=folder, ignore_cleanup_errors=True)
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    """Set variables for a block, since Gradio takes these settings in no other way."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

@@ -9,7 +9,7 @@ import gradio as gr
 from gradio.events import api
 
 from knn_pipeline import limits
-from knn_pipeline.app.messages import without_flags
+from knn_pipeline.app.messages import explain_failure, without_flags
 from knn_pipeline.app.site import Site
 from knn_pipeline.app.work.jobs import Jobs
 from knn_pipeline.errors import DataError, KnnPipelineError
@@ -73,3 +73,5 @@ def _raised_to_caller() -> Iterator[None]:
         yield
     except KnnPipelineError as error:
         raise gr.Error(escape(without_flags(str(error)), quote=False), print_exception=False) from None
+    except BaseException as error:  # Gradio's queue never answers a call that ends in a Rust library's panic.
+        raise gr.Error(explain_failure(error), print_exception=False) from None

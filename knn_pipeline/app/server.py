@@ -60,11 +60,11 @@ class Server:
         with nullcontext() if request.action in _LIGHT else self.jobs.giving_way():
             try:
                 reply = _call(visit, request)
-            except Exception as error:
+            except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 reply = Reply(error=explain_failure(error))
             try:
                 return self._with_status(visit, visitor, reply)
-            except Exception as error:
+            except BaseException as error:
                 return Reply(error=explain_failure(error), regions={"keeping": self._keeping(visit, visitor)})
 
     def close(self) -> None:

@@ -38,7 +38,8 @@ def serve(
         typer.Option(
             metavar="DIR",
             envvar="KNN_WORKSPACE",
-            help="Keep visitors' work in this folder, so that it survives a restart.",
+            help="The folder that keeps visitors' work.",
+            show_default="one for each datastore, in ~/.local/share/knn_pipeline/workspaces",
         ),
     ] = None,
     auth: Annotated[

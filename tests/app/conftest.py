@@ -47,6 +47,13 @@ def uploads(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(autouse=True)
+def data_home(tmp_path, monkeypatch):
+    """Where a server keeps work by default."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    return tmp_path / "data"
+
+
 @pytest.fixture(scope="package")
 def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("server-only") / "tiny", id2label={0: "no", 1: "yes"})
@@ -105,8 +112,8 @@ def table(table_rows, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def app(store, uploads):
-    running = knn_pipeline.serve(store, port=free_port(), block=False)
+def app(store, uploads, tmp_path_factory):
+    running = knn_pipeline.serve(store, workspace=tmp_path_factory.mktemp("work"), port=free_port(), block=False)
     yield running
     running.close()
 

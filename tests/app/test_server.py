@@ -88,7 +88,7 @@ def test_the_page_does_not_give_the_servers_paths_away(app):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"allow_edit": True, "host": None}, "Add a login"),
+        ({"allow_edit": True, "host": "0.0.0.0"}, "Add a login"),
         ({"allow_edit": True, "datastore": None}, "needs a datastore's folder"),
         ({"auth": ("ann", "")}, "neither of them empty"),
         ({"auth": "ann:password"}, "a name and a password"),

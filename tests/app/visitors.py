@@ -6,7 +6,10 @@ import time
 import zipfile
 from pathlib import Path
 
+import httpx
+
 from knn_pipeline import Datastore
+from knn_pipeline.app.replies import Reply
 from knn_pipeline.app.server import Request
 from knn_pipeline.app.work.workspaces import Visitor
 from tests.views.hostile import Page
@@ -60,6 +63,27 @@ class Guest:
 
     def datastore(self):
         return unzipped(Path(self.do("download_datastore").download))
+
+
+class Browser(Guest):
+    """The same visitor at the address of a running app."""
+
+    def __init__(self, address, secret=None, **headers):
+        super().__init__(None, secret)
+        self.http = httpx.Client(base_url=address, headers=headers, trust_env=False, verify=False, timeout=60)
+        (self._page,) = (one["id"] for one in self.http.get("config").json()["components"] if one["type"] == "html")
+
+    def send(self, action, **data):
+        request = {"secret": self.secret, "action": action, "data": data, "seen": self.seen}
+        body = {"session_hash": self.secret, "component_id": self._page, "fn_name": "act", "data": request}
+        reply = Reply(**self.http.post("gradio_api/component_server", json=body).raise_for_status().json())
+        self.seen = reply.version
+        return reply
+
+    def upload(self, path):
+        (sent,) = self.http.post("gradio_api/upload", files={"files": (path.name, path.read_bytes())}).json()
+        self.do("upload", path=sent, name=path.name)
+        return self
 
 
 def words(html):

@@ -52,8 +52,9 @@ class Jobs:
         with self._changed:
             if len(self._line) >= limits.MAX_APP_QUEUE:
                 raise KnnPipelineError("Too many visitors are waiting. Try again in a few minutes.")
+            # The thread waits for this lock. If it cannot start, the job must not be in the line.
+            threading.Thread(target=self._run, args=(job, work), daemon=True).start()
             self._line.append(job)
-        threading.Thread(target=self._run, args=(job, work), daemon=True).start()
 
     def ahead_of(self, job: Job) -> int:
         with self._changed:
@@ -102,7 +103,7 @@ class Jobs:
             outcome = finish()
         except _Cancelled:
             outcome = Reply(notice="Cancelled. Nothing was changed.")
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
             outcome = Reply(error=explain_failure(error), cause=job.cause)
         with self._changed:
             job.outcome = outcome

@@ -1,6 +1,8 @@
 """Whose work lies in which folder, and for how long."""
 
 import hashlib
+import logging
+import os
 import re
 import shutil
 import tempfile
@@ -16,8 +18,11 @@ from filelock import FileLock, Timeout
 
 from knn_pipeline.app.site import Site
 from knn_pipeline.app.work.workspace import Workspace
+from knn_pipeline.datastore import location_of
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.drafts import check_writable
+
+logger = logging.getLogger(__name__)
 
 MAX_BROWSERS = 200
 _DAYS_IN_TEMPORARY_FOLDER, _DAYS_FOR_A_BROWSER = 1, 30
@@ -97,6 +102,33 @@ class Workspaces:
             self.sweep()
 
 
+def default_root(site: Site) -> Path:
+    """The datastore's own folder among the user's data. It is not in the cache, which may be deleted at any time.
+
+    A datastore is known by where it lies, so its work is still there after rows were added or corrected. A datastore
+    of another model or of other label sets is a different one even there, since the saved work would not fit it.
+    """
+    parent = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "knn_pipeline", "workspaces")
+    if site.is_example:
+        return parent / "example"
+    contents, location = site.served.contents, location_of(site.served.store)
+    if location is None:
+        place = f"unsaved-{_short_hash(contents.rows.identity.texts.tobytes())}"
+    else:
+        path = Path(location).expanduser()
+        name = re.sub(r"[^\w-]", "_", path.resolve().name[:40])
+        place = f"{name}-{_short_hash(os.fsencode(path.resolve() if path.is_dir() else str(location).lower()))}"
+    kind = repr((contents.info.model.fingerprint, sorted(contents.label_sets), site.takes_pairs))
+    root = parent / f"{place}-{_short_hash(kind.encode())}"
+    for earlier in (one for one in parent.glob(f"{place}-*") if not root.exists() and any(one.glob("*/state.json"))):
+        logger.warning("The datastore had another model or other label sets before. That work stays in %s.", earlier)
+    return root
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
 def _claimed(root: Path) -> FileLock:
     check_writable(root, "--workspace")
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -105,6 +137,7 @@ def _claimed(root: Path) -> FileLock:
         lock.acquire(timeout=0)
     except Timeout:
         raise KnnPipelineError(
-            f"Another server is using the workspace {root}. Stop it, or choose another workspace= (--workspace)."
+            f"Another server is using the workspace {root}. Use its page, stop it, or choose another "
+            "workspace= (--workspace)."
         ) from None
     return lock
