@@ -26,10 +26,36 @@ def vote(distances: Floats, neighbor_labels: Ids, n_labels: int, temperature: fl
         distances: (n, k) squared distances.
         neighbor_labels: (n, k, m) label ids, padded with −1. A neighbour with several labels splits its vote.
     """
-    shares = neighbor_weights(distances, temperature)[:, :, None] * label_shares(neighbor_labels)
-    cells = np.arange(len(distances))[:, None, None] * n_labels + np.maximum(neighbor_labels, 0)
-    totals = np.bincount(cells.ravel(), shares.ravel(), minlength=len(distances) * n_labels)
-    return normalised(totals.reshape(-1, n_labels).astype(np.float64))
+    weights = neighbor_weights(distances, temperature)
+    return normalised(sum_by_label(weights, neighbor_labels, label_shares(neighbor_labels), n_labels))
+
+
+def sum_by_label(weights: Floats, neighbor_labels: Ids, shares: Floats | NDArray[np.bool_], n_labels: int) -> Floats:
+    """The (n, n_labels) sums of the neighbours' (n, k) weights, each split by its (n, k, m) shares in its labels."""
+    cells = np.arange(len(weights))[:, None, None] * n_labels + np.maximum(neighbor_labels, 0)
+    totals = np.bincount(cells.ravel(), (weights[:, :, None] * shares).ravel(), minlength=len(weights) * n_labels)
+    return totals.reshape(-1, n_labels).astype(np.float64)
+
+
+def renumbered(neighbor_labels: Ids, n_labels: int) -> tuple[Ids, Ids]:
+    """Number the labels anew for each input, so that a vote has columns only for those that its neighbours hold.
+
+    The cost of the vote then does not grow with the number of labels, of which there may be thousands.
+
+    Returns:
+        The (n, k, m) labels as column numbers, and the (n, columns) label of each column. Both are padded with −1.
+    """
+    n, k, _ = neighbor_labels.shape
+    if n_labels <= k or (neighbor_labels < 0).all():
+        return neighbor_labels, np.broadcast_to(np.arange(n_labels), (n, n_labels))
+    flat = neighbor_labels.reshape(n, -1)
+    order = np.argsort(flat, axis=1)
+    ordered, columns = np.take_along_axis(flat, order, axis=1), np.empty_like(flat)
+    np.put_along_axis(columns, order, np.cumsum(np.diff(ordered, axis=1, prepend=-1) > 0, axis=1) - 1, axis=1)
+    inputs, places = np.nonzero(flat >= 0)
+    labels = np.full((n, columns.max() + 1), -1)
+    labels[inputs, columns[inputs, places]] = flat[inputs, places]
+    return columns.reshape(neighbor_labels.shape), labels
 
 
 def recalibrate(probabilities: Floats, power: float, weights: Floats | float = 1.0) -> Floats:
@@ -37,6 +63,11 @@ def recalibrate(probabilities: Floats, power: float, weights: Floats | float = 1
     if power == 1 and np.all(weights == 1):
         return probabilities
     return normalised((probabilities * weights) ** power)
+
+
+def labels_of(neighbors: Ids, labels: Ids) -> Ids:
+    """From all rows' padded label ids, the (n, k, m) ones of these neighbours. A missing neighbour, −1, has none."""
+    return np.where(neighbors[:, :, None] >= 0, labels[neighbors], -1)
 
 
 def label_shares(labels: Ids) -> Floats:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from knn_pipeline.scoring.conformal import FEWEST_CALIBRATION_ROWS, Calibration, mean_distance
-from knn_pipeline.scoring.vote import Floats, Ids, neighbor_weights
+from knn_pipeline.scoring.vote import Floats, Ids, neighbor_weights, sum_by_label
 from knn_pipeline.search.exact import ExactSearch, Neighbors
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.search.keys import Keys, Vectors
@@ -87,7 +87,8 @@ def as_passage_votes(votes: Votes) -> PassageVotes:
 
 def tally(label_set: LabelSet, stored: LabelledPassages, voters: Ids, weights: Floats) -> Floats:
     """The (n, labels) sum of the (n, k) voters' shares, by their weights."""
-    totals = _summed(label_set.labels.ids[stored.rows[voters]], weights[:, :, None] * stored.shares[voters], label_set)
+    labels = label_set.labels
+    totals = sum_by_label(weights, labels.ids[stored.rows[voters]], stored.shares[voters], len(labels.names))
     if (null := null_of(label_set)) is not None:
         totals[:, null] = np.maximum(weights.sum(axis=1) - totals.sum(axis=1), 0)
     return totals
@@ -133,10 +134,4 @@ def presence_model(label_set: LabelSet) -> Presence:
 def _membership(label_set: LabelSet, votes: PassageVotes) -> Floats:
     """The share of the voters that have each label. Unlike the vote, it does not split a row among its labels."""
     labels = label_set.labels.ids[votes.neighbors.rows]
-    return _summed(labels, votes.weights[:, :, None] * (labels >= 0), label_set)
-
-
-def _summed(labels: Ids, shares: Floats, label_set: LabelSet) -> Floats:
-    width = len(label_set.labels.names)
-    cells = np.arange(len(labels))[:, None, None] * width + np.maximum(labels, 0)
-    return np.bincount(cells.ravel(), shares.ravel(), len(labels) * width).reshape(-1, width).astype(np.float64)
+    return sum_by_label(votes.weights, labels, labels >= 0, len(label_set.labels.names))

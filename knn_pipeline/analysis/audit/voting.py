@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from scipy.sparse import csr_array
 
-from knn_pipeline.scoring.vote import Floats, Ids, label_shares, neighbor_weights, vote
+from knn_pipeline.scoring.vote import Floats, Ids, label_shares, labels_of, neighbor_weights, vote
 from knn_pipeline.search.exact import ExactSearch, Neighbors
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.search.index import LinearMap
@@ -26,8 +26,9 @@ class Voter:
         labels: (stored rows, m) label ids, padded with −1.
         own: The inputs' identities.
         shuffle: A permutation of the stored rows.
-        shifts: (inputs,). Each input sees the shuffle turned by its own shift, and so a shuffle of its own. The luck
-            of one shuffle then cannot move all inputs alike, which a bootstrap over inputs would not see.
+        shifts: (inputs,). For input i, row r has the shuffled labels of row `shuffle[(r + shifts[i]) % rows]`, so each
+            input gets another permutation of the labels. One permutation for all could be lucky for all at once, and
+            a bootstrap over the inputs would not show that in its interval.
     """
 
     search: ExactSearch
@@ -80,7 +81,7 @@ class Voter:
     def labels_of(self, rows: Ids, inputs: Ids, labelling: Labelling) -> Ids:
         """The (n, k, m) labels of (n, k) rows, as these n inputs see them."""
         read = rows if labelling == "true" else self.shuffle[(rows + self.shifts[inputs, None]) % len(self.shuffle)]
-        return np.where(rows[:, :, None] >= 0, self.labels[read], -1)
+        return labels_of(np.where(rows >= 0, read, -1), self.labels)
 
     def _shares(self, rows: Ids, inputs: Ids, top: Ids, labelling: Labelling) -> Floats:
         """How much of each neighbour's vote goes to its input's top label."""

@@ -17,7 +17,7 @@ from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_o
 from knn_pipeline.encoder.loading import choose_device
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
-from knn_pipeline.scoring.vote import Floats, Ids, label_shares, neighbor_weights
+from knn_pipeline.scoring.vote import Floats, Ids, labels_of, neighbor_weights, recalibrate, renumbered, vote
 from knn_pipeline.search.exact import Neighbors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.rows import Rows
@@ -76,7 +76,7 @@ def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, d
             keys, own = label_set.index.keys.take(block), labels.ids[block]
             found = label_set.search(keys, label_set.settings.k, own=label_set.identity[block], device=device)
             weights = neighbor_weights(found.distances, label_set.settings.temperature)
-            votes = sparse_votes(label_set, found.rows, weights)
+            votes = sparse_votes(label_set, found)
             tops.append(np.where(np.diff(votes.indptr) > 0, votes.argmax(axis=1), -1))
             suspects += _suspects(block, votes, tops[-1], found, weights, stored, labels)
             # Labels that share a row are bound to share votes, which is no confusion.
@@ -99,15 +99,12 @@ def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, d
     )
 
 
-def sparse_votes(label_set: LabelSet, neighbors: Ids, weights: Floats) -> sparse.csr_array:
-    """The (n, labels) probabilities of `voting.rows.vote`, at a cost that does not grow with the number of labels."""
-    labels = label_set.labels.ids[neighbors].reshape(len(neighbors), -1)
-    shares = weights[:, :, None] * label_shares(label_set.labels.ids[neighbors])
-    votes = _by_label(labels, shares.reshape(labels.shape), len(label_set.labels.names))
-    votes.data = (votes.data * label_set.label_weights[votes.indices]) ** label_set.settings.power
-    votes.eliminate_zeros()
-    votes.data /= np.repeat(votes.sum(axis=1), np.diff(votes.indptr))
-    return votes
+def sparse_votes(label_set: LabelSet, found: Neighbors) -> sparse.csr_array:
+    """The (n, labels) probabilities that these neighbours give, of which nearly all are 0 if there are many labels."""
+    settings, count = label_set.settings, len(label_set.labels.names)
+    columns, labels = renumbered(labels_of(found.rows, label_set.labels.ids), count)
+    plain = vote(found.distances, columns, labels.shape[1], settings.temperature)
+    return _by_label(labels, recalibrate(plain, settings.power, label_set.label_weights[labels]), count)
 
 
 def _by_label(labels: Ids, values: Floats | NDArray[np.bool_], width: int) -> sparse.csr_array:

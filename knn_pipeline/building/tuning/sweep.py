@@ -7,7 +7,14 @@ from itertools import product
 from operator import attrgetter
 
 from knn_pipeline.building.tuning.pool import Pool, Space
-from knn_pipeline.building.tuning.trials import POWERS, Ballots, Trial, best_power, distance_scale, fit_power
+from knn_pipeline.building.tuning.trials import (
+    POWERS,
+    HeldOutVote,
+    ScoredSettings,
+    best_power,
+    distance_scale,
+    fit_power,
+)
 from knn_pipeline.scoring.quality import Outcomes
 from knn_pipeline.scoring.vote import recalibrate
 from knn_pipeline.search.exact import Neighbors
@@ -80,32 +87,32 @@ class Sweep:
         if not _tunable(pool):
             found = pool.neighbors(pool.rows[:100], spaces[0], pool.projection(spaces[0]), 32)
             return self._settings(spaces[0], self.request.k or DEFAULT_K, distance_scale(found.distances) / 4)
-        trials, ballots = min((self._climb(pool, space) for space in spaces), key=lambda found: found[0][0].loss)
-        if not self._recalibrates(ballots):
+        trials, held_out = min((self._climb(pool, space) for space in spaces), key=lambda found: found[0][0].loss)
+        if not self._recalibrates(held_out):
             return trials[0].settings
-        weight = {"null_weight": self._null_weight(pool, ballots, trials[0])}
+        weight = {"null_weight": self._null_weight(pool, held_out, trials[0])}
         best = [trial.settings.model_copy(update=weight) for trial in trials[:_TRIALS_TO_RECALIBRATE]]
-        return min((self._score(pool, ballots, settings, "recalibrate") for settings in best), key=_loss).settings
+        return min((self._score(pool, held_out, settings, "recalibrate") for settings in best), key=_loss).settings
 
-    def _null_weight(self, pool: Pool, ballots: Ballots, even: Trial) -> float:
+    def _null_weight(self, pool: Pool, held_out: HeldOutVote, even: ScoredSettings) -> float:
         """Rows with no reason lie among those of every reason, and so can draw more of the vote than is due."""
-        if not ballots.is_null.any():
+        if not held_out.is_null.any():
             return 1.0
         weighted = (even.settings.model_copy(update={"null_weight": weight}) for weight in _NULL_WEIGHTS)
-        best = min((self._score(pool, ballots, settings, "null weight") for settings in weighted), key=_loss)
+        best = min((self._score(pool, held_out, settings, "null weight") for settings in weighted), key=_loss)
         return best.settings.null_weight if _gains(best, even) else 1.0
 
-    def _ranked(self, pool: Pool, spaces: Sequence[Space], stage: str = "screen") -> list[Trial]:
+    def _ranked(self, pool: Pool, spaces: Sequence[Space], stage: str = "screen") -> list[ScoredSettings]:
         """Each space's best trial on a coarse grid, best first."""
         k, best = self.request.k or _SCREEN_K, []
         for space in spaces:
-            ballots = _ballots(pool, pool.rough_neighbors(_SCREEN_QUERIES, space, max(k, 32)))
-            scale = distance_scale(ballots.distances)
+            held_out = _held_out(pool, pool.rough_neighbors(_SCREEN_QUERIES, space, max(k, 32)))
+            scale = distance_scale(held_out.distances)
             settings = (self._settings(space, k, scale * 2 ** (step / 2)) for step in _SCREEN_STEPS)
-            best.append(min((self._score(pool, ballots, one, stage) for one in dict.fromkeys(settings)), key=_loss))
+            best.append(min((self._score(pool, held_out, one, stage) for one in dict.fromkeys(settings)), key=_loss))
         return sorted(best, key=_loss)
 
-    def _join(self, pool: Pool, ranked: Sequence[Trial]) -> Space:
+    def _join(self, pool: Pool, ranked: Sequence[ScoredSettings]) -> Space:
         """Add to the best representation, one at a time, the one that helps most. Each round halves the field."""
         by_place = {(trial.settings.layer, trial.settings.pooling): trial for trial in reversed(ranked)}
         first, *others = (trial.settings.representation for trial in sorted(by_place.values(), key=_loss))
@@ -118,53 +125,61 @@ class Sweep:
             best, others = winner, [trial.settings.joined[-1] for trial in rest[: max(3, len(rest) // 2)]]
         return Space.of(best.settings)
 
-    def _climb(self, pool: Pool, space: Space) -> tuple[list[Trial], Ballots]:
+    def _climb(self, pool: Pool, space: Space) -> tuple[list[ScoredSettings], HeldOutVote]:
         """Score a coarse grid of k and temperatures, and then the best point's neighbours until none is better."""
         ks = [self.request.k] if self.request.k else [k for k in KS if k == KS[0] or k < len(pool.rows)]
         steps = range(1) if self.request.temperature else _STEPS
-        ballots = _ballots(pool, pool.held_out_neighbors(_REFINE_QUERIES, space, max(*ks, 32)))
-        scale = distance_scale(ballots.distances)
+        held_out = _held_out(pool, pool.held_out_neighbors(_REFINE_QUERIES, space, max(*ks, 32)))
+        scale = distance_scale(held_out.distances)
 
         @cache
-        def trial(point: tuple[int, int]) -> Trial:
+        def trial(point: tuple[int, int]) -> ScoredSettings:
             return self._score(
-                pool, ballots, self._settings(space, ks[point[0]], scale * 2 ** (point[1] / 2)), "refine"
+                pool, held_out, self._settings(space, ks[point[0]], scale * 2 ** (point[1] / 2)), "refine"
             )
 
         points, centre = dict.fromkeys(product(range(len(ks))[::-2], steps[::3])), None
         while centre != (centre := min(points, key=lambda point: trial(point).loss)):
             around = product(range(centre[0] - 1, centre[0] + 2), range(centre[1] - 1, centre[1] + 2))
             points |= dict.fromkeys((i, step) for i, step in around if 0 <= i < len(ks) and step in steps)
-        return sorted(map(trial, points), key=_loss), ballots
+        return sorted(map(trial, points), key=_loss), held_out
 
-    def _recalibrates(self, ballots: Ballots) -> bool:
+    def _recalibrates(self, held_out: HeldOutVote) -> bool:
         # A temperature that the user gave is a promise of the plain formula.
-        return self.request.temperature is None and len(ballots.own) >= FEWEST_ROWS_TO_RECALIBRATE
+        return self.request.temperature is None and len(held_out.true_labels) >= FEWEST_ROWS_TO_RECALIBRATE
 
-    def _score(self, pool: Pool, ballots: Ballots, settings: Settings, stage: str) -> Trial:
-        """Even votes that a high power then sharpens are often the best, so no trial is judged without its power."""
-        probabilities = ballots.vote(settings.k, settings.temperature, settings.null_weight)
+    def _score(self, pool: Pool, held_out: HeldOutVote, settings: Settings, stage: str) -> ScoredSettings:
+        """Score settings together with the power that suits them.
+
+        A high temperature gives near-equal votes, which score badly as they are. Sharpened by a high power they are
+        often the best, so a comparison without the power would pass them over.
+        """
+        probabilities = held_out.vote(settings.k, settings.temperature, settings.null_weight)
         few = slice(_ROWS_FOR_A_ROUGH_POWER)
         if stage == "recalibrate":
-            settings = settings.model_copy(update={"power": fit_power(probabilities, ballots.own)})
-        elif self._recalibrates(ballots):
-            settings = settings.model_copy(update={"power": best_power(probabilities[few], ballots.own[few], POWERS)})
-        figures = Outcomes.of(recalibrate(probabilities, settings.power), ballots.own).figures()
+            settings = settings.model_copy(update={"power": fit_power(probabilities, held_out.true_labels)})
+        elif self._recalibrates(held_out):
+            settings = settings.model_copy(
+                update={"power": best_power(probabilities[few], held_out.true_labels[few], POWERS)}
+            )
+        figures = Outcomes.of(recalibrate(probabilities, settings.power), held_out.true_labels).figures()
         del figures["agreement"]
         tried = dict(settings) | {"joined": " ".join(map(str, settings.joined)) or None}
-        self.table.append({"label_set": pool.name, "stage": stage, **tried, "rows": len(ballots.own), **figures})
+        self.table.append(
+            {"label_set": pool.name, "stage": stage, **tried, "rows": len(held_out.true_labels), **figures}
+        )
         loss = -figures["accuracy"] if self.criterion == "accuracy" else figures[self.criterion.replace("-", "_")]
-        return Trial((round(loss, 6), round(figures["brier"], 6), settings.k), settings)
+        return ScoredSettings((round(loss, 6), round(figures["brier"], 6), settings.k), settings)
 
     def _settings(self, space: Space, k: int, temperature: float) -> Settings:
         return space.settings(k, self.request.temperature or float(f"{temperature:.3g}"))
 
 
-def _ballots(pool: Pool, found: Neighbors) -> Ballots:
-    return Ballots.of(found, pool.labels, pool.rows[: len(found.rows)], pool.null_label)
+def _held_out(pool: Pool, found: Neighbors) -> HeldOutVote:
+    return HeldOutVote.of(found, pool.labels, pool.rows[: len(found.rows)], pool.null_label)
 
 
-def _gains(trial: Trial, beside: Trial) -> bool:
+def _gains(trial: ScoredSettings, beside: ScoredSettings) -> bool:
     return trial.loss < beside.loss and trial.loss[1] < (1 - _LEAST_GAIN) * beside.loss[1]
 
 

@@ -8,57 +8,46 @@ from numpy.typing import NDArray
 
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
-from knn_pipeline.scoring.vote import Floats, Ids, recalibrate, vote
+from knn_pipeline.scoring.vote import Floats, Ids, labels_of, recalibrate, renumbered, vote
 from knn_pipeline.search.exact import Neighbors
 from knn_pipeline.storage.manifest import Settings
 
 POWERS = 2.0 ** np.arange(-1.25, 3.1, 0.25)
 
 
-class Trial(NamedTuple):
-    """Trials sort best first: by the criterion, then the Brier score, then the smaller k."""
+class ScoredSettings(NamedTuple):
+    """Settings that were tried. They sort best first: by the criterion, then the Brier score, then the smaller k."""
 
     loss: tuple[float, float, int]
     settings: Settings
 
 
 @dataclass(frozen=True, eq=False)
-class Ballots:
-    """Held-out rows with their neighbours' labels.
-
-    Among thousands of labels a row's neighbours hold few, so each row numbers those for itself, in their order.
+class HeldOutVote:
+    """Held-out rows with their neighbours, to vote with one setting after another. Labels are `renumbered` columns.
 
     Attributes:
         distances: (n, k).
-        voters: The neighbours' (n, k, m) labels, below `width`.
-        own: The rows' own (n, m) labels. One that no neighbour has is `width`.
-        is_null: (n, width), whether a label is the null label.
+        neighbor_labels: (n, k, m).
+        true_labels: The rows' own (n, m) labels. One that no neighbour has lies past the last column.
+        is_null: (n, columns), whether a column is that of the null label.
     """
 
     distances: Floats
-    voters: Ids
-    own: Ids
-    width: int
+    neighbor_labels: Ids
+    true_labels: Ids
     is_null: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, found: Neighbors, labels: Labels, rows: Ids, null_label: str | None = None) -> "Ballots":
-        voters, own = np.where(found.rows[:, :, None] >= 0, labels.ids[found.rows], -1), labels.ids[rows]
-        count, is_null = len(labels.names), np.array([name == null_label for name in labels.names])
-        if count <= found.rows.shape[1] or (voters < 0).all():
-            return cls(found.distances, voters, own, count, np.broadcast_to(is_null, (len(rows), count)))
-        flat = voters.reshape(len(rows), -1)
-        order = np.argsort(flat, axis=1)
-        ordered, local = np.take_along_axis(flat, order, axis=1), np.empty_like(flat)
-        np.put_along_axis(local, order, np.cumsum(np.diff(ordered, axis=1, prepend=-1) > 0, axis=1) - 1, axis=1)
-        width = int(local.max()) + 1
-        own_local = np.column_stack([np.where(flat == one[:, None], local, width).min(axis=1) for one in own.T])
-        null_local = np.where((flat >= 0) & is_null[flat], local, -1).max(axis=1, keepdims=True)
-        own_local = np.where(own >= 0, own_local, -1)
-        return cls(found.distances, local.reshape(voters.shape), own_local, width, np.arange(width) == null_local)
+    def of(cls, found: Neighbors, labels: Labels, rows: Ids, null_label: str | None = None) -> "HeldOutVote":
+        columns, held = renumbered(labels_of(found.rows, labels.ids), len(labels.names))
+        matches = labels.ids[rows, :, None] == held[:, None, :]
+        true_labels = np.where(matches.any(axis=2), matches.argmax(axis=2), held.shape[1])
+        is_null = np.isin(held, [label for label, name in enumerate(labels.names) if name == null_label])
+        return cls(found.distances, columns, np.where(labels.ids[rows] >= 0, true_labels, -1), is_null)
 
     def vote(self, k: int, temperature: float, null_weight: float = 1.0) -> Floats:
-        plain = vote(self.distances[:, :k], self.voters[:, :k], self.width, temperature)
+        plain = vote(self.distances[:, :k], self.neighbor_labels[:, :k], self.is_null.shape[1], temperature)
         return plain if null_weight == 1 else recalibrate(plain, 1.0, np.where(self.is_null, null_weight, 1.0))
 
 

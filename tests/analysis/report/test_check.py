@@ -54,7 +54,7 @@ def test_sparse_votes_equal_the_plain_ones(store):
     settings = label_set.settings.model_copy(update={"power": 1.3, "null_weight": 0.5})
     label_set = replace(label_set, null_label="late", settings=settings)
     votes = leave_one_out(label_set, np.arange(50))
-    assert sparse_votes(label_set, votes.neighbors.rows, votes.weights).toarray() == pytest.approx(votes.probabilities)
+    assert sparse_votes(label_set, votes.neighbors).toarray() == pytest.approx(votes.probabilities)
 
 
 def test_near_copies_are_listed_and_do_not_vote_for_each_other(build):

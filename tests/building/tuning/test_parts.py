@@ -12,7 +12,7 @@ from sklearn.preprocessing import normalize
 from knn_pipeline.building.tuning import whitening
 from knn_pipeline.building.tuning.lda import fit_lda
 from knn_pipeline.building.tuning.splits import folds, split_rows
-from knn_pipeline.building.tuning.trials import Ballots, fit_power
+from knn_pipeline.building.tuning.trials import HeldOutVote, fit_power
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
 from knn_pipeline.scoring.vote import recalibrate
@@ -120,12 +120,14 @@ def test_among_thousands_of_labels_a_trial_is_as_narrow_as_its_neighbours_and_sc
     labels, rows = Labels(tuple(map(str, range(5_000))), ids), np.arange(200)
     found = Neighbors(np.abs(rows[:, None] + random.integers(-6, 6, (200, 8))), np.sort(random.random((200, 8))))
     found.rows[0, 4:], found.distances[0, 4:] = -1, np.inf
-    ballots = Ballots.of(found, labels, rows, null_label="7")
-    assert ballots.width <= 16
+    held_out = HeldOutVote.of(found, labels, rows, null_label="7")
+    assert held_out.vote(8, 0.3).shape[1] <= 16
     plain = Outcomes.of(labels.vote(*found, 0.3), labels.ids[rows]).figures()
-    assert Outcomes.of(ballots.vote(8, 0.3), ballots.own).figures() == pytest.approx(plain, nan_ok=True)
+    assert Outcomes.of(held_out.vote(8, 0.3), held_out.true_labels).figures() == pytest.approx(plain, nan_ok=True)
     weighted = Outcomes.of(
         recalibrate(labels.vote(*found, 0.3), 1, labels.weights("7", 0.2)), labels.ids[rows]
     ).figures()
-    assert Outcomes.of(ballots.vote(8, 0.3, 0.2), ballots.own).figures() == pytest.approx(weighted, nan_ok=True)
+    assert Outcomes.of(held_out.vote(8, 0.3, 0.2), held_out.true_labels).figures() == pytest.approx(
+        weighted, nan_ok=True
+    )
     assert weighted["brier"] != pytest.approx(plain["brier"])

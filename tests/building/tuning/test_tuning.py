@@ -9,7 +9,7 @@ import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.building import fitting
 from knn_pipeline.building.tuning import splits, sweep
-from knn_pipeline.building.tuning.trials import Ballots
+from knn_pipeline.building.tuning.trials import HeldOutVote
 from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.scoring.vote import normalised
@@ -112,7 +112,7 @@ def test_the_settings_are_the_best_of_the_sweep(build, large_from_200_rows, crit
 
 @pytest.mark.parametrize(("surplus", "weight"), [(1, 1), (2, 0.5), (1 / 2, 2)])
 def test_the_null_weight_undoes_a_surplus_of_null_neighbours(build, large_from_200_rows, monkeypatch, surplus, weight):
-    def ballots(pool, found):
+    def held_out(pool, found):
         draw, count = np.random.default_rng(0), len(pool.labels.names)
         is_null = np.array(pool.labels.names) == pool.null_label
         truth = draw.dirichlet(np.ones(count), 2_000)
@@ -120,9 +120,9 @@ def test_the_null_weight_undoes_a_surplus_of_null_neighbours(build, large_from_2
             (draw.random((2_000, k, 1)) > normalised(odds).cumsum(axis=1)[:, None]).sum(axis=2, keepdims=True)
             for odds, k in ((truth, 1), (truth * np.where(is_null, surplus, 1), 64))
         )
-        return Ballots(np.zeros((2_000, 64)), voters, own[:, 0], count, np.tile(is_null, (2_000, 1)))
+        return HeldOutVote(np.zeros((2_000, 64)), voters, own[:, 0], np.tile(is_null, (2_000, 1)))
 
-    monkeypatch.setattr(sweep, "_ballots", ballots)
+    monkeypatch.setattr(sweep, "_held_out", held_out)
     store = build(reviews(210), null_label="nothing", k=64, projection="none", **ONE_PLACE)
     assert store.label_sets["reason"]["settings"]["null_weight"] == pytest.approx(weight, rel=0.3)
 
