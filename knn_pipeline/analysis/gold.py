@@ -23,13 +23,15 @@ _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 class GoldLabels:
     """Reads a gold column, batch by batch, and judges predictions by it. A blank cell is unlabelled.
 
+    Where several people answered, the majority is the gold, and a tie is unlabelled.
+
     A softmax takes its classes' names. A multi-label head takes a list of them, which may be empty, or a list of 0
     and 1 by position. A single output takes 1 or 0, a regression numbers, and a model that generates any text.
 
     Args:
         label_map: From gold values to the model's names for them, or to None for a value that means unlabelled.
         tolerance: How far a regression may be from gold and still be right. By default, half the standard deviation of
-            the first batch's gold values, which a notice then gives.
+            the gold values that it is first given, which a notice then gives.
     """
 
     def __init__(
@@ -66,20 +68,21 @@ class GoldLabels:
 
     def unmatched(self, table: Table) -> list[str]:
         """The distinct gold values that `read` would refuse for matching no class, in the order of their rows."""
-        values = dict.fromkeys(value for row in self._values(table) for value in row)
+        values = dict.fromkeys(value for row in self._values(table) for value in row or ())
         return [value for value in values if name_key(value) not in self._mapped and self._classes(value) is None]
 
-    def _values(self, table: Table) -> Sequence[tuple[str, ...]]:
+    def _values(self, table: Table) -> Sequence[tuple[str, ...] | None]:
         if self.head.kind == "regression":
-            return [()] * len(table)
-        return table.labels(self.column, classes=self.head.names or None)
+            return [None] * len(table)
+        return table.answers(self.column, classes=self.head.names or None)
 
-    def _answer(self, cell: object, values: tuple[str, ...]) -> Answer | None:
-        head, items = self.head, items_of(cell)
+    def _answer(self, cell: object, values: tuple[str, ...] | None) -> Answer | None:
+        head = self.head
         if head.kind == "regression":
+            items = items_of(cell)
             return self._numbers(items or [cell]) if items or (items is None and cell_text(cell)) else None
-        if head.kind == "sigmoid" and items is not None and not values:
-            return ()
+        if not values:
+            return values if head.kind == "sigmoid" else None
         found = [answer for value in values if (answer := self._match(value)) is not None]
         names = dict.fromkeys(name for answer in found for name in answer)
         if head.kind == "sigmoid" and found:
@@ -104,7 +107,7 @@ class GoldLabels:
         """A multi-label head's value may be several of its labels, with any usual separator."""
         if (found := self._known(value)) is not None or self.head.kind != "sigmoid":
             return found
-        parts = [self._known(part.strip("[] ")) for part in re.split(r"[;,|+]", value)]
+        parts = [self._known(part.strip("[] ")) for part in re.split(r"[;,|+#]", value)]
         return None if None in parts else tuple(name for part in parts for name in part or ())
 
     def _known(self, value: str) -> tuple[str, ...] | None:
@@ -143,13 +146,13 @@ class GoldLabels:
             return
         if not (tolerance := default_tolerance(values)):
             raise DataError(
-                f"The first gold values of {self.column!r} are all alike, so they give no scale for errors. "
+                f"The gold values of {self.column!r} are all alike, so they give no scale for errors. "
                 "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance)."
             )
         self.tolerance = tolerance
         logger.warning(
             "A prediction counts as wrong when it is over %s from the true value, which is half the standard "
-            "deviation of the first %s true values. Choose another distance with tolerance= (--tolerance).",
+            "deviation of the %s true values. Choose another distance with tolerance= (--tolerance).",
             tolerance,
             f"{len(values):,}",
         )

@@ -12,6 +12,7 @@ from knn_pipeline.errors import DataError
 from knn_pipeline.search.identity import plain_form
 from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.tables import Data, LabelMerger, Table, read_table
+from knn_pipeline.tables.label_cells import NO_SEPARATOR
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def sheet_row(
         contents.label_sets[label_set].labels.names_of(int(position[0])),
         contents.info.columns.label_separator,
     )
+    separator = None if separator == NO_SEPARATOR else separator
     return {
         "id": row_id,
         "label_set": label_set,
@@ -58,6 +60,7 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
             f"Expected {table.name} to have the columns 'id' and 'new_label' or 'remove', and found "
             f"{table.column_names!r:.300}. `knn-explain check --sheet FILE` writes such a sheet."
         )
+    _check_other_columns(table)
     cells = {name: table.texts(name) if table.has(name) else [None] * len(table) for name in _COLUMNS}
     separator = contents.info.columns.label_separator
     shown, new = (_labels(table, name, separator) for name in ("label", "new_label"))
@@ -92,6 +95,20 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
             *(table.name, overwritten),
         )
     return Edits(labels=labels, remove=sorted(remove))
+
+
+def _check_other_columns(table: Table) -> None:
+    """Corrections in a column that was renamed or added would be passed over without a word."""
+    own = {table.resolve(name) for name in (*_COLUMNS, "text_pair", "problem", "suggested") if table.has(name)}
+    others = [name for name in table.column_names if name not in own and any(table.shown(name))]
+    missing = [name for name in ("new_label", "remove") if not table.has(name)]
+    if others and missing:
+        raise DataError(
+            f"{table.name} has no column {missing[0]!r}, and has {others!r:.200}, which a sheet does not. Nothing was "
+            f"edited. Name the column {missing[0]!r} again, or add an empty one of that name."
+        )
+    if others:
+        logger.warning("In %s, only 'new_label' and 'remove' change anything, and not %.200s.", table.name, others)
 
 
 def _labels(table: Table, column: str, separator: str | None) -> list[tuple[str, ...]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from knn_pipeline.building.requests import PerSet, merge_requests, no_label_column, per_set, suggested_columns
-from knn_pipeline.building.storing import read_rows, suggested_null_labels, with_background
+from knn_pipeline.building.storing import SOURCE_TABLE, read_rows, suggested_null_labels, with_background
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.manifest import Columns, Request
@@ -63,7 +63,7 @@ class Source:
         label_sets, rows, columns = contents.choose(label_columns or None), contents.rows, contents.info.columns
         names = dict.fromkeys([*rows.text_columns, *(label_set.name for label_set in label_sets), *columns.fields])
         marks = (model_labelled_column(label_set.name) for label_set in label_sets)
-        names |= dict.fromkeys(name for name in marks if name in rows.table.column_names)
+        names |= dict.fromkeys(name for name in (*marks, SOURCE_TABLE) if name in rows.table.column_names)
         return cls(
             replace(rows.unasked(), table=rows.table.select(list(names))),
             columns,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
@@ -19,10 +20,14 @@ from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, label_cells, model_
 from knn_pipeline.tables import Data, LabelMerger
 from knn_pipeline.tables.cells import to_arrow
 from knn_pipeline.tables.labels import check_row_sizes
+from knn_pipeline.tables.text import fold
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 logger = logging.getLogger(__name__)
 
+# The column in which the sheet of `discover` names the table that its rows came from, so that `select` can avoid it.
+SOURCE_TABLE = "source_table"
+_SOURCE_NAME = re.compile(r" #[0-9a-f]{16}$")
 _BATCH_ROWS = 65_536
 _LABELS = pa.list_(pa.string())
 
@@ -42,7 +47,7 @@ def read_rows(
 
     Args:
         mergers: One per label set.
-        null_labels: What the suggestion "no reason" stands for, by label set.
+        null_labels: What "no reason" stands for in a table with suggestions, by label set.
         label_all: Labels that every row gets, by label set, in place of reading any.
     """
     tables, identities, unlabelled, name = [], [], 0, "the table"
@@ -53,7 +58,9 @@ def read_rows(
         for column, merge in mergers.items():
             cells = _labels(batch, column, columns) if label_all is None else [(label_all[column],)] * len(batch.inputs)
             if label_all is None and batch.table.has(SUGGESTED_PREFIX + column):
-                suggested = _suggestions(batch, column, columns, (null_labels or {}).get(column, BACKGROUND_LABEL))
+                null_label = (null_labels or {}).get(column, BACKGROUND_LABEL)
+                cells = _with_null_label(cells, null_label)
+                suggested = _with_null_label(_labels(batch, SUGGESTED_PREFIX + column, columns), null_label)
                 marks[column] = [bool(offer and not cell) for cell, offer in zip(cells, suggested, strict=True)]
                 cells = [cell or offer for cell, offer in zip(cells, suggested, strict=True)]
             labels[column] = merge(cells)
@@ -70,6 +77,8 @@ def read_rows(
     if unlabelled:
         logger.warning("Skipped %s row(s) of %s that have no label at all.", f"{unlabelled:,}", name)
     for merger in mergers.values():
+        if columns.label_separator is None and label_all is None:
+            merger.check_unsplit()
         merger.notify()
     rows = Rows.unanswered(_joined(tables, list(mergers)), RowIdentity.joined(identities))
     for column in mergers:
@@ -84,9 +93,11 @@ def read_rows(
 def suggested_null_labels(rows: Rows, label_sets: Sequence[str]) -> dict[str, str]:
     """The null label of each set that came with suggestions, and has rows with no reason."""
     return {
-        name: BACKGROUND_LABEL
+        name: label
         for name in label_sets
-        if model_labelled_column(name) in rows.table.column_names and BACKGROUND_LABEL in rows.labels(name).names
+        if model_labelled_column(name) in rows.table.column_names
+        for label in rows.labels(name).names
+        if fold(label) == BACKGROUND_LABEL
     }
 
 
@@ -106,9 +117,9 @@ def with_background(
     return appended(rows, ordinary.without(known), label_sets)
 
 
-def _suggestions(batch: TableBatch, column: str, columns: Columns, null_label: str) -> list[tuple[str, ...]]:
-    cells = _labels(batch, SUGGESTED_PREFIX + column, columns)
-    return [(null_label,) if cell == (BACKGROUND_LABEL,) else cell for cell in cells]
+def _with_null_label(cells: list[tuple[str, ...]], null_label: str) -> list[tuple[str, ...]]:
+    """In a sheet with suggestions, "no reason" stands for the null label, whoever typed it and however."""
+    return [tuple(null_label if fold(label) == BACKGROUND_LABEL else label for label in cell) for cell in cells]
 
 
 def _labels(batch: TableBatch, column: str, columns: Columns) -> list[tuple[str, ...]]:
@@ -136,6 +147,11 @@ def _stored_table(
         if name not in stored:
             values = batch.table.values(name) if batch.table.has(name) else [None] * len(batch.table)
             stored[name] = to_arrow([values[position] for position in positions])
+    if SOURCE_TABLE not in stored and batch.table.has(SOURCE_TABLE):
+        cells = batch.table.shown(SOURCE_TABLE)
+        # A user's own column of this name is not stored.
+        if any(sources := [cells[i] if _SOURCE_NAME.search(cells[i] or "") else None for i in positions]):
+            stored[SOURCE_TABLE] = pa.array(sources, pa.string())
     return pa.table(stored)
 
 
@@ -150,9 +166,10 @@ def _joined(tables: list[pa.Table], label_sets: Sequence[str]) -> pa.Table:
     """Join tables whose columns may differ in type: labels become lists, and irreconcilable fields become text."""
     columns = {}
     for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        # Only the marks of model-labelled rows can be missing from a table.
+        # Only the source table and the marks of model-labelled rows can be missing from a table.
+        missing = pa.scalar(None, pa.string()) if name == SOURCE_TABLE else pa.scalar(False)
         parts = [
-            table[name] if name in table.column_names else pa.chunked_array([np.zeros(len(table), bool)])
+            table[name] if name in table.column_names else pa.chunked_array([pa.repeat(missing, len(table))])
             for table in tables
         ]
         if name in label_sets and len({part.type for part in parts}) > 1:

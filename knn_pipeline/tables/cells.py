@@ -16,15 +16,21 @@ from knn_pipeline.tables.text import clean_text, encodable
 Column: TypeAlias = "Sequence[object] | pa.Array | pa.ChunkedArray"
 
 
-class SpeltNumber(float):
+class Styled:
+    """What a workbook's cell has besides its value, and keeps when it is written to another workbook."""
+
+    number_format: str | None = None
+    link: str | None = None
+
+
+class SpeltNumber(float, Styled):
     """A number that remembers how it was written, so that the labels 1.10 and 1.1 stay apart."""
 
     spelling: str
-    number_format: str | None
 
-    def __new__(cls, spelling: str, number_format: str | None = None) -> Self:
+    def __new__(cls, spelling: str) -> Self:
         number = super().__new__(cls, spelling)
-        number.spelling, number.number_format = spelling, number_format
+        number.spelling = spelling
         return number
 
 

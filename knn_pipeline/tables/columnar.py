@@ -88,9 +88,9 @@ def _transformed(table: Table, batch: Mapping[str, Any], features: Mapping[str, 
 def stream_tables(dataset: Any, name: str, request: Request) -> Iterator[Table]:
     """An `IterableDataset`, whose columns may be unknown until its rows arrive."""
     features = dataset.features.to_dict() if dataset.features else {}
-    keys = list(features)
+    keys: dict[object, bool] = dict.fromkeys(features, False)
     for batch in batches(enumerate(dataset.with_format(None), 1), request.batch_rows):
-        keys = list(dict.fromkeys([*keys, *record_keys(batch, name)]))
+        keys |= {key: asked or keys.get(key, False) for key, asked in record_keys(batch, name).items()}
         for column, feature in features.items():
             if names := _class_names(feature):
                 batch = [(n, {**row, column: _class_name(row.get(column), names)}) for n, row in batch]

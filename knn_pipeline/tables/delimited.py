@@ -13,7 +13,7 @@ from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.columns import Request
 from knn_pipeline.tables.files import InputFile
-from knn_pipeline.tables.formulas import restore
+from knn_pipeline.tables.formulas import is_own_header, unescape_formula
 from knn_pipeline.tables.grid import grid_tables
 from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, find_header, kind
 from knn_pipeline.tables.source import ONE_COLUMN
@@ -39,17 +39,21 @@ class _Trial:
     """How the top of a file looks in one dialect, from its header or first row on."""
 
     dialect: _Dialect
-    first_line: int
+    first: "_Record"
     width: int
     matches: int
     regularity: float
     hints: int = 0
     has_header: bool = False
+    rows: int = 0
     prose: bool = False  # whether the delimiter behaves like punctuation
 
 
-class _Line(NamedTuple):
+class _Record(NamedTuple):
+    """`number` is the row that a spreadsheet shows, which falls behind `line` where cells hold line breaks."""
+
     number: int
+    line: int
     cells: list[str]
 
 
@@ -61,19 +65,22 @@ def delimited_tables(file: InputFile, request: Request) -> Iterator[Table]:
     trial = _choose_delimiter(file, request)
     file.layout.delimiter = trial.dialect.delimiter.replace(_NO_DELIMITER, ONE_COLUMN)
     dialect = replace(trial.dialect, quoted=_uses_quotes(file, trial))
-    rows = _parse(_lines(file), dialect, file.name, strict_from=trial.first_line)
-    cells = (Row(row.number, [restore(cell) or None for cell in row.cells]) for row in rows)
-    return grid_tables(cells, file, request)
+    own = trial.has_header and is_own_header(trial.first.cells)
+    rows = (
+        Row(number, [(unescape_formula(cell) if own else cell) or None for cell in cells], line in file.joins)
+        for number, line, cells in _parse(_lines(file), dialect, file.name, strict_from=trial.first)
+    )
+    return grid_tables(rows, file, request)
 
 
 def looks_delimited(file: InputFile, request: Request) -> bool:
-    """Whether a file that could be plain text has the columns asked for."""
+    """Whether a file that could be plain text has the columns asked for, or a header over rows of one width."""
     for trial in _trials(file, request, _DELIMITERS):
         needs_columns = trial.matches > 1 or (request.by_number and request.required != ("1",))
-        regular = trial.first_line == 1 and trial.regularity > 0.9
+        regular = trial.first.line == 1 and trial.regularity > 0.9
         likely = (
             trial.matches
-            or (trial.hints and trial.has_header and not trial.prose)
+            or (trial.has_header and not trial.prose and (trial.hints or trial.rows > 2))
             or (trial.dialect.delimiter == "\t" and request.names != {"text"})
         )
         if trial.width > 1 and (needs_columns or (regular and likely)):
@@ -86,11 +93,15 @@ def _lines(file: InputFile) -> Iterator[str]:
         yield "\n" if number == 1 and _SEP_LINE.fullmatch(line) else line
 
 
-def _parse(lines: Iterable[str], dialect: _Dialect, name: str, *, strict_from: int | None = None) -> Iterator[_Line]:
+def _parse(
+    lines: Iterable[str], dialect: _Dialect, name: str, *, strict_from: _Record | None = None
+) -> Iterator[_Record]:
     """With `strict_from`, earlier lines are titles, and a misplaced quote mark from there on is an error."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
-    lines, skipped = iter(lines), (strict_from or 1) - 1
-    yield from (_Line(number, [line]) for number, line in enumerate(islice(lines, skipped), 1) if _has_words(line))
+    lines, (number, first_line, _) = iter(lines), strict_from or _Record(1, 1, [])
+    for line, title in enumerate(islice(lines, first_line - 1), 1):
+        if _has_words(title):
+            yield _Record(min(line, number - 1), line, [title])
     reader = csv.reader(
         lines,
         delimiter=dialect.delimiter,
@@ -98,11 +109,11 @@ def _parse(lines: Iterable[str], dialect: _Dialect, name: str, *, strict_from: i
         skipinitialspace=dialect.padded,
         strict=strict_from is not None,
     )
-    number = skipped + 1
+    line = first_line
     try:
         for cells in reader:
-            yield _Line(number, cells)
-            number = skipped + reader.line_num + 1
+            yield _Record(number, line, cells)
+            number, line = number + 1, first_line + reader.line_num
     except csv.Error:
         raise _BrokenQuoteError(
             f"{name}, row {number}: a cell opens with a quote mark but does not end with one. Inside a quoted cell, "
@@ -140,8 +151,8 @@ def _trials(file: InputFile, request: Request, delimiters: str) -> list[_Trial]:
 def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: Request) -> _Trial:
     rows = [row for row in _parse(head, dialect, file.name) if extent(row.cells)]
     if not rows:
-        return _Trial(dialect, 1, 1, 0, 0.0)
-    index = find_header([Row(*row) for row in rows], file.source, request)
+        return _Trial(dialect, _Record(1, 1, []), 1, 0, 0.0)
+    index = find_header([Row(row.number, row.cells) for row in rows], file.source, request)
     rows = rows[index or 0 :]
     first, widths = rows[0], Counter(len(row.cells) for row in rows)
     prose = dialect.delimiter in ",;" and _is_prose([row.cells[-1] for row in rows if len(row.cells) > 1])
@@ -150,7 +161,7 @@ def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: Reque
         return replace(_try(head, replace(dialect, padded=True), file, request), prose=prose)
     width = widths.most_common(1)[0][0] if index is None else len(first.cells)
     matches, hints = request.matches(first.cells), request.matches(first.cells, hints=True)
-    return _Trial(dialect, first.number, width, matches, widths[width] / len(rows), hints, index is not None, prose)
+    return _Trial(dialect, first, width, matches, widths[width] / len(rows), hints, index is not None, len(rows), prose)
 
 
 def _is_prose(ends: Sequence[str]) -> bool:
@@ -173,7 +184,7 @@ def _choose_delimiter(file: InputFile, request: Request) -> _Trial:
     if len(tied) > 1 and tied[0].dialect.delimiter != "\t":
         readings = " or ".join(f"{trial.width} cells at {trial.dialect.delimiter!r}" for trial in tied)
         raise DataError(
-            f"{file.name}, row {tied[0].first_line}: the rows split equally well into {readings}. "
+            f"{file.name}, row {tied[0].first.number}: the rows split equally well into {readings}. "
             "Choose with delimiter= (--delimiter)."
         )
     return tied[0]
@@ -186,9 +197,9 @@ def _is_table(trial: _Trial, single: _Trial, file: InputFile, request: Request) 
     if trial.matches or (trial.hints and trial.has_header):
         return True
     if trial.prose and not (request.by_number and request.required != ("1",)):
-        return trial.has_header and trial.first_line <= single.first_line and trial.regularity > 0.9
+        return trial.has_header and trial.first.line <= single.first.line and trial.regularity > 0.9
     usual = "\t" if file.layout.format == "tsv" else ","
-    return trial.regularity > 0.5 or (trial.first_line == 1 and trial.dialect.delimiter == usual)
+    return trial.regularity > 0.5 or (trial.first.line == 1 and trial.dialect.delimiter == usual)
 
 
 def _uses_quotes(file: InputFile, trial: _Trial) -> bool:
@@ -199,8 +210,8 @@ def _uses_quotes(file: InputFile, trial: _Trial) -> bool:
         return False
     plain = _count_plain_rows(file, trial)
     try:
-        rows = _parse(_lines(file), replace(trial.dialect, quoted=True), file.name, strict_from=trial.first_line)
-        quoted_rows = sum(1 for row in rows if row.number >= trial.first_line and extent(row.cells))
+        rows = _parse(_lines(file), replace(trial.dialect, quoted=True), file.name, strict_from=trial.first)
+        quoted_rows = sum(1 for row in rows if row.line >= trial.first.line and extent(row.cells))
     except _BrokenQuoteError:
         if plain is None or (trial.dialect.delimiter != "\t" and plain.enclosed > plain.stray):
             raise
@@ -236,14 +247,14 @@ class _PlainReading:
 def _count_plain_rows(file: InputFile, trial: _Trial) -> _PlainReading | None:
     """None if some row would not fit the table, which shows that its quote marks hide a delimiter or a line break."""
     counts = _PlainReading()
-    for row in _parse(_lines(file), replace(trial.dialect, quoted=False), file.name, strict_from=trial.first_line):
-        if row.number < trial.first_line or not extent(row.cells):
+    for row in _parse(_lines(file), replace(trial.dialect, quoted=False), file.name, strict_from=trial.first):
+        if row.line < trial.first.line or not extent(row.cells):
             continue
         marked = [cell for cell in row.cells if '"' in cell]
         if len(row.cells) != trial.width and any(cell[0] == '"' or cell[-1] == '"' for cell in marked):
             return None
         enclosed = [cell for cell in marked if re.fullmatch(r'"(?:[^"]|"")*+"', cell)]
-        counts.header_quoted |= row.number == trial.first_line and trial.hints > 0 and bool(enclosed)
+        counts.header_quoted |= row.line == trial.first.line and trial.hints > 0 and bool(enclosed)
         counts.rows += 1
         counts.enclosed += len(enclosed)
         counts.needed += sum('"' in cell[1:-1] or "," in cell for cell in enclosed)

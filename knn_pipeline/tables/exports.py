@@ -1,12 +1,15 @@
 """What annotation tools export, read as their authors mean it: Label Studio, Argilla, Prodigy and fastText."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from knn_pipeline.errors import DataError
 
 FASTTEXT_PREFIX = "__label__"
 _FASTTEXT_LABEL = re.compile(rf"(?<!\S){FASTTEXT_PREFIX}(\S+)\s*")
-_WITHDRAWN = ("discarded", "draft")
+_WITHDRAWN = ("discarded", "draft", "pending")
 
 
 def fasttext_record(line: str) -> dict[str, object]:
@@ -23,19 +26,35 @@ def nested_form(record: Mapping[str, Any]) -> str | None:
     return None
 
 
-def flattened(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The record with a column more for each of its texts and for each question, which lists the answers given."""
-    form = nested_form(record)
-    if form == "Argilla":
-        return {**record["fields"], **{name: answers(given) for name, given in record["responses"].items()}, **record}
-    if form == "Label Studio":
-        found: dict[str, list[object]] = {}
+def questions(record: Mapping[str, Any]) -> dict[str, list[object]]:
+    """A cell for each question of a nested record: the labels if all gave the same, or else each one's response."""
+    given: dict[str, list[list[object]]] = {}
+    if (form := nested_form(record)) == "Argilla":
+        given = {name: submitted(responses) for name, responses in record["responses"].items()}
+    elif form == "Label Studio":
         for annotation in _mappings(record["annotations"]):
-            for result in _mappings(None if annotation.get("was_cancelled") else annotation.get("result")):
-                if chosen := choices(result.get("value")):
-                    found.setdefault(str(result.get("from_name")), []).extend(chosen)
-        return {**record["data"], **found, **record}
-    return record
+            own: dict[str, list[object]] = {}
+            for result in _mappings(annotation.get("result")):
+                if (chosen := choices(result.get("value"))) is not None:
+                    own.setdefault(str(result.get("from_name")), []).extend(chosen)
+            for name, labels in own.items():
+                given.setdefault(name, []).extend([] if annotation.get("was_cancelled") else [labels])
+    return {
+        name: each[0] if each and each.count(each[0]) == len(each) else [{"value": labels} for labels in each]
+        for name, each in given.items()
+    }
+
+
+def flattened(record: Mapping[str, Any], asked: Iterable[Any] = ()) -> Mapping[str, Any]:
+    """A nested record with a column more for each of its texts and questions.
+
+    A question that was `asked` anywhere in the export is blank where nobody answered, even if the task was imported
+    with a guess of that name.
+    """
+    if (form := nested_form(record)) is None:
+        return record
+    answered = {name: cell or None for name, cell in questions(record).items()}
+    return {**record["fields" if form == "Argilla" else "data"], **dict.fromkeys(asked), **answered, **record}
 
 
 def choices(value: object) -> list[object] | None:
@@ -47,10 +66,36 @@ def choices(value: object) -> list[object] | None:
     return next((value[key] for key in ("choices", "labels") if isinstance(value.get(key), list)), None)
 
 
-def answers(responses: object) -> list[object]:
-    """The labels in those of Argilla's responses that were submitted."""
+def is_response(item: object) -> bool:
+    return isinstance(item, Mapping) and "value" in item
+
+
+def paired(values: object, statuses: object) -> list[object]:
+    """The responses in Argilla's flat columns, which list each person's value and each one's status."""
+    values = values if isinstance(values, list) else [] if values is None else [values]
+    statuses = statuses if isinstance(statuses, list) else [statuses] * len(values)
+    if values and len(values) != len(statuses):
+        raise DataError(
+            f"Expected a status for each of {len(values)} responses, but found {len(statuses)}. Export them again."
+        )
+    return [{"value": value, "status": status} for value, status in zip(values, statuses, strict=False)]
+
+
+def submitted(responses: object) -> list[list[object]]:
+    """What each person answered, in those of Argilla's responses that were submitted."""
     values = [one.get("value") for one in _mappings(responses) if one.get("status") not in _WITHDRAWN]
-    return [label for value in values for label in (value if isinstance(value, list) else [value]) if label is not None]
+    return [value if isinstance(value, list) else [value] for value in values if value is not None]
+
+
+def majority(each: Sequence[Sequence[str]], *, one_choice: bool) -> tuple[str, ...] | None:
+    """The most chosen label or, where each may choose several, those that over half chose. None for a tie."""
+    votes = Counter(label for labels in each for label in labels)
+    if one_choice:
+        top = votes.most_common(2)
+        return None if not top or (len(top) == 2 and top[0][1] == top[1][1]) else (top[0][0],)
+    if len(each) / 2 in votes.values():
+        return None
+    return tuple(label for label, count in votes.items() if count > len(each) / 2)
 
 
 def is_rejected(column: str, answer: object) -> bool:

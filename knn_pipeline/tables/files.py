@@ -4,8 +4,6 @@ import codecs
 import functools
 import gzip
 import io
-import logging
-import re
 import sys
 import tempfile
 import zlib
@@ -19,8 +17,6 @@ import chardet
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.source import Format, Layout, TableSource
-
-logger = logging.getLogger(__name__)
 
 SUFFIXES: dict[str, Format] = {
     ".csv": "csv",
@@ -36,7 +32,7 @@ SUFFIXES: dict[str, Format] = {
     ".txt": "txt",
 }
 _CHUNK_BYTES = 2**20
-_SAMPLE_BYTES = 2**17
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook or one with a password. Save it as .xlsx or CSV, without a password",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
@@ -93,30 +89,10 @@ class InputFile:
 
     @functools.cached_property
     def encoding(self) -> str:
-        encoding = self.source.encoding
-        if encoding is None:
-            sample = self._telling_bytes()
-            era = chardet.EncodingEra.MODERN_WEB
-            found = chardet.detect(sample, encoding_era=era, prefer_superset=True, compat_names=False)
-            encoding = found["encoding"] or "utf-8"
-            if not encoding.startswith("utf"):
-                words = re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample.decode(encoding, "replace"))
-                advice = f"If {' '.join(words[:3])!r} looks wrong, set encoding= (--encoding)."
-                logger.warning("Reading %s as %s. %s", self.name, encoding, advice)
-        self.layout.encoding = encoding
-        return encoding
-
-    def _telling_bytes(self) -> bytes:
-        """The first lines that are not plain ASCII. The others read alike in every encoding, and would drown these."""
-        if b"\0" in self.start:  # UTF-16 or UTF-32, whose lines cannot be told apart yet
-            return self.start
-        sample = bytearray()
-        for chunk in self.chunks():
-            if not chunk.isascii():
-                sample += b"".join(line for line in chunk.splitlines(keepends=True) if not line.isascii())
-            if len(sample) > _SAMPLE_BYTES:
-                break
-        return bytes(sample)
+        """The stated encoding, or else a form of Unicode. No code page is guessed, since any bytes are valid in one."""
+        found = chardet.detect(self.start, include_encodings=_UNICODE, no_match_encoding="utf-8", compat_names=False)
+        self.layout.encoding = self.source.encoding or found["encoding"] or "utf-8"
+        return self.layout.encoding
 
     @functools.cached_property
     def characters(self) -> int:
@@ -131,8 +107,10 @@ class InputFile:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(self.encoding, "replace").count("\n")
             raise DataError(
-                f"{self.name}, line {line}: the text is not valid {self.encoding}. "
-                "Save the file as UTF-8, or name its encoding with encoding= (--encoding)."
+                f"{self.name}, line {line}: the text is not valid {self.encoding}. Either that line is damaged, or the "
+                "file has an older encoding, as Excel's plain CSV does (cp1252 in Western languages, cp932 in "
+                "Japanese). Mend the line, or save the file as 'CSV UTF-8'. "
+                "If you know its encoding, set encoding= (--encoding)."
             ) from None
         return count
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TypeVar
@@ -11,7 +11,7 @@ from knn_pipeline.errors import DataError
 from knn_pipeline.tables.cells import as_text
 from knn_pipeline.tables.columns import Request, check_sparseness, distinct_names, find_column, listing, missing_column
 from knn_pipeline.tables.files import InputFile
-from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, find_header
+from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, find_header, is_usual_name
 from knn_pipeline.tables.source import TableSource
 from knn_pipeline.tables.table import Table
 from knn_pipeline.tables.text import fold
@@ -47,7 +47,7 @@ def grid_tables(
     _tell_layout(head, index, source, request)
     body: Iterable[Row] = chain(head[0 if index is None else index + 1 :], filled)
     if header:
-        body = _without_repeats(body, header, file.joins, str(source))
+        body = _without_repeats(body, header, str(source))
     for batch in batches(_fitted(body, len(names), str(source)), request.batch_rows):
         columns = {name: [row.cells[i] for row in batch] for i, name in enumerate(names)}
         yield Table.from_cells(columns, name=str(source), row_numbers=[row.number for row in batch])
@@ -82,22 +82,26 @@ def _tell_layout(head: Sequence[Row], index: int | None, source: TableSource, re
         logger.warning(
             "%s: reading row %d as data. If it holds column names, set header=True (--header).", source, head[0].number
         )
-    elif index or (request.by_number and not source.header):
+        return
+    names = head[index].cells[: extent(head[index].cells)]
+    doubtful = request.by_number or (len(names) == 1 and not is_usual_name(names[0], request))
+    if index or (doubtful and not source.header):
         logger.warning(
-            "%s: taking row %d as the header, and reading the rows below it. "
+            "%s: taking row %d (%s) as the header, and reading the rows below it. "
             "If that is wrong, set header_row= (--header-row) or header=False (--no-header).",
             source,
             head[index].number,
+            listing([as_text(name) or "" for name in names], most=3),
         )
 
 
-def _without_repeats(rows: Iterable[Row], header: Row, joins: Container[int], name: str) -> Iterator[Row]:
+def _without_repeats(rows: Iterable[Row], header: Row, name: str) -> Iterator[Row]:
     """Joining files leaves their headers among the rows. In a single column, only a byte-order mark shows one."""
     names = [fold(as_text(cell) or "") for cell in header.cells[: extent(header.cells)]]
     known, longest, repeats = set(names), max(map(len, names)) + 8, list[str]()
     for row in rows:
         first = str(row.cells[0] or "")
-        if (len(header.cells) > 1 or row.number in joins) and len(first) < longest and fold(first) in known:
+        if (len(header.cells) > 1 or row.starts_file) and len(first) < longest and fold(first) in known:
             found = [fold(as_text(cell) or "") for cell in row.cells[: extent(row.cells)]]
             if found == names:
                 repeats.append(str(row.number))

@@ -20,6 +20,7 @@ _KNOWN_NAME, _TYPE, _LENGTH, _PLACE = 3.0, 2.0, 1.0, 0.5
 class Row(NamedTuple):
     number: int
     cells: Sequence[object]
+    starts_file: bool = False  # whether a byte-order mark shows that another file was joined on here
 
 
 def extent(cells: Sequence[object]) -> int:
@@ -66,6 +67,9 @@ def _likeliest(head: Sequence[Row], first: int, known: set[str], *, certain: boo
     for i in rivals:
         if all(kind(cell) in ("name", "blank") for cell in head[i].cells) or _known_names(head, i, known):
             scores[i] = score if (score := _evidence(head, i, known)) >= _LENGTH else -float("inf")
+    # A plain header after an empty row starts the table, whatever the details of an export above it are called.
+    start = next((i for i in rivals if _follows_gap(head, i) and scores.get(i, 0) >= _KNOWN_NAME), 0)
+    scores = {i: score for i, score in scores.items() if i >= start}
     best = max(scores, key=scores.__getitem__)
     return best if certain or _known_names(head, best, known) or scores[best] >= (_KNOWN_NAME if wary else 0) else None
 
@@ -109,5 +113,29 @@ def _evidence(head: Sequence[Row], i: int, known: set[str]) -> float:
         elif usual == "name" and len(set(below)) <= len(below) / 2:
             score += _LENGTH
         elif usual == "sentence" or kind(cell) != "name":
-            score += _LENGTH if kind(cell) == "name" else -_LENGTH
+            score += _LENGTH if _names_sentences(cell, below, alone=len(head[i].cells) == 1) else -_LENGTH
     return score
+
+
+def _names_sentences(cell: object, below: Sequence[object], *, alone: bool) -> bool:
+    """Whether a cell is a short name, or a survey's question above its answers.
+
+    A column that stands `alone` has no others to show that this is a header, so three words count as a short text.
+    """
+    questions = [str(one).rstrip().endswith(("?", "？")) for one in (cell, *below)]
+    if questions[0]:
+        return sum(questions[1:]) < len(below) / 10
+    return kind(cell) == "name" and not (alone and len(str(cell).split()) > 2)
+
+
+def table_starts(head: Sequence[Row]) -> list[Row]:
+    """The rows at which a table could begin: the first, and those after an empty or a narrower row."""
+    return [
+        row
+        for i, row in enumerate(head[:_TITLE_ROWS])
+        if not i or _follows_gap(head, i) or extent(row.cells) > extent(head[i - 1].cells)
+    ]
+
+
+def is_usual_name(cell: object, request: Request) -> bool:
+    return fold(str(cell)) in _USUAL_NAMES | request.hints

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.columns import listing
+from knn_pipeline.tables.label_cells import likely_separator
 from knn_pipeline.tables.table import Table
 from knn_pipeline.tables.text import clean_name, fold
 
@@ -22,6 +23,7 @@ class LabelMerger:
     def __init__(self, column: str, known: Iterable[str] = ()) -> None:
         self.column = column
         self._seen = {label: label for label in known}
+        self._known = set(self._seen)
         self._spellings = {fold(label): label for label in reversed(self._seen)}
         self._numbers = {_whole(key): label for key, label in self._spellings.items()}
         self._merged: list[str] = []
@@ -33,6 +35,15 @@ class LabelMerger:
     def canonical(self, label: str) -> str:
         """The spelling in use for `label`. An unseen label comes back trimmed, and is not remembered."""
         return self._seen.get(label) or self._find(label) or clean_name(label)
+
+    def check_unsplit(self) -> None:
+        """Refuse new labels that seem to be several each, where no separator was named."""
+        if found := likely_separator(self._spellings.values(), self._known):
+            separator, label = found
+            raise DataError(
+                f"In column {self.column!r}, {label!r:.80} seems to be several labels with {separator!r} between them. "
+                f"Set label_separator={separator!r} (--label-separator {separator!r}), or 'none' if it is one label."
+            )
 
     def notify(self) -> None:
         """Log one notice of the spellings merged since the last one, if there are any."""

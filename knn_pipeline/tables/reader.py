@@ -1,6 +1,7 @@
 """The one way in for tables: whatever the data is, it comes out as `Table`s."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from knn_pipeline.tables.columns import Request
 from knn_pipeline.tables.delimited import delimited_tables, looks_delimited
 from knn_pipeline.tables.files import InputFile, suffix_format
 from knn_pipeline.tables.hub_datasets import choose_split, open_dataset
-from knn_pipeline.tables.source import Format, Layout, TableSource
+from knn_pipeline.tables.source import ONE_COLUMN, Format, Layout, TableSource
 from knn_pipeline.tables.table import Table
 from knn_pipeline.tables.text import fold
 from knn_pipeline.tables.workbook import workbook_tables
@@ -24,6 +25,7 @@ from knn_pipeline.tables.workbook import workbook_tables
 Data: TypeAlias = TableSource | Table | str | os.PathLike[str] | Mapping[str, object] | Iterable[object]
 """A file, folder or Hub id; a `Dataset`, `DataFrame` or Arrow table; a list of dicts or strings; a dict of lists."""
 
+_MARKUP = re.compile(r"\s*(<(\?xml|!doctype|html|head|meta|style|body|table)\b|MIME-Version:)", re.IGNORECASE)
 _READERS: dict[Format, Callable[[InputFile, Request], Iterator[Table]]] = {
     "csv": delimited_tables,
     "tsv": delimited_tables,
@@ -104,6 +106,10 @@ def _read(data: Data, request: Request, layout: Layout) -> Iterator[Table]:
         for column in request.required:
             table.resolve(column)
         table.notices = notices
+        if isinstance(data, Table):
+            table.delimiter = data.delimiter
+        elif layout.format == "csv" and layout.delimiter != ONE_COLUMN:
+            table.delimiter = layout.delimiter
         yield table
 
 
@@ -181,6 +187,13 @@ def _format(file: InputFile, request: Request) -> Format:
         return "parquet"
     if file.start.startswith(b"PK\x03\x04"):
         return "xlsx"
+    if file.suffix_format not in ("xlsx", "parquet") and _MARKUP.match(
+        next(filter(str.strip, file.lines(any_length=True)), "")
+    ):
+        raise DataError(
+            f"{file.name} holds HTML or XML, whatever its name says. Open it in a spreadsheet, and save it as .xlsx or "
+            "CSV. If each line is a text, set format='txt' (--format txt)."
+        )
     if file.suffix_format not in (None, "txt"):
         return file.suffix_format or "txt"
     if source.delimiter or source.quoting:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -81,32 +81,36 @@ def python_tables(data: Iterable[object], name: str, request: Request) -> Iterat
     return record_tables(enumerate(rows, 1), found if rows else list(dict.fromkeys(request.required)), name, request)
 
 
-def record_keys(records: Numbered, name: str) -> list[object]:
-    keys: dict[object, object] = {}
+def record_keys(records: Numbered, name: str) -> dict[object, bool]:
+    """Every key, and whether it is a question of an annotation tool."""
+    keys: dict[object, bool] = {}
     filled = 0
     for rows, (number, record) in enumerate(records, 1):
         if isinstance(record, Mapping):
-            keys.update(exports.flattened(record))
+            keys |= {key: False for key in exports.flattened(record) if key not in keys}
+            keys |= dict.fromkeys(exports.questions(record), True)
             check_sparseness(name, rows, len(keys), filled := filled + len(record))
         elif isinstance(record, str) or record is None or record != record:
-            keys["text"] = None
+            keys.setdefault("text", False)
         else:
             raise DataError(
                 f'{name}, row {number}: expected a text or a record such as {{"text": "..."}}, '
                 f"but found a value of type {type(record).__name__}."
             )
-    return list(keys)
+    return keys
 
 
-def record_tables(records: Numbered, keys: Sequence[object], name: str, request: Request) -> Iterator[Table]:
+def record_tables(records: Numbered, keys: Iterable[object], name: str, request: Request) -> Iterator[Table]:
+    """`keys` are the columns, and may be what `record_keys` gave."""
+    asked = [key for key in keys if keys[key]] if isinstance(keys, dict) else []
     for count, batch in enumerate(batches(records, request.batch_rows)):
         rows: list[Mapping[Any, object]] = [
-            exports.flattened(record) if isinstance(record, Mapping) else {"text": record} for _, record in batch
+            exports.flattened(record, asked) if isinstance(record, Mapping) else {"text": record} for _, record in batch
         ]
         if not count and rows and (form := exports.nested_form(rows[0])):
             logger.warning(
-                "Reading %s as an export of %s. Each text and each question is a column, and a row has every label "
-                "that a submitted answer gives it.",
+                "Reading %s as an export of %s. Each text and each question is a column, and only "
+                "submitted answers count.",
                 name,
                 form,
             )

@@ -6,16 +6,18 @@ import json
 import logging
 import re
 import tempfile
+import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables.cells import Column, SpeltNumber, as_list, as_text, json_ready, to_arrow
+from knn_pipeline.tables.cells import Column, Styled, as_list, as_text, json_ready, to_arrow
 from knn_pipeline.tables.columns import listing
-from knn_pipeline.tables.formulas import defuse
+from knn_pipeline.tables.formulas import escape_formula
 
 logger = logging.getLogger(__name__)
 
@@ -90,15 +92,26 @@ class DelimitedSink(_FlatSink):
     def __init__(self, path: Path, *, delimiter: str) -> None:
         # Without the byte-order mark, Excel takes a CSV file to be in the system's legacy encoding.
         self._file = path.open("w", encoding="utf-8-sig" if delimiter == "," else "utf-8", newline="")
-        self._writer = csv.writer(self._file, delimiter=delimiter)
+        self.delimiter = delimiter
+        self._escaped = 0
 
     def _append(self, cells: Sequence[object]) -> None:
-        self._writer.writerow([defuse(as_text(cell) or "") for cell in cells])
+        texts = [as_text(cell) or "" for cell in cells]
+        escaped = list(map(escape_formula, texts))
+        self._escaped += sum(map(str.__ne__, texts, escaped))
+        csv.writer(self._file, delimiter=self.delimiter).writerow(escaped)
+
+    def finish(self) -> None:
+        self._file.close()
+        if self._escaped:
+            logger.warning(
+                "%s cell(s) start with =, +, - or @, and got an apostrophe in front, so that a spreadsheet does not "
+                "run them as formulas. An Excel (.xlsx), JSON Lines or Parquet file holds them exactly.",
+                f"{self._escaped:,}",
+            )
 
     def close(self) -> None:
         self._file.close()
-
-    finish = close
 
 
 class WorkbookSink(_FlatSink):
@@ -133,13 +146,22 @@ class WorkbookSink(_FlatSink):
     def _cell(self, value: object) -> object:
         from openpyxl.cell import WriteOnlyCell
 
+        content = self._content(value)
+        if not isinstance(content, str) and not isinstance(value, Styled):
+            return content
+        cell = WriteOnlyCell(self._sheet, content)
+        if isinstance(content, str):
+            cell.data_type = "s"  # or a text that starts with = would be stored as a formula
+        if isinstance(value, Styled) and value.link:
+            cell.hyperlink, cell.style = value.link, "Hyperlink"
+        if isinstance(value, Styled) and value.number_format:
+            cell.number_format = value.number_format
+        return cell
+
+    def _content(self, value: object) -> object:
         plain = json_ready(value)
         if plain is None or isinstance(plain, float) or (isinstance(plain, int) and abs(plain) < 10**15):
-            if not isinstance(value, SpeltNumber) or not value.number_format:
-                return plain
-            cell = WriteOnlyCell(self._sheet, plain)
-            cell.number_format = value.number_format
-            return cell
+            return plain
         # A spreadsheet has no time zones, and no dates before 1900.
         dated = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
         if dated and getattr(value, "tzinfo", None) is None and getattr(value, "year", 2000) > 1900:
@@ -149,12 +171,14 @@ class WorkbookSink(_FlatSink):
                 f"A spreadsheet cell holds {_CELL_CHARACTERS:,} characters, but one in row {self._rows} has "
                 f"{_length(text):,}. Write .csv, .jsonl or .parquet."
             )
-        cell = WriteOnlyCell(self._sheet, text)
-        cell.data_type = "s"  # or a text that starts with = would be stored as a formula
-        return cell
+        return text
 
     def finish(self) -> None:
-        self._book.save(self._path)
+        from openpyxl.writer.excel import ExcelWriter
+
+        # `Workbook.save` leaves its archive open on a full disk, which prints a traceback when it is collected.
+        with zipfile.ZipFile(self._path, "w", zipfile.ZIP_DEFLATED) as archive:
+            ExcelWriter(self._book, archive).write_data()
         if self._shortened:
             logger.warning(
                 "Shortened cells of %s to fit a spreadsheet. The other formats hold them whole.",
@@ -162,8 +186,13 @@ class WorkbookSink(_FlatSink):
             )
 
     def close(self) -> None:
-        if not self._sheet.closed:
-            self._sheet.close()
+        """openpyxl writes a sheet through two generators. Left open on a full disk, each prints a traceback."""
+        if (writer := self._sheet._writer) is not None:
+            for stream in filter(None, (self._sheet._rows, writer.xf)):
+                with suppress(OSError, ValueError):
+                    stream.close()
+            if Path(writer.out).exists():
+                writer.cleanup()
 
 
 def _escaped(value: object) -> str:

@@ -24,7 +24,7 @@ class TableSource:
         delimiter: One character, or "tab", "comma", "semicolon", "pipe" or "space". "none" reads a single column.
         encoding: The name of a Python codec.
         header: Whether the file has a row of column names. Without one, columns are named "1", "2", ...
-        header_row: The line or spreadsheet row that holds the column names, counted from 1.
+        header_row: The row that holds the column names, counted from 1 as a spreadsheet shows it.
         quoting: "standard" if quote marks enclose cells, "none" if they are ordinary characters.
         sheet: A workbook's sheet, by name or by number from 1.
         config: A Hub dataset's configuration.

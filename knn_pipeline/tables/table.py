@@ -10,7 +10,8 @@ from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import Column, as_list, as_text, cell_text, json_ready, to_arrow
 from knn_pipeline.tables.columns import find_column, missing_column
-from knn_pipeline.tables.label_cells import ERROR_VALUE, is_one_hot, items_of, labels_of, marked
+from knn_pipeline.tables.label_cells import ERROR_VALUE, is_one_hot, items_of, labels_of, marked, parsed
+from knn_pipeline.tables.text import fold
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Table:
         arrow: The cells. Text formats give strings, with null for an empty cell; `ClassLabel` ids are names.
         name: What messages call the table.
         notices: What has been said of it. The batches of one table share this, so that each notice comes once.
+        delimiter: That of the CSV file that it was read from, which a CSV file written from it has too.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Table:
         self.arrow = arrow
         self.name = name
         self.notices: set[tuple[str, str]] = set()
+        self.delimiter: str | None = None
         self._row_numbers = range(1, arrow.num_rows + 1) if row_numbers is None else row_numbers
         # An Arrow column has one type, which would turn the label 1 into 1.0 beside a 1.5.
         self._originals = originals or {}
@@ -118,13 +121,31 @@ class Table:
     ) -> list[tuple[str, ...]]:
         """Each row's labels as typed: none for a blank cell, several for a list or where `separator` splits them.
 
+        Where several people answered a question of one choice, the row gets the majority's label. Where each could
+        choose several, it gets all their labels.
+
         Args:
             classes: The names of the positions, if the cells turn out to be lists of zeros and ones.
+        """
+        return [labels or () for labels in self.answers(column, separator=separator, classes=classes, union=True)]
+
+    def answers(
+        self, column: str, *, separator: str | None = None, classes: Sequence[str] | None = None, union: bool = False
+    ) -> list[tuple[str, ...] | None]:
+        """Like `labels`, but a row without an answer is None, while an empty list says that no label applies.
+
+        Without `union`, the majority also decides where each person could choose several labels.
         """
         if separator == "":
             raise DataError("label_separator= (--label-separator) is empty. Give the text that stands between labels.")
         name = self.resolve(column)
-        lists = self._convert(name, items_of)
+        cells = self._cells(name)
+        responses = self._convert(
+            name, lambda pair: self._submitted(name, *pair), list(enumerate(self._responses(name)))
+        )
+        lists = self._convert(
+            name, items_of, [None if each is not None else cell for cell, each in zip(cells, responses, strict=True)]
+        )
         if _are_one_hot(lists, classes):
             if classes is None:
                 raise DataError(
@@ -132,9 +153,17 @@ class Table:
                     "into a list of names or, for a file, name the positions with one_hot= (--one-hot), "
                     f"as in --one-hot '{name}=first,second,third'."
                 )
-            return [tuple(labels) for labels in self.one_hot(name, classes)]
-        cells = [[cell] if items is None else items for cell, items in zip(self._cells(name), lists, strict=True)]
-        return self._vetted(name, self._convert(name, lambda items: labels_of(items, separator), cells))
+            hot = zip(self.one_hot(name, classes), lists, strict=True)
+            return [None if items is None else tuple(labels) for labels, items in hot]
+
+        def given(i: int) -> list[tuple[str, ...]]:
+            """What each person answered on a row."""
+            if (each := responses[i]) is not None:
+                return [labels_of(items_of(answer) or (), separator) for answer in each]
+            labels = labels_of([cells[i]] if (items := lists[i]) is None else items, separator)
+            return [labels] if labels or items is not None else []
+
+        return self._vetted(name, self._agreed(name, self._convert(name, given, range(len(self))), union=union))
 
     def one_hot(self, name: str, labels: Sequence[str]) -> list[list[str]]:
         """Each row's labels, from the zeros and ones in the lists of column `name`, or else in a column per label."""
@@ -143,23 +172,51 @@ class Table:
         rows = list(zip(*(self._cells(self.resolve(label)) for label in labels), strict=True))
         return self._convert(name, lambda cells: marked(labels, cells), rows)
 
-    def _vetted(self, name: str, rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-        """Without a spreadsheet's error values, and without the labels that an annotator withdrew."""
-        names = self.column_names
-        answers = self._cells("answer") if "answer" in names else None
-        statuses = self._cells(f"{name}.status") if f"{name}.status" in names else None
-        given = self._cells(name) if statuses else []
+    def _responses(self, name: str) -> list[list[object] | None]:
+        """Each row's responses in Argilla's nested form, or None where a cell holds plain labels."""
+        cells = self._convert(name, parsed)
+        with_status = f"{name}.status" in self.column_names
+        if not with_status and not name.endswith(".responses"):
+            return [cell if isinstance(cell, list) and any(map(exports.is_response, cell)) else None for cell in cells]
+        statuses = self._convert(f"{name}.status", parsed) if with_status else [None] * len(self)
+        return self._convert(name, lambda pair: exports.paired(*pair), list(zip(cells, statuses, strict=True)))
+
+    def _submitted(self, name: str, i: int, responses: list[object] | None) -> list[list[object]] | None:
+        if responses is None:
+            return None
+        if len(each := exports.submitted(responses)) < len(responses):
+            self._tell(name, i, "responses that Argilla marks as drafts or as discarded are left out")
+        return each
+
+    def _agreed(self, name: str, rows: list[list[tuple[str, ...]]], *, union: bool) -> list[tuple[str, ...] | None]:
+        """One answer for each row, from those of its annotators."""
+        agreed = [each[0] if each else None for each in rows]
+        disputed = [
+            i for i, each in enumerate(rows) if each[1:] and len({frozenset(map(fold, one)) for one in each}) > 1
+        ]
+        if not disputed:
+            return agreed
+        one_choice = all(len(labels) < 2 for each in rows for labels in each)
+        for i in disputed:
+            if union and not one_choice:
+                agreed[i] = tuple(dict.fromkeys(label for labels in rows[i] for label in labels))
+            else:
+                agreed[i] = exports.majority(rows[i], one_choice=one_choice)
+        outcome = f"The majority decides, and {sum(agreed[i] is None for i in disputed):,} tie(s) count as unlabelled"
+        outcome = "Each gets all their labels" if union and not one_choice else outcome
+        span = f"rows {self.row_number(0):,} to {self.row_number(len(self) - 1):,}"
+        self._tell(name, disputed[0], f"annotators disagree on {len(disputed):,} of the {span}. {outcome}")
+        return agreed
+
+    def _vetted(self, name: str, rows: list[tuple[str, ...] | None]) -> list[tuple[str, ...] | None]:
+        """Without a spreadsheet's error values, and without the labels that an annotator rejected."""
+        verdicts = self._cells("answer") if "answer" in self.column_names else None
         for i, labels in enumerate(rows):
-            if statuses and labels and isinstance(given[i], list) and isinstance(statuses[i], list):
-                responses = [{"value": v, "status": s} for v, s in zip(given[i], statuses[i], strict=False)]
-                if (submitted := labels_of(exports.answers(responses), None)) != labels:
-                    rows[i] = submitted
-                    self._tell(name, i, "responses that Argilla marks as drafts or as discarded are left out")
-            elif answers and labels and exports.is_rejected(name, answers[i]):
-                rows[i] = ()
+            if verdicts and labels is not None and exports.is_rejected(name, verdicts[i]):
+                rows[i] = None
                 self._tell(name, i, "rows whose answer is 'reject' or 'ignore', as Prodigy writes, count as unlabelled")
-            elif any(map(ERROR_VALUE.fullmatch, labels)):
-                rows[i] = tuple(label for label in labels if not ERROR_VALUE.fullmatch(label))
+            elif labels and any(map(ERROR_VALUE.fullmatch, labels)):
+                rows[i] = tuple(label for label in labels if not ERROR_VALUE.fullmatch(label)) or None
                 self._tell(name, i, "a spreadsheet's error values, such as #N/A, count as blank")
         return rows
 

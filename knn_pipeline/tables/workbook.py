@@ -1,26 +1,30 @@
 """Excel workbooks."""
 
 import datetime
+import functools
+import html
 import io
 import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables.cells import ErrorValue, SpeltNumber
+from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, Styled
 from knn_pipeline.tables.columns import Request, check_sparseness, find_column, listing
 from knn_pipeline.tables.files import InputFile, check_size
 from knn_pipeline.tables.grid import grid_tables
-from knn_pipeline.tables.header import HEAD_ROWS, Row, extent
+from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, kind, table_starts
 from knn_pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
 
+_MOST_LINKS = 2**20  # Excel allows 65,530 on a sheet, but one link can span any range.
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_LINK = re.compile(rb"<(?:\w+:)?hyperlink ([^<>]*)>")
 
 
 def workbook_tables(file: InputFile, request: Request) -> Iterator[Table]:
@@ -38,7 +42,9 @@ def workbook_tables(file: InputFile, request: Request) -> Iterator[Table]:
             sheet = _choose_sheet(book.worksheets, file, request)
             file.layout.sheet = sheet.title
             most = request.batch_rows + HEAD_ROWS + (file.source.header_row or 0) if request.first_only else None
-            rows = list(_unmerged(islice(_rows(sheet, file.name), most), sheet))
+            with sheet._get_source() as stream:  # A sheet that is read row by row tells neither merges nor links.
+                xml = stream.read()
+            rows = list(_unmerged(islice(_rows(sheet, file.name, _links(sheet, xml)), most), xml))
     except DataError:
         raise
     except Exception as error:  # a damaged workbook can fail anywhere in zipfile, the XML parser or openpyxl
@@ -62,17 +68,11 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: Request) -> Any:
             )
         return sheets[index]
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
-    heads = {sheet: head for sheet in visible if (head := list(islice(_rows(sheet, file.name), HEAD_ROWS)))}
-    ranks = {
-        sheet: (
-            *max((request.matches(row.cells), request.matches(row.cells, hints=True)) for row in head),
-            len(head) > 1,
-        )
-        for sheet, head in heads.items()
-    }
+    heads = {sheet: head for sheet in visible if (head := list(islice(_rows(sheet, file.name, {}), HEAD_ROWS)))}
+    ranks = {sheet: _rank(head, request) for sheet, head in heads.items()}
     best = [sheet for sheet, rank in ranks.items() if rank == max(ranks.values())] or visible[:1]
     # Two sheets with the columns that were named are equally likely, whatever else they have.
-    rivals = [sheet for sheet, rank in ranks.items() if rank[0] == len(request.names)] if request.names else best
+    rivals = [sheet for sheet, rank in ranks.items() if rank[0] == len(request.names) > 0] or best
     if len(rivals) > 1:
         raise DataError(
             f"{file.name} has several sheets that could be meant: {listing([sheet.title for sheet in rivals])}. "
@@ -83,34 +83,85 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: Request) -> Any:
     return best[0]
 
 
-def _rows(sheet: Any, name: str) -> Iterator[Row]:
+def _rank(head: list[Row], request: Request) -> tuple[int, ...]:
+    """How likely a sheet is the one meant. Names count most where a header can stand, since a legend lists them too."""
+    starts = table_starts(head)
+    return (
+        max(request.matches(row.cells) for row in starts),
+        max(request.matches(row.cells) for row in head),
+        max(request.matches(row.cells, hints=True) for row in starts),
+        len(head) > 1,
+        any(kind(cell) == "sentence" for row in head[1:] for cell in row.cells),
+    )
+
+
+def _links(sheet: Any, xml: bytes) -> dict[tuple[int, int], str]:
+    """The addresses that cells link to, by row and column from 1."""
+    from openpyxl.packaging.relationship import get_dependents, get_rels_path
+    from openpyxl.worksheet.cell_range import CellRange
+
+    archive, path = sheet.parent._archive, get_rels_path(sheet._worksheet_path)
+    targets = {one.Id: one.Target for one in get_dependents(archive, path)} if path in archive.namelist() else {}
+    tags = (dict(re.findall(r'(\w+)="([^"]*)"', tag.decode())) for tag in _LINK.findall(xml))
+    links = (
+        (cell, targets[tag["id"]] + (f"#{html.unescape(tag['location'])}" if tag.get("location") else ""))
+        for tag in tags
+        if tag.get("id") in targets
+        for row in CellRange(tag["ref"]).rows
+        for cell in row
+    )
+    return dict(islice(links, _MOST_LINKS))
+
+
+def _rows(sheet: Any, name: str, links: Mapping[tuple[int, int], str]) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
     rows = widest = filled = 0
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        values = [None if cell.value is None else _value(cell) for cell in cells]
+        values = [
+            None if cell.value is None else _cell(cell, links.get((number, i))) for i, cell in enumerate(cells, 1)
+        ]
         rows, widest, filled = rows + bool(cells), max(widest, len(cells)), filled + len(values) - values.count(None)
         if width := extent(values):
             check_sparseness(name, rows, widest, filled)
             yield Row(number, values[:width])
 
 
-def _unmerged(rows: Iterable[Row], sheet: Any) -> Iterator[Row]:
+def _unmerged(rows: Iterable[Row], xml: bytes) -> Iterator[Row]:
     """A cell that is merged down a column holds for each of its rows, although only the first has the value."""
     from openpyxl.utils import range_boundaries
 
-    with sheet._get_source() as stream:  # A sheet that is read row by row does not tell its merged cells.
-        ranges = [range_boundaries(found.decode()) for found in _MERGED.findall(stream.read())]
+    ranges = [range_boundaries(found.decode()) for found in _MERGED.findall(xml)]
     starts: dict[int, list[tuple[int, int]]] = {}
     for column, first, _, last in ranges:
         starts.setdefault(first, []).append((column - 1, last))
     running: dict[int, tuple[int, object]] = {}
-    for number, given in rows:
+    for number, given, _ in rows:
         running = {column: held for column, held in running.items() if held[0] >= number}
         cells = [*given, *[None] * (max(running, default=-1) + 1 - len(given))]
         for column, (_, value) in running.items():
             cells[column] = value
         running |= {column: (last, cells[column]) for column, last in starts.get(number, ()) if column < len(cells)}
         yield Row(number, cells)
+
+
+def _cell(cell: Any, link: str | None) -> object:
+    """A cell's value, which is `Styled` if it has a link or a number format."""
+    value: Any = _value(cell)
+    number_format = None if isinstance(value, str) or cell.number_format == "General" else cell.number_format
+    if not (link or number_format) or isinstance(value, bool | ErrorValue | None):
+        return value
+    if isinstance(value, int | float):
+        value = value if isinstance(value, SpeltNumber) else SpeltNumber(str(value))
+    else:
+        value = _styled(type(value))(*((value,) if isinstance(value, str) else value.__reduce__()[1]))
+    value.number_format, value.link = number_format, link
+    return value
+
+
+@functools.cache
+def _styled(plain: type) -> type:
+    """A kind of text, date or time that can carry a style, and is otherwise the same."""
+    return type(plain.__name__, (plain, Styled), {})
 
 
 def _value(cell: Any) -> object:
@@ -129,8 +180,6 @@ def _value(cell: Any) -> object:
 
 
 def _number(value: float, number_format: str) -> object:
-    if number_format == "General":
-        return value
     pattern = number_format.replace("\\", "")
     if isinstance(value, int) and value >= 0 and re.fullmatch(r"0[0 -]*0", pattern):
         # An order number or a postcode. As a number it would lose its zeros in the next program.
@@ -141,5 +190,5 @@ def _number(value: float, number_format: str) -> object:
     if decimals := re.fullmatch(r"0+\.(0+)", pattern):
         shown = f"{value:0{len(pattern)}.{len(decimals[1])}f}"
         if float(shown) == value:
-            return SpeltNumber(shown, number_format)
-    return SpeltNumber(str(value), number_format)
+            return SpeltNumber(shown)
+    return value

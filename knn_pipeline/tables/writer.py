@@ -57,6 +57,8 @@ class TableWriter:
         An added cell that is too long for a spreadsheet is shortened. One of `rows` never is.
         """
         columns = _columns(rows)
+        if isinstance(rows, Table) and isinstance(self._sink, DelimitedSink) and self.path.suffix.lower() == ".csv":
+            self._sink.delimiter = rows.delimiter or self._sink.delimiter
         for name, cells in (added or {}).items():
             if name in columns:
                 raise DataError(f"Some rows have a column {name!r} already, which is the name of a result. Rename it.")

@@ -71,3 +71,12 @@ def test_a_regressions_tolerance_is_chosen_once_and_said(caplog):
 def test_mistakes_are_named(call, message):
     with pytest.raises(KnnPipelineError, match=message):
         call()
+
+
+def test_the_majority_of_annotators_is_the_gold():
+    def responses(*values):
+        return [{"value": value} for value in values]
+
+    assert read(SOFTMAX, [responses("good", "bad", "bad"), responses("good", "bad")]) == [("bad",), None]
+    cells = [responses(["food", "noise"], ["food"], []), responses(["food"], []), responses([], [], ["food"])]
+    assert read(ASPECTS, [*cells, [{"value": ["food"], "status": "discarded"}]]) == [("food",), None, (), None]

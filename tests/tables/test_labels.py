@@ -2,11 +2,12 @@
 
 import json
 
+import pyarrow as pa
 import pytest
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import LabelMerger, TableSource, iter_table, read_table
+from knn_pipeline.tables import LabelMerger, TableSource, iter_table, read_table, write_table
 
 
 def labels(*cells, **options):
@@ -25,6 +26,10 @@ def labels(*cells, **options):
         "{'a': 1.0, 'x': 0.0, 'b c': True}",
         {"a": 1.0, "x": 0.0, "y": None, "b c": True},
         {"choices": ["a", "b c"]},
+        '[[3, 9, "a"], [12, 20, "b c"]]',
+        [[3, 9, "a"], [12, 20, "b c"]],
+        [{"start": 3, "end": 9, "label": "a"}, {"start_offset": 12, "end_offset": 20, "label": "b c"}],
+        "[{'value': array(['a', 'b c'], dtype=object), 'status': 'submitted'}\n {'value': None, 'status': 'draft'}]",
         [{"value": ["a", "b c"], "status": "submitted"}, {"value": ["x"], "status": "discarded"}],
     ],
 )
@@ -74,7 +79,7 @@ def test_one_hot_names_positions_or_columns(saved):
 
 
 def choice(name, *chosen, **more):
-    return {"result": [{"from_name": name, "type": "choices", "value": {"choices": chosen}}], **more}
+    return {"result": [{"from_name": name, "type": "choices", "value": {"choices": list(chosen)}}], **more}
 
 
 EXPORTS = {
@@ -85,8 +90,12 @@ EXPORTS = {
     ],
     "Label Studio": [
         {"id": 1, "data": {"text": "a"}, "annotations": [choice("label", "late"), choice("label", "late")]},
-        {"id": 2, "data": {"text": "b"}, "annotations": [choice("label", "late", was_cancelled=True)]},
-        {"id": 3, "data": {"text": "c"}, "annotations": []},
+        {
+            "id": 2,
+            "data": {"text": "b", "label": "guess"},
+            "annotations": [choice("label", "late", was_cancelled=True)],
+        },
+        {"id": 3, "data": {"text": "c", "label": "guess"}, "annotations": []},
     ],
     "Argilla": [
         {"fields": {"text": "a"}, "responses": {"label": [{"value": "late", "user_id": "u"}]}},
@@ -106,11 +115,45 @@ def test_an_export_is_read_as_its_authors_mean_it(saved, caplog, tool):
     assert [tool in record.message for record in caplog.records] == [True]
 
 
-def test_argillas_flat_columns():
-    table = read_table(
-        {"q.responses": [["a", "b"], ["c"]], "q.responses.status": [["submitted", "draft"], ["discarded"]]}
-    )
-    assert table.labels("q.responses") == [("a",), ()]
+@pytest.mark.parametrize("route", ["arrow", "pandas", "pandas.csv", "ours.csv"])
+@pytest.mark.parametrize("values", [[["a", "b"], ["c"], None], [[["a"], ["b", "c"]], [["c"]], None]])
+def test_argillas_flat_columns(tmp_path, route, values):
+    statuses = [["submitted", "draft"], ["discarded"], None]
+    data = pa.table({"text": list("xyz"), "q.responses": values, "q.responses.status": statuses})
+    if route == "pandas.csv":
+        data.to_pandas().to_csv(data := tmp_path / route)
+    elif route == "ours.csv":
+        write_table(data, data := tmp_path / route)
+    table = read_table(data.to_pandas() if route == "pandas" else data)
+    assert table.labels("q.responses") == [("a",), (), ()]
+
+
+ANSWERS = [["late", "dear", "dear"], ["late", "dear"], ["late", "late"]]
+DISPUTES = [
+    [{"data": {"text": "a"}, "annotations": [choice("q", one) for one in row]} for row in ANSWERS],
+    [{"fields": {"text": "a"}, "responses": {"q": [{"value": one} for one in row]}} for row in ANSWERS],
+    [{"q.responses": row} for row in ANSWERS],
+]
+
+
+@pytest.mark.parametrize("rows", DISPUTES)
+def test_the_majority_answers_a_question_of_one_choice(rows, tmp_path, caplog):
+    write_table(read_table(rows), tmp_path / "again.csv")
+    for table in (read_table(rows), read_table(tmp_path / "again.csv")):
+        assert table.labels("q" if table.has("q") else "q.responses") == [("dear",), (), ("late",)]
+    assert "disagree on 2 of the rows 1 to 3. The majority decides, and 1 tie(s)" in caplog.text
+
+
+def test_a_question_of_several_choices_keeps_every_label():
+    assert read_table([{"q.responses": [["a", "b"], ["a"], ["c"]]}]).labels("q.responses") == [("a", "b", "c")]
+
+
+def test_a_list_may_be_typed_with_its_brackets():
+    assert labels("[late, broken]", "[late]", "[a], [b]", separator=",") == [
+        ("late", "broken"),
+        ("late",),
+        ("[a]", "[b]"),
+    ]
 
 
 def test_an_answer_of_reject_is_itself_a_label():

@@ -80,3 +80,31 @@ def test_a_preview_keeps_the_choices_made_before_a_problem(saved):
     assert (preview.table, preview.layout) == (None, Layout("csv", "utf-8", ",", 1))
     assert "row 3" in str(preview.problem)
     assert len(preview_table(replace(source, delimiter="none", header=False)).table) == 3
+
+
+@pytest.mark.parametrize("first", ["Never ever again", "Not worth the money"])
+def test_a_short_first_text_is_not_a_header(saved, first):
+    assert read_table(saved(f"{first}\n" + lines("{text}\n", True))).texts("text") == [first, *TEXTS]
+
+
+@pytest.mark.parametrize("name", ["How did you like the kettle that we sent you?", "Meinung"])
+def test_a_lone_header_of_unknown_name_is_taken_with_a_notice(saved, caplog, name):
+    assert read_table(saved(f"{name}\n" + lines("{text}\n", True))).texts(name) == TEXTS
+    assert f"taking row 1 ({name!r}) as the header" in caplog.text
+
+
+def test_a_question_among_questions_is_a_text(saved):
+    questions = ["Where is the card that I ordered?", "Why was I charged twice for it?", "Please close my account now."]
+    assert read_table(saved("\n".join(questions))).texts("text") == questions
+
+
+def test_a_table_in_a_txt_file_is_a_table_and_sentences_are_not(saved):
+    table = read_table(saved("no,opinion,stars\n" + lines("{i},{text},{y}\n", True), "a.txt"), optional=["text"])
+    assert table.texts("opinion") == TEXTS
+    texts = ["Late, again", "Cold, too", "Small, but fine", "Thin, sadly"]
+    assert read_table(saved("\n".join(texts), "b.txt")).texts("text") == texts
+
+
+def test_details_of_an_export_may_have_the_names_of_columns(saved):
+    details = "Shop;North\nCategory;Garden\nAuthor;Dana\n;\nDay;Opinion\n"
+    assert read_table(saved(details + lines("2024-05-1{i};{text}\n"))).texts("Opinion") == TEXTS

@@ -29,7 +29,11 @@ def read(data, batch_rows=4):
 @given(tables, st.sampled_from(["csv", "tsv", "json", "jsonl", "parquet", "xlsx"]), st.integers(1, 7))
 @example([("a,b\nc", "d")], "csv", 1)
 def test_what_is_written_is_read_back(tmp_path, rows, suffix, batch_rows):
-    write_table([{"text": text, "label": label} for text, label in rows], tmp_path / f"a.{suffix}", overwrite=True)
+    write_table(
+        [{"text": text, "label": label, "knn_score": 1} for text, label in rows],
+        tmp_path / f"a.{suffix}",
+        overwrite=True,
+    )
     assert read(tmp_path / f"a.{suffix}", batch_rows) == rows
 
 
@@ -43,17 +47,17 @@ lists = st.lists(cells.filter(str.strip), max_size=3, unique=True)
     st.lists(st.sampled_from(["csv", "tsv", "json", "jsonl", "parquet", "xlsx"]), min_size=1, max_size=2),
 )
 def test_numbers_blanks_and_lists_survive_one_format_after_another(tmp_path, rows, suffixes):
-    table = [dict(zip(("text", "value", "labels"), row, strict=True)) for row in rows]
+    table = [dict(zip(("text", "value", "knn_labels"), row, strict=True)) for row in rows]
     for suffix in suffixes:
         write_table(table, tmp_path / f"a.{suffix}", overwrite=True)
         table = read_table(tmp_path / f"a.{suffix}")
     values = [json.loads(cell or "null") for cell in table.shown("value")]
-    assert list(zip(table.texts("text"), values, map(list, table.labels("labels")), strict=True)) == rows
+    assert list(zip(table.texts("text"), values, map(list, table.labels("knn_labels")), strict=True)) == rows
 
 
 @seeded
 @given(
-    tables.filter(lambda rows: not any(cell.startswith("'") for row in rows for cell in row)),
+    tables,
     st.sampled_from(",;|\t"),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["", "A title\r\n\r\n"]),

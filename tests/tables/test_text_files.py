@@ -40,7 +40,6 @@ SAME_AS_CLEAN = {
     "utf16-unmarked.csv": CLEAN.encode("utf-16-le"),
     "utf16-be.csv": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "utf32.csv": CLEAN.encode("utf-32"),
-    "windows.csv": CLEAN.encode("cp1252"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
     "empty-rows.csv": "\n" + CLEAN.replace("food\n", "food\n\n  \n,\n") + ",\n\n",
@@ -58,7 +57,7 @@ SAME_AS_CLEAN = {
     "joined-and-quoted.csv": CLEAN.replace("food\n", 'food\n\ufeff"text","label"\n').encode("utf-16"),
     "joined-without-header.csv": CLEAN.replace("food\n", "food\n\ufeff"),
     "joined-with-marks.jsonl": LINES.replace("{", "\ufeff{"),
-    "packed.csv.gz": gzip.compress(CLEAN.encode("cp1252")),
+    "packed.csv.gz": gzip.compress(CLEAN.encode()),
     "lines.jsonl": LINES,
     "lines.json": LINES,
     "lines-without-suffix": LINES,
@@ -79,47 +78,27 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(saved, name):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("配送が遅い", "cp932"),
-        ("配送遅延", "cp932"),
-        ("表ソ能", "cp932"),
-        ("I don’t", "cp1252"),
-        ("un été à Noël", "cp1252"),
-        ("“Größe” – 5 €", "cp1252"),
-        ("¿Qué pasó? São João", "cp1252"),
-        ("It cost £5", "cp1252"),
-        ("Przesyłka spóźniona", "cp1250"),
-        ("Zboží přišlo pozdě a poškozené", "cp1250"),
-        ("Доставка опоздала", "cp1251"),
-        ("Kargo çok geç geldi, ürün kırıktı", "cp1254"),
-        ("快递太慢了", "gb18030"),
-        ("배송이 늦어요", "cp949"),
-    ],
+    ("text", "encoding"), [("配送が遅い", "cp932"), ("I don’t", "cp1252"), ("Przesyłka spóźniona", "cp1250")]
 )
-def test_one_cell_among_english_ones_tells_a_legacy_encoding(saved, caplog, text, encoding):
+def test_an_older_encoding_is_read_once_it_is_named(saved, caplog, text, encoding):
     path = saved("text;label\n" + "The parcel came late;a\n" * 30 + f"{text};a\n", encoding=encoding)
-    assert pairs(path)[-1] == (text, "a")
-    assert f"as {encoding}" in caplog.text
-    assert "--encoding" in caplog.text
-
-
-def test_a_stated_encoding_is_taken_without_a_notice(saved, caplog):
-    assert pairs(TableSource(saved("text,label\nЯ,a\n", encoding="cp866"), encoding="cp866")) == [("Я", "a")]
-    with pytest.raises(DataError, match=r"line 3: the text is not valid utf-8.*--encoding"):
-        pairs(TableSource(saved("text,label\ncafé,a\n".encode() + b"caf\xe9,b\n"), encoding="utf-8"))
+    with pytest.raises(DataError, match=r"line 32: the text is not valid utf-8.*CSV UTF-8.*--encoding"):
+        pairs(path)
+    assert pairs(TableSource(path, encoding=encoding))[-1] == (text, "a")
     assert not caplog.text
+
+
+@pytest.mark.parametrize("before", [0, 3, 100_000])
+def test_a_row_that_is_cut_inside_a_character_is_named(saved, before):
+    row = "The café was cold,a\n".encode()
+    with pytest.raises(DataError, match=f"line {before + 2}: the text is not valid utf-8"):
+        pairs(saved(b"text,label\n" + row * before + b"The caf\xc3,a\n" + row * 50))
 
 
 @pytest.mark.parametrize("text", ["<meta charset=shift_jis> é", "\x1b$B$3$s\x1b(B", "+ADw-b+AD4-", "a\x07", "a\0 é"])
 def test_nothing_in_a_text_passes_for_another_encoding(saved, caplog, text):
     assert pairs(saved(f"text,label\n{text},a\n")) == [(text, "a")]
     assert not caplog.text
-
-
-def test_a_legacy_letter_far_down_the_file_is_found(saved):
-    path = saved("text,label\n" + ("x" * 1000 + ",a\n") * 1100 + "café,b\n", encoding="cp1252")
-    assert pairs(path)[-1] == ("café", "b")
 
 
 @pytest.mark.parametrize("delimiter", ",\t;")
@@ -157,7 +136,7 @@ def test_stray_quote_marks_in_a_tsv_lose_and_join_no_rows(saved, texts):
 def test_quoted_line_breaks_and_the_numbers_of_rows(saved, delimiter):
     table = read_table(saved('text,label\n"one\n\n""two""",a\n\nthree,b\n,c\n'.replace(",", delimiter)))
     assert table.texts("text") == ['one\n\n"two"', "three", None]
-    assert [table.row_number(i) for i in range(3)] == [2, 6, 7]
+    assert [table.row_number(i) for i in range(3)] == [2, 4, 5]
 
 
 @pytest.mark.parametrize(("delimiter", "rows"), [(",", 1), ("\t", 2)])
@@ -240,6 +219,9 @@ REFUSED = [
     ("a.csv", "text,label\nfine,a\nlabel,text\nb,good\n", "row 3 repeats the header in another order"),
     ("a.csv", "The parcel came very late,1\nIt broke within a week,0\n", "No row seems to hold column names"),
     ("a.jsonl", "".join(f'{{"{i}": 1}}\n' for i in range(4000)), "A table this sparse may have"),
+    ("a.csv", 'text,label\n"one\ntwo",a\nLate, again,b\n', "row 3: expected 2 cells"),
+    ("a.xls", "<html><table><tr><th>text</th></tr></table></html>", "holds HTML or XML.*save it as .xlsx"),
+    ("a.csv", '\n<?xml version="1.0"?>\n<Workbook/>'.encode("utf-16"), "holds HTML or XML"),
     ("a.csv", "", "is empty"),
     ("a.csv", "\n,\n", "is empty"),
     ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "damaged or incomplete gzip"),

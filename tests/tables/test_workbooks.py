@@ -71,3 +71,25 @@ def test_a_stray_cell_far_to_the_right_does_not_fill_the_memory(workbook, monkey
     monkeypatch.setattr(limits, "MAX_SPARSE_CELLS", 10_000)
     with pytest.raises(DataError, match="16,384 columns"):
         read_table(workbook(data=[{"A": "text", "XFD": "stray"}, ["a"]]))
+
+
+@pytest.mark.parametrize("request_", [{}, {"optional": ["text"]}, {"columns": ["Opinion"]}])
+def test_a_sheet_that_describes_the_columns_is_not_the_table(workbook, request_):
+    legend = [["Field", "Kind"], ["Opinion", "text"], ["No", "number"]]
+    path = workbook(Rows=[["No", "Opinion"], [1, "It came far too late."], [2, "The lid was cracked."]], Legend=legend)
+    assert read_table(path, **request_).texts("No") == ["1", "2"]
+
+
+def test_links_and_the_formats_of_dates_come_back(workbook, tmp_path):
+    row = [datetime.datetime(2024, 5, 2), datetime.datetime(2024, 5, 2, 9, 30), datetime.time(9, 30), "ticket", 17]
+    formats = {"A2": "dd.mm.yyyy", "B2": "dd/mm/yy hh:mm", "C2": "hh:mm"}
+    book = openpyxl.load_workbook(path := workbook(formats, data=[["day", "sent", "at", "text", "id"], row]))
+    book.active["D2"].hyperlink, book.active["E2"].hyperlink = links = "https://example.org/?a=1&b=2", "mailto:a@b.test"
+    book.save(path)
+    table = read_table(path)
+    write_table(table, tmp_path / "out.xlsx")
+    cells = openpyxl.load_workbook(tmp_path / "out.xlsx").active[2]
+    assert [cell.value for cell in cells] == row
+    assert [cell.number_format for cell in cells[:3]] == list(formats.values())
+    assert tuple(cell.hyperlink.target for cell in cells[3:]) == links
+    assert (table.values("day"), table.texts("text"), table.values("id")) == (["2024-05-02"], ["ticket"], [17])

@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 
 import openpyxl
 import pyarrow as pa
@@ -16,9 +18,9 @@ TEXTS = ["=1+1", "@user", "+a", "-b", "'=x", "'tis", "-1.5", "\t=x", "007", "#N/
 def test_text_comes_back_as_written(tmp_path, suffix):
     path = tmp_path / "説明 データ" / f"out.{suffix}"
     with TableWriter(path) as writer:
-        writer.write([{"text": text, "n": 1} for text in TEXTS[:5]])
+        writer.write([{"text": text, "knn_score": 1} for text in TEXTS[:5]])
         writer.write([])
-        writer.write(pa.table({"n": [2] * len(TEXTS[5:]), "text": TEXTS[5:]}))
+        writer.write(pa.table({"knn_score": [2] * len(TEXTS[5:]), "text": TEXTS[5:]}))
     assert read_table(path).texts("text") == TEXTS
     assert list(path.parent.iterdir()) == [path]
 
@@ -94,3 +96,41 @@ def test_json_comes_back_with_its_own_types(saved, tmp_path):
     lines = '{"n": 1, "id": 7, "meta": {"a": 1}}\n{"n": 1.5, "id": "x", "meta": {"b": 2}}\n'
     write_table(read_table(saved(lines, "in.jsonl")), tmp_path / "out.jsonl")
     assert (tmp_path / "out.jsonl").read_text() == lines
+
+
+def test_an_apostrophe_in_a_users_own_file_stays(saved, tmp_path):
+    texts = ["'@dana is right', he wrote", "'=' is missing", "@dana"]
+    path = saved("text\r\n" + "".join(f'"{text}"\r\n' for text in texts), encoding="utf-8-sig")
+    assert read_table(path).texts("text") == texts
+    with TableWriter(tmp_path / "out.csv") as writer:
+        writer.write(read_table(path), added={"knn_prediction": list("abc")})
+    assert read_table(tmp_path / "out.csv").texts("text") == texts
+
+
+def test_a_csv_file_keeps_its_numbers_and_its_delimiter(saved, tmp_path, caplog):
+    numbers = ["-12,50", "-1.234,5", "-5%", "+33 1 23 45", "-€3", "-.5", "-"]
+    cells = "".join(f"{cell};a\n" for cell in [*numbers, "-1+1", "-2,5*A1"])
+    write_table(read_table(read_table(saved("value;label\n" + cells))), tmp_path / "out.csv")
+    lines = (tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines()
+    assert lines[1:] == [f"{cell};a" for cell in [*numbers, "'-1+1", "'-2,5*A1"]]
+    assert "2 cell(s) start with" in caplog.text
+
+
+FULL_DISK = """
+import resource, signal, sys
+from knn_pipeline.errors import DataError
+from knn_pipeline.tables import write_table
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, 2_000))
+for rows in (1, 30, 3_000):
+    try:
+        write_table([{"text": f"row {i}"} for i in range(rows)], sys.argv[1])
+    except DataError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_full_disk_gives_a_message_and_no_traceback(tmp_path):
+    done = subprocess.run([sys.executable, "-Bc", FULL_DISK, tmp_path / "a.xlsx"], capture_output=True, text=True)
+    assert (done.stdout.count("Free some space"), done.stderr, list(tmp_path.iterdir())) == (3, "", [])

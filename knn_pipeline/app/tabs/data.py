@@ -23,6 +23,7 @@ from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.tables import Table
+from knn_pipeline.tables.label_cells import likely_separator
 from knn_pipeline.types import TextInput
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 6, 12
@@ -56,7 +57,6 @@ def draw(visit: Visit) -> str:
             unmatched=_unmatched(visit, table, columns.gold),
             most=_MOST_VALUES_TO_MATCH,
             reasons=reasons,
-            separator=uploads.likely_separator(table, reasons),
             site=visit.site,
         )
     return fragment(
@@ -153,14 +153,20 @@ def explain_rows(visit: Visit, cause: str, then: str) -> Reply:
 
 @action(changes=True)
 def use_reasons(visit: Visit, column: str | None, separator: str | None, null_label: str, anew: bool) -> Reply:
-    """Add the table's labelled rows to the datastore, or build one `anew` from them alone."""
+    """Add the table's labelled rows to the datastore, or build one `anew` from them alone.
+
+    Without a `separator`, one is detected.
+    """
     visit.check_allowed(building=anew)
     workspace, encoder = visit.workspace, visit.site.served.encoder
     table, columns = workspace.table(), workspace.columns
     uploads.check_texts(table, columns, pairs=visit.site.takes_pairs)
+    if column is None or column in (columns.text, columns.pair):
+        raise DataError("Choose the column of reasons. It cannot be the column of texts.")
+    detected = None if separator else likely_separator(label for row in table.labels(column) for label in row)
+    separator = detected[0] if detected else separator
     rows = _labelled(table, columns, column, separator)
     current, edit = workspace.explainer.store, Label(label_set=workspace.label_set, rows=rows)
-    assert column and columns.text
 
     def work() -> Callable[[], Reply]:
         with notices() as messages:
@@ -182,6 +188,8 @@ def use_reasons(visit: Visit, column: str | None, separator: str | None, null_la
         def keep() -> Reply:
             workspace.edit(Start(kind="build") if anew else edit, store)
             done = f"Your datastore has {len(store):,} rows, and every tab now explains by it. Download it under Label."
+            if detected:
+                done += f" Cells such as {detected[1]!r:.80} were split at {separator!r}."
             return Reply(notice="\n".join([done, *messages]), cause="reasons-form")
 
         return keep
@@ -189,11 +197,7 @@ def use_reasons(visit: Visit, column: str | None, separator: str | None, null_la
     return visit.start("Building your datastore" if anew else "Adding rows", work, cause="reasons-form")
 
 
-def _labelled(
-    table: Table, columns: Columns, column: str | None, separator: str | None
-) -> list[tuple[TextInput, list[str]]]:
-    if column is None or column in (columns.text, columns.pair):
-        raise DataError("Choose the column of reasons. It cannot be the column of texts.")
+def _labelled(table: Table, columns: Columns, column: str, separator: str | None) -> list[tuple[TextInput, list[str]]]:
     pairs = table.texts(columns.pair) if columns.pair else [None] * len(table)
     cells = zip(table.texts(str(columns.text)), pairs, table.labels(column, separator=separator), strict=True)
     rows = [(TextInput(text, pair), list(labels)) for text, pair, labels in cells if text and labels]

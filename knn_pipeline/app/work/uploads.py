@@ -87,12 +87,6 @@ def likely_reasons(table: Table, served: Explainer) -> str | None:
     return _named(table.column_names, [*served.contents.label_sets, *_REASON_NAMES])
 
 
-def likely_separator(table: Table, column: str | None) -> str | None:
-    """Between the reasons of one cell. A comma is never taken for one, since names hold commas too."""
-    cells = "".join(filter(None, table.shown(column))) if column else ""
-    return next((mark for mark in ";|" if mark in cells), None)
-
-
 def _is_gold(table: Table, column: str, served: Explainer) -> bool:
     if served.encoder.head.kind == "softmax":
         with suppress(DataError):
