@@ -1,6 +1,7 @@
-"""A datastore joined to its model. `Explainer.explain` is one call from top to bottom."""
+"""A datastore joined to its model. `Explainer.explain` runs the model, and then lets the stored rows vote."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,17 @@ from knn_pipeline.voting.rows import Votes, vote
 from knn_pipeline.voting.splitting import split
 
 WINDOW = 1_024
+
+
+@dataclass(frozen=True, eq=False)
+class ModelPass:
+    """What the model made of some inputs, before any stored row votes. There is no `ablation` without effects."""
+
+    contents: DatastoreContents
+    label_sets: Sequence[LabelSet]
+    inputs: Sequence[TextInput]
+    encoded: Encoded
+    ablation: Ablation | None
 
 
 class Explainer:
@@ -60,19 +72,32 @@ class Explainer:
         Args:
             own: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
         """
+        self.contents.choose(options.label_sets)
+        return self.results(self.run(inputs, options), options, own=own) if inputs else []
+
+    def run(self, inputs: Sequence[TextInput], options: Options, *, also: Sequence[Representation] = ()) -> ModelPass:
+        """Run the model on the inputs and on their passages. It `also` gives the inputs' vectors at these places."""
         contents = self.contents
         label_sets = contents.choose(options.label_sets)
-        if not inputs:
-            return []
-        head, run = self.encoder.head, self._runner(label_sets, options.precision, options.batch_size)
-        weighs = options.evidence != "none" and head.kind != "generation"
-
-        encoded = run(inputs, _representations(label_sets, passages=weighs))
+        run = self._runner(label_sets, options.precision, options.batch_size)
+        weighs = options.evidence != "none" and self.encoder.head.kind != "generation"
+        encoded = run(inputs, sorted({*_representations(label_sets, passages=weighs), *also}))
         ablation = self._ablate(contents, inputs, encoded, label_sets, run) if weighs else None
+        return ModelPass(contents, label_sets, inputs, encoded, ablation)
+
+    def weighing(self, label_set: LabelSet, ran: ModelPass, *, own: RowIdentity | None = None) -> Weighing | None:
+        """One label set's effects and presences, if the pass measured effects."""
+        return ran.ablation and self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, own)
+
+    def results(self, ran: ModelPass, options: Options, *, own: RowIdentity | None = None) -> list[Result]:
+        """The pipeline's result for each input of a pass."""
+        contents, label_sets, inputs = ran.contents, ran.label_sets, ran.inputs
+        encoded, ablation = ran.encoded, ran.ablation
+        head, run = self.encoder.head, self._runner(label_sets, options.precision, options.batch_size)
         explanations: dict[str, list[Explanation]] = {}
         for label_set in label_sets:
             votes = self.vote(label_set, encoded, own=own, k=options.k, temperature=options.temperature)
-            weighing = None if ablation is None else self._weigh(contents, label_set, ablation, encoded, own)
+            weighing = self.weighing(label_set, ran, own=own)
             if weighing is None:
                 top = votes.probabilities.argmax(axis=1)
                 against = self._opposed(contents, label_set, encoded)[np.arange(len(top)), top]
