@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.storage.manifest import Record, Request
-from knn_pipeline.tables import LabelMerger, Table
+from knn_pipeline.tables import Table
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def candidates(request: Request, encoder: "Encoder") -> list[Representation]:
 
 def stored_spelling(null_label: str, name: str, labels: Labels) -> str:
     """The null label as the rows spell it."""
-    if (spelling := LabelMerger(name, labels.names).canonical(str(null_label))) in labels.names:
+    if spelling := KnownLabels(labels.names).find(null_label):
         return spelling
     nearest = difflib.get_close_matches(null_label, labels.names, n=5, cutoff=0)
     raise KnnPipelineError(

@@ -11,8 +11,9 @@ from knn_pipeline.building.editing import Edits, LabelCell, one_label_set
 from knn_pipeline.errors import DataError
 from knn_pipeline.search.identity import plain_form
 from knn_pipeline.storage.contents import DatastoreContents
-from knn_pipeline.tables import Data, LabelMerger, Table, read_table
+from knn_pipeline.tables import Data, Table, read_table
 from knn_pipeline.tables.label_cells import NO_SEPARATOR
+from knn_pipeline.text import KnownLabels
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
     separator = contents.info.columns.label_separator
     shown, new = (_labels(table, name, separator) for name in ("label", "new_label"))
     labels: dict[str, dict[int, LabelCell]] = {}
-    mergers = {name: LabelMerger(name, one.labels.names) for name, one in contents.label_sets.items()}
+    known = {name: KnownLabels(one.labels.names) for name, one in contents.label_sets.items()}
     remove, gone, overwritten = set(), 0, []
     for i in range(len(table)):
         line = {name: (column[i] or "").strip() for name, column in cells.items()}
@@ -81,9 +82,9 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
             name = _label_set(contents, line["label_set"] or label_set, where)
             if labels.setdefault(name, {}).setdefault(row_id, new[i]) != new[i]:
                 raise DataError(f"{where}: an earlier line gives the id {row_id} another new label. Keep one of them.")
-        elif shown[i] and (name := line["label_set"]) in mergers:
+        elif shown[i] and (name := line["label_set"]) in known:
             stored = contents.label_sets[name].labels.names_of(position)
-            if set(map(mergers[name].canonical, shown[i])) != set(stored):
+            if set(map(known[name].find, shown[i])) != set(stored):
                 overwritten.append(table.row_number(i))
     if gone and gone == sum(map(bool, cells["id"])):
         raise DataError(f"No id of {table.name} is in this datastore. It was applied already, or belongs to another.")

@@ -20,7 +20,7 @@ from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, label_cells, model_
 from knn_pipeline.tables import Data, LabelMerger
 from knn_pipeline.tables.cells import to_arrow
 from knn_pipeline.tables.labels import check_row_sizes
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 logger = logging.getLogger(__name__)
@@ -96,8 +96,7 @@ def suggested_null_labels(rows: Rows, label_sets: Sequence[str]) -> dict[str, st
         name: label
         for name in label_sets
         if model_labelled_column(name) in rows.table.column_names
-        for label in rows.labels(name).names
-        if fold(label) == BACKGROUND_LABEL
+        and (label := KnownLabels(rows.labels(name).names).find(BACKGROUND_LABEL))
     }
 
 
@@ -119,7 +118,8 @@ def with_background(
 
 def _with_null_label(cells: list[tuple[str, ...]], null_label: str) -> list[tuple[str, ...]]:
     """In a sheet with suggestions, "no reason" stands for the null label, whoever typed it and however."""
-    return [tuple(null_label if fold(label) == BACKGROUND_LABEL else label for label in cell) for cell in cells]
+    no_reason = KnownLabels([BACKGROUND_LABEL])
+    return [tuple(null_label if no_reason.find(label) else label for label in cell) for cell in cells]
 
 
 def _labels(batch: TableBatch, column: str, columns: Columns) -> list[tuple[str, ...]]:

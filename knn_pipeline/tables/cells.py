@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables.text import clean_text, encodable
+from knn_pipeline.text import clean_text, encodable
 
 Column: TypeAlias = "Sequence[object] | pa.Array | pa.ChunkedArray"
 

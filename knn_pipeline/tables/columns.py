@@ -7,7 +7,7 @@ from functools import cached_property
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import fold
 
 _LONGEST_NAME = 2_000
 

@@ -14,7 +14,7 @@ from knn_pipeline.tables.files import InputFile
 from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, find_header, is_usual_name
 from knn_pipeline.tables.source import TableSource
 from knn_pipeline.tables.table import Table
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import fold
 
 logger = logging.getLogger(__name__)
 

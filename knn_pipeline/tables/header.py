@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from knn_pipeline.tables.columns import Request
 from knn_pipeline.tables.source import TableSource
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import fold
 
 HEAD_ROWS = 200
 _TITLE_ROWS = 30

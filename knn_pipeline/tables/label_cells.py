@@ -12,7 +12,7 @@ from typing import Any
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, as_text, cell_text, json_ready
-from knn_pipeline.tables.text import clean_text, fold
+from knn_pipeline.text import clean_text, fold
 
 ERROR_VALUE = re.compile(
     r"\s*#(N/A|NV|(NULL|DIV/0|VALUE|REF|NUM|SPILL|CALC|FIELD|BLOCKED|ERROR|WERT|BEZUG|VALEUR)!|NAME\?|NOM\?)\s*"

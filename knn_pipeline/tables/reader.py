@@ -19,8 +19,8 @@ from knn_pipeline.tables.files import InputFile, suffix_format
 from knn_pipeline.tables.hub_datasets import choose_split, open_dataset
 from knn_pipeline.tables.source import ONE_COLUMN, Format, Layout, TableSource
 from knn_pipeline.tables.table import Table
-from knn_pipeline.tables.text import fold
 from knn_pipeline.tables.workbook import workbook_tables
+from knn_pipeline.text import fold
 
 Data: TypeAlias = TableSource | Table | str | os.PathLike[str] | Mapping[str, object] | Iterable[object]
 """A file, folder or Hub id; a `Dataset`, `DataFrame` or Arrow table; a list of dicts or strings; a dict of lists."""

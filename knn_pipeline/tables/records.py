@@ -14,7 +14,7 @@ from knn_pipeline.tables.columns import Request, check_sparseness
 from knn_pipeline.tables.files import InputFile
 from knn_pipeline.tables.grid import batches
 from knn_pipeline.tables.table import Table
-from knn_pipeline.tables.text import encodable
+from knn_pipeline.text import encodable
 
 logger = logging.getLogger(__name__)
 

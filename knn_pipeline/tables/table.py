@@ -11,7 +11,7 @@ from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import Column, as_list, as_text, cell_text, json_ready, to_arrow
 from knn_pipeline.tables.columns import find_column, missing_column
 from knn_pipeline.tables.label_cells import ERROR_VALUE, is_one_hot, items_of, labels_of, marked, parsed
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import fold
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from knn_pipeline.app.work.state import Columns, Reading, Upload
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.tables import Preview, Table, TableSource, preview_table
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import fold
 
 _TEXT_NAMES = ("text", "sentence", "review", "comment", "premise")
 _PAIR_NAMES = ("text_pair", "hypothesis")
