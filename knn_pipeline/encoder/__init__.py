@@ -4,7 +4,7 @@ from knn_pipeline.encoder.architectures import Architecture, register_architectu
 from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.encoder.identity import same_model
 from knn_pipeline.encoder.loading import load_model
-from knn_pipeline.encoder.sentence_models import SentenceClassifier
+from knn_pipeline.encoder.sentence_classifier import SentenceClassifier
 from knn_pipeline.models.interface import Encoded
 
 Encoder = TransformersModel

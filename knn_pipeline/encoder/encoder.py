@@ -18,16 +18,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from knn_pipeline.encoder import precision as arithmetic
 from knn_pipeline.encoder.architectures import kind_of_model
-from knn_pipeline.encoder.capture import Vectors
-from knn_pipeline.encoder.changes import Snapshot
-from knn_pipeline.encoder.embeddings import Embeddings, no_embeddings, word_embeddings
+from knn_pipeline.encoder.hooks import Embeddings, Vectors, no_embeddings, word_embeddings
 from knn_pipeline.encoder.identity import fingerprint
+from knn_pipeline.encoder.input_formats import input_format
 from knn_pipeline.encoder.loading import load_model_and_tokenizer, origin_of, without_wrapper
-from knn_pipeline.encoder.passes import Plan
+from knn_pipeline.encoder.model_copy import Snapshot
+from knn_pipeline.encoder.passes import PassSettings
 from knn_pipeline.encoder.probing import find_layers, probe_rows
-from knn_pipeline.encoder.reading import reading_for
 from knn_pipeline.encoder.runner import Runner
-from knn_pipeline.encoder.sentence_heads import EstimatorHead
+from knn_pipeline.encoder.sentence_classifier import EstimatorHead
 from knn_pipeline.encoder.tokens import TOKENIZER_LOCK, TokenBatch, Tokens, Truncation, check_inputs, length_limit
 from knn_pipeline.encoder.zero_shot import ZeroShotTokenizer, entailment_index
 from knn_pipeline.errors import KnnPipelineError, ModelError
@@ -75,15 +74,15 @@ class TransformersModel(Encoder):
     ) -> None:
         self._inner = inner = without_wrapper(model)
         kind = kind_of_model(inner)
-        self._reading = reading = reading_for(inner, tokenizer, max_length, prompt)
-        self.model, self.tokenizer = model, reading.given_tokenizer
-        self.prompt, self.head, self.max_length = reading.prompt, reading.head, reading.tokenize.max_length
+        self._format = given = input_format(inner, tokenizer, max_length, prompt)
+        self.model, self.tokenizer = model, given.given_tokenizer
+        self.prompt, self.head, self.max_length = given.prompt, given.head, given.tokenize.max_length
         self.is_language_model = kind != "classifier"
         self.is_nli = not self.is_language_model and entailment_index(inner.config) is not None
         self.task_labels = None if self.head.kind in ("regression", "generation") else self.head.names
 
         takes_mask = "attention_mask" in self.tokenizer.model_input_names
-        self._probe = probe_rows(reading.tokenize.tokenizer, length_limit(inner, self.tokenizer, None))
+        self._probe = probe_rows(given.tokenize.tokenizer, length_limit(inner, self.tokenizer, None))
         self.layers = layers = find_layers(inner, kind, self._probe[0], takes_mask=takes_mask)
         self.num_layers, self.hidden_size = layers.count, layers.width
         self.sites, self.site_paths = tuple(layers.taps), dict(layers.paths)
@@ -91,10 +90,10 @@ class TransformersModel(Encoder):
         other: Pooling = "first" if self.default_pooling == "mean" else "mean"
         self.poolings = (self.default_pooling,) if kind == "seq2seq_lm" else (self.default_pooling, other)
 
-        self._plan = Plan(
-            layers=layers, kind=kind, pooling=self.default_pooling, answers=reading.answers, takes_mask=takes_mask
+        self._settings = PassSettings(
+            layers=layers, kind=kind, pooling=self.default_pooling, answers=given.answers, takes_mask=takes_mask
         )
-        self._exact = Runner(inner, self._plan, self._probe)
+        self._exact = Runner(inner, self._settings, self._probe)
         self._fast: dict[tuple[torch.dtype, torch.device], Runner] = {}
         self._snapshot = Snapshot(inner)
 
@@ -144,7 +143,7 @@ class TransformersModel(Encoder):
         """What a datastore records of this model. Nothing is asked of the network."""
         name, commit = origin_of(self.model)
         with TOKENIZER_LOCK:
-            tokenizer = self._reading.tokenize.tokenizer
+            tokenizer = self._format.tokenize.tokenizer
             return ModelIdentity(id=name, commit=commit, fingerprint=fingerprint(self._inner, tokenizer))
 
     @property
@@ -162,7 +161,7 @@ class TransformersModel(Encoder):
     def cutting(self, max_length: int, truncation: Truncation = "longest_first") -> Self:
         """An encoder that cuts inputs in another way, and shares all else with this one."""
         other = copy.copy(self)
-        other._reading, other.max_length = self._reading.cutting(max_length, truncation), max_length
+        other._format, other.max_length = self._format.cutting(max_length, truncation), max_length
         return other
 
     def __copy__(self) -> Self:
@@ -229,7 +228,7 @@ class TransformersModel(Encoder):
             return spread(self, inputs, options | {"representations": representations})
         numbers: dict[TextInput, int] = {}
         order = np.array([numbers.setdefault(item, len(numbers)) for item in inputs], dtype=np.intp)
-        rows = self._reading.rows(list(numbers))
+        rows = self._format.rows(list(numbers))
         classify = predict and bool(self.head.names)
         runner = self._runner(precision)
         if classify and self.head.kind == "regression":  # Its prediction is the value, which any rounding changes.
@@ -243,7 +242,7 @@ class TransformersModel(Encoder):
         elif predict and self.prompt:
             answers = self._exact.generate(rows, max_new_tokens=self.prompt.max_new_tokens, batch_size=batch_size)
             with TOKENIZER_LOCK:
-                tokenizer = self._reading.tokenize.tokenizer
+                tokenizer = self._format.tokenize.tokenizer
                 texts = [str(tokenizer.decode(ids, skip_special_tokens=True)).strip() for ids, _ in answers]
             encoded = replace(encoded, labels=texts, scores=[score for _, score in answers])
         encoded = replace(encoded, vectors={name: table.numpy() for name, table in vectors.items()})
@@ -251,13 +250,13 @@ class TransformersModel(Encoder):
 
     def characters_read(self, inputs: Sequence[TextInput]) -> NDArray[np.int64]:
         check_inputs(inputs)
-        return np.array(self._reading.tokenize.characters_read(inputs), dtype=np.int64).reshape(-1, 2)
+        return np.array(self._format.tokenize.characters_read(inputs), dtype=np.int64).reshape(-1, 2)
 
     def tokenize(self, inputs: Sequence[TextInput]) -> TokenBatch:
         """One right-padded batch on the device. Its `special_tokens_mask` is 0 on the tokens of the texts only."""
         check_inputs(inputs)
-        _ = self._exact.way  # it is chosen by trial passes, before a caller of `forward` hooks the embeddings
-        return self._exact.collate(self._reading.rows(inputs))
+        _ = self._exact.batching  # it is chosen by trial passes, before a caller of `forward` hooks the embeddings
+        return self._exact.collate(self._format.rows(inputs))
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         return list(self.tokenizer.convert_ids_to_tokens(list(ids)))
@@ -281,7 +280,7 @@ class TransformersModel(Encoder):
         table = word_embeddings(self._inner)
         if table is None or not isinstance(given := table(batch["input_ids"]), Tensor):
             raise no_embeddings(self._inner)
-        if isinstance(zero_shot := self._reading.tokenize, ZeroShotTokenizer):
+        if isinstance(zero_shot := self._format.tokenize, ZeroShotTokenizer):
             rows, embeddings = zero_shot.expand_batch(batch, given)
             batch = self._exact.collate(rows)
             return zero_shot.reduce(*self._exact.forward(batch, representations, embeddings, predict))
@@ -315,7 +314,7 @@ class TransformersModel(Encoder):
     ) -> tuple[Tensor, Vectors]:
         """Run the rows, and redo in exact arithmetic those whose fast result is in doubt."""
         run = partial(runner.run, representations=wanted, predict=predict, batch_size=batch_size)
-        if isinstance(zero_shot := self._reading.tokenize, ZeroShotTokenizer):
+        if isinstance(zero_shot := self._format.tokenize, ZeroShotTokenizer):
             step = max(1, _ZERO_SHOT_ROWS // len(zero_shot))
             parts = [
                 zero_shot.reduce(*run(zero_shot.expand(rows[i : i + step]))) for i in range(0, len(rows) or 1, step)

@@ -23,8 +23,7 @@ from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from knn_pipeline.encoder.sentence_heads import EstimatorHead
-from knn_pipeline.encoder.sentence_models import SentenceClassifier
+from knn_pipeline.encoder.sentence_classifier import EstimatorHead, SentenceClassifier
 from knn_pipeline.errors import ModelError
 from knn_pipeline.types import ModelIdentity
 

@@ -27,10 +27,10 @@ from transformers.utils.hub import cached_file, resolve_revision
 from transformers.utils.import_utils import is_peft_available
 
 from knn_pipeline.encoder.architectures import kind_for, kind_of, other_task
-from knn_pipeline.encoder.embeddings import word_embeddings
+from knn_pipeline.encoder.hooks import word_embeddings
 from knn_pipeline.encoder.precision import is_emulated
+from knn_pipeline.encoder.sentence_classifier import HEAD_CONFIG, PICKLED_HEAD, SentenceClassifier, from_setfit
 from knn_pipeline.encoder.sentence_loading import load_sentence_classifier
-from knn_pipeline.encoder.sentence_models import HEAD_CONFIG, PICKLED_HEAD, SentenceClassifier, from_setfit
 from knn_pipeline.errors import HubError, KnnPipelineError, ModelError
 from knn_pipeline.files.paths import check_model_location
 from knn_pipeline.hub_access import hub_errors

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation
 
-from knn_pipeline.encoder.capture import Vectors, masked_mean
+from knn_pipeline.encoder.hooks import Vectors, masked_mean
 from knn_pipeline.encoder.tokens import TokenBatch
 from knn_pipeline.matmul import RoundedLinear, attention, linear
 from knn_pipeline.types import Pooling, Representation, Site
@@ -119,9 +119,9 @@ class _Layout:
 class PackedPass:
     """Gives what `ModelPass` gives. With a `dtype`, the blocks multiply in it, by their own copy of the weights."""
 
-    def __init__(self, twin: PreTrainedModel, dtype: torch.dtype | None) -> None:
-        self.twin, self._dtype = twin, dtype
-        base: Any = twin.base_model
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype | None) -> None:
+        self.model, self._dtype = model, dtype
+        base: Any = model.base_model
         if hasattr(base, "transformer"):
             self._blocks = [_block(_Block(*_DISTILBERT(layer)), dtype) for layer in base.transformer.layer]
         else:
@@ -153,10 +153,10 @@ class PackedPass:
         if not predict:
             return None, vectors
         first = hidden if first_only else hidden[layout.first]
-        return _HEADS[type(self.twin).__name__](self.twin, first[:, None]).float(), vectors
+        return _HEADS[type(self.model).__name__](self.model, first[:, None]).float(), vectors
 
     def _embed(self, batch: TokenBatch) -> Tensor:
-        base: Any = self.twin.base_model
+        base: Any = self.model.base_model
         names = ("input_ids",) if hasattr(base, "transformer") else ("input_ids", "token_type_ids")
         embedded: Tensor = base.embeddings(**{name: batch[name] for name in names if name in batch})
         return base.embeddings_project(embedded) if hasattr(base, "embeddings_project") else embedded  # ELECTRA
@@ -164,7 +164,7 @@ class PackedPass:
     def _attention(self, block: _Block, hidden: Tensor, layout: _Layout, *, first_only: bool) -> Tensor:
         rounded = self._round(hidden)
         query = block.query(rounded[layout.first] if first_only else rounded)
-        heads = self.twin.config.num_attention_heads
+        heads = self.model.config.num_attention_heads
         mixed = layout.attend(query, block.key(rounded), block.value(rounded), heads=heads, first_only=first_only)
         return block.attention_norm((hidden[layout.first] if first_only else hidden) + block.mix(mixed))
 

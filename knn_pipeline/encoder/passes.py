@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,19 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from knn_pipeline.encoder.architectures import Kind
-from knn_pipeline.encoder.capture import Capture, Vectors, install_taps, last_position, pick
-from knn_pipeline.encoder.embeddings import Embeddings, install_swap, swapping
-from knn_pipeline.encoder.layers import Layers
+from knn_pipeline.encoder.hooks import (
+    Capture,
+    Embeddings,
+    Vectors,
+    install_swap,
+    install_taps,
+    last_position,
+    pick,
+    swapping,
+)
+from knn_pipeline.encoder.layers import Layers, hidden_states_of
+from knn_pipeline.encoder.model_copy import ModelCopy
 from knn_pipeline.encoder.tokens import TokenBatch
-from knn_pipeline.encoder.tracing import hidden_states_of
-from knn_pipeline.encoder.twin import Twin
 from knn_pipeline.types import Pooling, Representation
 
 # The positions (n, m) at which the running pass needs a language model's logits.
@@ -25,7 +33,7 @@ _READ_AT: ContextVar[Tensor | None] = ContextVar("read_at", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class PassSettings:
     """What a pass needs to know of a model.
 
     Attributes:
@@ -36,18 +44,18 @@ class Plan:
     layers: Layers
     kind: Kind
     pooling: Pooling
-    answers: list[list[int]]
+    answers: Sequence[list[int]]
     takes_mask: bool = True
 
 
-def twin_for(model: PreTrainedModel, plan: Plan) -> Twin:
-    """A twin with every hook that a `ModelPass` needs."""
-    return Twin(model, partial(_install, plan))
+def copy_for(model: PreTrainedModel, settings: PassSettings) -> ModelCopy:
+    """A copy of the model with every hook that a `ModelPass` needs."""
+    return ModelCopy(model, partial(_install, settings))
 
 
-def _install(plan: Plan, model: PreTrainedModel) -> list[RemovableHandle]:
-    handles = [*install_taps(model, plan.layers), *install_swap(model)]
-    if plan.kind == "causal_lm" and (head := model.get_output_embeddings()) is not None:  # type: ignore[no-untyped-call]
+def _install(settings: PassSettings, model: PreTrainedModel) -> list[RemovableHandle]:
+    handles = [*install_taps(model, settings.layers), *install_swap(model)]
+    if settings.kind == "causal_lm" and (head := model.get_output_embeddings()) is not None:  # type: ignore[no-untyped-call]
         handles.append(head.register_forward_pre_hook(_only_where_read))
     return handles
 
@@ -61,18 +69,18 @@ def model_inputs(batch: TokenBatch, *, takes_mask: bool) -> TokenBatch:
 
 
 class ModelPass:
-    """Runs a twin of the model. The logits of a language model are the log-probabilities of its candidate labels.
+    """Runs a copy of the model. The logits of a language model are the log-probabilities of its candidate labels.
 
     Args:
         shortcuts: Whether to skip work that nothing reads. Without, the model's `forward` runs just as it is.
     """
 
-    def __init__(self, twin: Twin, plan: Plan, *, shortcuts: bool) -> None:
-        self.twin, self.plan, self._shortcuts = twin, plan, shortcuts
-        self._model = twin.model
-        self._options = {"output_hidden_states": True} if plan.layers.taps.get("ffn_output") == () else {}
+    def __init__(self, copied: ModelCopy, settings: PassSettings, *, shortcuts: bool) -> None:
+        self.copied, self.settings, self._shortcuts = copied, settings, shortcuts
+        self._model = copied.model
+        self._options = {"output_hidden_states": True} if settings.layers.taps.get("ffn_output") == () else {}
         # Candidates that differ only in their last token share a pass.
-        stems = {tuple(answer[:-1]) for answer in plan.answers} or {()}
+        stems = {tuple(answer[:-1]) for answer in settings.answers} or {()}
         self._stems = sorted(s for s in stems if not any(o != s and o[: len(s)] == s for o in stems))
 
     def __call__(
@@ -84,30 +92,30 @@ class ModelPass:
         embeddings: Embeddings | None = None,
     ) -> tuple[Tensor | None, Vectors]:
         """Logits (n, classes), or None unless `predict`, and vectors (n, hidden). `embeddings` replace the ids' own."""
-        plan, mask = self.plan, batch["attention_mask"]
+        settings, mask = self.settings, batch["attention_mask"]
         last = self._last_position(batch)
         capture = Capture(
             representations,
-            plan.layers,
-            mask=torch.ones_like(mask[:, :1]) if plan.kind == "seq2seq_lm" else mask,
+            settings.layers,
+            mask=torch.ones_like(mask[:, :1]) if settings.kind == "seq2seq_lm" else mask,
             last=last,
-            head=plan.pooling if predict else None,
-            trim=self._shortcuts and plan.layers.position_wise and not (predict and self._stems[0]),
+            head=settings.pooling if predict else None,
+            trim=self._shortcuts and settings.layers.position_wise and not (predict and self._stems[0]),
         )
-        with self.twin.running():
-            if plan.kind != "classifier":
+        with self.copied.running():
+            if settings.kind != "classifier":
                 return self._answer(batch, embeddings, last, capture, predict=predict), capture.vectors
             logits = None
-            with capture.listening(), swapping(self.twin, batch["input_ids"], embeddings):
+            with capture.listening(), swapping(self.copied, batch["input_ids"], embeddings):
                 logits = self._classify(batch, last, capture).float()
             return logits, capture.vectors
 
     def _last_position(self, batch: TokenBatch) -> Tensor:
         """The last token; for a classifier, the one that its head takes for the last."""
         ids, real, config = batch["input_ids"], batch["attention_mask"].bool(), self._model.config
-        if self.plan.kind == "seq2seq_lm":
+        if self.settings.kind == "seq2seq_lm":
             return ids.new_zeros(len(ids))
-        if self.plan.kind == "classifier" and self.plan.pooling == "last":
+        if self.settings.kind == "classifier" and self.settings.pooling == "last":
             if config.is_encoder_decoder:
                 ends = real & torch.isin(ids, ids.new_tensor(getattr(config, "eos_token_id", None) or -1))
                 real = torch.where(ends.any(1, keepdim=True), ends, real)
@@ -124,8 +132,8 @@ class ModelPass:
         return logits
 
     def _classify(self, batch: TokenBatch, last: Tensor, capture: Capture) -> Tensor:
-        model, head = self._model, self.plan.layers.head
-        inputs = model_inputs(batch, takes_mask=self.plan.takes_mask)
+        model, head = self._model, self.settings.layers.head
+        inputs = model_inputs(batch, takes_mask=self.settings.takes_mask)
         if head is None or not self._shortcuts:
             return self._logits(capture, **inputs)
         if model.config.is_encoder_decoder:  # the decoder reads the input too, a step behind
@@ -140,13 +148,13 @@ class ModelPass:
     ) -> Tensor | None:
         """Σ log p(token | prompt, earlier tokens) for each candidate; with none, log p of every next token."""
         ids, mask, encoded = batch["input_ids"], batch["attention_mask"], None
-        if self.plan.kind == "seq2seq_lm" and self._shortcuts:
-            with swapping(self.twin, ids, embeddings):
+        if self.settings.kind == "seq2seq_lm" and self._shortcuts:
+            with swapping(self.copied, ids, embeddings):
                 encoded = self._model.get_encoder()(input_ids=ids, attention_mask=mask)
 
         def follow(stem: tuple[int, ...], capture: Capture | None = None) -> Tensor:
-            with swapping(self.twin, ids, embeddings if encoded is None else None):
-                if self.plan.kind == "causal_lm":
+            with swapping(self.copied, ids, embeddings if encoded is None else None):
+                if self.settings.kind == "causal_lm":
                     return self._continue(ids, mask, last, stem, capture).float().log_softmax(-1)
                 source = {"input_ids": ids} if encoded is None else {"encoder_outputs": encoded}
                 start = mask.new_tensor([start_token(self._model), *stem]).repeat(len(mask), 1)
@@ -157,12 +165,12 @@ class ModelPass:
             steps = follow(self._stems[0] if predict else (), capture)
         if not predict:
             return None
-        if not self.plan.answers:
+        if not self.settings.answers:
             return steps[:, 0]
         scores: dict[int, Tensor] = {}
         for number, stem in enumerate(self._stems):
             steps = follow(stem) if number else steps
-            for index, answer in enumerate(self.plan.answers):
+            for index, answer in enumerate(self.settings.answers):
                 if index not in scores and tuple(answer[:-1]) == stem[: len(answer) - 1]:
                     scores[index] = steps[:, list(range(len(answer))), answer].sum(1)
         return torch.stack([scores[index] for index in sorted(scores)], dim=1)
@@ -204,3 +212,26 @@ def _only_where_read(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | 
 
 def _at(states: Tensor, positions: Tensor) -> Tensor:
     return states.take_along_dim(positions[..., None].to(states.device), dim=1)
+
+
+def generate(
+    copied: ModelCopy, batch: TokenBatch, *, max_new_tokens: int, pad_id: int
+) -> tuple[list[list[int]], list[float]]:
+    """Each row's greedy continuation up to its end token, and the probability of that continuation."""
+    model: Any = copied.model  # `generate` comes from a mixin
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    if not model.config.is_encoder_decoder:  # generation appends on the right, so here the padding goes on the left
+        order = mask.argsort(dim=1, stable=True)
+        ids, mask = ids.gather(1, order), mask.gather(1, order)
+    plain = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+    config = type(model.generation_config).from_dict(model.generation_config.to_dict())
+    config.update(**plain, temperature=None, top_p=None, top_k=None, min_length=0, max_length=None, use_cache=True)
+    config.update(max_new_tokens=max_new_tokens, pad_token_id=pad_id, return_dict_in_generate=True, output_logits=True)
+    with copied.running():
+        output = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+    new = output.sequences[:, -len(output.logits) :]
+    steps = torch.stack([pick(x.float().log_softmax(-1), new[:, i]) for i, x in enumerate(output.logits)], dim=1)
+    is_end = torch.isin(new, new.new_tensor(-1 if config.eos_token_id is None else config.eos_token_id)).long()
+    counted = is_end.cumsum(1) == is_end  # no end token came before
+    tokens = [row[:length] for row, length in zip(new.tolist(), counted.sum(1).tolist(), strict=True)]
+    return tokens, steps.masked_fill(~counted, 0).sum(1).exp().tolist()

@@ -56,12 +56,12 @@ def fast_dtype(model: PreTrainedModel) -> torch.dtype | None:
     return torch.bfloat16 if has_bfloat16(model.device) else None
 
 
-def lower_precision(twin: PreTrainedModel, layers: Layers, dtype: torch.dtype) -> None:
-    """Ready a twin for autocast: round its matrices once rather than at each call, and exempt its head."""
-    head = set(twin.modules()) - set(twin.base_model.modules())
-    blocks = [twin.get_submodule(name) for name in layers.blocks]
-    if twin.config.is_encoder_decoder:
-        blocks.append(twin.get_encoder())
+def lower_precision(copied: PreTrainedModel, layers: Layers, dtype: torch.dtype) -> None:
+    """Ready a model's copy for autocast: round its matrices once rather than at each call, and exempt its head."""
+    head = set(copied.modules()) - set(copied.base_model.modules())
+    blocks = [copied.get_submodule(name) for name in layers.blocks]
+    if copied.config.is_encoder_decoder:
+        blocks.append(copied.get_encoder())
     for module in {module for block in blocks for module in block.modules()}:
         if type(module) in (nn.Linear, Conv1D):
             module._parameters = {  # a new dict: the old one is the user's model's

@@ -1,4 +1,4 @@
-"""Short trial passes: they find a model's layers, and the quickest way to run it that gives its own results."""
+"""Short trial passes: they find a model's layers, and the quickest batching that gives its own results."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,22 +11,21 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from knn_pipeline.encoder.architectures import Kind, architecture_of, is_registered
-from knn_pipeline.encoder.capture import Vectors
-from knn_pipeline.encoder.layers import Layers
+from knn_pipeline.encoder.hooks import Vectors
+from knn_pipeline.encoder.layers import Layers, trace_layers
+from knn_pipeline.encoder.model_copy import ModelCopy, has_known_code
 from knn_pipeline.encoder.packed import PackedPass, can_pack
-from knn_pipeline.encoder.passes import ModelPass, Plan, model_inputs, start_token
+from knn_pipeline.encoder.passes import ModelPass, PassSettings, model_inputs, start_token
 from knn_pipeline.encoder.precision import is_quantised
-from knn_pipeline.encoder.sentence_models import SentenceClassifier
+from knn_pipeline.encoder.sentence_classifier import SentenceClassifier
 from knn_pipeline.encoder.tokens import Tokens, collate, padding_id, tokenized
-from knn_pipeline.encoder.tracing import trace_layers
-from knn_pipeline.encoder.twin import Twin, has_known_code
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.types import Representation, TextInput
 
 logger = logging.getLogger(__name__)
 
 # From quickest to plainest: our own pass, padded batches, batches of equally long rows, and one row at a time.
-Way = Literal["packed", "padded", "equal", "single"]
+Batching = Literal["packed", "padded", "equal", "single"]
 
 _TEXTS = [TextInput("The food was good but it came late."), TextInput("It was good.")]
 _MOST_TOKENS = 16
@@ -70,56 +69,58 @@ def find_layers(model: PreTrainedModel, kind: Kind, row: Tokens, *, takes_mask: 
     if kind == "seq2seq_lm":
         inputs["decoder_input_ids"] = inputs["input_ids"].new_tensor([[start_token(model)] * 2])
     tokens = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
-    with Twin(model).running() as twin, model_errors(model, "a plain text"):
-        layers = trace_layers(twin, tokens, lambda **options: twin(**inputs, **options))
+    with ModelCopy(model).running() as copied, model_errors(model, "a plain text"):
+        layers = trace_layers(copied, tokens, lambda **options: copied(**inputs, **options))
     # sentence-transformers pads its own batches.
     return replace(layers, pooling=model.pooling, pads=True) if isinstance(model, SentenceClassifier) else layers
 
 
-def pass_for(way: Way, twin: Twin, plan: Plan, dtype: torch.dtype | None = None) -> ModelPass | PackedPass:
-    if way == "packed":
-        return PackedPass(twin.model, dtype)
-    if way == "equal":
-        plan = replace(plan, layers=replace(plan.layers, head=None, position_wise=False))
-    return ModelPass(twin, plan, shortcuts=way != "single")
+def pass_for(
+    batching: Batching, copied: ModelCopy, settings: PassSettings, dtype: torch.dtype | None = None
+) -> ModelPass | PackedPass:
+    if batching == "packed":
+        return PackedPass(copied.model, dtype)
+    if batching == "equal":
+        settings = replace(settings, layers=replace(settings.layers, head=None, position_wise=False))
+    return ModelPass(copied, settings, shortcuts=batching != "single")
 
 
 @torch.no_grad()
-def quickest_way(twin: Twin, plan: Plan, rows: Sequence[Tokens]) -> Way:
-    """The first of the ways that suit the model's code to give what its own forward pass gives on each row alone."""
-    model, layers = twin.model, plan.layers
-    plan, site = replace(plan, answers=[]), max(layers.taps)
-    wanted = [Representation(layers.count, site, plan.pooling)]
+def quickest_batching(copied: ModelCopy, settings: PassSettings, rows: Sequence[Tokens]) -> Batching:
+    """Of the batchings that suit the model's code, the first to give its own results on each row alone."""
+    model, layers = copied.model, settings.layers
+    settings, site = replace(settings, answers=[]), max(layers.taps)
+    wanted = [Representation(layers.count, site, settings.pooling)]
     wanted += [Representation(layers.count - 1, site, "mean")] if layers.count > 1 else []
     tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPSILONS * torch.finfo(model.dtype).eps)
 
-    def run(way: Way, numbers: Sequence[int]) -> list[Tensor]:
+    def run(batching: Batching, numbers: Sequence[int]) -> list[Tensor]:
         batch = collate([rows[i] for i in numbers], pad_id=padding_id(model), device=model.device)
         with torch.autocast(model.device.type, enabled=False):
-            return _tables(*pass_for(way, twin, plan)(batch, wanted, predict=True))
+            return _tables(*pass_for(batching, copied, settings)(batch, wanted, predict=True))
 
     alone: dict[int, list[Tensor]] = {}
-    for way in _suitable_ways(twin, plan):
-        numbers = (0, 2) if way == "equal" else (1, 0)
+    for batching in _suitable_batchings(copied, settings):
+        numbers = (0, 2) if batching == "equal" else (1, 0)
         with model_errors(model, "a plain text"):
             alone |= {i: run("single", [i]) for i in numbers if i not in alone}
         expected = [torch.cat(tables) for tables in zip(*(alone[i] for i in numbers), strict=True)]
         try:
-            if all(_is_close(*pair, tolerance) for pair in zip(run(way, numbers), expected, strict=True)):
-                return way
+            if all(_is_close(*pair, tolerance) for pair in zip(run(batching, numbers), expected, strict=True)):
+                return batching
         except _FAILURES as error:
-            logger.debug("The %s way fails on this model: %r", way, error)
+            logger.debug("The %s batching fails on this model: %r", batching, error)
     return "single"
 
 
-def _suitable_ways(twin: Twin, plan: Plan) -> list[Way]:
-    model = twin.model
+def _suitable_batchings(copied: ModelCopy, settings: PassSettings) -> list[Batching]:
+    model = copied.model
     # Dynamic quantisation takes its scale from the whole batch, so that rows change each other's results.
     if is_quantised(model):
         return []
-    if not (plan.layers.pads and twin.is_private and (has_known_code(model) or is_registered(model.config))):
+    if not (settings.layers.pads and copied.is_private and (has_known_code(model) or is_registered(model.config))):
         return ["equal"]
-    packs = can_pack(model) and plan.pooling == "first" and not is_registered(model.config)
+    packs = can_pack(model) and settings.pooling == "first" and not is_registered(model.config)
     return ["packed", "padded", "equal"] if packs else ["padded", "equal"]
 
 

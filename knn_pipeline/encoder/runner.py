@@ -10,13 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from knn_pipeline.encoder.capture import Vectors, last_position
-from knn_pipeline.encoder.embeddings import Embeddings, swapping
-from knn_pipeline.encoder.generation import generate
+from knn_pipeline.encoder.hooks import Embeddings, Vectors, last_position, swapping
 from knn_pipeline.encoder.packed import PackedPass
-from knn_pipeline.encoder.passes import ModelPass, Plan, twin_for
+from knn_pipeline.encoder.passes import ModelPass, PassSettings, copy_for, generate
 from knn_pipeline.encoder.precision import is_quantised, lower_precision
-from knn_pipeline.encoder.probing import Way, model_errors, pass_for, quickest_way
+from knn_pipeline.encoder.probing import Batching, model_errors, pass_for, quickest_batching
 from knn_pipeline.encoder.tokens import TokenBatch, Tokens, collate, padding_id, plan_batches
 from knn_pipeline.errors import ModelError
 from knn_pipeline.types import Representation
@@ -37,48 +35,48 @@ def batch_tokens(device: torch.device) -> int:
 
 
 class Runner:
-    """A twin of the model, with its products in `dtype` or, if that is None, in the model's own type.
+    """A copy of the model, with its products in `dtype` or, if that is None, in the model's own type.
 
     Args:
-        probe: The rows on which the way to run the model is chosen, at its first use.
-        way: That way, if it is known.
+        probe: The rows on which the batching is chosen, at the first use.
+        batching: How rows share a pass, if that is known already.
     """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        plan: Plan,
+        settings: PassSettings,
         probe: Sequence[Tokens],
         *,
         dtype: torch.dtype | None = None,
-        way: Way | None = None,
+        batching: Batching | None = None,
     ) -> None:
         self.dtype = dtype
-        self.twin = twin_for(model, plan)
-        self._model, self._plan, self._probe, self._way = self.twin.model, plan, probe, way
+        self.copied = copy_for(model, settings)
+        self._model, self._settings, self._probe, self._batching = self.copied.model, settings, probe, batching
         self._pad_id = padding_id(model)
-        if dtype is not None and self.twin.is_private and way != "packed":
-            lower_precision(self._model, plan.layers, dtype)
+        if dtype is not None and self.copied.is_private and batching != "packed":
+            lower_precision(self._model, settings.layers, dtype)
 
     @property
-    def way(self) -> Way:
-        if self._way is None:
-            self._way = quickest_way(self.twin, self._plan, self._probe)
-        return self._way
+    def batching(self) -> Batching:
+        if self._batching is None:
+            self._batching = quickest_batching(self.copied, self._settings, self._probe)
+        return self._batching
 
     @cached_property
     def _pass(self) -> ModelPass | PackedPass:
-        return pass_for(self.way, self.twin, self._plan, self.dtype)
+        return pass_for(self.batching, self.copied, self._settings, self.dtype)
 
     def rounded(self, model: PreTrainedModel, dtype: torch.dtype) -> "Runner":
         """A runner of the same model with products in `dtype`, or this one if the model's code does not allow it."""
-        if not self.twin.is_private or is_quantised(model):
+        if not self.copied.is_private or is_quantised(model):
             return self
-        runner = Runner(model, self._plan, self._probe, dtype=dtype, way=self.way)
-        if self.way not in ("packed", "padded"):
-            top = Representation(self._plan.layers.count, max(self._plan.layers.taps), "mean")
+        runner = Runner(model, self._settings, self._probe, dtype=dtype, batching=self.batching)
+        if self.batching not in ("packed", "padded"):
+            top = Representation(self._settings.layers.count, max(self._settings.layers.taps), "mean")
             try:
-                runner.run(self._probe[:1], [top], predict=self._plan.kind == "classifier", batch_size=None)
+                runner.run(self._probe[:1], [top], predict=self._settings.kind == "classifier", batch_size=None)
             except ModelError as error:
                 logger.warning("This model cannot run in 16 bits, so 'exact' precision is used. %s", error.__cause__)
                 return self
@@ -98,10 +96,12 @@ class Runner:
         batch_size: int | None,
     ) -> tuple[Tensor, Vectors]:
         """Logits (n, classes), with no columns unless `predict`, and vectors (n, hidden): float32, on the CPU."""
-        is_classifier = self._plan.kind == "classifier"
-        classes = len((self._model.config.id2label or ()) if is_classifier else self._plan.answers) if predict else 0
+        is_classifier = self._settings.kind == "classifier"
+        classes = (
+            len((self._model.config.id2label or ()) if is_classifier else self._settings.answers) if predict else 0
+        )
         logits = torch.empty(len(rows), classes, dtype=torch.float32, device="cpu")
-        vectors = {wanted: logits.new_empty(len(rows), self._plan.layers.width) for wanted in representations}
+        vectors = {wanted: logits.new_empty(len(rows), self._settings.layers.width) for wanted in representations}
         if not predict and not representations:
             return logits, vectors
         for numbers in self._batches(rows, batch_size or (None if is_classifier else _ANSWER_ROWS)):
@@ -124,7 +124,7 @@ class Runner:
         """Differentiable logits and vectors of a padded batch, whose tokens have these `embeddings`."""
         model_pass, ids, mask = self._pass, batch["input_ids"], batch["attention_mask"]
         if isinstance(model_pass, PackedPass):
-            with swapping(self.twin, ids, embeddings):
+            with swapping(self.copied, ids, embeddings):
                 scores, found = model_pass(batch, representations, predict=predict)
             return torch.empty(len(ids), 0, device=ids.device) if scores is None else scores, found
         lengths = (last_position(mask) + 1).tolist()
@@ -147,17 +147,18 @@ class Runner:
         answers: dict[int, tuple[list[int], float]] = {}
         for numbers in self._batches(rows, batch_size or _GENERATION_ROWS):
             batch = self.collate([rows[i] for i in numbers])
-            tokens, scores = generate(self.twin, batch, max_new_tokens=max_new_tokens, pad_id=self._pad_id)
+            tokens, scores = generate(self.copied, batch, max_new_tokens=max_new_tokens, pad_id=self._pad_id)
             answers.update(zip(numbers, zip(tokens, scores, strict=True), strict=True))
         return [answers[i] for i in range(len(rows))]
 
     def _groups(self, rows: Sequence[list[int]]) -> list[list[int]]:
         """The numbers of the rows that may share a batch. BART's head wants equally many end tokens in all."""
-        if self.way in ("packed", "padded"):
+        if self.batching in ("packed", "padded"):
             return [list(range(len(rows)))]
         end, groups = getattr(self._model.config, "eos_token_id", None), defaultdict[object, list[int]](list)
         for number, ids in enumerate(rows):
-            groups[number if self.way == "single" else (len(ids), sum(token == end for token in ids))].append(number)
+            shape = len(ids), sum(token == end for token in ids)
+            groups[number if self.batching == "single" else shape].append(number)
         return list(groups.values())
 
     def _batches(self, rows: Sequence[Tokens], max_rows: int | None) -> list[list[int]]:
@@ -171,7 +172,7 @@ class Runner:
     def _run(
         self, batch: TokenBatch, representations: Sequence[Representation], predict: bool
     ) -> tuple[Tensor | None, Vectors]:
-        ids, casts = batch["input_ids"], self.dtype is not None and self.way != "packed"
+        ids, casts = batch["input_ids"], self.dtype is not None and self.batching != "packed"
         errors = model_errors(self._model, f"an input of {ids.shape[1]} tokens")
         with errors, torch.autocast(ids.device.type, dtype=self.dtype, enabled=casts):
             try:

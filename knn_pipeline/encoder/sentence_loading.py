@@ -12,9 +12,8 @@ from typing import Any
 import safetensors.torch
 from pydantic import BaseModel
 
-from knn_pipeline.encoder import sentence_models as files
-from knn_pipeline.encoder.sentence_heads import EstimatorHead, linear_head
-from knn_pipeline.encoder.sentence_models import SentenceClassifier, needed
+from knn_pipeline.encoder import sentence_classifier as files
+from knn_pipeline.encoder.sentence_classifier import EstimatorHead, SentenceClassifier, linear_head, needed
 from knn_pipeline.errors import ModelError
 
 TRUST_VARIABLE = "KNN_PIPELINE_TRUST_PICKLE"

@@ -2,14 +2,14 @@
 
 import copy
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from knn_pipeline.encoder.long_texts import longest_start, shortened
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.limits import MAX_TEXT_CHARACTERS
 from knn_pipeline.types import TextInput
@@ -22,6 +22,9 @@ _MAIN_COLUMNS = ("input_ids", "attention_mask", "special_tokens_mask")
 _NO_LIMIT = 10**9  # tokenizers that state no limit say 1e30
 # A call sets truncation on the tokenizer itself, so two calls must not overlap.
 TOKENIZER_LOCK = threading.Lock()
+_CHARACTERS_PER_TOKEN = 6
+# A cut can change the tokens just before it: WordPiece, for one, gives up on a word only at its 101st character.
+_MARGIN_TOKENS = 128
 
 
 class Tokens(NamedTuple):
@@ -248,3 +251,29 @@ def padding_id(model: PreTrainedModel) -> int:
     config = model.config.get_text_config()
     pad_id = getattr(config, "pad_token_id", None)
     return pad_id if isinstance(pad_id, int) and 0 <= pad_id < getattr(config, "vocab_size", 0) else 0
+
+
+def shortened(item: TextInput, max_length: int, count: Callable[[str], int], *, keep_end: bool = False) -> TextInput:
+    """An input that gives the same tokens as `item` once both are cut to `max_length`.
+
+    Args:
+        count: The number of tokens of a text.
+        keep_end: Whether the tokenizer drops the start of a long text rather than its end.
+    """
+    size = _CHARACTERS_PER_TOKEN * (max_length + _MARGIN_TOKENS)
+    while True:
+        is_long = [len(text or "") > size for text in item]
+        if not any(is_long):
+            return item
+        # Of two long texts the longer keeps the odd token, so the shorter has to be counted to its end.
+        if not all(is_long):
+            long, other = (item.text, item.text_pair or "") if is_long[0] else (item.text_pair or "", item.text)
+            part = long[-size:] if keep_end else long[:size]
+            if count(part) - _MARGIN_TOKENS > max(max_length, count(other)):
+                return item._replace(text=part) if is_long[0] else item._replace(text_pair=part)
+        size *= 2
+
+
+def longest_start(text: str, tokens: int, count: Callable[[str], int]) -> int:
+    """The length of the longest start of `text` that has at most `tokens` tokens, for a tokenizer without offsets."""
+    return bisect_right(range(1, len(text) + 1), tokens, key=lambda end: count(text[:end]))

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from knn_pipeline.encoder.capture import Vectors
-from knn_pipeline.encoder.embeddings import Embeddings
+from knn_pipeline.encoder.hooks import Embeddings, Vectors
 from knn_pipeline.encoder.tokens import TextTokenizer, TokenBatch, Tokens, Truncation, bare_ids, rows_of, tokenized
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.types import Prompt, TextInput

@@ -41,7 +41,7 @@ def test_every_row_of_the_table_is_tested():
 @pytest.mark.parametrize("family", CLASSIFIER_FAMILIES)
 def test_a_batch_gives_what_single_inputs_give(family):
     encoder, logits, vectors = prepared(family)
-    assert encoder._exact.way == ("packed" if family in PACKED else "padded")
+    assert encoder._exact.batching == ("packed" if family in PACKED else "padded")
     # With one pooling or none in the last block, that block is computed for one token only.
     for wanted in (ALL, [Representation(2, "ffn_output", encoder.default_pooling)], ALL[:1]):
         encoded = encoder.encode(INPUTS, wanted)
@@ -61,9 +61,9 @@ def test_stopping_early_changes_no_vector(family):
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_layers_above_the_last_one_read_are_not_run(family):
     encoder = Encoder(*tiny_classifier(family))
-    twin, calls = encoder._exact.twin.model, []
+    copied, calls = encoder._exact.copied.model, []
     encoder.encode(INPUTS, [])
-    for module in twin.get_submodule(encoder.layers.blocks[1]).modules():
+    for module in copied.get_submodule(encoder.layers.blocks[1]).modules():
         module.register_forward_hook(lambda *_: calls.append(1))
     encoder.encode(INPUTS, ALL[:6], predict=False)
     assert not calls
@@ -174,7 +174,7 @@ def test_a_registered_architecture_is_padded_and_an_unknown_one_is_traced(monkey
     register_architecture("ernie", Architecture(blocks="encoder.layer.*", ffn="intermediate"))
     assert_matches_reference(model, tokenizer)
     registered = Encoder(model, tokenizer)
-    assert (traced._exact.way, registered._exact.way) == ("equal", "padded")
+    assert (traced._exact.batching, registered._exact.batching) == ("equal", "padded")
     assert traced.layers.paths == registered.layers.paths
 
 

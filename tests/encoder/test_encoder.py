@@ -135,7 +135,7 @@ def test_threads_get_the_serial_results(family):
 def test_identical_texts_are_encoded_once():
     encoder, rows = Encoder(*tiny_classifier()), []
     encoder.encode(TEXTS[:1], [])
-    encoder._exact.twin.model.get_input_embeddings().register_forward_hook(lambda _, a, __: rows.append(len(a[0])))
+    encoder._exact.copied.model.get_input_embeddings().register_forward_hook(lambda _, a, __: rows.append(len(a[0])))
     vectors = encoder.encode(TEXTS * 3, ALL[-1:], batch_size=5).vectors[ALL[-1]]
     assert rows == [5, 5, 5, 1]
     np.testing.assert_array_equal(vectors[:16], vectors[32:])

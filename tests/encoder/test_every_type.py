@@ -121,7 +121,7 @@ def test_a_traced_language_model(model_type, auto):
     encoder = Encoder(model, tokenizer, prompt=Prompt(candidate_labels=("yes", "very bad")))
     for item, logits in zip(texts, encoder.encode(texts, []).logits, strict=True):
         ids = tokenizer(item.text)["input_ids"]
-        for answer, logit in zip(encoder._plan.answers, logits, strict=True):
+        for answer, logit in zip(encoder._settings.answers, logits, strict=True):
             inputs, labels = (ids + answer, [-100] * len(ids) + answer) if model_type == "gemma" else (ids, answer)
             loss = model(input_ids=torch.tensor([inputs]), labels=torch.tensor([labels])).loss
             assert logit == pytest.approx(-loss.item() * len(answer), rel=1e-4)

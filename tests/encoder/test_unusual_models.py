@@ -64,7 +64,7 @@ def after_mixed_precision(model):
 def test_wrappers_for_speed_change_nothing(family, wrap):
     model, tokenizer = tiny_classifier(family)
     encoder = assert_own_results(wrap(copy.deepcopy(model)), tokenizer, plain=model)
-    assert encoder._exact.way in ("packed", "padded")
+    assert encoder._exact.batching in ("packed", "padded")
 
 
 def test_a_compiled_part_runs_uncompiled():
@@ -148,7 +148,7 @@ def test_a_class_that_was_patched_is_caught_by_the_probe(monkeypatch):
     model, tokenizer = tiny_classifier()
     attention = type(model.bert.encoder.layer[0].attention.output)
     monkeypatch.setattr(attention, "forward", lambda self, mixed, residual: self.LayerNorm(self.dense(mixed)))
-    assert assert_own_results(model, tokenizer)._exact.way == "padded"
+    assert assert_own_results(model, tokenizer)._exact.batching == "padded"
 
 
 @pytest.mark.filterwarnings("ignore")

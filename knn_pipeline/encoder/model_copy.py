@@ -1,10 +1,12 @@
-"""The model as a pass runs it: in eval mode and with our hooks, while the user's object stays as it is."""
+"""Keeping the user's model as it is: passes run on a copy of its modules, and a snapshot notices when it changes."""
 
 import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import chain
+from operator import is_
 
 import torch
 from torch import nn
@@ -18,9 +20,10 @@ _SPEED_WRAPPERS = ("torch._dynamo.", "torch.amp.", "accelerate.utils.operations"
 _BORROWING = threading.RLock()
 
 Install = Callable[[PreTrainedModel], list[RemovableHandle]]
+_OF_ADAPTERS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
-class Twin:
+class ModelCopy:
     """A private copy of the modules and the config, which shares the model's weights.
 
     The user's model can then be used, even trained, at the same time. But a copy would lose the effect of the user's
@@ -31,7 +34,7 @@ class Twin:
     """
 
     def __init__(self, model: PreTrainedModel, install: Install = lambda _: []) -> None:
-        private = None if any(map(_is_rigged, model.modules())) else _copy(model)
+        private = None if any(map(_is_customised, model.modules())) else _copy(model)
         self.is_private = private is not None
         self.model = model if private is None else private
         self._install = install
@@ -88,7 +91,7 @@ def _prepare(model: PreTrainedModel, original: PreTrainedModel, undo: ExitStack)
             undo.callback(setattr, module, "forward", vars(module).pop("forward"))
 
 
-def _is_rigged(module: nn.Module) -> bool:
+def _is_customised(module: nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     is_dispatched = "_hf_hook" in vars(module) and isinstance(module.forward, partial)  # by a device map
     replaced = "forward" in vars(module) and not is_dispatched and not _is_own_forward(module)
@@ -107,3 +110,33 @@ def _is_own_forward(module: nn.Module) -> bool:
 def _home(function: object) -> str:
     """The module that defines a callable. Its `__module__` may have been copied from one that it wraps."""
     return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))
+
+
+class Snapshot:
+    """What a model is made of now. Comparing with it is cheap enough for every call, and reads no weight."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        modules = list(model.modules())
+        self._model, self._attributes = model, [vars(module) for module in modules]
+        self._tables = [table for module in modules for table in (module._modules, module._parameters) if table]
+        self._hooks = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+        self._adapters = [vars(module) for module in modules if type(module).__module__.startswith("peft.")]
+        self._weights = [weight for weight in model.parameters() if not weight.is_inference()]
+        self._parts, self._values = self._present_parts(), copy.deepcopy(self._present_values())
+
+    def holds(self) -> bool:
+        parts = self._present_parts()
+        same_parts = len(parts) == len(self._parts) and all(map(is_, parts, self._parts))
+        return same_parts and self._present_values() == self._values
+
+    def _present_parts(self) -> list[object]:
+        forwards = [attributes["forward"] for attributes in self._attributes if "forward" in attributes]
+        return [
+            *chain.from_iterable(table.values() for table in (*self._tables, *filter(None, self._hooks))),
+            *forwards,
+        ]
+
+    def _present_values(self) -> tuple[object, ...]:
+        adapters = [[attributes.get(name) for name in _OF_ADAPTERS] for attributes in self._adapters]
+        versions = [weight._version for weight in self._weights]
+        return self._model.dtype, self._model.device, vars(self._model.config), adapters, versions
