@@ -2,24 +2,21 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from knn_pipeline.building import steps
+from knn_pipeline.building import fitting
 from knn_pipeline.building.adding import add_rows, read_more
 from knn_pipeline.building.answers import with_present_answers
-from knn_pipeline.building.asking import prompt_of
 from knn_pipeline.building.editing import Edits, LabelCell, edited, one_label_set
 from knn_pipeline.building.key_cache import KeyCache
-from knn_pipeline.building.models import check_model, load_encoder, notify_of_missing_hypothesis, own_model
+from knn_pipeline.building.models import check_model, load_encoder, own_model
 from knn_pipeline.building.passages import with_passages
-from knn_pipeline.building.requests import PerSet, merge_requests, validate_options
-from knn_pipeline.building.sources import Source
+from knn_pipeline.building.requests import merge_requests, validate_options
 from knn_pipeline.building.tuning.sweep import SweepRow
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.encoder.processes import ProcessGroup
+from knn_pipeline.encoder.processes import spread
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.drafts import check_writable
@@ -28,28 +25,19 @@ from knn_pipeline.hub.download import Published, download
 from knn_pipeline.hub.pipelines import push_datastore
 from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.hub_access import is_hub_id
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import AddOptions, BuildOptions, Settings, StoredModel, TuneOptions, options_of, with_options
+from knn_pipeline.options import Location as Location
 from knn_pipeline.search.index import check_index_choice
 from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.storage.destination import check_destination, holds_datastore
-from knn_pipeline.storage.dicts import LabelSetSummary, ManifestDict
 from knn_pipeline.storage.folder import has_leftovers, locked, read_folder, write_folder
-from knn_pipeline.storage.manifest import BuildConfig, Columns, parse_manifest
+from knn_pipeline.storage.manifest import BuildConfig, parse_manifest
 from knn_pipeline.storage.naming import found_inside
 from knn_pipeline.storage.packing import pack
 from knn_pipeline.storage.unpacking import unpack
 from knn_pipeline.tables import Data, TableSource
-from knn_pipeline.types import (
-    Criterion,
-    DeviceLike,
-    IndexChoice,
-    ModelLike,
-    Pooling,
-    Precision,
-    Projection,
-    Site,
-    TokenizerLike,
-    check_choice,
-)
+from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
 
 if TYPE_CHECKING:
     import datasets
@@ -57,14 +45,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Location = str | os.PathLike[str]
-Auto = Literal["auto"]
 K = TypeVar("K")
 V = TypeVar("V")
 
 
 class Datastore:
-    """Labelled examples whose nearest members vote on an explanation. Get one from `build` or `from_pretrained`."""
+    """Labelled examples whose nearest members vote on an explanation. Get one from `build` or `from_pretrained`.
+
+    Attributes:
+        contents: The rows, keys and label sets, for the rest of this package. A change replaces them whole.
+        location: The folder or Hub id that holds the datastore as it is now, if one does.
+        published: The commit on the Hub that holds it as it is now, if it came from one or was pushed.
+    """
 
     def __init__(
         self,
@@ -74,166 +66,67 @@ class Datastore:
         location: str | None = None,
         published: Published | None = None,
     ) -> None:
-        self._contents = contents
+        self.contents, self.location, self.published = contents, location, published
         self._encoder = encoder
-        self._location = location
-        self._published = published
         self._sweep: list[SweepRow] = []
         self._last_seen: dict[Path, bytes] = {}
 
     @classmethod
+    @with_options
     def build(
         cls,
         data: "Data | Datastore",
         *,
         model: ModelLike,
-        label_columns: str | Sequence[str] = (),
-        text_column: str = "text",
-        text_pair_column: str | None = None,
-        group_column: str | None = None,
-        keep_columns: str | Sequence[str] = (),
-        label_separator: str | None = None,
-        null_label: PerSet[str] = None,
         background: Data | None = None,
-        layer: PerSet[int | Auto] = None,
-        site: PerSet[Site | Auto] = None,
-        pooling: PerSet[Pooling | Auto] = None,
-        k: PerSet[int | Auto] = None,
-        temperature: PerSet[float | Auto] = None,
-        projection: PerSet[Projection | Auto] = None,
-        select_by: Criterion = "brier",
-        index: IndexChoice = "auto",
-        precision: Precision = "fast",
-        max_length: int | None = None,
-        prompt: str | None = None,
-        chat: bool = False,
-        candidate_labels: Sequence[str] = (),
-        max_new_tokens: int | None = None,
-        hypothesis_template: str | None = None,
-        multi_label: bool = False,
-        trust_pickle: bool = False,
-        tokenizer: TokenizerLike = None,
-        model_revision: str | None = None,
-        device: DeviceLike = None,
-        seed: int = 0,
-        source: str | None = None,
-        license: str | None = None,
         out: Location | None = None,
-        overwrite: bool = False,
         distributed: bool = False,
+        **options: Unpack[BuildOptions],
     ) -> Self:
         """Encode labelled rows, tune the settings that are left out, calibrate, and measure on held-out rows.
 
-        An interrupted build resumes from the rows that it had encoded.
+        An interrupted build resumes from the rows that it had encoded. `null_label` and the settings from `layer` to
+        `projection` take one value for all label sets, or a dict by label set.
 
         Args:
             data: A `Dataset`, a `DataFrame`, a list of dicts, a file or a Hub id. Or another datastore, whose rows
                 are then encoded for `model`.
             model: A Hub id, a folder, or a model object, which needs `tokenizer` too.
-            label_columns: The columns of reasons. Each becomes a label set, in which a blank cell is unlabelled.
-                By default, each X for which the table has a column "suggested_X", as the sheet of `discover` does.
-            group_column: Rows that share its value are held out together, and never explain each other in a measure.
-            keep_columns: Columns to store as well, which come back in each neighbour's `fields`.
-            label_separator: Splits a cell into several labels, which share the row's vote.
-            null_label: The label of rows with nothing to explain. This and the settings from `layer` to `projection`
-                take one value for all label sets, or a dict by label set.
             background: Ordinary rows to store under the null label ("no reason" unless one is named).
-            projection: "none" keeps plain keys. "whiten" half-whitens them, and may join several layers. Tuning chooses
-                between these two. "lda" maps the keys to the directions that best tell the labels apart.
-            select_by: What tuning optimises.
-            index: "exact" always equals brute force. "auto" does up to 20,000 rows, and is a "graph" above that.
-            precision: "fast" uses 16-bit products where the device has them and they keep the neighbours.
-            prompt: For a language model, a template with `{text}` and perhaps `{text_pair}`, sent through its chat
-                template with `chat`. It answers with the likeliest of `candidate_labels`, or else generates up to
-                `max_new_tokens`.
-            candidate_labels: With an NLI model, they make it a zero-shot classifier. `hypothesis_template` and
-                `multi_label` are then as in `zero-shot-classification`.
-            trust_pickle: Allow a SetFit model's pickled head to be loaded, which can run any code.
-            source: Where the rows come from, for the card. So is their `license`.
             out: A folder to save to. It is checked before the work starts, and needs `overwrite` if it holds a store.
             distributed: Share the encoding among the processes of `torchrun` or `accelerate launch`. All must call
                 this alike. Each gets the datastore, and the first saves it to `out`.
         """
-        check_choice("precision", precision, Precision)
-        check_choice("select_by", select_by, Criterion)
-        check_index_choice(check_choice("index", index, IndexChoice))
-        processes = ProcessGroup.join() if distributed else ProcessGroup()
-        if out is not None and processes.rank == 0:
-            check_destination(Path(out).expanduser(), overwrite=overwrite)
-        columns = validate_options(
-            Columns,
-            text=str(text_column),
-            text_pair=text_pair_column,
-            group=group_column,
-            fields=_names(keep_columns),
-            label_separator=label_separator,
-        )
-        earlier = _rows_to_rebuild(data, named_labels=bool(label_columns))
-        if earlier is None:
-            assert not isinstance(data, Datastore)
-            start = Source.of_table(data, _names(label_columns), columns, null_label)
-        else:
-            start = Source.of_datastore(earlier, _names(label_columns), columns)
-        start = start.with_settings(
-            layer=layer, site=site, pooling=pooling, k=k, temperature=temperature, projection=projection
-        ).with_null_labels(null_label, background)
-        encoder = load_encoder(
-            model,
-            earlier=earlier.info if earlier else None,
-            prompt=prompt_of(prompt, chat, candidate_labels, max_new_tokens, hypothesis_template, multi_label),
-            trust_pickle=trust_pickle,
-            max_length=max_length,
-            tokenizer=tokenizer,
-            revision=model_revision,
-            device=processes.device if device is None else device,
-        )
-        notify_of_missing_hypothesis(encoder, start.columns)
-        contents, sweep, cache = steps.build(
-            start,
-            encoder,
-            processes,
-            precision=precision,
-            index_choice=index,
-            select_by=select_by,
-            seed=seed,
-            source=source or start.name,
-            license=license or (earlier.info.license if earlier else None),
-        )
-        store = cls(contents, encoder=encoder)
+        if distributed:
+            return spread(lambda: cls.build(data, model=model, background=background, out=out, **options))
+        check_index_choice(options["index"])
+        if out is not None:
+            check_destination(Path(out).expanduser(), overwrite=options["overwrite"])
+        rows = _table_or_contents(data, named_labels=bool(options["label_columns"]))
+        contents, sweep, cache = fitting.build(rows, model, options, background=background)
+        store = cls(contents, encoder=cache.encoder)
         store._sweep = sweep
-        if out is not None and processes.rank == 0:
-            store.save_pretrained(out, overwrite=overwrite)
-        processes.share(None)
+        if out is not None:
+            store.save_pretrained(out, overwrite=options["overwrite"])
         cache.discard_checkpoints()
         return store
 
-    def add(
-        self,
-        data: Data,
-        *,
-        text_column: str | None = None,
-        text_pair_column: str | None = None,
-        group_column: str | None = None,
-        label_separator: str | None = None,
-        model: "ModelLike | None" = None,
-        tokenizer: TokenizerLike = None,
-        device: DeviceLike = None,
-    ) -> None:
+    @with_options
+    def add(self, data: Data, **options: Unpack[AddOptions]) -> None:
         """Encode and store more labelled rows, which may bring new labels, and calibrate and measure again.
 
-        Columns default to those of the build. The table needs at least one of the label sets' columns. `model` is
-        needed only where the datastore's own has moved or was never saved.
+        The table needs at least one of the label sets' columns.
         """
         more = read_more(
-            self._contents,
+            self.contents,
             data,
-            text=text_column,
-            text_pair=text_pair_column,
-            group=group_column,
-            label_separator=label_separator,
+            text=options["text_column"],
+            text_pair=options["text_pair_column"],
+            group=options["group_column"],
+            label_separator=options["label_separator"],
         )
-        encoder = encoder_for(self, model=model, tokenizer=tokenizer, device=device)
-        self._replace(add_rows(self._contents, more, encoder))
+        encoder = encoder_for(self, **options_of(StoredModel, options))
+        self._replace(add_rows(self.contents, more, encoder))
 
     def remove(self, ids: int | Iterable[int]) -> None:
         """Remove rows with their texts and keys, and fit and measure again. The other rows keep their ids.
@@ -248,50 +141,27 @@ class Datastore:
 
         A label may be new, and None leaves a row unlabelled in this set. The rows stop being marked as model-labelled.
         """
-        apply_edits(self, Edits(labels={one_label_set(self._contents, label_set): _mapping(labels, "ids to labels")}))
+        apply_edits(self, Edits(labels={one_label_set(self.contents, label_set): _mapping(labels, "ids to labels")}))
 
     def rename_labels(self, names: Mapping[str, str], *, label_set: str | None = None) -> None:
         """Rename labels, as in `{"late": "slow delivery"}`. Those that then share a name are merged and measured."""
         names = _mapping(names, "old names to new ones")
-        apply_edits(self, Edits(names={one_label_set(self._contents, label_set, names): names}))
+        apply_edits(self, Edits(names={one_label_set(self.contents, label_set, names): names}))
 
-    def tune(
-        self,
-        *,
-        layer: PerSet[int | Auto] = None,
-        site: PerSet[Site | Auto] = None,
-        pooling: PerSet[Pooling | Auto] = None,
-        k: PerSet[int | Auto] = None,
-        temperature: PerSet[float | Auto] = None,
-        projection: PerSet[Projection | Auto] = None,
-        select_by: Criterion | None = None,
-        index: IndexChoice | None = None,
-        seed: int | None = None,
-        model: "ModelLike | None" = None,
-        tokenizer: TokenizerLike = None,
-        device: DeviceLike = None,
-    ) -> None:
+    @with_options
+    def tune(self, **options: Unpack[TuneOptions]) -> None:
         """Fit, calibrate and measure again on the present rows.
 
         Settings given earlier stay, a value given here replaces one, and "auto" hands one back to tuning.
         """
-        old = self._contents
-        changes = {"select_by": select_by, "index_choice": index, "seed": seed}
-        info = validate_options(
-            BuildConfig, **dict(old.info) | {name: value for name, value in changes.items() if value is not None}
-        )
+        changes = {"select_by": options["select_by"], "index_choice": options["index"], "seed": options["seed"]}
+        given = {name: value for name, value in changes.items() if value is not None}
+        info = validate_options(BuildConfig, **dict(self.contents.info) | given)
         check_index_choice(info.index_choice)
-        requests = merge_requests(
-            {name: label_set.requested for name, label_set in old.label_sets.items()},
-            layer=layer,
-            site=site,
-            pooling=pooling,
-            k=k,
-            temperature=temperature,
-            projection=projection,
-        )
-        encoder = encoder_for(self, model=model, tokenizer=tokenizer, device=device)
-        contents, self._sweep, cache = steps.tune(self._contents, encoder, info, requests)
+        earlier = {name: label_set.requested for name, label_set in self.contents.label_sets.items()}
+        requests = merge_requests(earlier, **options_of(Settings, options))
+        encoder = encoder_for(self, **options_of(StoredModel, options))
+        contents, self._sweep, cache = fitting.tune(self.contents, encoder, info, requests)
         self._replace(contents)
         cache.discard_checkpoints()
 
@@ -332,8 +202,8 @@ class Datastore:
         """
         path = Path(folder).expanduser()
         seen = None if overwrite else self._last_seen.get(path.resolve())
-        manifest = write_folder(self._contents, path, overwrite=overwrite is not False, replacing=seen)
-        self._last_seen[path.resolve()], self._location = manifest, os.fspath(folder)
+        manifest = write_folder(self.contents, path, overwrite=overwrite is not False, replacing=seen)
+        self._last_seen[path.resolve()], self.location = manifest, os.fspath(folder)
 
     def push_to_hub(
         self,
@@ -363,10 +233,10 @@ class Datastore:
         needs_model = publish_model is not None or model is not None
         encoder = encoder_for(self, model=model, tokenizer=tokenizer, token=token) if needs_model else None
         pushed = push_datastore(
-            self._contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
+            self.contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
         )
         if not dry_run:
-            self._published = Published(pushed.repo_id, pushed.commit)
+            self.published = Published(pushed.repo_id, pushed.commit)
         return pushed
 
     @classmethod
@@ -388,14 +258,14 @@ class Datastore:
             store.save_pretrained(folder)
 
     @property
-    def label_sets(self) -> dict[str, LabelSetSummary]:
+    def label_sets(self) -> dict[str, dict[str, Any]]:
         """Per label set: its `labels` with their counts, `null_label`, `settings` and measured `quality`."""
-        return {name: label_set.summary() for name, label_set in self._contents.label_sets.items()}
+        return {name: label_set.summary() for name, label_set in self.contents.label_sets.items()}
 
     @property
-    def manifest(self) -> ManifestDict:
+    def manifest(self) -> dict[str, Any]:
         """What `manifest.json` holds when this datastore is saved."""
-        return pack(self._contents).manifest.to_json()
+        return pack(self.contents).manifest.to_json()
 
     @property
     def sweep(self) -> "pandas.DataFrame":
@@ -408,24 +278,24 @@ class Datastore:
         """The stored rows. Row i is the neighbour whose `id` is i. Once rows are removed, "row_id" has the ids."""
         import datasets
 
-        return datasets.Dataset(self._contents.rows.table_with_ids(), fingerprint=os.urandom(8).hex())
+        return datasets.Dataset(self.contents.rows.table_with_ids(), fingerprint=os.urandom(8).hex())
 
     def __reduce__(self) -> tuple[Callable[..., "Datastore"], tuple[object, ...]]:
         """A copy holds what a save would write, and no model."""
-        packed = pack(self._contents)
+        packed = pack(self.contents)
         files = {name: bytes(blob.data) for name, blob in packed.files.items()}
-        return _restored, (type(self), packed.manifest.to_bytes(), files, self._location, self._published)
+        return _restored, (type(self), packed.manifest.to_bytes(), files, self.location, self.published)
 
     def __len__(self) -> int:
-        return len(self._contents.rows)
+        return len(self.contents.rows)
 
     def __repr__(self) -> str:
-        contents = self._contents
+        contents = self.contents
         return f"Datastore(rows={len(self)}, label_sets={list(contents.label_sets)}, model={contents.info.model.id!r})"
 
     def _replace(self, contents: DatastoreContents) -> None:
         """No folder and no commit holds the new contents yet."""
-        self._contents, self._location, self._published = contents, None, None
+        self.contents, self.location, self.published = contents, None, None
 
 
 # The functions below are for the rest of the package, and are not public.
@@ -440,17 +310,17 @@ def as_datastore(datastore: Datastore | Location, **hub_options: Any) -> Datasto
 
 
 def contents_of(store: Datastore) -> DatastoreContents:
-    return store._contents
+    return store.contents
 
 
 def location_of(store: Datastore) -> str | None:
     """The folder or Hub id that holds the datastore as it is now, if one does."""
-    return store._location
+    return store.location
 
 
 def published_of(store: Datastore) -> Published | None:
     """The commit on the Hub that holds the datastore as it is now, if it came from one or was pushed."""
-    return store._published
+    return store.published
 
 
 def encoder_for(
@@ -462,7 +332,7 @@ def encoder_for(
     **options: Any,
 ) -> Encoder:
     """An encoder of the datastore's model: `model`, or the one that it has met before, or the one that it names."""
-    info, options = store._contents.info, options | {"tokenizer": tokenizer, "device": device}
+    info, options = store.contents.info, options | {"tokenizer": tokenizer, "device": device}
     arguments = own_model(info, store._encoder, options) if model is None else {"model": model} | options
     # A model that was met before is checked again, since it may have been trained further in place.
     encoder = load_encoder(earlier=info, **arguments)
@@ -472,8 +342,8 @@ def encoder_for(
 
 def attach_encoder(store: Datastore, encoder: Encoder) -> None:
     """Refuse an encoder of another model, and keep the right one for `add` and `tune`."""
-    check_model(store._contents, encoder, store._location)
-    store._contents, store._encoder = with_present_answers(store._contents, encoder), encoder
+    check_model(store.contents, encoder, store.location)
+    store.contents, store._encoder = with_present_answers(store.contents, encoder), encoder
 
 
 def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None:
@@ -481,7 +351,7 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
 
     Passages that the edit had to drop are encoded again, where the datastore's model can be loaded.
     """
-    before = store._contents
+    before = store.contents
     store._replace(after := edited(before, edits, measure=measure))
     bare = [name for name, label_set in after.label_sets.items() if label_set.passages is None]
     if not any(before.label_sets[name].passages for name in bare):
@@ -495,8 +365,8 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
             error,
         )
         return
-    cache = KeyCache.of_datastore(store._contents, store._contents.rows, encoder)
-    store._replace(with_passages(store._contents, cache))
+    cache = KeyCache.of_datastore(store.contents, store.contents.rows, encoder)
+    store._replace(with_passages(store.contents, cache))
     cache.discard_checkpoints()
 
 
@@ -504,8 +374,8 @@ def reencoded(
     store: Datastore, *, model: ModelLike, tokenizer: TokenizerLike = None, device: DeviceLike = None
 ) -> Datastore:
     """The same rows for another model, at the same layers where it has them, so that no layers are compared."""
-    encoder = load_encoder(model, earlier=store._contents.info, tokenizer=tokenizer, device=device)
-    contents, _, cache = steps.build_alike(store._contents, encoder)
+    encoder = load_encoder(model, earlier=store.contents.info, tokenizer=tokenizer, device=device)
+    contents, _, cache = fitting.build_alike(store.contents, encoder)
     cache.discard_checkpoints()
     return Datastore(contents, encoder=encoder)
 
@@ -525,21 +395,17 @@ def _restored(
     )
 
 
-def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
-    return (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(map(str, columns)))
-
-
 def _is_hub_id(location: object) -> bool:
     return is_hub_id(location, with_owner=True) and not Path(str(location)).exists()
 
 
-def _rows_to_rebuild(data: "Data | Datastore", *, named_labels: bool) -> DatastoreContents | None:
-    """The datastore that `data` is or names. A Hub id without label columns can only be one."""
+def _table_or_contents(data: "Data | Datastore", *, named_labels: bool) -> Data | DatastoreContents:
+    """The contents of the datastore that `data` is or names, or else `data`. A Hub id without labels names one."""
+    if isinstance(data, Datastore):
+        return data.contents
     location = data.source if isinstance(data, TableSource) else data
-    if isinstance(location, Datastore):
-        return location._contents
-    if not isinstance(location, str | os.PathLike):
-        return None
-    if holds_datastore(Path(location).expanduser()) or (_is_hub_id(location) and not named_labels):
-        return Datastore.from_pretrained(location)._contents
-    return None
+    if isinstance(location, str | os.PathLike) and (
+        holds_datastore(Path(location).expanduser()) or (_is_hub_id(location) and not named_labels)
+    ):
+        return Datastore.from_pretrained(location).contents
+    return data

@@ -116,7 +116,7 @@ def test_background_rows_are_stored_under_the_null_label(build, tmp_path, null_l
         ({"label_columns": "why"}, "'why'.*mood"),
         ({"text_column": "sentence"}, "'sentence'.*mood"),
         ({"keep_columns": "text"}, "Rename that column"),
-        ({"k": 0}, r"k= \(--k\) should be greater"),
+        ({"k": 0}, r"k= \(--k\) to be a whole number from 1"),
         ({"k": {"mood": 3}}, r"label sets are \['reason'\]"),
         ({"temperature": float("nan")}, "--temperature"),
         ({"layer": 3}, "from 1 to 2"),

@@ -13,8 +13,8 @@ from knn_pipeline.building.sources import null_labels_of
 from knn_pipeline.building.storing import appended, read_rows, suggested_null_labels
 from knn_pipeline.building.tuning.measuring import remeasured
 from knn_pipeline.building.tuning.splits import MOST_HELD_OUT_ROWS, shuffled
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DatastoreError
+from knn_pipeline.models.interface import Encoder
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet

@@ -3,26 +3,34 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from knn_pipeline.building.asking import prompt_of
 from knn_pipeline.building.key_cache import KeyCache
+from knn_pipeline.building.models import load_encoder, notify_of_missing_hypothesis
 from knn_pipeline.building.passages import passage_representations, with_passages, with_passages_relabelled
-from knn_pipeline.building.requests import candidates, stored_spelling
+from knn_pipeline.building.requests import candidates, stored_spelling, validate_options
+from knn_pipeline.building.sources import Source, null_labels_of
 from knn_pipeline.building.tuning.measuring import cross_validate, measure, remeasured
 from knn_pipeline.building.tuning.pool import KeySource, Pool, Space
 from knn_pipeline.building.tuning.splits import Split, split_rows
 from knn_pipeline.building.tuning.sweep import FEWEST_ROWS_TO_TUNE, SHORTLIST, Sweep, SweepRow
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import BuildOptions, options_of
+from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.index import Index
 from knn_pipeline.search.keys import Keys, StoredKeys
 from knn_pipeline.storage.contents import CPU, DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import BuildConfig, Quality, Request, Settings
+from knn_pipeline.storage.manifest import BuildConfig, Columns, Quality, Request, Settings
 from knn_pipeline.storage.rows import Rows
-from knn_pipeline.types import Precision, Representation
+from knn_pipeline.tables import Data
+from knn_pipeline.types import ModelLike, Precision, Representation
 from knn_pipeline.voting.rows import calibrated
 
 logger = logging.getLogger(__name__)
@@ -35,8 +43,8 @@ _MOST_ROWS_TO_REFINE = 1_000_000
 
 
 @dataclass
-class _Plan:
-    """One label set on its way through `fit`."""
+class _Fitting:
+    """One label set on its way through `_fit`."""
 
     sweep: Sweep
     split: Split
@@ -60,27 +68,132 @@ class _Plan:
         return np.concatenate([self.split.report, self.split.calibration, self.split.train[: len(self.split.report)]])
 
 
-def fit(
+class Fitted(NamedTuple):
+    """A datastore's contents, and a row for every setting that was tried.
+
+    `cache` holds the checkpoints of the encoding, to be discarded once `contents` is safe.
+    """
+
+    contents: DatastoreContents
+    sweep: list[SweepRow]
+    cache: KeyCache
+
+
+def build(
+    data: Data | DatastoreContents,
+    model: ModelLike,
+    options: BuildOptions,
+    *,
+    background: Data | None = None,
+    known: KeyCache | None = None,
+) -> Fitted:
+    """Read the rows, load the model, and fit. Mistakes in the rows and options are told before the model loads.
+
+    Args:
+        known: Keys of `model` that were encoded earlier, which are used if their precision is the one needed.
+    """
+    columns = validate_options(
+        Columns,
+        text=str(options["text_column"]),
+        text_pair=options["text_pair_column"],
+        group=options["group_column"],
+        fields=_names(options["keep_columns"]),
+        label_separator=options["label_separator"],
+    )
+    names, null_label = _names(options["label_columns"]), options["null_label"]
+    if isinstance(data, DatastoreContents):
+        source, earlier = Source.of_datastore(data, names, columns), data.info
+    else:
+        source, earlier = Source.of_table(data, names, columns, null_label), None
+    source = source.with_settings(**options_of(SettingOptions, options)).with_null_labels(null_label, background)
+    encoder = load_encoder(
+        model,
+        earlier=earlier,
+        prompt=prompt_of(
+            options["prompt"],
+            options["chat"],
+            options["candidate_labels"],
+            options["max_new_tokens"],
+            options["hypothesis_template"],
+            options["multi_label"],
+        ),
+        trust_pickle=options["trust_pickle"],
+        max_length=options["max_length"],
+        tokenizer=options["tokenizer"],
+        revision=options["model_revision"],
+        device=options["device"],
+    )
+    notify_of_missing_hypothesis(encoder, source.columns)
+    info = validate_options(
+        BuildConfig,
+        **_about(encoder),
+        columns=source.columns,
+        precision=options["precision"],
+        index_choice=options["index"],
+        select_by=options["select_by"],
+        seed=options["seed"],
+        source=options["source"] or source.name,
+        license=options["license"] or (earlier.license if earlier else None),
+    )
+    return _fit(KeyCache(source.rows, encoder, info.precision), info, source.requests, source.null_labels, known=known)
+
+
+def build_alike(contents: DatastoreContents, encoder: Encoder) -> Fitted:
+    """The same rows for another model, keyed at the same places if it has as many layers as those need."""
+    spaces = {
+        name: Space.of(label_set.settings)
+        for name, label_set in contents.label_sets.items()
+        if all(part.layer <= encoder.num_layers for part in label_set.settings.representations)
+    }
+    source = Source.of_datastore(contents, ()).with_settings(
+        layer={name: "auto" for name in contents.label_sets if name not in spaces}
+    )
+    info = contents.info.model_copy(update=_about(encoder))
+    return _fit(KeyCache(source.rows, encoder, info.precision), info, source.requests, source.null_labels, spaces)
+
+
+def tune(contents: DatastoreContents, encoder: Encoder, info: BuildConfig, requests: Mapping[str, Request]) -> Fitted:
+    """Only what the stored keys and answers lack is encoded."""
+    cache = KeyCache.of_datastore(contents, contents.rows, encoder)
+    info = info.model_copy(update={"classes": encoder.head.names or None})
+    return _fit(cache, info, requests, null_labels_of(contents.choose(None)))
+
+
+def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(map(str, columns)))
+
+
+def _about(encoder: Encoder) -> dict[str, object]:
+    """The fields of `BuildConfig` that the model decides."""
+    return {
+        "model": encoder.identity,
+        "prompt": encoder.prompt,
+        "max_length": encoder.max_length,
+        "sites": dict(encoder.site_paths),
+        "classes": encoder.head.names or None,
+    }
+
+
+def _fit(
     cache: KeyCache,
     info: BuildConfig,
     requests: Mapping[str, Request],
     null_labels: Mapping[str, str],
     spaces: Mapping[str, Space] | None = None,
-) -> tuple[DatastoreContents, list[SweepRow]]:
-    """Returns the datastore's contents, and a row for every setting that was tried.
-
-    Args:
-        spaces: For some label sets, the keys to use, in place of choosing any.
-    """
-    encoder, processes = cache.encoder, cache.processes
+    known: KeyCache | None = None,
+) -> Fitted:
+    """`spaces` holds, for some label sets, the keys to use in place of choosing any."""
+    encoder = cache.encoder
     labels, plans = {name: cache.rows.labels(name) for name in requests}, []
     for name, request in requests.items():
         space = (spaces or {}).get(name)
         sweep = Sweep(request, info.select_by, space.representations if space else candidates(request, encoder), space)
-        plans.append(_plan(name, sweep, null_labels.get(name), labels, cache.rows, cache.keys, encoder.device, info))
+        plans.append(_start(name, sweep, null_labels.get(name), labels, cache.rows, cache.keys, encoder.device, info))
     everything = np.arange(len(cache.rows))
     asked, compared = cache.precision, _representations(plans)
     cache.precision = _precision(asked, compared, cache)
+    if known is not None and known.precision == cache.precision:
+        cache.adopt(known)
 
     fitting = _SAMPLE_BYTES // (4 * encoder.hidden_size * len(compared))
     sample_rows = int(np.clip(fitting, *_SAMPLE_ROWS))
@@ -89,7 +202,6 @@ def fit(
     cache.encode(samples, sorted({*compared, *for_passages}), predict=True)
     for plan in plans:
         _narrow(plan, sample_rows, cache.rows, info)
-        plan.spaces = processes.share(plan.spaces)
     if cache.precision != asked and _representations(plans) != compared and len(samples) < len(cache.rows) // 2:
         # Low layers are the delicate ones. Once they are ruled out, they need not slow the other rows down.
         cache.precision = _precision(asked, _representations(plans), cache)
@@ -101,14 +213,14 @@ def fit(
 
     cache.encode(np.unique(np.concatenate([plan.answered() for plan in plans])), _representations(plans), predict=True)
     cache.encode(everything, _representations(plans), predict=False)
-    chosen = [processes.share(_settle(plan)) for plan in plans]
+    chosen = [_settle(plan) for plan in plans]
 
     needed = {name for settings in chosen for name in settings.representations}
     keys = {name: cache.keys(name, everything).stored() for name in needed}
     label_sets = _label_sets(plans, chosen, keys, cache.rows, info, earlier=())
     contents = DatastoreContents(info.model_copy(update={"precision": cache.precision}), cache.rows, label_sets)
     notify(contents)
-    return with_passages(contents, cache), [row for plan in plans for row in plan.sweep.table]
+    return Fitted(with_passages(contents, cache), [row for plan in plans for row in plan.sweep.table], cache)
 
 
 def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes: bool) -> DatastoreContents:
@@ -122,7 +234,7 @@ def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes:
     plans = []
     for old in (contents.label_sets[name] for name in names):
         sweep = Sweep(old.requested, info.select_by, old.settings.representations, Space.of(old.settings))
-        plan = _plan(old.name, sweep, old.null_label, labels, rows, select, CPU, info)
+        plan = _start(old.name, sweep, old.null_label, labels, rows, select, CPU, info)
         if old.settings.fitted_to not in (None, *plan.pool.projection_targets()):
             plan.sweep = replace(sweep, space=Space(old.settings.representations, "lda", old.name))
         plan.split = replace(plan.split, method="calibration rows")
@@ -145,7 +257,7 @@ def check_labels(name: str, labels: Labels, request: Request) -> None:
         raise KnnPipelineError(f'An LDA projection needs two labels or more, and {name!r} has one. Use "none".')
 
 
-def _plan(
+def _start(
     name: str,
     sweep: Sweep,
     null_label: str | None,
@@ -154,25 +266,26 @@ def _plan(
     keys: KeySource,
     device: torch.device,
     info: BuildConfig,
-) -> _Plan:
-    own = labels[name]
-    check_labels(name, own, sweep.request)
-    split = split_rows(own.labelled, rows.identity.unit_hashes, seed=info.seed, anything_to_fit=sweep.request.is_open)
-    null_label = None if null_label is None else stored_spelling(null_label, name, own)
+) -> _Fitting:
+    check_labels(name, labels[name], sweep.request)
+    split = split_rows(
+        labels[name].labelled, rows.identity.unit_hashes, seed=info.seed, anything_to_fit=sweep.request.is_open
+    )
+    null_label = None if null_label is None else stored_spelling(null_label, name, labels[name])
     pool = Pool(name, split.train[:_MOST_ROWS_TO_REFINE], labels, rows.identity, keys, device, null_label)
-    return _Plan(sweep, split, pool)
+    return _Fitting(sweep, split, pool)
 
 
 def _precision(asked: Precision, representations: list[Representation], cache: KeyCache) -> Precision:
     probe = cache.rows.inputs(cache.rows.spread(PROBE_ROWS))
-    return cache.processes.share(cache.encoder.resolve_precision(asked, probe, representations))
+    return cache.encoder.resolve_precision(asked, probe, representations)
 
 
-def _representations(plans: list[_Plan]) -> list[Representation]:
+def _representations(plans: list[_Fitting]) -> list[Representation]:
     return sorted({name for plan in plans for name in plan.representations})
 
 
-def _narrow(plan: _Plan, sample_rows: int, rows: Rows, info: BuildConfig) -> None:
+def _narrow(plan: _Fitting, sample_rows: int, rows: Rows, info: BuildConfig) -> None:
     """Cut the candidates down on the sample, before all rows are encoded. A small table is its own sample."""
     sweep = plan.sweep
     if len(sweep.candidates) > 1 and sweep.space is None:
@@ -187,7 +300,7 @@ def _narrow(plan: _Plan, sample_rows: int, rows: Rows, info: BuildConfig) -> Non
         plan.spaces = sweep.screen(plan.pool)
 
 
-def _settle(plan: _Plan) -> Settings:
+def _settle(plan: _Fitting) -> Settings:
     request = plan.sweep.request
     if not request.is_open and request.k and request.temperature:
         return plan.spaces[0].settings(request.k, request.temperature)
@@ -196,7 +309,7 @@ def _settle(plan: _Plan) -> Settings:
 
 
 def _label_sets(
-    plans: list[_Plan],
+    plans: list[_Fitting],
     chosen: list[Settings],
     keys: Mapping[Representation, StoredKeys],
     rows: Rows,
@@ -217,7 +330,7 @@ def _label_sets(
     return {plan.pool.name: label_sets[plan.pool.name] for plan in plans}
 
 
-def _finish(plan: _Plan, settings: Settings, index: Index, rows: Rows, info: BuildConfig) -> LabelSet:
+def _finish(plan: _Fitting, settings: Settings, index: Index, rows: Rows, info: BuildConfig) -> LabelSet:
     label_set = LabelSet(
         name=plan.pool.name,
         labels=plan.pool.labels,

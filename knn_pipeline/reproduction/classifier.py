@@ -8,18 +8,19 @@ from numpy.typing import NDArray
 from sklearn.metrics import matthews_corrcoef
 
 from knn_pipeline.corpora.cola import LABELS
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import ModelError
+from knn_pipeline.models.interface import Encoder
 from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, inputs_of
 
 
 def check_classifier(encoder: Encoder) -> None:
     layers = max(setting.layer for setting in paper.SETTINGS.values())
-    if encoder.is_language_model or len(encoder.task_labels or ()) != 2 or encoder.num_layers < layers:
+    if encoder.is_language_model or len(encoder.head.names) != 2 or encoder.num_layers < layers:
         raise ModelError(
             f"Expected a classifier with two classes and {layers} layers or more, but this model has the classes "
-            f"{encoder.task_labels} and {encoder.num_layers} layers. Leave out model= (--model) to train one on CoLA."
+            f"{list(encoder.head.names)} and {encoder.num_layers} layers. "
+            "Leave out model= (--model) to train one on CoLA."
         )
 
 
@@ -35,7 +36,7 @@ def assess(encoder: Encoder, cola_dev: pa.Table, corpus: Corpus) -> dict[str, An
 
 def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
     """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
-    classes = [name.lower() for name in encoder.task_labels or ()]
-    probabilities = encoder.encode(inputs_of(rows), []).probabilities
-    assert probabilities is not None
-    return np.asarray(probabilities.argmax(axis=1) == (classes.index(LABELS[1]) if LABELS[1] in classes else 1))
+    classes = [name.lower() for name in encoder.head.names]
+    logits = encoder.predict(inputs_of(rows)).logits
+    assert logits is not None
+    return np.asarray(logits.argmax(axis=1) == (classes.index(LABELS[1]) if LABELS[1] in classes else 1))

@@ -11,70 +11,58 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+import numpy as np
 import pyarrow as pa
 import torch
 
+from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.corpora.blimp import load_blimp
 from knn_pipeline.corpora.cola import LABELS, load_cola
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.encoder.encoder import TransformersModel
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import Location, ReproduceOptions, with_options
 from knn_pipeline.reproduction import paper, rules
 from knn_pipeline.reproduction.classifier import assess, check_classifier
 from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
 from knn_pipeline.reproduction.grid import Grid
 from knn_pipeline.reproduction.stages import Stages, write_json
 from knn_pipeline.reproduction.stores import STORES, build_store, measure_store
-from knn_pipeline.reproduction.vectors import RecallingEncoder, VectorFiles
+from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import write_table
-from knn_pipeline.types import DeviceLike, Precision, Representation, TextInput
-
-Location = str | os.PathLike[str]
+from knn_pipeline.types import DeviceLike, Representation
 
 _QUICK_PAIRS = 40
 _QUICK_TRAINING_ROWS = 1_000
 
 
-def reproduce(
-    out: Location,
-    *,
-    model: Location | None = None,
-    base_model: Location = paper.BASE_MODEL,
-    cola: Location | None = None,
-    blimp: Location | None = None,
-    quick: bool = False,
-    device: DeviceLike = None,
-    seed: int = 0,
-    overwrite: bool = False,
-) -> dict[str, Any]:
+@with_options
+def reproduce(out: Location, **options: Unpack[ReproduceOptions]) -> dict[str, Any]:
     """Rerun the experiment of Goto et al. (2024), and measure this package's tuning on the same data.
 
     Args:
         out: The folder for the results, the model and the datastores. Calling again with it resumes.
-        model: An acceptability classifier to explain. Without one, `base_model` is fine-tuned on CoLA.
-        cola: A folder with CoLA's TSV files. By default, the Hub.
-        blimp: A folder with BLiMP's files, or one table of its pairs. By default, the Hub.
-        quick: Use 40 pairs of each paradigm and train on 1,000 rows. This tries the procedure, not the paper's claims.
-        overwrite: Discard an earlier run in `out` rather than resume it.
 
     Returns:
         What `results.json` holds.
     """
+    model, device, quick, seed = options["model"], options["device"], options["quick"], options["seed"]
     encoder = None if model is None else _load(model, device)
-    dev = load_cola(cola, split="validation")
-    corpus = Corpus.split(load_blimp(blimp, max_pair_id=_QUICK_PAIRS if quick else None))
+    dev = load_cola(options["cola"], split="validation")
+    corpus = Corpus.split(load_blimp(options["blimp"], max_pair_id=_QUICK_PAIRS if quick else None))
     recipe = {
-        "model": os.fspath(base_model) if encoder is None else _digest(encoder.identity.fingerprint),
+        "model": os.fspath(options["base_model"]) if encoder is None else _digest(encoder.identity.fingerprint),
         "data": _digest([table.to_pydict() for table in (corpus.stored, corpus.held_out, dev)]),
         "quick": quick,
         "seed": seed,
     }
-    stages = Stages(Path(out).expanduser(), recipe, overwrite=overwrite)
+    stages = Stages(Path(out).expanduser(), recipe, overwrite=options["overwrite"])
     seconds = {}
     if encoder is None:
         folder = stages.out.resolve() / "model"
-        training = partial(_train, base_model, cola, folder, quick=quick, device=device, seed=seed)
-        seconds["training"] = stages.run("training", training)["seconds"]
+        seconds["training"] = stages.run("training", partial(_train, folder, options))["seconds"]
         encoder = _load(folder, device)
     results = _Experiment(stages, encoder, corpus, dev, seed).results()
     results["seconds"] = seconds | results["seconds"]
@@ -84,7 +72,7 @@ def reproduce(
 
 
 def _load(model: Location, device: DeviceLike) -> Encoder:
-    encoder = Encoder.load(model, device=device)
+    encoder = TransformersModel.load(model, device=device)
     check_classifier(encoder)
     return encoder
 
@@ -93,16 +81,14 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _train(
-    base_model: Location, cola: Location | None, folder: Path, *, quick: bool, device: DeviceLike, seed: int
-) -> dict[str, Any]:
+def _train(folder: Path, options: ReproduceOptions) -> dict[str, Any]:
     from knn_pipeline.training import train_classifier
 
-    rows = load_cola(cola, split="train")
-    if quick:
+    rows = load_cola(options["cola"], split="train")
+    if options["quick"]:
         rows = rows.take(list(range(0, rows.num_rows, max(1, rows.num_rows // _QUICK_TRAINING_ROWS))))
-    place = None if device is None else str(device)
-    train_classifier(rows, model=base_model, out=folder, device=place, seed=seed, overwrite=True)
+    device = None if options["device"] is None else str(options["device"])
+    train_classifier(rows, model=options["base_model"], out=folder, device=device, seed=options["seed"], overwrite=True)
     return {"rows": rows.num_rows}
 
 
@@ -122,6 +108,7 @@ class _Experiment:
         self._write_tables(done["grid"]["rows"])
         with ThreadPool(_stores_at_once(self.encoder.device)) as pool:  # its threads do not hold up Ctrl-C
             done |= zip(STORES, pool.map(self._store, STORES, chunksize=1), strict=True)
+        vars(self).pop("_cache", None)  # Windows cannot delete a file that is mapped.
         shutil.rmtree(self.stages.folder / "vectors", ignore_errors=True)
         measured = done["rules"]["rules"] | {name: done[name]["label_sets"] for name in STORES}
         return {
@@ -147,35 +134,32 @@ class _Experiment:
         return [Representation(layer, site, "first") for layer in layers for site in paper.SITES]
 
     @cached_property
-    def _precision(self) -> Precision:
-        return self.encoder.resolve_precision("fast", inputs_of(self.corpus.stored), self._representations)
-
-    @cached_property
-    def _inputs(self) -> list[TextInput]:
-        return inputs_of(self.corpus.stored) + inputs_of(self.corpus.held_out)
-
-    @cached_property
-    def _files(self) -> VectorFiles:
-        wanted = list(self._representations)
-        if self._builds_from_files:
+    def _cache(self) -> KeyCache:
+        """Every sentence at every representation, from one pass: for BERT and BLiMP, 10 GB on disk for each pooling."""
+        corpus, wanted, folder = self.corpus, list(self._representations), self.stages.folder / "vectors"
+        precision = self.encoder.resolve_precision("fast", inputs_of(corpus.stored), wanted)
+        if self._builds_from_cache:
             wanted += [replace(one, pooling="mean") for one in wanted]
-        folder = self.stages.folder / "vectors"
-        return VectorFiles.encode(self.encoder, self._inputs, wanted, folder, precision=self._precision)
+        sentences = pa.concat_tables(part.select(["text", "pair"]) for part in (corpus.stored, corpus.held_out))
+        _check_room(folder, 4 * len(sentences) * self.encoder.hidden_size * len(wanted))
+        cache = KeyCache(Rows.unanswered(sentences, identity_of(sentences)), self.encoder, precision, folder)
+        cache.encode(np.arange(len(sentences)), wanted, predict=True)
+        return cache
 
     @property
-    def _builds_from_files(self) -> bool:
+    def _builds_from_cache(self) -> bool:
         """On a CPU, three more passes would take longer than all the rest. An accelerator outruns the disk."""
         return self.encoder.device.type == "cpu"
 
     def _grid(self) -> dict[str, Any]:
-        start = time.perf_counter()
-        files = self._files
+        start, resumed = time.perf_counter(), (self.stages.folder / "vectors").exists()
+        cache = self._cache
         encoded = time.perf_counter()
-        rows = Grid(self.corpus, files, self.encoder.device).rows(self._representations)
-        end, one_pass = time.perf_counter(), files.encoding_seconds
+        rows = Grid(self.corpus, cache).rows(self._representations)
+        end, one_pass = time.perf_counter(), None if resumed else cache.model_seconds
         cost = {
             "settings": len(rows),
-            "precision": self._precision,
+            "precision": cache.precision,
             "hardware": _hardware(self.encoder.device),
             "encoding_pass_seconds": one_pass,
             "search_and_scoring_seconds": end - encoded,
@@ -186,16 +170,15 @@ class _Experiment:
         return {"rows": rows, "cost": cost}
 
     def _rules(self, table: rules.GridTable) -> dict[str, Any]:
-        grid = Grid(self.corpus, self._files, self.encoder.device)
-        return {"rules": rules.measure_rules(table, grid, self.corpus, self._files.answers(), seed=self.seed)}
+        grid, answers = Grid(self.corpus, self._cache), self._cache.rows.answers.ids
+        return {"rules": rules.measure_rules(table, grid, self.corpus, answers, seed=self.seed)}
 
     def _store(self, name: str) -> dict[str, Any]:
         def work() -> dict[str, Any]:
-            encoder = self.encoder
-            if self._builds_from_files:
-                encoder = RecallingEncoder(encoder, self._inputs, self._files, precision=self._precision)
-            store = build_store(name, self.corpus, encoder, self.stages.out / "datastores" / name, seed=self.seed)
-            return {"label_sets": measure_store(store, encoder, self.corpus, self.cola_dev, seed=self.seed)}
+            known = self._cache if self._builds_from_cache else None
+            store = build_store(name, self.corpus, self.encoder, known, seed=self.seed)
+            store.save_pretrained(self.stages.out / "datastores" / name, overwrite=True)
+            return {"label_sets": measure_store(store, self.encoder, self.corpus, self.cola_dev, seed=self.seed)}
 
         return self.stages.run(name, work)
 
@@ -215,6 +198,16 @@ class _Experiment:
             "held_out_also_stored": int((repeated > 0).sum()),
             "labels": {name: len(labels.names) - 1 for name, labels in corpus.labels.items()},
         }
+
+
+def _check_room(folder: Path, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    needed = size - sum(path.stat().st_size for path in folder.iterdir())
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise KnnPipelineError(
+            f"The vectors need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB free. "
+            "Free some space, or choose another folder with out= (--out)."
+        )
 
 
 def _stores_at_once(device: torch.device) -> int:

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.progress import progress
 from knn_pipeline.reproduction.corpus import Corpus, identity_of
 from knn_pipeline.reproduction.paper import KS, TEMPERATURES
-from knn_pipeline.reproduction.vectors import VectorFiles
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.exact import ExactSearch, Neighbors
@@ -27,16 +27,16 @@ _GPU_THREADS = 3
 
 
 class Grid:
-    """`files` holds the stored rows and then the held-out ones."""
+    """`cache` holds the stored rows and then the held-out ones."""
 
-    def __init__(self, corpus: Corpus, files: VectorFiles, device: torch.device) -> None:
-        self._corpus, self._files = corpus, files
+    def __init__(self, corpus: Corpus, cache: KeyCache) -> None:
+        self._corpus, self._cache, device = corpus, cache, cache.encoder.device
         self._device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
         self._stored, self._held_out = identity_of(corpus.stored), identity_of(corpus.held_out)
 
     def neighbors(self, representation: Representation, k: int) -> Neighbors:
         """Of each held-out row, less stored copies of its own sentence."""
-        vectors, stored = self._files.vectors(representation), len(self._stored)
+        vectors, stored = self._cache.read(representation), len(self._stored)
         search = ExactSearch(Keys([vectors[:stored]]), self._stored, self._device)
         return search.search(vectors[stored:], k, self._held_out, settle=False)
 
@@ -66,7 +66,11 @@ class Grid:
 def score_grid(
     found: Neighbors, labels: Labels, references: Ids, reporting: NDArray[np.bool_], device: torch.device
 ) -> list[dict[str, Any]]:
-    """What `Labels.vote` and `Outcomes` give for every K and τ. Each K adds to the vote of the one before."""
+    """What `Labels.vote` and `Outcomes` give, for every K and τ.
+
+    The grid has 4,032 points and K goes up to 1,024, so this is the one fast variant of the vote: it runs on the GPU,
+    and each K adds to the sums of the one before.
+    """
     distances, rows = torch.tensor(found.distances, device=device), torch.tensor(found.rows, device=device)
     gaps = distances - distances[:, :1].nan_to_num(posinf=0.0)
     voters = torch.tensor(labels.ids[:, 0], device=device)[rows.clamp(min=0)]  # a missing neighbour weighs nothing

@@ -18,7 +18,6 @@ class Setting(NamedTuple):
         return Representation(self.layer, self.site, "first")
 
 
-BASE_MODEL = "google-bert/bert-base-cased"
 MATTHEWS_CORRELATION = 0.514
 
 SITES: tuple[Site, ...] = ("ffn_input", "ffn_output")

@@ -1,16 +1,18 @@
 """This package's own rule: build a datastore as any user would, and measure it on the reporting half."""
 
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from scipy.stats import mannwhitneyu
 
 from knn_pipeline.analysis.evaluation import evaluate
+from knn_pipeline.building.fitting import build
+from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.corpora.blimp import NULL_LABELS
 from knn_pipeline.datastore import Datastore
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.explaining.explainer import Explainer, Options
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import BuildOptions, options_of
 from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
@@ -24,22 +26,20 @@ STORES: dict[str, dict[str, Any]] = {
 }
 
 
-def build_store(name: str, corpus: Corpus, encoder: Encoder, folder: Path, *, seed: int) -> Datastore:
+def build_store(name: str, corpus: Corpus, encoder: Encoder, known: KeyCache | None, *, seed: int) -> Datastore:
     """Only the stored rows are seen, so tuning cannot have used a held-out one."""
-    return Datastore.build(
-        corpus.stored,
-        model=encoder,
-        label_columns=list(NULL_LABELS),
-        null_label=NULL_LABELS,
-        group_column="pair",
-        keep_columns="twin",
-        source="BLiMP (Warstadt et al., 2020), with error types by ERRANT",
-        license="cc-by-4.0",
-        seed=seed,
-        out=folder,
-        overwrite=True,
-        **STORES[name],
-    )
+    options = {
+        "label_columns": list(NULL_LABELS),
+        "null_label": NULL_LABELS,
+        "group_column": "pair",
+        "keep_columns": "twin",
+        "source": "BLiMP (Warstadt et al., 2020), with error types by ERRANT",
+        "license": "cc-by-4.0",
+        "seed": seed,
+    }
+    contents, _, cache = build(corpus.stored, encoder, options_of(BuildOptions, options | STORES[name]), known=known)
+    cache.discard_checkpoints()
+    return Datastore(contents, encoder=encoder)
 
 
 def measure_store(

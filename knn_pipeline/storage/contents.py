@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from knn_pipeline.search.exact import Neighbors
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.search.index import Index, Searcher
 from knn_pipeline.search.keys import StoredKeys, Vectors
-from knn_pipeline.storage.dicts import LabelSetSummary, QualityDict, SettingsDict
 from knn_pipeline.storage.manifest import BuildConfig, Quality, Request, Settings
 from knn_pipeline.storage.passages import LabelledPassages
 from knn_pipeline.storage.rows import Rows
@@ -55,12 +54,12 @@ class LabelSet:
         """The (n, labels) probabilities of a plain vote at the tuned k and temperature."""
         return recalibrate(plain, self.settings.power, self.label_weights)
 
-    def summary(self) -> LabelSetSummary:
+    def summary(self) -> dict[str, Any]:
         return {
             "labels": dict(zip(self.labels.names, self.labels.counts.tolist(), strict=True)),
             "null_label": self.null_label,
-            "settings": cast(SettingsDict, self.settings.model_dump(mode="json")),
-            "quality": None if self.quality is None else cast(QualityDict, self.quality.model_dump(mode="json")),
+            "settings": self.settings.model_dump(mode="json"),
+            "quality": None if self.quality is None else self.quality.model_dump(mode="json"),
         }
 
     @cached_property

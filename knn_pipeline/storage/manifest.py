@@ -5,13 +5,12 @@ Every later release must read what this one writes. A new field needs a default;
 """
 
 import json
-from typing import Annotated, Any, Final, Literal, Self, cast
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.limits import MAX_K, MAX_MANIFEST_BYTES, MAX_NEW_TOKENS
-from knn_pipeline.storage.dicts import ManifestDict
 from knn_pipeline.types import (
     Criterion,
     IndexChoice,
@@ -228,9 +227,8 @@ class Manifest(BuildConfig):
     indexes: tuple[IndexRecord, ...]
     files: dict[FilePath, FileRecord]
 
-    def to_json(self) -> ManifestDict:
-        first = {"format": self.format, "format_version": self.format_version}
-        return cast(ManifestDict, first | self.model_dump(mode="json"))
+    def to_json(self) -> dict[str, Any]:
+        return {"format": self.format, "format_version": self.format_version} | self.model_dump(mode="json")
 
     def to_bytes(self) -> bytes:
         return (json.dumps(self.to_json(), indent=1, ensure_ascii=False) + "\n").encode()

@@ -3,18 +3,13 @@ import pyarrow as pa
 import pytest
 import torch
 
-from knn_pipeline.corpora.blimp import load_blimp
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.reproduction import rules, vectors
-from knn_pipeline.reproduction.corpus import Corpus, inputs_of
+from knn_pipeline.reproduction import rules
+from knn_pipeline.reproduction.corpus import Corpus
 from knn_pipeline.reproduction.grid import score_grid
 from knn_pipeline.reproduction.paper import KS, SETTINGS, TEMPERATURES, Setting
-from knn_pipeline.reproduction.vectors import VectorFiles
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
 from knn_pipeline.search.exact import Neighbors
-from knn_pipeline.types import Representation, TextInput
-from tests.reviews import texts
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -50,30 +45,3 @@ def test_each_rule_looks_only_at_its_own_rows():
     assert rules.choose(table, "paper_settings") == SETTINGS
     chosen = [rules.choose(table, rule)["paradigm"].layer for rule in list(rules.RULES)[1:]]
     assert chosen == [0, 1, 2]
-
-
-def test_encoding_resumes_at_the_missing_piece(sources, tmp_path, monkeypatch):
-    monkeypatch.setattr(vectors, "PIECE_ROWS", 8)
-    encoder, inputs = Encoder.load(sources["model"]), inputs_of(load_blimp(sources["blimp"]))[:20]
-    wanted = [Representation(2, "ffn_input", "first")]
-    first = VectorFiles.encode(encoder, inputs, wanted, tmp_path, precision="exact")
-    kept = first.paths[0].stat().st_ino
-    first.paths[1].unlink()
-    again = VectorFiles.encode(encoder, inputs, wanted, tmp_path, precision="exact")
-    assert (again.encoding_seconds, again.paths[0].stat().st_ino) == (None, kept)
-    np.testing.assert_allclose(again.vectors(wanted[0]), encoder.encode(inputs, wanted).vectors[wanted[0]], atol=1e-4)
-
-
-def test_recalled_vectors_are_the_models_own(bert_folder, tmp_path, monkeypatch, encoded_texts):
-    monkeypatch.setattr(vectors, "PIECE_ROWS", 7)
-    encoder, inputs = Encoder.load(bert_folder, device="cpu"), [TextInput(text) for text in texts(30)]
-    kept, other = Representation(1, "ffn_input", "mean"), Representation(2, "ffn_input", "mean")
-    files = vectors.VectorFiles.encode(encoder, inputs[:25], [kept], tmp_path, precision="exact")
-    recalling = vectors.RecallingEncoder(encoder, inputs[:25], files, precision="exact")
-    for asked, wanted, runs in [(inputs[24::-3], kept, False), (inputs[20:], kept, True), (inputs[:5], other, True)]:
-        expected = encoder.encode(asked, [wanted])
-        encoded_texts.clear()
-        found = recalling.encode(asked, [wanted])
-        assert bool(encoded_texts) == runs
-        assert found.vectors[wanted] == pytest.approx(expected.vectors[wanted], abs=1e-5)
-        assert (found.labels, found.scores) == (expected.labels, pytest.approx(expected.scores, abs=1e-5))

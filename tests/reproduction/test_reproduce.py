@@ -96,6 +96,20 @@ def test_an_interrupted_run_redoes_only_the_missing_stage(finished, sources, tmp
         reproduce(tmp_path / "run", quick=True, seed=1, **sources)
 
 
+def test_a_run_encodes_each_stored_sentence_once_even_if_it_is_interrupted(
+    sources, tmp_path, monkeypatch, encoded_texts
+):
+    fix_settings(monkeypatch)
+    monkeypatch.setattr(Encoder, "resolve_precision", lambda *_: "exact")
+    with monkeypatch.context() as patch, pytest.raises(TypeError, match="not callable"):
+        patch.setattr(experiment, "Grid", None)
+        reproduce(tmp_path, quick=True, device="cpu", **sources)
+    results = reproduce(tmp_path, quick=True, device="cpu", **sources)
+    assert results["grid"]["encoding_pass_seconds"] is None
+    stored = Datastore.from_pretrained(tmp_path / "datastores" / "tuned").to_dataset()["text"][:]
+    assert {encoded_texts.count(text) for text in stored} == {1}
+
+
 def test_starting_afresh_deletes_only_a_runs_own_files(tmp_path):
     Stages(tmp_path / "run", {"seed": 0}, overwrite=False).run("a", lambda: {"value": 1})
     (tmp_path / "run" / "notes.txt").write_text("mine")
@@ -118,4 +132,4 @@ def test_without_a_model_one_is_trained(sources, tmp_path, monkeypatch):
     fix_settings(monkeypatch)
     printed = run(tmp_path, "--json", base_model=sources["model"], cola=sources["cola"], blimp=sources["blimp"])
     assert json.loads(printed)["model"]["id"] == str(tmp_path / "model")
-    assert set(Encoder.load(tmp_path / "model").task_labels) == {"acceptable", "unacceptable"}
+    assert set(Encoder.load(tmp_path / "model").head.names) == {"acceptable", "unacceptable"}

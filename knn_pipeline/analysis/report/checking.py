@@ -1,8 +1,8 @@
 """A datastore's check of itself: each stored row is explained by the others, less its near-copies and its group."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,9 @@ from scipy import sparse
 from knn_pipeline.analysis.report.check_results import Check, Confusion, Copies, LabelCheck, LabelSetCheck, Suspect
 from knn_pipeline.analysis.report.examples import excerpt, nearest_voters, stored_rows
 from knn_pipeline.building.sheet import sheet_row
-from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, location_of
+from knn_pipeline.datastore import Datastore, as_datastore
 from knn_pipeline.encoder.loading import choose_device
+from knn_pipeline.options import CheckOptions, Location, with_options
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Floats, Ids, labels_of, neighbor_weights, recalibrate, renumbered, vote
@@ -22,7 +23,6 @@ from knn_pipeline.search.exact import Neighbors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import TableWriter
-from knn_pipeline.types import DeviceLike, check_number
 
 SUSPECT_ODDS = 30
 CONFUSED_OVERLAP = 0.25
@@ -31,34 +31,21 @@ _SHARE_FLOOR = 0.01
 _BLOCK_ROWS = 2_048
 
 
-def check_datastore(
-    datastore: Datastore | Location,
-    *,
-    label_sets: Sequence[str] | None = None,
-    max_rows: int | None = None,
-    sheet: str | os.PathLike[str] | None = None,
-    device: DeviceLike = None,
-    seed: int = 0,
-    overwrite: bool = False,
-) -> Check:
+@with_options
+def check_datastore(datastore: Datastore | Location, **options: Unpack[CheckOptions]) -> Check:
     """Find likely wrong labels, copies and near-copies, and labels that the model cannot tell apart.
 
     Each stored row is explained by the others, less its near-copies and its group. No model is loaded.
-
-    Args:
-        max_rows: Check a sample of this many rows of each label set. Copies are still sought among all.
-        sheet: A table to write the doubtful rows to. Filled in, it goes to `knn-explain edit --from`. An existing
-            file needs `overwrite`.
-        device: Where to search. By default the CPU.
     """
-    check_number("max_rows", max_rows, whole=True, least=1)
-    check_number("seed", seed, whole=True, least=0)
-    writer = None if sheet is None else TableWriter(sheet, overwrite=overwrite)
+    writer = None if options["sheet"] is None else TableWriter(options["sheet"], overwrite=options["overwrite"])
     store = as_datastore(datastore)
-    contents, where = contents_of(store), choose_device("cpu" if device is None else device)
-    found = {one.name: _check(one, contents.rows, max_rows, seed, where) for one in contents.choose(label_sets)}
+    contents, device = store.contents, choose_device("cpu" if options["device"] is None else options["device"])
+    found = {
+        one.name: _check(one, contents.rows, options["max_rows"], options["seed"], device)
+        for one in contents.choose(options["label_sets"])
+    }
     return Check(
-        datastore=location_of(store),
+        datastore=store.location,
         label_sets=found,
         sheet=None if writer is None else str(writer.path),
         sheet_rows=None if writer is None else _write_sheet(writer, contents, found),
