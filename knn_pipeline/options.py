@@ -46,7 +46,6 @@ class Option:
         least: A bound on a number. `least` and `most` are allowed values themselves, and `above` and `below` are not.
         flag: By default the name with dashes, and in the singular for a list. False if only Python has the option.
         panel: The heading under which `--help` lists the flag.
-        names: Whether the value names a column of the input or a table to write, which the command checks first.
     """
 
     help: str
@@ -60,7 +59,6 @@ class Option:
     metavar: str | None = None
     envvar: str | None = None
     panel: str | None = None
-    names: Literal["column", "output"] | None = None
 
 
 @dataclass(frozen=True)
@@ -177,7 +175,8 @@ Activation = Literal["softmax", "sigmoid", "none"]
 Role = Literal["i-or", "i-o", "i-r", "r-o", "ir-o"]
 System = Literal["joint", "pipeline"]
 
-_column = functools.partial(Option, panel="Columns", metavar="COLUMN", names="column")
+# Before it loads a model, the command checks that the table has each column that an option `..._column(s)` names.
+_column = functools.partial(Option, panel="Columns", metavar="COLUMN")
 _running = functools.partial(Option, panel="Running the model")
 _asking = functools.partial(Option, panel="Language models and zero-shot classifiers")
 _setting = functools.partial(Option, panel="Settings (tuned if left out; SET=VALUE applies to one label set)")
@@ -189,7 +188,7 @@ _TEXT_COLUMN = _column("The column of texts, by name or by number from 1.", "tex
 _TEXT_PAIR_COLUMN = _column("The column of second texts, for models that take pairs.")
 _PRECISION = _running("'fast' runs the model in 16 bits where that leaves the nearest neighbours the same.", "fast")
 _DEVICE = _running("Where to run: cpu, cuda, cuda:1 or mps. By default the first accelerator.")
-_MOVED_MODEL = _running("Where the model is now, if it has moved or was never saved.")
+_MOVED_MODEL = _running("Where the model is now, if it has moved or was never saved.", metavar="MODEL")
 _MAX_LENGTH = _running("Truncate inputs to this many tokens. By default the model's limit.", least=1)
 _MAX_NEIGHBORS = Option("How many of the nearest examples to list.", 5, least=0)
 _SELECT_BY = _setting("The metric to tune for: brier, ece, log-loss or accuracy.", "brier", metavar="NAME")
@@ -359,6 +358,12 @@ class ExplainTableOptions(ExplainOptions, StoredColumns, StoredModel, Overwrite,
     max_neighbors: Annotated[int, replace(_MAX_NEIGHBORS, default=3)]
 
 
+class WhatIfOptions(LabelSet, total=False):
+    remove: Annotated[str | None, Option("Take out the passages with this reason.", metavar="REASON")]
+    add: Annotated[str | None, Option("Put in stored passages with this reason, one in each edit.", metavar="REASON")]
+    precision: Annotated[Precision, replace(_PRECISION, default="exact")]
+
+
 class EvaluateOptions(
     PassageEvidence, Explaining, Voting, StoredColumns, GroupColumn, LabelSeparator, StoredModel, Seed, total=False
 ):
@@ -404,7 +409,7 @@ class BuildOptions(NewColumns, GroupColumn, LabelSeparator, Settings, NewModel, 
     ]
     null_label: Annotated[
         PerSet[str],
-        Option("The label that means 'no reason', for rows with nothing to explain.", metavar="[SET=]VALUE"),
+        Option("The label that means 'no reason', for rows with nothing to explain."),
     ]
     select_by: Annotated[Criterion, _SELECT_BY]
     index: Annotated[IndexChoice, _INDEX]
@@ -437,7 +442,6 @@ class ReportOptions(CompareOptions, StoredModel, Overwrite, total=False):
         Option(
             "A table to write a varied sample of the inputs that are unlike the stored rows to, for you to label and "
             "add to the datastore.",
-            names="output",
         ),
     ]
     to_label_rows: Annotated[int, _TO_LABEL_ROWS]
@@ -454,7 +458,7 @@ class CheckOptions(LabelSets, Seed, Overwrite, total=False):
     ]
     sheet: Annotated[
         Location | None,
-        Option("A table to write the doubtful rows to, which you can correct and pass to edit --from.", names="output"),
+        Option("A table to write the doubtful rows to, which you can correct and pass to edit --from."),
     ]
     device: Annotated[DeviceLike, Option("Where to search: cpu, cuda or mps. By default the CPU.")]
 
@@ -465,7 +469,6 @@ class DiscoverOptions(Gold, NewColumns, GroupColumn, Encoding, NewModel, Seed, O
         Option(
             "A table to write the rows most worth labelling to, each with a suggested reason. A datastore can be built "
             "from it as it is.",
-            names="output",
         ),
     ]
     to_label_rows: Annotated[int, replace(_TO_LABEL_ROWS, default=150)]

@@ -1,46 +1,56 @@
 """The list of verbs, and what happens when one fails."""
 
+import functools
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
-from knn_pipeline.cli import datastore, push, rationales
-from knn_pipeline.cli.audit import audit
-from knn_pipeline.cli.discover import discover, select
-from knn_pipeline.cli.edit import edit
-from knn_pipeline.cli.error_types import error_types
-from knn_pipeline.cli.evaluate import evaluate
-from knn_pipeline.cli.explain import explain
-from knn_pipeline.cli.launching import spreading
-from knn_pipeline.cli.report import check, compare, report
-from knn_pipeline.cli.reproduce import reproduce
-from knn_pipeline.cli.serve import serve
-from knn_pipeline.cli.train import train
-from knn_pipeline.cli.what_if import what_if
+from knn_pipeline.cli import datastore, explaining, fixing, publishing, rationales, research
 from knn_pipeline.errors import KnnPipelineError
 
+
+def _launchable(verb: Callable[..., None]) -> Callable[..., None]:
+    """Under `torchrun` or `accelerate launch`, the first process runs the verb and all share its forward passes."""
+
+    @functools.wraps(verb)
+    def launched(*arguments: object, **options: object) -> None:
+        program = functools.partial(verb, *arguments, **options)
+        if os.environ.get("WORLD_SIZE", "1") == "1":  # A lone process checks its arguments before it imports torch.
+            program()
+            return
+        from knn_pipeline.encoder.processes import spread
+
+        spread(program)
+
+    return launched
+
+
 app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(spreading(explain))
-app.command("what-if")(what_if)
-app.command()(spreading(discover))
-app.command()(datastore.build)
-app.command()(datastore.add)
-app.command()(datastore.tune)
-app.command()(edit)
-app.command()(evaluate)
-app.command()(spreading(report))
-app.command()(select)
-app.command()(compare)
-app.command()(check)
-app.command()(reproduce)
-app.command()(train)
-app.command()(audit)
-app.command()(serve)
-app.command("error-types")(error_types)
+for _verb in (
+    _launchable(explaining.explain),
+    explaining.what_if,
+    _launchable(fixing.discover),
+    _launchable(datastore.build),
+    datastore.add,
+    datastore.tune,
+    datastore.edit,
+    explaining.evaluate,
+    _launchable(fixing.report),
+    fixing.select,
+    fixing.compare,
+    fixing.check,
+    research.reproduce,
+    fixing.train,
+    research.audit,
+    publishing.serve,
+    research.error_types,
+):
+    app.command()(_verb)
 app.add_typer(rationales.app, name="rationales")
-app.add_typer(push.app, name="push")
+app.add_typer(publishing.push, name="push")
 
 
 @app.callback()

@@ -1,24 +1,24 @@
-"""Refusing at once what needs no model, before the seconds that importing torch takes.
+"""Checks of the files that a verb is given, which run before the seconds that importing torch takes.
 
-A verb calls these above its imports. They refuse only what the library would, and let pass what they cannot see
-quickly: anything on the Hub, a pipe, a file of over a gigabyte, a row far down.
+They refuse only what the library would refuse later. They let pass what they cannot see quickly: anything on the Hub,
+a pipe, a file of over a gigabyte, or a row far down in a table.
 """
 
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
-from knn_pipeline.example import ENCODED
-from knn_pipeline.files.paths import check_model_location
+from knn_pipeline.files.paths import check_model_location, check_target
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.limits import MAX_MANIFEST_BYTES
+from knn_pipeline.options import Location, NewModel
 
 if TYPE_CHECKING:
     from knn_pipeline.storage.manifest import Manifest
@@ -30,45 +30,57 @@ _MOST_SHEET_ROWS = 500
 
 
 def check_first(
+    options: Mapping[str, Any],
     data: "TableSource | None" = None,
     *,
-    text_column: str | None = None,
-    columns: Iterable[str | None] = (),
     datastore: str | Path | None = None,
-    label_sets: Sequence[str] | None = None,
     labels: Iterable[str | None] = (),
-    model: str | None = None,
-    tables: Iterable[Path | None] = (),
-    overwrite: bool = False,
+    outputs: Iterable[Location | None] = (),
+    page: Path | None = None,
 ) -> "Table | None":
-    """Check a verb's arguments, any of which may be None. Returns the first rows of `data`, if it read them.
+    """Check the model, the label sets and the columns that `options` name. Return `data`'s first rows, if read.
 
     Args:
-        text_column: By default that of the datastore, or else `text`.
-        columns: The other columns that `data` must have.
         labels: Labels that the datastore must have.
-        tables: The tables that the verb will write.
+        outputs: The tables that the verb will write.
+        page: The HTML or JSON file that it will write.
     """
-    check_models(model)
+    overwrite = options.get("overwrite", False)
+    if page:
+        check_target(page, overwrite=overwrite)
+    check_models(options.get("model"))
     manifest = None if datastore is None else local_manifest(datastore)
-    if manifest and (unknown := [name for name in label_sets or () if name not in manifest.label_sets]):
-        raise KnnPipelineError(
-            f"Expected label sets from {list(manifest.label_sets)}, and got {unknown}. Name one of those."
-        )
-    for label in filter(None, labels):
-        if manifest:
+    if manifest:
+        _check_label_sets(options.get("label_sets") or [options.get("label_set")], manifest)
+        for label in filter(None, labels):
             _check_label(label, manifest)
-    for path in filter(None, tables):
+    for path in filter(None, outputs):
         from knn_pipeline.tables import TableWriter
 
         TableWriter(path, overwrite=overwrite)
     if data is None:
         return None
-    usual = [manifest.columns.text, "text"] if manifest else ["text"]
-    table = _first_rows(data, [name for name in (text_column, *columns) if name], usual)
+    columns = [value for name, value in options.items() if name.endswith("_column") and value]
+    columns += [value for name, values in options.items() if name.endswith("_columns") for value in values]
+    usual, text_column = [manifest.columns.text, "text"] if manifest else ["text"], options.get("text_column")
+    table = _first_rows(data, columns, usual)
     if table is not None and (text_column or manifest or datastore is None):
         table.texts(text_column or next(filter(table.has, usual), usual[0]))
     return table
+
+
+def check_prompt(options: NewModel) -> None:
+    """Refuse a prompt or candidate labels that no model could be asked with."""
+    from knn_pipeline.building.asking import prompt_of
+
+    prompt_of(
+        options["prompt"],
+        options["chat"],
+        options["candidate_labels"],
+        options["max_new_tokens"],
+        options["hypothesis_template"],
+        options["multi_label"],
+    )
 
 
 def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -> None:
@@ -83,7 +95,7 @@ def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -
             LabelMerger(column)(labels)
 
 
-def check_tables(*names: str | Path | None) -> None:
+def check_tables(*names: Location | None) -> None:
     """Refuse tables that are not there, where it is too early to say which columns they need."""
     from knn_pipeline.tables import TableSource
     from knn_pipeline.tables.reader import check_exists
@@ -92,34 +104,47 @@ def check_tables(*names: str | Path | None) -> None:
         check_exists(TableSource(name))
 
 
-def check_saved_results(*names: str | Path | None) -> None:
+def check_saved_results(*names: Location | None) -> None:
     """Refuse pages or JSON files of earlier runs that are not there."""
     for name in filter(None, names):
         if not os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
             raise KnnPipelineError(f"There is no file {str(name)[:300]!r}. Name a page or JSON file that --out wrote.")
 
 
-def check_models(*names: str | None) -> None:
+def check_models(*names: Location | None) -> None:
     for name in filter(None, names):
-        check_model_location(name)
+        check_model_location(os.fspath(name))
 
 
-def keep_apart(inputs: dict[str, list[str]], outputs: dict[str, Path | None]) -> None:
+def check_page(out: Path | None, overwrite: bool) -> None:
+    """Refuse a bad `--out` before the work, not after it."""
+    if out is None:
+        return
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise KnnPipelineError(f"--out must name an .html file, but got {out}. For JSON, use --json.")
+    if out.exists() and not overwrite:
+        raise KnnPipelineError(f"{out} exists. Choose another --out, or add --overwrite.")
+    if not next(parent for parent in out.absolute().parents if parent.exists()).is_dir():
+        raise KnnPipelineError(f"Cannot write {out}: a part of its path is a file. Choose another --out.")
+
+
+def keep_apart(inputs: Mapping[str, Iterable[Location | None]], outputs: Mapping[str, Location | None]) -> None:
     """Not even --overwrite lets an output replace an input, or the other output."""
-    taken = {Path(name).resolve(): flag for flag, names in inputs.items() for name in names if len(name) < 1_000}
+    named = [(os.fspath(name), flag) for flag, names in inputs.items() for name in names if name]
+    taken = {Path(name).resolve(): flag for name, flag in named if len(name) < 1_000}
     for flag, path in outputs.items():
-        if path and (other := taken.setdefault(path.resolve(), flag)) != flag:
+        if path and (other := taken.setdefault(Path(path).resolve(), flag)) != flag:
             raise typer.BadParameter(f"It names the same file as {other}. Choose another.", param_hint=flag)
 
 
 def local_manifest(datastore: str | Path) -> "Manifest | None":
     """None for a datastore on the Hub."""
-    folder = os.path.expanduser(datastore)  # noqa: PTH111 (Path's raises on an unknown user)
+    folder = os.path.expanduser(datastore)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if not os.path.exists(folder) and is_hub_id(datastore, with_owner=True):  # noqa: PTH110
         return None
     from knn_pipeline.storage.manifest import MANIFEST, parse_manifest
 
-    if not os.path.isfile(path := Path(folder, MANIFEST)):  # noqa: PTH113 (Path's raises on a long name)
+    if not os.path.isfile(path := Path(folder, MANIFEST)):  # noqa: PTH113 (Path.is_file raises on a long name)
         raise DatastoreError(
             f"Expected a datastore, but {datastore} is not one: there is no {MANIFEST} in it. "
             "Name the folder that `knn-explain build --out` wrote."
@@ -128,16 +153,18 @@ def local_manifest(datastore: str | Path) -> "Manifest | None":
         return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(datastore))
 
 
-def or_example(datastore: str | None) -> str | Path:
-    """The folder whose manifest the arguments are checked against."""
-    return ENCODED if datastore is None else datastore
+def _check_label_sets(names: Iterable[str | None], manifest: "Manifest") -> None:
+    if unknown := [name for name in names if name is not None and name not in manifest.label_sets]:
+        raise KnnPipelineError(
+            f"Expected label sets from {list(manifest.label_sets)}, and got {unknown}. Name one of those."
+        )
 
 
 def _check_label(label: str, manifest: "Manifest") -> None:
-    from knn_pipeline.tables import LabelMerger
+    from knn_pipeline.text import KnownLabels
 
     known = list(dict.fromkeys(name for label_set in manifest.label_sets.values() for name in label_set.labels))
-    if LabelMerger("", known).canonical(label) not in known:
+    if KnownLabels(known).find(label) is None:
         nearest = difflib.get_close_matches(label, known, n=12, cutoff=0)
         raise KnnPipelineError(f"This datastore has no label {label!r:.80}. The nearest are {nearest}.")
 
@@ -165,7 +192,7 @@ def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """They come when the table is read in earnest."""
+    """Hide the reader's notices, which the user gets when the verb itself reads the table."""
     logger = logging.getLogger("knn_pipeline.tables")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -1,43 +1,36 @@
-"""The verbs `build`, `add` and `tune`."""
+"""The verbs `build`, `add`, `tune` and `edit`, which make and change a datastore."""
 
-import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
-from knn_pipeline.building.asking import prompt_of
-from knn_pipeline.cli import settings as flags
-from knn_pipeline.cli.checks import check_first, check_labels, check_tables, keep_apart
-from knn_pipeline.cli.options import (
-    CandidateLabels,
-    Chat,
-    Device,
-    HypothesisTemplate,
-    Json,
-    MaxLength,
-    MaxNewTokens,
-    ModelOption,
-    MultiLabel,
-    Overwrite,
-    PromptOption,
-    Seed,
-    TextColumn,
-    TextPairColumn,
-    reader_options,
+import knn_pipeline
+from knn_pipeline.cli.checks import (
+    check_first,
+    check_labels,
+    check_models,
+    check_prompt,
+    check_tables,
+    keep_apart,
+    local_manifest,
 )
+from knn_pipeline.cli.flags import Json, Model, Overwrite, Reader, Table, with_flags
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.options import AddOptions, BuildOptions, LabelSet, Settings, TuneOptions, options_of
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore import Datastore
-    from knn_pipeline.tables import TableSource
 
 Folder = Annotated[Path, typer.Option("--datastore", metavar="DIR", help="The datastore's folder.")]
+Sweep = Annotated[Path | None, typer.Option("--sweep", metavar="FILE", help="Write every setting tried to a table.")]
 
 
-@reader_options
+@with_flags
 def build(
     data: Annotated[
         str,
@@ -45,21 +38,9 @@ def build(
             metavar="DATA", help="A table of texts and their reasons, or a datastore to rebuild for this model."
         ),
     ],
-    source: "Callable[[str], TableSource]",
-    model: Annotated[str, typer.Option("--model", metavar="MODEL", help="The model to explain: a folder or Hub id.")],
+    *,
+    model: Model,
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")],
-    label_column: Annotated[
-        list[str] | None, typer.Option(help="A column of reasons, which becomes a label set. Repeatable.")
-    ] = None,
-    text_column: TextColumn = "text",
-    text_pair_column: TextPairColumn = None,
-    group_column: flags.GroupColumn = None,
-    keep_column: Annotated[list[str] | None, typer.Option(help="Store this column too. Repeatable.")] = None,
-    label_separator: flags.LabelSeparator = None,
-    null_label: Annotated[
-        list[str] | None,
-        typer.Option(metavar="[SET=]VALUE", help="The label that means 'no reason', for rows with nothing to explain."),
-    ] = None,
     background: Annotated[
         str | None,
         typer.Option(
@@ -68,175 +49,145 @@ def build(
             "failures.",
         ),
     ] = None,
-    layer: flags.Layer = None,
-    site: flags.Site = None,
-    pooling: flags.Pooling = None,
-    k: flags.K = None,
-    temperature: flags.Temperature = None,
-    projection: flags.Projection = None,
-    select_by: flags.SelectBy = None,
-    sweep: flags.SweepFile = None,
-    index: flags.Index = None,
-    precision: flags.PrecisionOption = "fast",
-    max_length: MaxLength = None,
-    prompt: PromptOption = None,
-    chat: Chat = False,
-    candidate_label: CandidateLabels = None,
-    max_new_tokens: MaxNewTokens = None,
-    hypothesis_template: HypothesisTemplate = None,
-    multi_label: MultiLabel = False,
-    model_revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")] = None,
-    origin: Annotated[str | None, typer.Option("--source", help="Where the rows come from, for the card.")] = None,
-    license: Annotated[str | None, typer.Option(help="The rows' licence, such as cc-by-4.0, for the card.")] = None,
-    device: Device = None,
-    seed: Seed = 0,
-    overwrite: Overwrite = False,
-    json: Json = False,
+    sweep: Sweep = None,
+    as_json: Json = False,
+    read: Reader,
+    **options: Unpack[BuildOptions],
 ) -> None:
     """Turn a labelled table into a tuned datastore for a model."""
     from knn_pipeline.building.requests import no_label_column, per_set, suggested_columns
     from knn_pipeline.storage.destination import check_destination, holds_datastore
 
-    first_process = os.environ.get("RANK", "0") == "0"
-    options = flags.tuning_options(layer, site, pooling, k, temperature, projection)
-    for name, value in options.items() if label_column else ():
-        per_set(name, value, label_column or ())
-    prompt_of(prompt, chat, candidate_label or (), max_new_tokens, hypothesis_template, multi_label)
-    keep_apart({"DATA": [data], "--background": [background] if background else []}, {"--sweep": sweep})
+    label_columns = options["label_columns"]
+    for name, value in options_of(Settings, options).items() if label_columns else ():
+        per_set(name, value, label_columns)
+    check_prompt(options)
+    keep_apart({"DATA": [data], "--background": [background]}, {"--sweep": sweep})
     check_tables(background)
-    if first_process:
-        check_destination(out.expanduser(), overwrite=overwrite)
+    check_destination(out.expanduser(), overwrite=options["overwrite"])
     if holds_datastore(Path(data).expanduser()):
-        check_first(datastore=data, label_sets=label_column)
-    first_rows = check_first(
-        source(data),
-        text_column=text_column,
-        columns=[text_pair_column, group_column, *(label_column or ()), *(keep_column or ())],
-        model=model,
-        tables=[sweep] if first_process else (),
-        overwrite=overwrite,
-    )
-    if first_rows is not None:
-        if not label_column and not suggested_columns(first_rows):
+        check_first({"label_sets": label_columns}, datastore=data)
+    check_models(model)
+    if (first_rows := check_first(options, read(data), outputs=[sweep])) is not None:
+        if not label_columns and not suggested_columns(first_rows):
             raise no_label_column(first_rows)
-        check_labels(first_rows, label_column or (), label_separator)
-    from knn_pipeline.datastore import Datastore
-
-    with _sweep_writer(sweep if first_process else None, overwrite) as write_sweep:
-        store = Datastore.build(
-            source(data),
-            model=model,
-            label_columns=label_column or (),
-            text_column=text_column,
-            text_pair_column=text_pair_column,
-            group_column=group_column,
-            keep_columns=keep_column or (),
-            label_separator=label_separator,
-            null_label=flags.per_set("--null-label", null_label),
-            background=background and source(background),
-            **options,
-            select_by=select_by or "brier",
-            index=index or "auto",
-            precision=precision,
-            max_length=max_length,
-            prompt=prompt,
-            chat=chat,
-            candidate_labels=candidate_label or (),
-            max_new_tokens=max_new_tokens,
-            hypothesis_template=hypothesis_template,
-            multi_label=multi_label,
-            model_revision=model_revision,
-            device=device,
-            seed=seed,
-            source=origin,
-            license=license,
-            out=out,
-            overwrite=overwrite,
-            distributed=True,
-        )
+        check_labels(first_rows, label_columns, options["label_separator"])
+    with _sweep_writer(sweep, options["overwrite"]) as write_sweep:
+        ordinary = read(background) if background else None
+        store = knn_pipeline.Datastore.build(read(data), model=model, background=ordinary, out=out, **options)
         write_sweep(store)
-    if first_process:
-        then = (
-            f"Next, see what is behind errors: knn-explain report DATA --datastore {shlex.quote(str(out))} --out FILE"
-        )
-        show_datastore(store, out, f"Saved {len(store):,} rows to {out}", json, then=then)
+    then = f"Next, see what is behind errors: knn-explain report DATA --datastore {shlex.quote(str(out))} --out FILE"
+    _show(store, out, f"Saved {len(store):,} rows to {out}", as_json, then=then)
 
 
-@reader_options
-def add(
-    data: flags.DataArgument,
-    source: "Callable[[str], TableSource]",
-    datastore: Folder,
-    text_column: flags.StoredTextColumn = None,
-    text_pair_column: TextPairColumn = None,
-    group_column: flags.GroupColumn = None,
-    label_separator: flags.LabelSeparator = None,
-    model: ModelOption = None,
-    device: Device = None,
-    json: Json = False,
-) -> None:
+@with_flags
+def add(data: Table, *, datastore: Folder, as_json: Json = False, read: Reader, **options: Unpack[AddOptions]) -> None:
     """Add labelled rows to a datastore. Only the new rows are encoded."""
-    check_first(
-        source(data),
-        text_column=text_column,
-        columns=[text_pair_column, group_column],
-        datastore=datastore,
-        model=model,
-    )
-    from knn_pipeline.datastore import Datastore
-
-    with Datastore.edit(datastore) as store:
+    check_first(options, read(data), datastore=datastore)
+    with knn_pipeline.Datastore.edit(datastore) as store:
         before = len(store)
-        store.add(
-            source(data),
-            text_column=text_column,
-            text_pair_column=text_pair_column,
-            group_column=group_column,
-            label_separator=label_separator,
-            model=model,
-            device=device,
-        )
-    show_datastore(
-        store, datastore, f"Added {len(store) - before:,} rows to {datastore}, which now has {len(store):,}", json
-    )
+        store.add(read(data), **options)
+    _show(store, datastore, f"Added {len(store) - before:,} rows to {datastore}, which now has {len(store):,}", as_json)
 
 
+@with_flags
 def tune(
+    *,
     datastore: Folder,
-    layer: flags.Layer = None,
-    site: flags.Site = None,
-    pooling: flags.Pooling = None,
-    k: flags.K = None,
-    temperature: flags.Temperature = None,
-    projection: flags.Projection = None,
-    select_by: flags.SelectBy = None,
-    sweep: flags.SweepFile = None,
-    index: flags.Index = None,
-    seed: Annotated[
-        int | None,
-        typer.Option(min=0, help="The seed that picks the held-out rows. By default the same as in the build."),
-    ] = None,
-    model: ModelOption = None,
-    device: Device = None,
+    sweep: Sweep = None,
     overwrite: Overwrite = False,
-    json: Json = False,
+    as_json: Json = False,
+    **options: Unpack[TuneOptions],
 ) -> None:
     """Tune a datastore's settings and measure it again. Settings that you gave earlier stay, unless set to 'auto'."""
-    options = flags.tuning_options(layer, site, pooling, k, temperature, projection)
     named = [name for value in options.values() if isinstance(value, dict) for name in value]
-    check_first(datastore=datastore, label_sets=named, model=model, tables=[sweep], overwrite=overwrite)
-    from knn_pipeline.datastore import Datastore
-
+    check_first({**options, "label_sets": named, "overwrite": overwrite}, datastore=datastore, outputs=[sweep])
     with _sweep_writer(sweep, overwrite) as write_sweep:
-        with Datastore.edit(datastore) as store:
-            store.tune(**options, select_by=select_by, index=index, seed=seed, model=model, device=device)
+        with knn_pipeline.Datastore.edit(datastore) as store:
+            store.tune(**options)
         write_sweep(store)
-    show_datastore(store, datastore, f"Tuned {datastore} on its {len(store):,} rows", json)
+    _show(store, datastore, f"Tuned {datastore} on its {len(store):,} rows", as_json)
+
+
+@with_flags
+def edit(
+    *,
+    datastore: Folder,
+    sheet: Annotated[
+        str | None,
+        typer.Option("--from", metavar="SHEET", help="The table that `check --sheet` wrote, with your corrections."),
+    ] = None,
+    remove: Annotated[
+        list[int] | None, typer.Option(metavar="ID", help="Remove the stored row with this id. Repeatable.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a label, or merge it into NEW. Repeatable.")
+    ] = None,
+    as_json: Json = False,
+    read: Reader,
+    **options: Unpack[LabelSet],
+) -> None:
+    """Remove rows, relabel them, and rename or merge labels. Then fit and measure again."""
+    if sheet is None and not remove and not rename:
+        raise KnnPipelineError("Say what to change, with --from SHEET, --remove ID or --rename OLD=NEW.")
+    manifest = local_manifest(datastore)
+    known = {label for one in manifest.label_sets.values() for label in one.labels} if manifest else ()
+    names = _new_names(rename or [], known)
+    # A removal that was killed is run again to delete the files that it left, even if its renames are made by now.
+    labels = () if remove or sheet else names
+    check_first(options, datastore=datastore, labels=labels)
+    check_tables(sheet)
+    from knn_pipeline.building.editing import Edits, one_label_set
+    from knn_pipeline.building.sheet import read_sheet
+    from knn_pipeline.datastore import Datastore, apply_edits, contents_of
+
+    with Datastore.edit(datastore) as store:
+        contents = contents_of(store)
+        gone = bool(remove) and all(0 <= i < contents.rows.next_id and i not in contents.rows.ids for i in remove or ())
+        if gone and sheet is None and all(new in known for new in names.values()):
+            headline = f"This edit was made earlier, and no file holds those rows. {datastore} has {len(store):,} rows"
+            return _show(store, datastore, headline, as_json, counts={"removed": 0, "relabelled": 0, "renamed": 0})
+        edits = Edits() if sheet is None else read_sheet(read(sheet), contents, options["label_set"])
+        edits = replace(
+            edits,
+            names={one_label_set(contents, options["label_set"], names): names} if names else {},
+            remove={*edits.remove, *(remove or [])},
+        )
+        done = {
+            "removed": len(edits.remove),
+            "relabelled": len({row for rows in edits.labels.values() for row in rows}.difference(edits.remove)),
+            "renamed": len(names),
+        }
+        if not any(done.values()):
+            raise KnnPipelineError(
+                f"{sheet} asks for no change. Type a label under 'new_label', or an x under 'remove', and save it."
+            )
+        apply_edits(store, edits)
+    things = {"removed": "row", "relabelled": "row", "renamed": "label"}
+    told = ", ".join(f"{verb} {n:,} {things[verb]}{'s' * (n > 1)}" for verb, n in done.items() if n)
+    headline = f"{told.capitalize()}. {datastore} has {len(store):,} rows"
+    then = (
+        f"Next, see what else deserves a look: knn-explain check --datastore {shlex.quote(str(datastore))} --sheet FILE"
+    )
+    return _show(store, datastore, headline, as_json, counts=done, then=then)
+
+
+def _new_names(values: list[str], labels: Collection[str]) -> dict[str, str]:
+    """A label may hold "=" itself, so each value is cut where the part before is a label."""
+    names: dict[str, str] = {}
+    for value in values:
+        cuts = [i for i, character in enumerate(value) if character == "="]
+        if not cuts:
+            raise KnnPipelineError(f"Expected --rename OLD=NEW, and got {value!r}.")
+        cut = next((i for i in reversed(cuts) if value[:i] in labels), cuts[0])
+        if names.setdefault(value[:cut], value[cut + 1 :]) != value[cut + 1 :]:
+            raise KnnPipelineError(f"--rename gives {value[:cut]!r} two new names. Keep one of them.")
+    return names
 
 
 @contextmanager
 def _sweep_writer(path: Path | None, overwrite: bool) -> Iterator[Callable[["Datastore"], None]]:
-    """Opened before the long work, so that a bad path is refused at once."""
+    """Open the table of --sweep before the long work, so that a bad path is refused at once."""
     from knn_pipeline.tables import TableWriter, read_table
 
     if path is None:
@@ -246,11 +197,11 @@ def _sweep_writer(path: Path | None, overwrite: bool) -> Iterator[Callable[["Dat
         yield lambda store: writer.write(read_table(store.sweep).arrow if len(store.sweep) else [])
 
 
-def show_datastore(
+def _show(
     store: "Datastore",
     folder: Path,
     headline: str,
-    json: bool,
+    as_json: bool,
     *,
     counts: Mapping[str, int] | None = None,
     then: str | None = None,
@@ -258,7 +209,7 @@ def show_datastore(
     from knn_pipeline.views.quality import print_datastore
     from knn_pipeline.views.terminal import console, plain, print_json
 
-    if json:
+    if as_json:
         print_json({"datastore": str(folder), "rows": len(store), **(counts or {}), "label_sets": store.label_sets})
         return
     print_datastore(headline, store.label_sets)

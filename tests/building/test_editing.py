@@ -15,7 +15,7 @@ import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.building.editing import Edits
 from knn_pipeline.building.sheet import read_sheet, sheet_row
-from knn_pipeline.cli.edit import edit
+from knn_pipeline.cli.datastore import edit
 from knn_pipeline.datastore import apply_edits, contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.storage import folder as folder_module

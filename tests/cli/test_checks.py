@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from knn_pipeline.cli.checks import check_first
-from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.tables import TableSource
 from tests.released.interface import verbs
 
@@ -24,30 +23,13 @@ def rows(tmp_path, monkeypatch):
     return TableSource("rows.csv")
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"data": TableSource("absent.csv")}, "no file 'absent.csv'"),
-        ({"data": TableSource("rows.csv"), "columns": [None, "why"]}, "no column 'why'"),
-        ({"data": TableSource("other.csv"), "datastore": STORE}, "no column 'text'"),
-        ({"data": TableSource("long.csv")}, "may have 1,000,000 characters"),
-        ({"datastore": "./absent"}, "no manifest.json"),
-        ({"datastore": STORE, "label_sets": ["absent"]}, "'reason'"),
-        ({"model": "./absent"}, "no folder"),
-        ({"tables": [None, Path("rows.csv")]}, "--overwrite"),
-        ({"tables": [Path("out.doc")]}, "which format"),
-    ],
-)
-def test_a_mistake_is_refused(rows, options, message):
-    with pytest.raises(KnnPipelineError, match=message):
-        check_first(**options)
-
-
 def test_what_is_right_or_cannot_be_seen_passes_in_silence(rows, caplog):
-    assert len(check_first(rows, columns=["reason"], datastore=STORE, tables=[Path("new/out.csv")])) == 1
-    assert check_first(TableSource("other.csv"), datastore="owner/store", model="owner/model", label_sets=["any"])
+    assert len(check_first({"gold_column": "reason"}, rows, datastore=STORE, outputs=[Path("new/out.csv")])) == 1
+    assert check_first(
+        {"model": "owner/model", "label_sets": ["any"]}, TableSource("other.csv"), datastore="owner/store"
+    )
     for unseen in ("owner/rows", "-", "."):
-        assert check_first(TableSource(unseen), columns=["any"]) is None
+        assert check_first({"gold_column": "any"}, TableSource(unseen)) is None
     assert not caplog.text
     assert not Path("new").exists()
 
@@ -56,6 +38,8 @@ MISTAKES = {
     "explain --input absent.csv": "no file 'absent.csv'",
     "explain good --datastore STORE --k 0": "--k",
     "explain --input long.csv": "may have 1,000,000 characters",
+    "explain --input rows.csv --output long.csv": "--overwrite",
+    "explain --input rows.csv --output out.doc": "which format",
     "what-if good --datastore STORE --remove absent": "no label 'absent'",
     "discover rows.csv --model a/b --gold-column why": "no column 'why'",
     "discover rows.csv --model a/b --multi-label": "--candidate-label",
@@ -86,13 +70,13 @@ MISTAKES = {
     "train rows.csv --model a/b --out new --label-column reason --eval-split test": "its own training rows",
     "build rows.csv --model a/b --out new --label-column reason --sweep rows.csv --overwrite": "same file as DATA",
     "rationales generate rows.csv --models a/b --out rows.csv --overwrite": "same file as DATA",
-    "audit rows.csv --datastore STORE --ratio 5": "between 0 and 1",
+    "audit rows.csv --datastore STORE --ratio 5": "above 0 and below 1",
     "serve --datastore ./absent": "no manifest.json",
     "error-types rows.csv --out new.csv": "no column 'wrong'",
     "rationales train absent.csv --model a/b --out new": "no file 'absent.csv'",
     "rationales generate rows.csv --models ./absent": "no folder",
     "rationales evaluate absent.csv --models a/b": "no file 'absent.csv'",
-    "rationales audit rows.csv --models a/b --noise-level 0": "positive numbers",
+    "rationales audit rows.csv --models a/b --noise-level 0": "above 0",
     "rationales reproduce esnli --out new --model ./absent": "no folder",
     "push datastore a/b/c --datastore STORE --dry-run": "OWNER/NAME",
     "push model a/b --datastore STORE --model ./absent --dry-run": "no folder",

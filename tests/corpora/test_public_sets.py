@@ -7,7 +7,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from knn_pipeline.cli.error_types import error_types as verb
+from knn_pipeline.cli.research import error_types as verb
 from knn_pipeline.corpora import error_types
 from knn_pipeline.corpora.blimp import load_blimp
 from knn_pipeline.corpora.cola import load_cola

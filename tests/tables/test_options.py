@@ -3,7 +3,7 @@ import dataclasses
 import typer
 from typer.testing import CliRunner
 
-from knn_pipeline.cli.options import reader_options
+from knn_pipeline.cli.flags import Reader, with_flags
 from knn_pipeline.tables import TableSource
 
 
@@ -11,8 +11,8 @@ def test_every_reading_flag_reaches_the_source():
     app, received = typer.Typer(), []
 
     @app.command()
-    @reader_options
-    def verb(data: str, source, split_size: int = 1):
+    @with_flags
+    def verb(data: str, source: Reader, split_size: int = 1):
         received.append((source(data), split_size))
 
     flags = "--format csv --delimiter tab --encoding gbk --header --header-row 2 --quoting none --sheet 1 --config c"

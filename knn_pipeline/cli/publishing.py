@@ -1,20 +1,22 @@
-"""The verbs under `push`."""
+"""The verb `serve`, and those under `push`."""
 
 import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
+import knn_pipeline
 from knn_pipeline.cli.checks import check_first
-from knn_pipeline.cli.options import DatastoreOption, Json
+from knn_pipeline.cli.flags import Json, Store, StoreOrExample, with_flags
+from knn_pipeline.options import ServeOptions
 
 if TYPE_CHECKING:
     from knn_pipeline.hub.upload import Pushed
 
-app = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositories are private unless --public.")
+push = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositories are private unless --public.")
 
 Repo = Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The repository to create or update.")]
 Public = Annotated[bool, typer.Option("--public", help="Make new repositories public, and allow existing public ones.")]
@@ -29,10 +31,30 @@ MovedModel = Annotated[
 ]
 
 
-@app.command("datastore")
+@with_flags
+def serve(
+    datastore: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STORE", envvar="KNN_DATASTORE", help="A folder or Hub id. By default the built-in example."
+        ),
+    ] = None,
+    auth: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME:PASSWORD", envvar="KNN_AUTH", help="Ask for a login. Repeat it for more users."),
+    ] = None,
+    **options: Unpack[ServeOptions],
+) -> None:
+    """Open the web app: explain texts, explore a table, label its rows and correct the datastore."""
+    check_first(options, datastore=datastore)
+    users = [(name, password) for name, _, password in (user.partition(":") for user in auth or ())]
+    knn_pipeline.serve(datastore, auth=users or None, **options)
+
+
+@push.command("datastore")
 def push_datastore(
     repo_id: Repo,
-    datastore: DatastoreOption,
+    datastore: Store,
     publish_model: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="Publish the datastore's model too, to this repository.")
     ] = None,
@@ -42,7 +64,7 @@ def push_datastore(
     public: Public = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Publish a datastore as a dataset repository, in one commit."""
     _check(repo_id, datastore, model, dry_run)
@@ -63,13 +85,13 @@ def push_datastore(
         commit_message=commit_message,
         dry_run=dry_run,
     )
-    _show(pushed, json)
+    _show(pushed, as_json)
 
 
-@app.command("model")
+@push.command("model")
 def push_model(
     repo_id: Repo,
-    datastore: DatastoreOption,
+    datastore: Store,
     datastore_id: Annotated[
         str | None,
         typer.Option(metavar="OWNER/NAME", help="Where to publish the datastore. By default OWNER/NAME-datastore."),
@@ -88,7 +110,7 @@ def push_model(
     public: Public = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Publish a datastore's model with a record of that datastore, so that pipeline() needs only the model's id."""
     _check(repo_id, datastore, model, dry_run)
@@ -103,23 +125,19 @@ def push_model(
         commit_message=commit_message,
         dry_run=dry_run,
     )
-    _show(pushed, json)
+    _show(pushed, as_json)
 
 
-@app.command("metric")
-def push_metric(repo_id: Repo, public: Public = False, dry_run: DryRun = False, json: Json = False) -> None:
+@push.command("metric")
+def push_metric(repo_id: Repo, public: Public = False, dry_run: DryRun = False, as_json: Json = False) -> None:
     """Publish expected calibration error as a static Space that evaluate.load can load."""
-    import knn_pipeline
-
-    _show(knn_pipeline.push_metric(repo_id, private=not public, dry_run=dry_run), json)
+    _show(knn_pipeline.push_metric(repo_id, private=not public, dry_run=dry_run), as_json)
 
 
-@app.command("space")
+@push.command("space")
 def push_space(
     repo_id: Repo,
-    datastore: Annotated[
-        str | None, typer.Option(metavar="STORE", help="A folder or Hub id. By default the built-in example.")
-    ] = None,
+    datastore: StoreOrExample = None,
     model: MovedModel = None,
     revision: Revision = None,
     expose_datastore: Annotated[
@@ -142,14 +160,13 @@ def push_space(
     public: Public = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Deploy the app as a Space, along with a local datastore and model. The app needs a paid plan; see --static."""
     _check(repo_id, datastore, model, dry_run)
-    import knn_pipeline
     from knn_pipeline.hub.commits import PlanError
 
-    push = partial(
+    deploy = partial(
         knn_pipeline.push_space,
         repo_id,
         datastore=datastore,
@@ -163,17 +180,17 @@ def push_space(
         report=report,
     )
     try:
-        pushed = push(static=static)
+        pushed = deploy(static=static)
     except PlanError:
         if not _ask("The app needs a paid plan. Publish the report and example explanations as a free static Space?"):
             raise
-        pushed = push(static=True)
-    _show(pushed, json)
+        pushed = deploy(static=True)
+    _show(pushed, as_json)
 
 
 def _check(repo_id: str, datastore: str | None, model: str | None, dry_run: bool) -> None:
-    """Before the slow loading, and before any question. The push then reuses the Hub's answer."""
-    check_first(datastore=datastore, model=model)
+    """Check the arguments and the login before a model is loaded or a question is asked."""
+    check_first({"model": model}, datastore=datastore)
     from knn_pipeline.hub.upload import check_repo_id, log_in
 
     check_repo_id(repo_id)
@@ -186,17 +203,17 @@ def _at_a_terminal() -> bool:
 
 
 def _ask(question: str) -> bool:
-    """No, where there is nobody to ask."""
+    """The user's answer to a yes-or-no question. Without a terminal to ask at, it is no."""
     from knn_pipeline.views.text import visible
 
     return _at_a_terminal() and typer.confirm(visible(question), default=False, err=True)
 
 
-def _show(pushed: "Pushed", json: bool) -> None:
+def _show(pushed: "Pushed", as_json: bool) -> None:
     from knn_pipeline.views.pushed import print_pushed
     from knn_pipeline.views.terminal import print_json
 
-    if json:
+    if as_json:
         print_json(asdict(pushed))
     else:
         print_pushed(pushed)

@@ -1,0 +1,145 @@
+"""The verbs `explain`, `what-if` and `evaluate`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Unpack
+
+import typer
+
+import knn_pipeline
+from knn_pipeline.cli.checks import check_first
+from knn_pipeline.cli.flags import Json, Reader, Store, StoreOrExample, Table, with_flags
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.example import ENCODED, example_datastore
+from knn_pipeline.options import (
+    EvaluateOptions,
+    ExplainOptions,
+    Overwrite,
+    StoredColumns,
+    StoredModel,
+    WhatIfOptions,
+    options_of,
+)
+from knn_pipeline.types import TextInput
+
+if TYPE_CHECKING:
+    from knn_pipeline.explaining.explainer import Explainer
+
+TextPair = Annotated[str | None, typer.Option(help="The second text, for a model that takes pairs.")]
+
+
+class ExplainFlags(ExplainOptions, StoredColumns, StoredModel, Overwrite):
+    pass
+
+
+class WhatIfFlags(WhatIfOptions, StoredModel):
+    pass
+
+
+@with_flags
+def explain(
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Texts to explain.")] = None,
+    *,
+    text_pair: TextPair = None,
+    table: Annotated[str | None, typer.Option("--input", metavar="FILE", help="Explain each row of a table.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the results beside the input's columns.")
+    ] = None,
+    datastore: StoreOrExample = None,
+    as_json: Json = False,
+    read: Reader,
+    **options: Unpack[ExplainFlags],
+) -> None:
+    """Say why the model predicts what it does, for texts or for each row of a table."""
+    if bool(texts) == (table is not None):
+        raise KnnPipelineError('Give either texts, as in `knn-explain explain "It broke in a week."`, or --input FILE.')
+    if text_pair is not None and len(texts or ()) != 1:
+        raise KnnPipelineError("--text-pair goes with one text. For many pairs, use --input and --text-pair-column.")
+    if output is not None and table is None:
+        raise KnnPipelineError("--output goes with --input FILE. For texts, use --json and redirect the output.")
+    data = None if table is None else read(table)
+    check_first(options, data, datastore=ENCODED if datastore is None else datastore, outputs=[output])
+    explainer = _open_explainer(datastore, options)
+    from knn_pipeline.analysis.explain_table import explain_rows
+    from knn_pipeline.explaining.options import Options
+    from knn_pipeline.explaining.results import Result
+    from knn_pipeline.views.explanation import print_explanation
+    from knn_pipeline.views.terminal import console, plain, print_json
+
+    explaining, columns = options_of(ExplainOptions, options), options_of(StoredColumns, options)
+    if data is not None and output is not None:
+        overwrite = options["overwrite"]
+        knn_pipeline.explain_table(data, output, datastore=explainer, overwrite=overwrite, **columns, **explaining)
+        typer.echo(f"Wrote {output}", err=True)
+        return
+    explained: Iterable[tuple[TextInput, Result] | None]
+    if data is None:
+        inputs = [_typed_input(text, text_pair) for text in texts or ()]
+        explained = zip(inputs, explainer.explain(inputs, Options(**explaining)), strict=True)
+    else:
+        explained = explain_rows(data, explainer, Options(**explaining), **columns)
+    for row in explained:
+        if as_json:
+            print_json(dict.fromkeys(Result.__annotations__) if row is None else row[1], indent=None)
+        elif row is None:
+            console.print(plain("(a row without text)\n", "dim", keep_lines=True))
+        else:
+            print_explanation(*row, neighbors=options["max_neighbors"])
+
+
+@with_flags
+def what_if(
+    text: Annotated[str, typer.Argument(help="The text to edit.")],
+    *,
+    text_pair: TextPair = None,
+    datastore: StoreOrExample = None,
+    as_json: Json = False,
+    **options: Unpack[WhatIfFlags],
+) -> None:
+    """Edit a reason out of a text or into it, and see what the model says then."""
+    reasons = [options["remove"], options["add"]]
+    if reasons == [None, None]:
+        raise KnnPipelineError("Name a reason to take out with --remove, or one to put in with --add.")
+    check_first(options, datastore=ENCODED if datastore is None else datastore, labels=reasons)
+    explainer, one = _open_explainer(datastore, options), _typed_input(text, text_pair)
+    from knn_pipeline.explaining import what_if as editing
+    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.what_if import print_what_if
+
+    answer = editing.what_if(explainer, one, **options_of(WhatIfOptions, options))
+    if as_json:
+        print_json(answer)
+    else:
+        print_what_if(one, answer)
+
+
+@with_flags
+def evaluate(
+    data: Table, *, datastore: Store, as_json: Json = False, read: Reader, **options: Unpack[EvaluateOptions]
+) -> None:
+    """Measure how right and how calibrated the explanations are on labelled rows."""
+    check_first(options, read(data), datastore=datastore)
+    from knn_pipeline.views.quality import print_evaluation
+    from knn_pipeline.views.terminal import print_json
+
+    if options["batch_size"] is None:
+        del options["batch_size"]
+    results = knn_pipeline.evaluate(read(data), datastore=datastore, **options)
+    (print_json if as_json else print_evaluation)(results)
+
+
+def _open_explainer(datastore: str | None, options: StoredModel) -> "Explainer":
+    """For a datastore, or for the built-in example."""
+    if datastore is None and (model := options["model"]) is not None:
+        raise KnnPipelineError(
+            f"--model needs a --datastore. Build one: knn-explain build DATA --model {model} --label-column C --out DIR"
+        )
+    from knn_pipeline.explaining.explainer import Explainer
+
+    return Explainer.open(example_datastore() if datastore is None else datastore, **options_of(StoredModel, options))
+
+
+def _typed_input(text: str, text_pair: str | None) -> TextInput:
+    from knn_pipeline.text import clean_text
+
+    return TextInput(clean_text(text), clean_text(text_pair) if text_pair and not text_pair.isspace() else None)

@@ -1,0 +1,172 @@
+"""A verb's flags, made from the declarations in `knn_pipeline.options`, and the flags that only the command has."""
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+
+import typer
+
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.options import Keyword, Location, Option, keywords, options_of
+
+if TYPE_CHECKING:
+    from knn_pipeline.tables import TableSource
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Table = Annotated[str, typer.Argument(metavar="DATA", help="A table: a file, a Hub id, or - for standard input.")]
+Store = Annotated[str, typer.Option("--datastore", metavar="STORE", help="A datastore's folder or Hub id.")]
+StoreOrExample = Annotated[
+    str | None, typer.Option(metavar="STORE", help="A folder or Hub id. By default the built-in example.")
+]
+Model = Annotated[str, typer.Option("--model", metavar="MODEL", help="The model's folder or Hub id.")]
+Page = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="FILE.html", help="The HTML page to write. Name a .json file to get the figures."),
+]
+HtmlPage = Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="Also write an HTML page.")]
+
+_reading = functools.partial(Option, panel="Reading the table", metavar="NAME")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """The flags for reading a table. Call it with a path or a Hub id to get the table that they describe."""
+
+    format: Annotated[
+        Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt"] | None,
+        _reading("csv, tsv, json, jsonl, parquet, xlsx or txt, if the suffix does not tell."),
+    ]
+    delimiter: Annotated[
+        str | None, _reading("The character between cells, 'tab', or 'none' for one column.", metavar="CHAR")
+    ]
+    encoding: Annotated[str | None, _reading("The file's text encoding, such as cp1251 or gbk.")]
+    header: Annotated[bool | None, _reading("Whether a row holds the column names.", metavar=None)]
+    header_row: Annotated[int | None, _reading("The row of the column names, from 1.", metavar="N")]
+    quoting: Annotated[
+        Literal["standard", "none"] | None,
+        _reading("'standard' if quote marks enclose cells, 'none' if they are text."),
+    ]
+    sheet: Annotated[str | None, _reading("A workbook's sheet, by name or number.")]
+    one_hot: Annotated[
+        Sequence[str] | None,
+        _reading(
+            "Make the label column NAME from the 0/1 columns A and B. If NAME holds lists of 0s and 1s, A and B name "
+            "their positions.",
+            metavar="NAME=A,B",
+        ),
+    ]
+    config: Annotated[str | None, _reading("A Hub dataset's configuration.")]
+    split: Annotated[str | None, _reading("A dataset's split. By default 'train'.")]
+
+    def __call__(self, location: str) -> "TableSource":
+        from knn_pipeline.tables import TableSource
+
+        named = (text.partition("=") for text in self.one_hot or ())
+        one_hot = {name: [label.strip() for label in labels.split(",")] for name, _, labels in named}
+        return TableSource(location, **vars(self) | {"one_hot": one_hot or None})
+
+
+def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a flag for each declared option of a verb, and call the verb with the checked values.
+
+    The options are those of its `**options: Unpack[Group]`, and of each parameter whose type is a dataclass of options,
+    such as `Reader`. Its other parameters are Typer's own.
+    """
+    own, groups, catch_all = [], {}, ""
+    for parameter in inspect.signature(verb).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            catch_all = parameter.name
+            groups = {catch_all: get_args(parameter.annotation)[0], **groups}
+        elif dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+        else:
+            own.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    # The prefix keeps apart options of one name in two groups, such as the batch sizes of training and of inference.
+    flagged = {
+        f"{prefix}__{name}": (keyword, group)
+        for prefix, group in groups.items()
+        for name, keyword in keywords(group).items()
+        if keyword.flag
+    }
+
+    @functools.wraps(verb)
+    def run(**given: Any) -> None:
+        values: dict[type, dict[str, Any]] = {group: {} for group in groups.values()}
+        for name, (keyword, group) in flagged.items():
+            values[group][keyword.name] = _parsed(keyword, given.pop(name))
+        for prefix, group in groups.items():
+            checked = options_of(group, values[group])
+            given |= checked if prefix == catch_all else {prefix: group(**checked)}
+        verb(**given)
+
+    parameters = [*own, *(_parameter(name, keyword, keywords(group)) for name, (keyword, group) in flagged.items())]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _parameter(name: str, keyword: Keyword, group: Mapping[str, Keyword]) -> inspect.Parameter:
+    option, flag, default = keyword.option, keyword.flag, keyword.option.default
+    text = re.sub(r"`(\w+)`", lambda match: group[match[1]].flag or match[0], option.help)
+    kind, metavar = _value_type(keyword), option.metavar
+    shown: bool | str = True
+    if keyword.takes(Mapping):
+        kind, metavar = list[str], metavar or "[SET=]VALUE"
+    elif keyword.takes(Sequence):
+        shown = ", ".join(map(str, default)) if isinstance(default, tuple) and default else False
+        kind, default, text = list[kind], None, f"{text} Repeatable."  # type: ignore[valid-type]
+    elif keyword.choices:
+        kind = Literal[tuple(keyword.choices)]
+    elif kind is bool and default is not False:
+        flag = f"{flag}/--no-{keyword.name.replace('_', '-')}"
+    elif keyword.hint == Location | None:
+        metavar = metavar or "PATH"
+    settings = typer.Option(
+        flag, help=text, metavar=metavar, envvar=option.envvar, show_default=shown, rich_help_panel=option.panel
+    )
+    annotation = Annotated[kind | None, settings]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _value_type(keyword: Keyword) -> Any:
+    """The type to which one value on the command line is converted."""
+    return next((kind for kind in (str, bool, float, int) if kind in keyword.types), str)
+
+
+def _parsed(keyword: Keyword, value: Any) -> object:
+    """Typer's value as Python takes it. A mapping comes as a list of `KEY=VALUE`."""
+    if not keyword.takes(Mapping) or not value:
+        return value if value != [] else None
+    return _label_map(value) if keyword.name == "label_map" else _by_label_set(keyword, value)
+
+
+def _label_map(pairs: list[str]) -> dict[str, str | None]:
+    mapping: dict[str, str | None] = {}
+    for pair in pairs:
+        value, _, label = pair.rpartition("=")
+        if not value or mapping.setdefault(value, label or None) != (label or None):
+            message = f"Expected GOLD=LABEL, such as negative=LABEL_0, once for each gold value, but got {pair!r}."
+            raise typer.BadParameter(message, param_hint="--label-map")
+    return mapping
+
+
+def _by_label_set(keyword: Keyword, values: list[str]) -> object:
+    """`VALUE` for every label set, or any number of `SET=VALUE`."""
+
+    def convert(text: str) -> object:
+        try:
+            return _value_type(keyword)(text)
+        except ValueError:
+            return text  # It is "auto", or else the option's own check refuses it.
+
+    if len(values) == 1 and "=" not in values[0]:
+        return convert(values[0])
+    if bare := [value for value in values if "=" not in value]:
+        flag = keyword.flag
+        raise KnnPipelineError(f"{flag} is given several times, so each needs its label set: {flag} SET={bare[0]}.")
+    return {name: convert(value) for name, _, value in (text.partition("=") for text in values)}

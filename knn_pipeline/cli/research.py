@@ -1,0 +1,106 @@
+"""The verbs for research: `audit`, `reproduce` and `error-types`."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Unpack
+
+import typer
+
+import knn_pipeline
+from knn_pipeline.cli.checks import check_first, check_models, check_page, check_tables
+from knn_pipeline.cli.flags import HtmlPage, Json, Overwrite, Reader, Store, with_flags
+from knn_pipeline.options import AuditOptions, ReproduceOptions
+
+
+@with_flags
+def audit(
+    data: Annotated[str, typer.Argument(help="A table of inputs. It needs no labels.")],
+    *,
+    datastore: Store,
+    out: HtmlPage = None,
+    edits: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DATA",
+            help="A table of edits made by people, with columns for the text, the edited_text and the reason that was "
+            "taken out.",
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    read: Reader,
+    **options: Unpack[AuditOptions],
+) -> None:
+    """Test whether the explanations follow the model's decision, and do so better than control explanations."""
+    check_page(out, overwrite)
+    check_models(options["base_model"])
+    check_first(options, read(data), datastore=datastore)
+    edited = None if edits is None else read(edits)
+    check_first({"text_column": options["text_column"], "edited_column": "edited_text"}, edited, datastore=datastore)
+    from knn_pipeline.views.audit import audit_page, print_audit
+    from knn_pipeline.views.html import write_page
+    from knn_pipeline.views.terminal import print_json
+
+    audits = knn_pipeline.audit(read(data), datastore=datastore, edits=edited, **options)
+    print_json({name: asdict(found) for name, found in audits.items()}) if as_json else print_audit(audits)
+    if out is not None:
+        write_page(audit_page(audits), out)
+
+
+@with_flags
+def reproduce(
+    *,
+    out: Annotated[Path, typer.Option(help="The folder for the results. Run again with it to resume.")] = Path(
+        "reproduction"
+    ),
+    as_json: Json = False,
+    **options: Unpack[ReproduceOptions],
+) -> None:
+    """Rerun the experiment of Goto et al. (2024) on CoLA and BLiMP, and compare it with this package's tuning."""
+    from knn_pipeline.files.drafts import check_writable
+
+    out = out.expanduser()
+    check_models(options["model"], options["base_model"])
+    check_tables(*(Path(path).expanduser().absolute() for path in (options["cola"], options["blimp"]) if path))
+    check_writable(out, "--out")
+    from knn_pipeline.views.html import write_page
+    from knn_pipeline.views.reproduction import print_reproduction, reproduction_page
+    from knn_pipeline.views.terminal import print_json
+
+    results = knn_pipeline.reproduce(out, **options)
+    write_page(reproduction_page(results), out / "report.html")
+    if as_json:
+        print_json(results)
+    else:
+        print_reproduction(results, out)
+
+
+@with_flags
+def error_types(
+    data: Annotated[str, typer.Argument(help="A table of wrong sentences and their corrections.")],
+    *,
+    out: Annotated[Path, typer.Option(help="The table to write: .csv, .tsv, .jsonl, .parquet or .xlsx.")],
+    wrong_column: Annotated[str, typer.Option(help="The column of wrong sentences.")] = "wrong",
+    corrected_column: Annotated[str, typer.Option(help="The column of their corrections.")] = "corrected",
+    out_column: Annotated[str, typer.Option(help="The name of the new column.")] = "error_type",
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    read: Reader,
+) -> None:
+    """Label English sentences with their grammatical error types, by ERRANT."""
+    from knn_pipeline.tables import TableWriter
+    from knn_pipeline.views.terminal import print_json
+
+    with TableWriter(out, overwrite=overwrite) as writer:
+        table = knn_pipeline.label_error_types(
+            read(data), wrong_column=wrong_column, corrected_column=corrected_column, out_column=out_column
+        )
+        writer.write(table)
+    counts = dict(Counter(filter(None, table.column(out_column).to_pylist())).most_common())
+    if as_json:
+        print_json({"out": str(out), "rows": len(table), "counts": counts}, indent=None)
+        return
+    for kind, count in counts.items():
+        typer.echo(f"{count:>8,}  {kind}")
+    typer.echo(f"Wrote {len(table):,} rows to {out}.")
