@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
 from knn_pipeline.encoder import Encoder, same_model
-from knn_pipeline.errors import HubError, ModelError
+from knn_pipeline.errors import HubError
 from knn_pipeline.hub.download import Published
 from knn_pipeline.hub.upload import Destination, Session
 from knn_pipeline.hub_access import hub_errors, hub_failure, is_hub_id
@@ -32,8 +32,7 @@ def find_checkpoint(session: Session, model: ModelIdentity, prompt: Prompt | Non
         return None
     logger.info("Checking that %s is the datastore's model", model.id)
     _download(session, model.id, str(info.sha), [sibling.rfilename for sibling in info.siblings or ()])
-    snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=model.id, repo_type="model"), "snapshots")
-    for commit in dict.fromkeys([info.sha, *sorted(path.name for path in snapshots.glob("*"))]):
+    for commit in dict.fromkeys([info.sha, *sorted(path.name for path in _snapshots(model.id).glob("*"))]):
         cached_only = commit != info.sha  # At most one checkpoint is downloaded.
         found = loads_as(model, model.id, prompt, revision=commit, token=session.api.token, cached_only=cached_only)
         if found and (not cached_only or session.info(model.id, "model", commit)):
@@ -46,7 +45,13 @@ def holds_model(destination: Destination, model: ModelIdentity, prompt: Prompt |
     session = destination.session
     logger.info("Checking which model %s holds", destination.id)
     _download(session, destination.id, str(destination.head), sorted(destination.files))
-    return loads_as(model, destination.id, prompt, revision=destination.head, token=session.api.token)
+    # transformers would load a local folder of the same name in place of the repository.
+    name = _snapshots(destination.id) / str(destination.head) if Path(destination.id).is_dir() else destination.id
+    return loads_as(model, str(name), prompt, revision=destination.head, token=session.api.token)
+
+
+def _snapshots(repo_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"), "snapshots")
 
 
 def _download(session: Session, name: str, commit: str, files: list[str]) -> None:
@@ -78,7 +83,7 @@ def loads_as(
             token=token,
             local_files_only=cached_only,
         )
-    except (ModelError, HubError) as error:
+    except Exception as error:  # A repository may hold anything, and each loader fails in its own way.
         if not cached_only and (reason := hub_failure(error)):
             raise HubError(f"Cannot check that {name!r} is the datastore's model: {reason}.") from error
         return False

@@ -168,7 +168,7 @@ def test_the_card_of_a_local_model_travels_with_it(hub, user, bert_folder, tmp_p
         ("datasets/ann/app-datastore", PUSH, "knn_pipeline.push_space('ann/app', datastore=store)"),
         ("ann/app-model", PUSH, "knn_pipeline.push_space('ann/app', datastore=store)"),
         (KEY, "push space ann/app", "knn_pipeline.push_space('ann/app', static=True, examples=['mine'])"),
-        (KEY, "push metric ann/app", "knn_pipeline.push_metric('ann/app')"),
+        ("spaces/ann/ece", "push metric ann/ece", "knn_pipeline.push_metric('ann/ece')"),
     ],
 )
 def test_a_public_repository_takes_only_a_public_push(hub, user, key, command, call):
@@ -190,6 +190,7 @@ def changed(files):
     ("name", "command"), [("ann/model", MODEL_WITH_STORE), ("ann/model", STORE_WITH_MODEL), ("ann/app-model", PUSH)]
 )
 def test_other_weights_are_replaced_only_with_overwrite(hub, user, bert_folder, name, command):
+    shutil.copytree(bert_folder, user.folder / name)  # A folder of the repository's name must not stand in for it.
     ours = files_of(bert_folder)
     repo = hub.create(name, changed(ours) | {"README.md": b"For ann/app-datastore"}, private=True)
     refused = user.command(command, status=2).err
