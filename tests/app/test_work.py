@@ -95,15 +95,13 @@ def test_a_suspect_is_shown_with_an_example_of_the_suggested_reason(store):
     assert "third" not in shown and shown.count("It is like") == 1
 
 
-def test_a_settled_suspect_is_not_raised_again_and_the_figures_can_be_renewed(start, store):
+def test_a_settled_suspect_is_not_raised_again_and_the_figures_are_current(start, store):
     guest = Guest(start())
     assert MISLABELLED in guest.do("check_labels").regions["doubts"]
     guest.do("settle", stored=len(store) - 1, labels=["quality"])
     assert MISLABELLED not in guest.do("check_labels").regions["doubts"]
     guest.do("settle", stored=len(store) - 1, labels=["delivery"])
-    assert "Measure again" in guest.reads("quality")
-    guest.do("measure", cause="measure-0")
-    assert "Measure again" not in guest.reads("quality")
+    assert "have changed since" not in guest.reads("quality")
 
 
 def test_a_window_that_is_behind_changes_nothing(start):

@@ -23,22 +23,6 @@ def go_back_to_served(visit: Visit) -> Reply:
 
 
 @action(changes=True)
-def measure(visit: Visit, cause: str) -> Reply:
-    visit.check_allowed()
-
-    def work() -> Callable[[], Reply]:
-        store = _measured(visit)
-
-        def keep() -> Reply:
-            visit.workspace.edit(Measure(), store)
-            return Reply(notice="The figures are up to date.")
-
-        return keep
-
-    return visit.start("Measuring your datastore", work, cause=cause)
-
-
-@action(changes=True)
 def download_datastore(visit: Visit) -> Reply:
     visit.check_allowed()
 

@@ -25,7 +25,7 @@ def open_saved(folder: Path, encoder: Encoder) -> Datastore:
 def apply(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> None:
     """What is done already is passed over, such as the removal of a row that someone else has removed.
 
-    Only `Measure` chooses k and the temperature again. Until then the measured quality is marked as stale.
+    Only `Measure` tunes k and the temperature again, and clears the last trace of removed rows from the keys.
     """
     changes = (edit for edit in edits if not isinstance(edit, Skip))
     for label_set, run in groupby(changes, lambda edit: edit.label_set if isinstance(edit, Label) else None):
