@@ -30,7 +30,7 @@ from sklearn.metrics import roc_auc_score
 
 import knn_pipeline
 from benchmarks.effects import cebab as cebab_data
-from knn_pipeline.corpora.goemotions import load_goemotions
+from benchmarks.goemotions import load_goemotions
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.example import REVIEWS, SETTINGS
 from knn_pipeline.registration import EXAMPLE_MODEL

@@ -15,9 +15,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks.goemotions import load_goemotions
 from knn_pipeline import Datastore, evaluate
 from knn_pipeline.corpora.blimp import ACCEPTABLE
-from knn_pipeline.corpora.goemotions import load_goemotions
 from knn_pipeline.datastore import contents_of, encoder_for
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.types import Projection, TextInput

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from knn_pipeline.corpora.goemotions import load_goemotions
+from benchmarks.goemotions import load_goemotions
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.tables import Table
 from knn_pipeline.tables.cells import cell_text
 from knn_pipeline.tables.columns import listing
-from knn_pipeline.tables.label_cells import items_of
+from knn_pipeline.tables.labels import items_of
 from knn_pipeline.types import check_number
 
 logger = logging.getLogger(__name__)

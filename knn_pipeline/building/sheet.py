@@ -12,7 +12,7 @@ from knn_pipeline.errors import DataError
 from knn_pipeline.search.identity import plain_form
 from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.tables import Data, Table, read_table
-from knn_pipeline.tables.label_cells import NO_SEPARATOR
+from knn_pipeline.tables.labels import NO_SEPARATOR
 from knn_pipeline.text import KnownLabels
 
 logger = logging.getLogger(__name__)

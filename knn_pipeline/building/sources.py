@@ -13,7 +13,7 @@ from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.manifest import Columns, Request
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, model_labelled_column
 from knn_pipeline.tables import Data, LabelMerger, Table, TableSource, iter_table
-from knn_pipeline.tables.label_cells import mark
+from knn_pipeline.tables.labels import mark
 from knn_pipeline.types import BACKGROUND_LABEL
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, label_cells, model_labelled_column
 from knn_pipeline.tables import Data, LabelMerger
 from knn_pipeline.tables.cells import to_arrow
-from knn_pipeline.tables.labels import check_row_sizes
+from knn_pipeline.tables.table import check_row_sizes
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 

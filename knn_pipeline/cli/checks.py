@@ -86,7 +86,7 @@ def check_prompt(options: NewModel) -> None:
 def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -> None:
     """Refuse label columns that no datastore could hold, going by the first `rows` of their table."""
     from knn_pipeline.tables import LabelMerger
-    from knn_pipeline.tables.labels import check_row_sizes
+    from knn_pipeline.tables.table import check_row_sizes
 
     with _without_notices():
         for column in columns:
@@ -171,8 +171,8 @@ def _check_label(label: str, manifest: "Manifest") -> None:
 
 def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence[str]) -> "Table | None":
     from knn_pipeline.tables import preview_table
-    from knn_pipeline.tables.files import suffix_format
     from knn_pipeline.tables.reader import names_dataset
+    from knn_pipeline.tables.source import suffix_format
 
     location = os.path.expanduser(data.source)  # noqa: PTH111
     if data.source == "-" or names_dataset(data):

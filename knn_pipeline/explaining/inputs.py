@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch.utils.data import Dataset, IterableDataset
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import clean_text
+from knn_pipeline.text import clean_text
 from knn_pipeline.types import TextInput
 
 One = str | Mapping[str, Any] | TextInput

@@ -1,10 +1,11 @@
-"""Single cells as JSON values and as text, and lists of them as Arrow columns."""
+"""Single cells as JSON values, as text and as text that no spreadsheet runs, and lists of them as Arrow columns."""
 
 import base64
 import datetime
 import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
@@ -14,6 +15,11 @@ from knn_pipeline.errors import DataError
 from knn_pipeline.text import clean_text, encodable
 
 Column: TypeAlias = "Sequence[object] | pa.Array | pa.ChunkedArray"
+# Apostrophes that are there already get one more, so that removing one always restores the text.
+_FORMULA = re.compile(r"'*[=+\-@\t\r＝＋－＠]")
+_NUMBER = re.compile(r"'*[+-]([€$£]?[.,]?\d[\d.,' \xa0\u202f]*+([eE][+-]?\d+)?[%€$£]?)?")
+# A table that this package writes for a person has one of these columns, also after a spreadsheet has saved it again.
+_OWN_COLUMN = re.compile(r"knn\d*_.+|suggested_.+|row_key|selected_for|error_type")
 
 
 class Styled:
@@ -105,3 +111,20 @@ def to_arrow(values: Sequence[object]) -> pa.Array:
         except (pa.ArrowException, OverflowError):
             pass
     return pa.array([as_text(value) for value in values], pa.string())
+
+
+def looks_like_formula(text: str) -> bool:
+    return _FORMULA.match(text) is not None and _NUMBER.fullmatch(text) is None
+
+
+def escape_formula(text: str) -> str:
+    return "'" + text if looks_like_formula(text) else text
+
+
+def unescape_formula(text: str) -> str:
+    return text[1:] if text.startswith("'") and looks_like_formula(text) else text
+
+
+def is_own_header(names: Iterable[str]) -> bool:
+    """Whether this package wrote the table. In any other, a leading apostrophe is part of the text."""
+    return any(map(_OWN_COLUMN.fullmatch, names))

@@ -1,21 +1,27 @@
-"""Tables whose columns have types: Parquet, Arrow, pandas and `datasets`."""
+"""Tables whose columns have types: Parquet, Arrow, pandas, and `datasets` from memory, a folder or the Hub."""
 
 import json
+import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.hub_access import hub_errors
 from knn_pipeline.tables.cells import json_ready
-from knn_pipeline.tables.columns import Request, distinct_names
-from knn_pipeline.tables.files import InputFile, check_size
+from knn_pipeline.tables.columns import ColumnRequest, distinct_names, listing
 from knn_pipeline.tables.grid import batches
 from knn_pipeline.tables.records import record_keys, record_tables
+from knn_pipeline.tables.source import InputFile, TableSource, check_size
 from knn_pipeline.tables.table import Table
 
+logger = logging.getLogger(__name__)
 
-def parquet_tables(file: InputFile, request: Request) -> Iterator[Table]:
+
+def parquet_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
     import pyarrow.parquet as pq
 
     with file.open() as stream:
@@ -35,13 +41,13 @@ def parquet_tables(file: InputFile, request: Request) -> Iterator[Table]:
             raise DataError(f"{file.name} is not a readable Parquet file ({error}). Copy it again.") from None
 
 
-def arrow_tables(table: pa.Table, name: str, request: Request) -> Iterator[Table]:
+def arrow_tables(table: pa.Table, name: str, request: ColumnRequest) -> Iterator[Table]:
     size = min(request.batch_rows, max(table.num_rows, 1))
     parts = (table.slice(start, size) for start in range(0, max(table.num_rows, 1), size))
     return _typed_tables(parts, _features(table.schema), name, request)
 
 
-def frame_tables(frame: Any, name: str, request: Request) -> Iterator[Table]:
+def frame_tables(frame: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
     if any(frame.index.names) and not set(frame.index.names) & set(frame.columns):
         frame = frame.reset_index()
     names = distinct_names([str(column) for column in frame.columns], request, name)
@@ -61,7 +67,7 @@ def _whole_numbers(column: Any) -> Any:
     return column
 
 
-def dataset_tables(dataset: Any, name: str, request: Request) -> Iterator[Table]:
+def dataset_tables(dataset: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
     stored, features = dataset.with_format("arrow"), dataset.features.to_dict()
     starts = range(0, max(len(dataset), 1), request.batch_rows)
     spans = [slice(start, min(start + request.batch_rows, len(dataset))) for start in starts]
@@ -85,7 +91,7 @@ def _transformed(table: Table, batch: Mapping[str, Any], features: Mapping[str, 
     return table.with_columns(columns)
 
 
-def stream_tables(dataset: Any, name: str, request: Request) -> Iterator[Table]:
+def stream_tables(dataset: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
     """An `IterableDataset`, whose columns may be unknown until its rows arrive."""
     features = dataset.features.to_dict() if dataset.features else {}
     keys: dict[object, bool] = dict.fromkeys(features, False)
@@ -98,7 +104,7 @@ def stream_tables(dataset: Any, name: str, request: Request) -> Iterator[Table]:
 
 
 def _typed_tables(
-    parts: Iterable[pa.Table], features: Mapping[str, object], name: str, request: Request
+    parts: Iterable[pa.Table], features: Mapping[str, object], name: str, request: ColumnRequest
 ) -> Iterator[Table]:
     start = 1
     for part in parts:
@@ -141,3 +147,47 @@ def _class_name(cell: object, names: list[str]) -> object:
     if not isinstance(cell, int):
         return None if cell is None else str(cell)
     return None if cell < 0 else names[cell] if cell < len(names) else str(cell)
+
+
+def open_dataset(source: TableSource) -> Any:
+    """A `datasets.Dataset`, mapped from disk."""
+    import datasets
+
+    folder = Path(source.source).expanduser()
+    try:
+        if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
+            saved = datasets.load_from_disk(str(folder))
+            return saved[choose_split(saved, source)] if isinstance(saved, Mapping) else saved
+        if folder.is_dir():
+            return _load(str(folder.resolve()), source)
+        with hub_errors(f"the dataset {os.fspath(source.source)!r} (there is no such file here)"):
+            return _load(os.fspath(source.source), source)
+    except KnnPipelineError:
+        raise
+    except (ValueError, OSError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        advice = "Check config= (--config) and split= (--split), or name a single file."
+        raise DataError(f"{source} cannot be loaded as a dataset: {error.__cause__ or error}\n{advice}") from error
+
+
+def choose_split(splits: Mapping[str, Any], source: TableSource) -> str:
+    names = [str(name) for name in splits]
+    split = source.split or (names[0] if len(names) == 1 else "train")
+    if split not in names:
+        raise DataError(f"{source} has no split {split!r}. Set split= (--split) to one of: {listing(names)}.")
+    if source.split is None and len(names) > 1:
+        logger.warning("%s has the splits %s. Reading 'train'; split= (--split) chooses.", source, listing(names))
+    return split
+
+
+def _load(path: str, source: TableSource) -> Any:
+    import datasets
+
+    options = {"name": source.config, "revision": source.revision, "token": source.token}
+    builder = datasets.load_dataset_builder(path, **options)
+    split = source.split or choose_split(builder.config.data_files or builder.info.splits or {"train": None}, source)
+    if builder.name == "csv" and builder.info.features is None:
+        # Left to itself, the CSV loader would read the label NA as missing and 007 as 7.
+        first = next(iter(builder.as_streaming_dataset().values())).take(1)
+        features = datasets.Features({column: datasets.Value("string") for row in first for column in row})
+        return datasets.load_dataset(path, split=split, features=features, na_filter=False, **options)
+    return datasets.load_dataset(path, split=split, **options)

@@ -13,10 +13,10 @@ _LONGEST_NAME = 2_000
 
 
 @dataclass(frozen=True)
-class Request:
+class ColumnRequest:
     """The columns that a caller needs or can use, and how many rows it takes at once.
 
-    With `first_only` it will take no second batch.
+    With `first_only`, only the first batch is read, so a workbook need not be loaded further.
     """
 
     required: tuple[str, ...]
@@ -80,7 +80,7 @@ def missing_column(column: str, names: Sequence[str], table: str, *, advice: str
     )
 
 
-def distinct_names(names: Sequence[str], request: Request, table: str) -> list[str]:
+def distinct_names(names: Sequence[str], request: ColumnRequest, table: str) -> list[str]:
     """Give unnamed columns their number, and repeated names a suffix. A repeated name cannot be asked for."""
     for column in (*request.required, *request.optional):
         find_column(column, names, table)

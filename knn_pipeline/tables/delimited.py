@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables.columns import Request
-from knn_pipeline.tables.files import InputFile
-from knn_pipeline.tables.formulas import is_own_header, unescape_formula
-from knn_pipeline.tables.grid import grid_tables
-from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, find_header, kind
-from knn_pipeline.tables.source import ONE_COLUMN
+from knn_pipeline.tables.cells import is_own_header, unescape_formula
+from knn_pipeline.tables.columns import ColumnRequest
+from knn_pipeline.tables.grid import HEAD_ROWS, GridRow, extent, find_header, grid_tables, kind
+from knn_pipeline.tables.source import ONE_COLUMN, InputFile
 from knn_pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
@@ -35,8 +33,12 @@ class _Dialect:
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """How the top of a file looks in one dialect, from its header or first row on."""
+class _Candidate:
+    """How the top of a file looks in one dialect, from its header or first row on.
+
+    `matches` and `hints` count the required and the usable names in that row. `regularity` is the share of the rows
+    that have `width` cells.
+    """
 
     dialect: _Dialect
     first: "_Record"
@@ -61,29 +63,29 @@ class _BrokenQuoteError(DataError):
     pass
 
 
-def delimited_tables(file: InputFile, request: Request) -> Iterator[Table]:
-    trial = _choose_delimiter(file, request)
-    file.layout.delimiter = trial.dialect.delimiter.replace(_NO_DELIMITER, ONE_COLUMN)
-    dialect = replace(trial.dialect, quoted=_uses_quotes(file, trial))
-    own = trial.has_header and is_own_header(trial.first.cells)
+def delimited_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
+    candidate = _choose_delimiter(file, request)
+    file.layout.delimiter = candidate.dialect.delimiter.replace(_NO_DELIMITER, ONE_COLUMN)
+    dialect = replace(candidate.dialect, quoted=_uses_quotes(file, candidate))
+    own = candidate.has_header and is_own_header(candidate.first.cells)
     rows = (
-        Row(number, [(unescape_formula(cell) if own else cell) or None for cell in cells], line in file.joins)
-        for number, line, cells in _parse(_lines(file), dialect, file.name, strict_from=trial.first)
+        GridRow(number, [(unescape_formula(cell) if own else cell) or None for cell in cells], line in file.joins)
+        for number, line, cells in _parse(_lines(file), dialect, file.name, strict_from=candidate.first)
     )
     return grid_tables(rows, file, request)
 
 
-def looks_delimited(file: InputFile, request: Request) -> bool:
+def looks_delimited(file: InputFile, request: ColumnRequest) -> bool:
     """Whether a file that could be plain text has the columns asked for, or a header over rows of one width."""
-    for trial in _trials(file, request, _DELIMITERS):
-        needs_columns = trial.matches > 1 or (request.by_number and request.required != ("1",))
-        regular = trial.first.line == 1 and trial.regularity > 0.9
+    for candidate in _candidates(file, request, _DELIMITERS):
+        needs_columns = candidate.matches > 1 or (request.by_number and request.required != ("1",))
+        regular = candidate.first.line == 1 and candidate.regularity > 0.9
         likely = (
-            trial.matches
-            or (trial.has_header and not trial.prose and (trial.hints or trial.rows > 2))
-            or (trial.dialect.delimiter == "\t" and request.names != {"text"})
+            candidate.matches
+            or (candidate.has_header and not candidate.prose and (candidate.hints or candidate.rows > 2))
+            or (candidate.dialect.delimiter == "\t" and request.names != {"text"})
         )
-        if trial.width > 1 and (needs_columns or (regular and likely)):
+        if candidate.width > 1 and (needs_columns or (regular and likely)):
             return True
     return False
 
@@ -135,24 +137,24 @@ def _head(file: InputFile) -> list[str]:
     return head
 
 
-def _trials(file: InputFile, request: Request, delimiters: str) -> list[_Trial]:
+def _candidates(file: InputFile, request: ColumnRequest, delimiters: str) -> list[_Candidate]:
     """For each delimiter, the better of the readings with and without quoting."""
     head = _head(file)
     quotings = [True, False] if file.source.quoting is None else [file.source.quoting == "standard"]
     return [
         max(
             (_try(head, _Dialect(delimiter, quoted), file, request) for quoted in quotings),
-            key=lambda trial: (trial.matches, trial.regularity),
+            key=lambda candidate: (candidate.matches, candidate.regularity),
         )
         for delimiter in delimiters
     ]
 
 
-def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: Request) -> _Trial:
+def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: ColumnRequest) -> _Candidate:
     rows = [row for row in _parse(head, dialect, file.name) if extent(row.cells)]
     if not rows:
-        return _Trial(dialect, _Record(1, 1, []), 1, 0, 0.0)
-    index = find_header([Row(row.number, row.cells) for row in rows], file.source, request)
+        return _Candidate(dialect, _Record(1, 1, []), 1, 0, 0.0)
+    index = find_header([GridRow(row.number, row.cells) for row in rows], file.source, request)
     rows = rows[index or 0 :]
     first, widths = rows[0], Counter(len(row.cells) for row in rows)
     prose = dialect.delimiter in ",;" and _is_prose([row.cells[-1] for row in rows if len(row.cells) > 1])
@@ -161,7 +163,9 @@ def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: Reque
         return replace(_try(head, replace(dialect, padded=True), file, request), prose=prose)
     width = widths.most_common(1)[0][0] if index is None else len(first.cells)
     matches, hints = request.matches(first.cells), request.matches(first.cells, hints=True)
-    return _Trial(dialect, first, width, matches, widths[width] / len(rows), hints, index is not None, len(rows), prose)
+    return _Candidate(
+        dialect, first, width, matches, widths[width] / len(rows), hints, index is not None, len(rows), prose
+    )
 
 
 def _is_prose(ends: Sequence[str]) -> bool:
@@ -169,20 +173,20 @@ def _is_prose(ends: Sequence[str]) -> bool:
     return len({end for end in ends if end.startswith(" ") and kind(end) != "number"}) > 0.7 * len(ends)
 
 
-def _choose_delimiter(file: InputFile, request: Request) -> _Trial:
+def _choose_delimiter(file: InputFile, request: ColumnRequest) -> _Candidate:
     if not any(line.strip(_DELIMITERS + " \r\n") for line in _lines(file)):
         raise DataError(f"{file.name} is empty.")
     announced = _SEP_LINE.fullmatch(next(file.lines(), ""))
     if stated := file.source.delimiter or (announced and announced[1]):
-        return _trials(file, request, stated.replace(ONE_COLUMN, _NO_DELIMITER))[0]
-    *trials, single = _trials(file, request, _DELIMITERS + _NO_DELIMITER)
-    tables = [trial for trial in trials if _is_table(trial, single, file, request)]
+        return _candidates(file, request, stated.replace(ONE_COLUMN, _NO_DELIMITER))[0]
+    *candidates, single = _candidates(file, request, _DELIMITERS + _NO_DELIMITER)
+    tables = [candidate for candidate in candidates if _is_table(candidate, single, file, request)]
     if not tables:
         return single
-    ranks = [(trial.matches, trial.hints, trial.regularity, not trial.prose) for trial in tables]
-    tied = [trial for trial, rank in zip(tables, ranks, strict=True) if rank == max(ranks)]
+    ranks = [(candidate.matches, candidate.hints, candidate.regularity, not candidate.prose) for candidate in tables]
+    tied = [candidate for candidate, rank in zip(tables, ranks, strict=True) if rank == max(ranks)]
     if len(tied) > 1 and tied[0].dialect.delimiter != "\t":
-        readings = " or ".join(f"{trial.width} cells at {trial.dialect.delimiter!r}" for trial in tied)
+        readings = " or ".join(f"{candidate.width} cells at {candidate.dialect.delimiter!r}" for candidate in tied)
         raise DataError(
             f"{file.name}, row {tied[0].first.number}: the rows split equally well into {readings}. "
             "Choose with delimiter= (--delimiter)."
@@ -190,36 +194,36 @@ def _choose_delimiter(file: InputFile, request: Request) -> _Trial:
     return tied[0]
 
 
-def _is_table(trial: _Trial, single: _Trial, file: InputFile, request: Request) -> bool:
+def _is_table(candidate: _Candidate, single: _Candidate, file: InputFile, request: ColumnRequest) -> bool:
     """Where no header vouches for a delimiter, the commas in a single column of sentences must not pass for one."""
-    if trial.width == 1 or (trial.matches, trial.hints) < (single.matches, single.hints):
+    if candidate.width == 1 or (candidate.matches, candidate.hints) < (single.matches, single.hints):
         return False
-    if trial.matches or (trial.hints and trial.has_header):
+    if candidate.matches or (candidate.hints and candidate.has_header):
         return True
-    if trial.prose and not (request.by_number and request.required != ("1",)):
-        return trial.has_header and trial.first.line <= single.first.line and trial.regularity > 0.9
+    if candidate.prose and not (request.by_number and request.required != ("1",)):
+        return candidate.has_header and candidate.first.line <= single.first.line and candidate.regularity > 0.9
     usual = "\t" if file.layout.format == "tsv" else ","
-    return trial.regularity > 0.5 or (trial.first.line == 1 and trial.dialect.delimiter == usual)
+    return candidate.regularity > 0.5 or (candidate.first.line == 1 and candidate.dialect.delimiter == usual)
 
 
-def _uses_quotes(file: InputFile, trial: _Trial) -> bool:
+def _uses_quotes(file: InputFile, candidate: _Candidate) -> bool:
     """Whether quote marks enclose cells. The whole file is consulted, since one stray mark can swallow many rows."""
     if file.source.quoting is not None:
         return file.source.quoting == "standard"
     if not any(b'"' in chunk for chunk in file.chunks()):
         return False
-    plain = _count_plain_rows(file, trial)
+    plain = _count_plain_rows(file, candidate)
     try:
-        rows = _parse(_lines(file), replace(trial.dialect, quoted=True), file.name, strict_from=trial.first)
-        quoted_rows = sum(1 for row in rows if row.line >= trial.first.line and extent(row.cells))
+        rows = _parse(_lines(file), replace(candidate.dialect, quoted=True), file.name, strict_from=candidate.first)
+        quoted_rows = sum(1 for row in rows if row.line >= candidate.first.line and extent(row.cells))
     except _BrokenQuoteError:
-        if plain is None or (trial.dialect.delimiter != "\t" and plain.enclosed > plain.stray):
+        if plain is None or (candidate.dialect.delimiter != "\t" and plain.enclosed > plain.stray):
             raise
         return False
     if plain is None or plain.header_quoted:
         return True
-    if quoted_rows < plain.rows and trial.width > 1:
-        quoted = trial.dialect.delimiter != "\t"
+    if quoted_rows < plain.rows and candidate.width > 1:
+        quoted = candidate.dialect.delimiter != "\t"
         logger.warning(
             "%s has %d rows if quote marks enclose cells (--quoting standard), and %d if they are text "
             "(--quoting none). Reading %d, as is usual for this format.",
@@ -230,7 +234,9 @@ def _uses_quotes(file: InputFile, trial: _Trial) -> bool:
         )
         return quoted
     # Many programs write TSV without any quoting, and those that quote do so only where they must.
-    return trial.dialect.delimiter != "\t" or (not plain.stray and (plain.needed > 0 or plain.enclosed >= plain.rows))
+    return candidate.dialect.delimiter != "\t" or (
+        not plain.stray and (plain.needed > 0 or plain.enclosed >= plain.rows)
+    )
 
 
 @dataclass
@@ -244,17 +250,17 @@ class _PlainReading:
     header_quoted: bool = False
 
 
-def _count_plain_rows(file: InputFile, trial: _Trial) -> _PlainReading | None:
+def _count_plain_rows(file: InputFile, candidate: _Candidate) -> _PlainReading | None:
     """None if some row would not fit the table, which shows that its quote marks hide a delimiter or a line break."""
     counts = _PlainReading()
-    for row in _parse(_lines(file), replace(trial.dialect, quoted=False), file.name, strict_from=trial.first):
-        if row.line < trial.first.line or not extent(row.cells):
+    for row in _parse(_lines(file), replace(candidate.dialect, quoted=False), file.name, strict_from=candidate.first):
+        if row.line < candidate.first.line or not extent(row.cells):
             continue
         marked = [cell for cell in row.cells if '"' in cell]
-        if len(row.cells) != trial.width and any(cell[0] == '"' or cell[-1] == '"' for cell in marked):
+        if len(row.cells) != candidate.width and any(cell[0] == '"' or cell[-1] == '"' for cell in marked):
             return None
         enclosed = [cell for cell in marked if re.fullmatch(r'"(?:[^"]|"")*+"', cell)]
-        counts.header_quoted |= row.line == trial.first.line and trial.hints > 0 and bool(enclosed)
+        counts.header_quoted |= row.line == candidate.first.line and candidate.hints > 0 and bool(enclosed)
         counts.rows += 1
         counts.enclosed += len(enclosed)
         counts.needed += sum('"' in cell[1:-1] or "," in cell for cell in enclosed)

@@ -13,11 +13,10 @@ import pyarrow as pa
 from knn_pipeline.errors import DataError
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.tables import columnar, records
-from knn_pipeline.tables.columns import Request
+from knn_pipeline.tables.columnar import choose_split, open_dataset
+from knn_pipeline.tables.columns import ColumnRequest
 from knn_pipeline.tables.delimited import delimited_tables, looks_delimited
-from knn_pipeline.tables.files import InputFile, suffix_format
-from knn_pipeline.tables.hub_datasets import choose_split, open_dataset
-from knn_pipeline.tables.source import ONE_COLUMN, Format, Layout, TableSource
+from knn_pipeline.tables.source import ONE_COLUMN, Format, InputFile, Layout, TableSource, suffix_format
 from knn_pipeline.tables.table import Table
 from knn_pipeline.tables.workbook import workbook_tables
 from knn_pipeline.text import fold
@@ -26,7 +25,7 @@ Data: TypeAlias = TableSource | Table | str | os.PathLike[str] | Mapping[str, ob
 """A file, folder or Hub id; a `Dataset`, `DataFrame` or Arrow table; a list of dicts or strings; a dict of lists."""
 
 _MARKUP = re.compile(r"\s*(<(\?xml|!doctype|html|head|meta|style|body|table)\b|MIME-Version:)", re.IGNORECASE)
-_READERS: dict[Format, Callable[[InputFile, Request], Iterator[Table]]] = {
+_READERS: dict[Format, Callable[[InputFile, ColumnRequest], Iterator[Table]]] = {
     "csv": delimited_tables,
     "tsv": delimited_tables,
     "json": records.json_tables,
@@ -70,7 +69,7 @@ def iter_table(
     """
     if batch_rows < 1:
         raise DataError(f"batch_rows must be at least 1, not {batch_rows}.")
-    return _read(data, Request(_names(columns), _names(optional), batch_rows), Layout())
+    return _read(data, ColumnRequest(_names(columns), _names(optional), batch_rows), Layout())
 
 
 def preview_table(
@@ -83,13 +82,13 @@ def preview_table(
     layout = Layout()
     try:
         return Preview(
-            next(_read(source, Request(_names(columns), _names(optional), rows, True), layout)), None, layout
+            next(_read(source, ColumnRequest(_names(columns), _names(optional), rows, True), layout)), None, layout
         )
     except DataError as problem:
         return Preview(None, problem, layout)
 
 
-def _read(data: Data, request: Request, layout: Layout) -> Iterator[Table]:
+def _read(data: Data, request: ColumnRequest, layout: Layout) -> Iterator[Table]:
     one_hot = (data.one_hot if isinstance(data, TableSource) else None) or {}
     made = {fold(name) for name in one_hot}
     stored = replace(
@@ -117,7 +116,7 @@ def _names(columns: Iterable[str]) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else tuple(map(str, columns))
 
 
-def _tables(data: Any, request: Request, layout: Layout) -> Iterable[Table]:
+def _tables(data: Any, request: ColumnRequest, layout: Layout) -> Iterable[Table]:
     if isinstance(data, str | os.PathLike):
         data = TableSource(data)
     if isinstance(data, TableSource):
@@ -160,7 +159,7 @@ def names_dataset(source: TableSource) -> bool:
     return not like_file and is_hub_id(source.source)
 
 
-def _source_tables(source: TableSource, request: Request, layout: Layout) -> Iterator[Table]:
+def _source_tables(source: TableSource, request: ColumnRequest, layout: Layout) -> Iterator[Table]:
     if names_dataset(source):
         return columnar.dataset_tables(open_dataset(source), str(source), request)
     check_exists(source)
@@ -177,7 +176,7 @@ def check_exists(source: TableSource) -> None:
         raise DataError(f"There is no file {str(source)[:300]!r}. {advice} a path, or a Hub id of the form OWNER/NAME.")
 
 
-def _format(file: InputFile, request: Request) -> Format:
+def _format(file: InputFile, request: ColumnRequest) -> Format:
     source = file.source
     if not file.start:
         raise DataError(f"{file.name} is empty.")

@@ -10,9 +10,9 @@ from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import SpeltNumber
-from knn_pipeline.tables.columns import Request, check_sparseness
-from knn_pipeline.tables.files import InputFile
+from knn_pipeline.tables.columns import ColumnRequest, check_sparseness
 from knn_pipeline.tables.grid import batches
+from knn_pipeline.tables.source import InputFile
 from knn_pipeline.tables.table import Table
 from knn_pipeline.text import encodable
 
@@ -23,7 +23,7 @@ _DECODER = json.JSONDecoder(parse_float=SpeltNumber, strict=False)
 Numbered = Iterable[tuple[int, object]]
 
 
-def text_tables(file: InputFile, request: Request) -> Iterator[Table]:
+def text_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
     skipped = file.source.header_row or int(bool(file.source.header))
     file.layout.header_row = skipped or None
     lines = ((number, line.rstrip()) for number, line in _filled_lines(file) if number > skipped)
@@ -34,7 +34,7 @@ def text_tables(file: InputFile, request: Request) -> Iterator[Table]:
     return record_tables(lines, ["text"], file.name, request)
 
 
-def json_tables(file: InputFile, request: Request) -> Iterator[Table]:
+def json_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
     """Either suffix is often given to the other layout, so the content decides between JSON and JSON Lines."""
     top = _top(file, 2)
     if not top:
@@ -69,7 +69,7 @@ def looks_like_fasttext(file: InputFile) -> bool:
     )
 
 
-def python_tables(data: Iterable[object], name: str, request: Request) -> Iterator[Table]:
+def python_tables(data: Iterable[object], name: str, request: ColumnRequest) -> Iterator[Table]:
     """A dict of lists, or a list of dicts or of strings."""
     if isinstance(data, Mapping):
         _check_columns(data, name)
@@ -100,7 +100,7 @@ def record_keys(records: Numbered, name: str) -> dict[object, bool]:
     return keys
 
 
-def record_tables(records: Numbered, keys: Iterable[object], name: str, request: Request) -> Iterator[Table]:
+def record_tables(records: Numbered, keys: Iterable[object], name: str, request: ColumnRequest) -> Iterator[Table]:
     """`keys` are the columns, and may be what `record_keys` gave."""
     asked = [key for key in keys if keys[key]] if isinstance(keys, dict) else []
     for count, batch in enumerate(batches(records, request.batch_rows)):
@@ -165,7 +165,7 @@ def _decode(text: str, name: str, first_line: int) -> object:
         raise DataError(f"{name}, line {first_line}: a number has too many digits. Put it in quote marks.") from None
 
 
-def _rows_of_document(document: object, request: Request) -> Iterable[object]:
+def _rows_of_document(document: object, request: ColumnRequest) -> Iterable[object]:
     """Besides a list of rows: a dict of columns, rows under one key, a single row, and what pandas writes."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]

@@ -1,16 +1,17 @@
 """Rows in memory, with what a message needs to point at one."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
+from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import Column, as_list, as_text, cell_text, json_ready, to_arrow
 from knn_pipeline.tables.columns import find_column, missing_column
-from knn_pipeline.tables.label_cells import ERROR_VALUE, is_one_hot, items_of, labels_of, marked, parsed
+from knn_pipeline.tables.labels import ERROR_VALUE, is_one_hot, items_of, labels_of, marked, parsed
 from knn_pipeline.text import fold
 
 logger = logging.getLogger(__name__)
@@ -238,6 +239,16 @@ class Table:
         except DataError as error:
             raise DataError(f"{self.name}, row {self.row_number(len(converted))}, column {name!r}: {error}") from None
         return converted
+
+
+def check_row_sizes(table: Table, column: str, rows: Iterable[tuple[int, Sequence[str]]]) -> None:
+    """Refuse a row with too many labels. `rows` holds positions in `table`, each with its labels."""
+    for position, labels in rows:
+        if len(labels) > limits.MAX_LABELS_PER_ROW:
+            raise DataError(
+                f"{table.name}, row {table.row_number(position)}: a row may have {limits.MAX_LABELS_PER_ROW} labels in "
+                f"{column!r}, and this one has {len(labels):,}. Check the column and --label-separator."
+            )
 
 
 def _are_one_hot(lists: Sequence[list[object] | None], classes: Sequence[str] | None) -> bool:

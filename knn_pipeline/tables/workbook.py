@@ -14,10 +14,9 @@ from typing import Any
 
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, Styled
-from knn_pipeline.tables.columns import Request, check_sparseness, find_column, listing
-from knn_pipeline.tables.files import InputFile, check_size
-from knn_pipeline.tables.grid import grid_tables
-from knn_pipeline.tables.header import HEAD_ROWS, Row, extent, kind, table_starts
+from knn_pipeline.tables.columns import ColumnRequest, check_sparseness, find_column, listing
+from knn_pipeline.tables.grid import HEAD_ROWS, GridRow, extent, grid_tables, kind, table_starts
+from knn_pipeline.tables.source import InputFile, check_size
 from knn_pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _LINK = re.compile(rb"<(?:\w+:)?hyperlink ([^<>]*)>")
 
 
-def workbook_tables(file: InputFile, request: Request) -> Iterator[Table]:
+def workbook_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
     import openpyxl
 
     content = io.BytesIO(b"".join(file.chunks()))
@@ -53,12 +52,12 @@ def workbook_tables(file: InputFile, request: Request) -> Iterator[Table]:
             "if it is a zip archive, unpack it."
         ) from error
     width = max((len(row.cells) for row in rows), default=0)
-    padded = (Row(row.number, [*row.cells, *[None] * (width - len(row.cells))]) for row in rows)
+    padded = (GridRow(row.number, [*row.cells, *[None] * (width - len(row.cells))]) for row in rows)
     name = f"{file.name} (sheet {sheet.title!r})" if len(book.worksheets) > 1 else file.name
     return grid_tables(padded, file, request, name=name, width=width)
 
 
-def _choose_sheet(sheets: list[Any], file: InputFile, request: Request) -> Any:
+def _choose_sheet(sheets: list[Any], file: InputFile, request: ColumnRequest) -> Any:
     if file.source.sheet is not None:
         titles = [sheet.title for sheet in sheets]
         index = find_column(str(file.source.sheet), titles, file.name)
@@ -83,7 +82,7 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: Request) -> Any:
     return best[0]
 
 
-def _rank(head: list[Row], request: Request) -> tuple[int, ...]:
+def _rank(head: list[GridRow], request: ColumnRequest) -> tuple[int, ...]:
     """How likely a sheet is the one meant. Names count most where a header can stand, since a legend lists them too."""
     starts = table_starts(head)
     return (
@@ -113,7 +112,7 @@ def _links(sheet: Any, xml: bytes) -> dict[tuple[int, int], str]:
     return dict(islice(links, _MOST_LINKS))
 
 
-def _rows(sheet: Any, name: str, links: Mapping[tuple[int, int], str]) -> Iterator[Row]:
+def _rows(sheet: Any, name: str, links: Mapping[tuple[int, int], str]) -> Iterator[GridRow]:
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut rows off
     rows = widest = filled = 0
     for number, cells in enumerate(sheet.iter_rows(), 1):
@@ -123,10 +122,10 @@ def _rows(sheet: Any, name: str, links: Mapping[tuple[int, int], str]) -> Iterat
         rows, widest, filled = rows + bool(cells), max(widest, len(cells)), filled + len(values) - values.count(None)
         if width := extent(values):
             check_sparseness(name, rows, widest, filled)
-            yield Row(number, values[:width])
+            yield GridRow(number, values[:width])
 
 
-def _unmerged(rows: Iterable[Row], xml: bytes) -> Iterator[Row]:
+def _unmerged(rows: Iterable[GridRow], xml: bytes) -> Iterator[GridRow]:
     """A cell that is merged down a column holds for each of its rows, although only the first has the value."""
     from openpyxl.utils import range_boundaries
 
@@ -141,7 +140,7 @@ def _unmerged(rows: Iterable[Row], xml: bytes) -> Iterator[Row]:
         for column, (_, value) in running.items():
             cells[column] = value
         running |= {column: (last, cells[column]) for column, last in starts.get(number, ()) if column < len(cells)}
-        yield Row(number, cells)
+        yield GridRow(number, cells)
 
 
 def _cell(cell: Any, link: str | None) -> object:

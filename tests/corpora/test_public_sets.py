@@ -7,11 +7,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from benchmarks.goemotions import load_goemotions
 from knn_pipeline.cli.research import error_types as verb
 from knn_pipeline.corpora import error_types
 from knn_pipeline.corpora.blimp import load_blimp
 from knn_pipeline.corpora.cola import load_cola
-from knn_pipeline.corpora.goemotions import load_goemotions
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables import read_table, write_table
 

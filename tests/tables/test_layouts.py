@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from knn_pipeline.tables import Layout, TableSource, preview_table, read_table
+from knn_pipeline.tables import TableSource, preview_table, read_table
+from knn_pipeline.tables.source import Layout
 
 TEXTS = [
     "The lid was cracked, and nobody answered my call.",

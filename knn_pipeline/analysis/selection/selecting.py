@@ -30,7 +30,7 @@ from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.storage.rows import model_labelled_column
 from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_table
-from knn_pipeline.tables.files import suffix_format
+from knn_pipeline.tables.source import suffix_format
 from knn_pipeline.types import (
     DeviceLike,
     ModelLike,

@@ -15,7 +15,7 @@ from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.tables.columns import listing
-from knn_pipeline.tables.text import fold
+from knn_pipeline.text import fold
 from knn_pipeline.types import Precision, TextInput, option_name
 from knn_pipeline.voting.rows import vote
 

@@ -23,7 +23,7 @@ from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.tables import Table
-from knn_pipeline.tables.label_cells import likely_separator
+from knn_pipeline.tables.labels import likely_separator
 from knn_pipeline.types import TextInput
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 6, 12

@@ -19,7 +19,7 @@ from knn_pipeline.explaining.options import Options
 from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.explaining.wording import passage_reason
 from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.tables.text import clean_name, clean_text, fold
+from knn_pipeline.text import clean_name, clean_text, fold
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.effects import segments
 from knn_pipeline.voting.presence import FEWEST_ROWS
