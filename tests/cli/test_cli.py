@@ -54,7 +54,7 @@ def test_build_add_and_tune(run, tmp_path):
     (tmp_path / "more.csv").write_text("Sentence,Reason\nhelpful support,support\n")
     added = run("add more.csv --datastore store --text-column sentence")
     assert "Added 1 rows" in added.out
-    assert "knn-explain tune" in added.out
+    assert "Accuracy" in added.out
     assert "Note: 'reason'" in added.err
 
     tuned = run("tune --datastore store --k 2 --temperature 1.5").out
@@ -131,7 +131,7 @@ def test_every_help_and_the_usual_verbs_print_to_a_windows_code_page(run, monkey
         f"report 表.csv --datastore 店 {gold} --out 報告.json",
         "compare 報告.json 報告.json",
         f"discover 表.csv --model MODEL {gold} --to-label 紙.csv",
-        "select 表.csv --datastore 店 --reason цена --rows 3 --out 選.csv",
+        "select rows.csv --datastore 店 --reason цена --rows 3 --out 選.csv",
         "explain 説明 --datastore 店 --json",
     ]
     for line in lines:
