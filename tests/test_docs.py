@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import typer.main
 import knn_pipeline
 from knn_pipeline.cli.app import app
 from tests import tutorial_data
+from tests.released.interface import verbs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,15 +41,60 @@ def test_python_examples_run(page, tmp_path, monkeypatch, request):
         exec(compile(block, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
-def test_commands_use_verbs_and_flags_that_exist(page):
-    script = "\n".join(blocks(page, "bash|console|sh")).replace("\\\n", " ")
-    for line in re.findall(r"knn-explain (.*)", script):
-        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
-        while hasattr(command, "commands") and not words[0].startswith("-"):
-            command = command.commands[words.pop(0)]
-        known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
-        assert {word for word in words if word.startswith("--")} <= known | {"--help"}, line
+def commands(text):
+    """The words of each command in the code blocks of a page, up to a pipe or a redirection."""
+    script = "\n".join(re.findall(r"^ *```.*?\n(.*?)^ *```", text, re.S | re.M)).replace("\\\n", " ")
+    for variable, value in re.findall(r'^(\w+)="(.*)"$', script, re.M):
+        script = script.replace(f"${variable}", value)
+    lines = re.findall(r"(?:knn-explain|-m knn_pipeline) (.*)", script)
+    words = (shlex.split(line, comments=True) for line in lines)
+    return [list(takewhile(lambda word: word not in ("|", ">", "&&", "||"), line)) for line in words]
+
+
+def parse(words):
+    """Parse a command as the program would, without running it."""
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command, words = command.commands[words[0]], words[1:]
+    command.make_context("knn-explain", words)
+
+
+def test_the_commands_of_the_docs_parse():
+    found = [words for page in PAGES for words in commands(page.read_text(encoding="utf-8"))]
+    assert {"discover", "build", "report", "select", "compare", "explain"} <= {words[0] for words in found}
+    for words in found:
+        parse(words)
+
+
+@pytest.mark.parametrize(
+    ("command", "mistake"),
+    [
+        ("knn-explain explian good", "explian"),
+        ("cat a.txt | knn-explain explain --input - \\\n  --no-such-flag | jq .", "--no-such-flag"),
+        ("torchrun -m knn_pipeline report rows.csv", "datastore"),
+        ("knn-explain explain good --evidence all", "'all'"),
+    ],
+)
+def test_a_wrong_command_would_be_noticed(command, mistake):
+    (words,) = commands(f"```bash\n{command}\n```")
+    with pytest.raises(Exception, match=mistake):
+        parse(words)
+
+
+def test_the_flags_that_the_prose_names_exist():
+    """Code spans that begin with a flag or a verb, or with the command's name."""
+    flags = {flag for flags in verbs().values() for flag in flags} | {"--help"}
+    start = "|".join(["--", "knn-explain ", *(f"{verb} " for verb in verbs())])
+    named = {
+        (page.name, flag)
+        for page in PAGES
+        if page.name != "results.md"  # It names the flags of the benchmarks' scripts.
+        for span in re.findall(r"(?<!`)`([^`\n]+)`(?!`)", page.read_text(encoding="utf-8"))
+        if re.match(start, span)
+        for flag in re.findall(r"--[a-z][a-z-]*", span)
+    }
+    assert ("command.md", "--overwrite") in named
+    assert {(page, flag) for page, flag in named if flag not in flags} == set()
 
 
 @pytest.mark.parametrize("tutorial", ["why", "fixing"])
@@ -62,13 +109,13 @@ def test_notebooks_hold_the_tutorials_code(tutorial):
 
 
 def test_the_second_tutorial_has_the_commands_of_its_script():
-    def commands(script):
+    def steps(script):
         lines = re.findall(r"^ *((?:knn-explain|python -c) .*)", script.replace("\\\n", " "), re.M)
         return [[word for word in shlex.split(line) if word != "--overwrite"] for line in lines]
 
-    script = commands((ROOT / "examples" / "fix_banking77.sh").read_text(encoding="utf-8"))
+    script = steps((ROOT / "examples" / "fix_banking77.sh").read_text(encoding="utf-8"))
     assert len(script) == 8
-    assert commands("".join(blocks(ROOT / "docs" / "fixing.md", "bash"))) == script
+    assert steps("".join(blocks(ROOT / "docs" / "fixing.md", "bash"))) == script
 
 
 def test_the_reference_lists_every_export():
