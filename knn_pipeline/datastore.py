@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from knn_pipeline.building import fitting
-from knn_pipeline.building.adding import add_rows, read_more
 from knn_pipeline.building.answers import with_present_answers
-from knn_pipeline.building.editing import Edits, LabelCell, edited, one_label_set
+from knn_pipeline.building.editing import Edits, LabelCell, add_rows, edited, one_label_set, read_more
 from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.building.models import check_model, load_encoder, own_model
 from knn_pipeline.building.passages import with_passages
 from knn_pipeline.building.requests import merge_requests, validate_options
-from knn_pipeline.building.tuning.sweep import SweepRow
+from knn_pipeline.building.tuning import SweepRow
 from knn_pipeline.encoder.processes import spread
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
@@ -29,13 +28,11 @@ from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import AddOptions, BuildOptions, Settings, StoredModel, TuneOptions, options_of, with_options
 from knn_pipeline.options import Location as Location
 from knn_pipeline.search.index import check_index_choice
-from knn_pipeline.storage.contents import DatastoreContents
+from knn_pipeline.storage.contents import DatastoreContents, found_inside
 from knn_pipeline.storage.destination import check_destination, holds_datastore
 from knn_pipeline.storage.folder import has_leftovers, locked, read_folder, write_folder
 from knn_pipeline.storage.manifest import BuildConfig, parse_manifest
-from knn_pipeline.storage.naming import found_inside
-from knn_pipeline.storage.packing import pack
-from knn_pipeline.storage.unpacking import unpack
+from knn_pipeline.storage.packing import pack, unpack
 from knn_pipeline.tables import Data, TableSource
 from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
 

@@ -10,7 +10,7 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.building import key_cache, storing
+from knn_pipeline.building import key_cache, sources
 from knn_pipeline.encoder import Encoder
 from tests.reviews import FIXED, TOPICS, assert_close, reviews, scores, texts
 from tests.tiny_models import save_tiny, tiny_classifier
@@ -63,7 +63,7 @@ def test_every_form_of_table_gives_the_same_files(build, tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     forms = [pandas.DataFrame(rows), datasets.Dataset.from_list(rows), tmp_path / "rows.jsonl"]
     expected = build(rows, keep_columns="number").manifest["files"]
-    monkeypatch.setattr(storing, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(sources, "_BATCH_ROWS", 4)
     assert [build(form, keep_columns="number").manifest["files"] for form in forms] == [expected] * 3
 
 

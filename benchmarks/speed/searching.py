@@ -19,7 +19,7 @@ from knn_pipeline.search.exact import ExactSearch
 from knn_pipeline.search.index import Index
 from knn_pipeline.search.keys import StoredKeys
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.folder import holds_datastore
+from knn_pipeline.storage.destination import holds_datastore
 from knn_pipeline.storage.rows import Rows
 
 K = 16

@@ -21,7 +21,7 @@ from knn_pipeline.scoring.quality import Scored
 from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.tables import Data, LabelMerger
 from knn_pipeline.types import DeviceLike, ModelLike, Precision, TokenizerLike
-from knn_pipeline.voting.rows import prediction_sets
+from knn_pipeline.voting.row_votes import prediction_sets
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from knn_pipeline.datastore import Datastore, Location, location_of
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.pipeline import load
-from knn_pipeline.storage.folder import holds_datastore
+from knn_pipeline.storage.destination import holds_datastore
 from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
 
 if TYPE_CHECKING:

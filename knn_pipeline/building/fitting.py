@@ -9,15 +9,21 @@ import numpy as np
 import torch
 
 from knn_pipeline.building.asking import prompt_of
+from knn_pipeline.building.holdout import KeySource, Pool, Space, Split, split_rows
 from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.building.models import load_encoder, notify_of_missing_hypothesis
 from knn_pipeline.building.passages import passage_representations, with_passages, with_passages_relabelled
 from knn_pipeline.building.requests import candidates, stored_spelling, validate_options
 from knn_pipeline.building.sources import Source, null_labels_of
-from knn_pipeline.building.tuning.measuring import cross_validate, measure, remeasured
-from knn_pipeline.building.tuning.pool import KeySource, Pool, Space
-from knn_pipeline.building.tuning.splits import Split, split_rows
-from knn_pipeline.building.tuning.sweep import FEWEST_ROWS_TO_TUNE, SHORTLIST, Sweep, SweepRow
+from knn_pipeline.building.tuning import (
+    FEWEST_ROWS_TO_TUNE,
+    SHORTLIST,
+    Sweep,
+    SweepRow,
+    cross_validate,
+    measure,
+    remeasured,
+)
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import BuildOptions, options_of
@@ -31,7 +37,7 @@ from knn_pipeline.storage.manifest import BuildConfig, Columns, Quality, Request
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import Data
 from knn_pipeline.types import ModelLike, Precision, Representation
-from knn_pipeline.voting.rows import calibrated
+from knn_pipeline.voting.row_votes import calibrated
 
 logger = logging.getLogger(__name__)
 

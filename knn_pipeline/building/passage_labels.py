@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from knn_pipeline.building.tuning.trials import distance_scale
+from knn_pipeline.building.tuning import distance_scale
 from knn_pipeline.scoring.conformal import mean_distance
 from knn_pipeline.scoring.vote import Floats, Ids, neighbor_weights
 from knn_pipeline.search.exact import ExactSearch, Neighbors

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.building.passage_labels import label_passages
+from knn_pipeline.building.projections import fit_whitening
 from knn_pipeline.building.requests import candidates
-from knn_pipeline.building.tuning.whitening import fit_whitening
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.identity import RowIdentity, scrambled

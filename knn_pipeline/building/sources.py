@@ -1,24 +1,43 @@
-"""What a build starts from: a labelled table, or the rows of another datastore."""
+"""The rows that a build starts from or that `add` brings: a user's labelled table, or another datastore's rows."""
 
+import json
 import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from knn_pipeline.building.reading import TableBatch, read_batches
 from knn_pipeline.building.requests import PerSet, merge_requests, no_label_column, per_set, suggested_columns
-from knn_pipeline.building.storing import SOURCE_TABLE, read_rows, suggested_null_labels, with_background
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.files.blob import Blob
+from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.manifest import Columns, Request
-from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, model_labelled_column
+from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, label_cells, model_labelled_column
 from knn_pipeline.tables import Data, LabelMerger, Table, TableSource, iter_table
+from knn_pipeline.tables.cells import to_arrow
 from knn_pipeline.tables.labels import mark
-from knn_pipeline.types import BACKGROUND_LABEL
+from knn_pipeline.tables.table import check_row_sizes
+from knn_pipeline.text import KnownLabels
+from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 logger = logging.getLogger(__name__)
 
 _MOST_SHEET_ROWS = 65_536
+
+# The column in which the sheet of `discover` names the table that its rows came from, so that `select` can avoid it.
+SOURCE_TABLE = "source_table"
+_SOURCE_NAME = re.compile(r" #[0-9a-f]{16}$")
+_BATCH_ROWS = 65_536
+_LABELS = pa.list_(pa.string())
 
 
 @dataclass(frozen=True)
@@ -115,3 +134,167 @@ def _public_name(data: Data) -> str | None:
     if not isinstance(location, str | os.PathLike) or location == "-":
         return None
     return Path(location).name if Path(location).expanduser().exists() else str(location)
+
+
+def read_rows(
+    data: Data,
+    columns: Columns,
+    mergers: Mapping[str, LabelMerger],
+    *,
+    required: Sequence[str],
+    null_labels: Mapping[str, str] | None = None,
+    label_all: Mapping[str, str] | None = None,
+) -> Rows:
+    """The rows that have a text and at least one label. Large tables go to the cache batch by batch.
+
+    Where the table has a column "suggested_X", it fills the blank cells of X, which are then marked as model-labelled.
+
+    Args:
+        mergers: One per label set.
+        null_labels: What "no reason" stands for in a table with suggestions, by label set.
+        label_all: Labels that every row gets, by label set, in place of reading any.
+    """
+    tables, identities, unlabelled, name = [], [], 0, "the table"
+    optional = [*mergers, *(SUGGESTED_PREFIX + column for column in mergers), *columns.fields]
+    for batch in read_batches(data, columns, required=required, optional=optional, batch_rows=_BATCH_ROWS):
+        name = batch.table.name
+        labels, marks = {}, {}
+        for column, merge in mergers.items():
+            cells = _labels(batch, column, columns) if label_all is None else [(label_all[column],)] * len(batch.inputs)
+            if label_all is None and batch.table.has(SUGGESTED_PREFIX + column):
+                null_label = (null_labels or {}).get(column, BACKGROUND_LABEL)
+                cells = _with_null_label(cells, null_label)
+                suggested = _with_null_label(_labels(batch, SUGGESTED_PREFIX + column, columns), null_label)
+                marks[column] = [bool(offer and not cell) for cell, offer in zip(cells, suggested, strict=True)]
+                cells = [cell or offer for cell, offer in zip(cells, suggested, strict=True)]
+            labels[column] = merge(cells)
+        kept = np.array([any(row) for row in zip(*labels.values(), strict=True)], bool)
+        unlabelled += int((~kept).sum())
+        if kept.any():
+            tables.append(_spilled(_stored_table(batch, columns, labels, marks, kept)))
+            identities.append(batch.identity[np.flatnonzero(kept)])
+    if not tables:
+        raise DataError(
+            f"Expected rows with a text and a label in {list(mergers)}, but {name} has none. "
+            "Check the text and label columns (--text-column, --label-column)."
+        )
+    if unlabelled:
+        logger.warning("Skipped %s row(s) of %s that have no label at all.", f"{unlabelled:,}", name)
+    for merger in mergers.values():
+        if columns.label_separator is None and label_all is None:
+            merger.check_unsplit()
+        merger.notify()
+    rows = Rows.unanswered(_joined(tables, list(mergers)), RowIdentity.joined(identities))
+    for column in mergers:
+        if marked := int(rows.model_labelled(column).sum()):
+            logger.warning(
+                "%s row(s) have no label in %r, so they take the one in %r. They are marked as model-labelled.",
+                *(f"{marked:,}", column, SUGGESTED_PREFIX + column),
+            )
+    return rows
+
+
+def suggested_null_labels(rows: Rows, label_sets: Sequence[str]) -> dict[str, str]:
+    """The null label of each set that came with suggestions, and has rows with no reason."""
+    return {
+        name: label
+        for name in label_sets
+        if model_labelled_column(name) in rows.table.column_names
+        and (label := KnownLabels(rows.labels(name).names).find(BACKGROUND_LABEL))
+    }
+
+
+def appended(rows: Rows, more: Rows, label_sets: Sequence[str]) -> Rows:
+    return rows.followed_by(more.identity, _joined([rows.table, more.table], label_sets))
+
+
+def with_background(
+    rows: Rows, data: Data, columns: Columns, null_labels: Mapping[str, str], label_sets: Sequence[str]
+) -> Rows:
+    """`rows` and then the ordinary rows of `data` under the null labels, less those that are labelled already."""
+    mergers = {name: LabelMerger(name, rows.labels(name).names) for name in label_sets}
+    ordinary = read_rows(data, columns, mergers, required=(), label_all=null_labels)
+    known = np.flatnonzero(np.isin(ordinary.identity.forms, rows.identity.forms))
+    if len(known):
+        logger.warning("Skipped %s background row(s) whose text has a label already.", f"{len(known):,}")
+    return appended(rows, ordinary.without(known), label_sets)
+
+
+def _with_null_label(cells: list[tuple[str, ...]], null_label: str) -> list[tuple[str, ...]]:
+    """In a sheet with suggestions, "no reason" stands for the null label, whoever typed it and however."""
+    no_reason = KnownLabels([BACKGROUND_LABEL])
+    return [tuple(null_label if no_reason.find(label) else label for label in cell) for cell in cells]
+
+
+def _labels(batch: TableBatch, column: str, columns: Columns) -> list[tuple[str, ...]]:
+    labels = batch.labels(column, columns.label_separator)
+    check_row_sizes(batch.table, column, zip(batch.positions, labels, strict=True))
+    return labels
+
+
+def _stored_table(
+    batch: TableBatch,
+    columns: Columns,
+    labels: Mapping[str, list[tuple[str, ...]]],
+    marks: Mapping[str, list[bool]],
+    kept: NDArray[np.bool_],
+) -> pa.Table:
+    inputs, positions = list(compress(batch.inputs, kept)), list(compress(batch.positions, kept))
+    stored = {TEXT: pa.array([text for text, _ in inputs], pa.string())}
+    if columns.text_pair:
+        stored[TEXT_PAIR] = pa.array([pair for _, pair in inputs], pa.string())
+    for name, rows in labels.items():
+        stored[name] = label_cells(list(compress(rows, kept)))
+    for name, marked in marks.items():
+        stored[model_labelled_column(name)] = pa.array(compress(marked, kept), pa.bool_())
+    for name in columns.fields:
+        if name not in stored:
+            values = batch.table.values(name) if batch.table.has(name) else [None] * len(batch.table)
+            stored[name] = to_arrow([values[position] for position in positions])
+    if SOURCE_TABLE not in stored and batch.table.has(SOURCE_TABLE):
+        cells = batch.table.shown(SOURCE_TABLE)
+        # A user's own column of this name is not stored.
+        if any(sources := [cells[i] if _SOURCE_NAME.search(cells[i] or "") else None for i in positions]):
+            stored[SOURCE_TABLE] = pa.array(sources, pa.string())
+    return pa.table(stored)
+
+
+def _spilled(table: pa.Table) -> pa.Table:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return pa.ipc.open_stream(pa.py_buffer(Blob.spilled([memoryview(sink.getvalue())]).data)).read_all()
+
+
+def _joined(tables: list[pa.Table], label_sets: Sequence[str]) -> pa.Table:
+    """Join tables whose columns may differ in type: labels become lists, and irreconcilable fields become text."""
+    columns = {}
+    for name in dict.fromkeys(name for table in tables for name in table.column_names):
+        # Only the source table and the marks of model-labelled rows can be missing from a table.
+        missing = pa.scalar(None, pa.string()) if name == SOURCE_TABLE else pa.scalar(False)
+        parts = [
+            table[name] if name in table.column_names else pa.chunked_array([pa.repeat(missing, len(table))])
+            for table in tables
+        ]
+        if name in label_sets and len({part.type for part in parts}) > 1:
+            parts = [part.cast(_LABELS) if pa.types.is_list(part.type) else _as_lists(part) for part in parts]
+        columns[name] = _widened(name, parts)
+    return pa.table(columns)
+
+
+def _as_lists(labels: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pa.chunked_array([pa.array([None if label is None else [label] for label in labels.to_pylist()], _LABELS)])
+
+
+def _widened(name: str, parts: list[pa.ChunkedArray]) -> pa.ChunkedArray:
+    if any(part.null_count < len(part) for part in parts):  # Rows that lack a kept column have no say in its type.
+        parts = [part if part.null_count < len(part) else pa.chunked_array([pa.nulls(len(part))]) for part in parts]
+    try:
+        joined = pa.concat_tables([pa.table({name: part}) for part in parts], promote_options="permissive")
+        pq.write_table(joined.slice(0, 0), pa.BufferOutputStream())  # Parquet has no type for {}, for one.
+        return joined[name]
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        logger.warning("The values of the kept column %r are of mixed types, so all are stored as text.", name)
+        values = (value for part in parts for value in part.to_pylist())
+        texts = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
+        return pa.chunked_array([pa.array(texts, pa.string())])

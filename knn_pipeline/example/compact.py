@@ -19,8 +19,7 @@ from knn_pipeline.search.index import LinearMap
 from knn_pipeline.search.keys import StoredKeys, Vectors, joined_keys
 from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.storage.manifest import MANIFEST, IndexRecord, Manifest, parse_manifest
-from knn_pipeline.storage.packing import pack
-from knn_pipeline.storage.unpacking import unpack
+from knn_pipeline.storage.packing import pack, unpack
 
 ARCHIVE = "files.npz"
 _LEVELS = 255

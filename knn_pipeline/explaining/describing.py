@@ -15,7 +15,7 @@ from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.passages import Span
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR
 from knn_pipeline.voting.passages import PassageVotes, as_passage_votes
-from knn_pipeline.voting.rows import Votes, prediction_sets
+from knn_pipeline.voting.row_votes import Votes, prediction_sets
 
 _LEAST_SHARE = 0.25
 

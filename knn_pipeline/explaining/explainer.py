@@ -24,7 +24,7 @@ from knn_pipeline.types import DeviceLike, ModelLike, Precision, Representation,
 from knn_pipeline.voting import passages as passage_vote
 from knn_pipeline.voting.against import opposed_reasons
 from knn_pipeline.voting.rewriting import part_read
-from knn_pipeline.voting.rows import Votes, vote
+from knn_pipeline.voting.row_votes import Votes, vote
 from knn_pipeline.voting.splitting import split
 
 WINDOW = 1_024

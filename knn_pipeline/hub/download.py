@@ -14,10 +14,10 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from knn_pipeline.errors import DatastoreError, HubError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.hub_access import hub_errors
-from knn_pipeline.storage.contents import DatastoreContents
-from knn_pipeline.storage.folder import manifest_bytes, read_folder
+from knn_pipeline.storage.contents import DatastoreContents, found_inside
+from knn_pipeline.storage.destination import manifest_bytes
+from knn_pipeline.storage.folder import read_folder
 from knn_pipeline.storage.manifest import MANIFEST, parse_manifest
-from knn_pipeline.storage.naming import found_inside
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,9 @@ from knn_pipeline.hub.models import check_model_can_go, model_card, model_commit
 from knn_pipeline.hub.record import SavedPipeline
 from knn_pipeline.hub.upload import Destination, Pushed, Session, read_card
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.storage.contents import DatastoreContents
+from knn_pipeline.storage.contents import FOLDER_ABOVE, DatastoreContents, with_model
 from knn_pipeline.storage.folder import write_folder
 from knn_pipeline.storage.manifest import CARD
-from knn_pipeline.storage.naming import FOLDER_ABOVE, with_model
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,9 @@ from knn_pipeline.encoder.loading import origin_of
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.hub.download import Published, download
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.storage.contents import DatastoreContents
+from knn_pipeline.storage.contents import DatastoreContents, found_inside
 from knn_pipeline.storage.folder import hub_cache_of, read_folder
 from knn_pipeline.storage.manifest import Record
-from knn_pipeline.storage.naming import found_inside
 
 CONFIG_KEY = "knn_explanation"
 _OR_NAME_ONE = 'Pass datastore="STORE" to use one of your choosing.'

@@ -1,4 +1,4 @@
-"""The stages of the experiment, in order."""
+"""The stages of the experiment: the classifier, the paper's grid, and datastores that this package tunes."""
 
 import hashlib
 import json
@@ -16,26 +16,39 @@ from typing import Any, Unpack
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
+from scipy.stats import mannwhitneyu
+from sklearn.metrics import matthews_corrcoef
 
+from knn_pipeline.analysis.evaluation import evaluate
+from knn_pipeline.building.fitting import build
 from knn_pipeline.building.key_cache import KeyCache
-from knn_pipeline.corpora.blimp import load_blimp
+from knn_pipeline.corpora.blimp import NULL_LABELS, load_blimp
 from knn_pipeline.corpora.cola import LABELS, load_cola
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.explaining.explainer import Explainer, Options
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.options import Location, ReproduceOptions, with_options
-from knn_pipeline.reproduction import paper, rules
-from knn_pipeline.reproduction.classifier import assess, check_classifier
+from knn_pipeline.options import BuildOptions, Location, ReproduceOptions, options_of, with_options
+from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
-from knn_pipeline.reproduction.grid import Grid
+from knn_pipeline.reproduction.grid import Grid, GridTable, ablations, by_setting, measure_rules, transfer
 from knn_pipeline.reproduction.stages import Stages, write_json
-from knn_pipeline.reproduction.stores import STORES, build_store, measure_store
+from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import write_table
-from knn_pipeline.types import DeviceLike, Representation
+from knn_pipeline.types import DeviceLike, Representation, TextInput
 
 _QUICK_PAIRS = 40
 _QUICK_TRAINING_ROWS = 1_000
+
+STORES: dict[str, dict[str, Any]] = {
+    "tuned": {"projection": "none"},
+    "whitened": {"projection": "whiten"},
+    "lda": {"projection": "lda"},
+    "paper-layer4": {**paper.SETTINGS["paradigm"]._asdict(), "pooling": "first", "projection": "none"},
+}
 
 
 @with_options
@@ -73,7 +86,7 @@ def reproduce(out: Location, **options: Unpack[ReproduceOptions]) -> dict[str, A
 
 def _load(model: Location, device: DeviceLike) -> Encoder:
     encoder = TransformersModel.load(model, device=device)
-    check_classifier(encoder)
+    _check_classifier(encoder)
     return encoder
 
 
@@ -101,9 +114,9 @@ class _Experiment:
     seed: int
 
     def results(self) -> dict[str, Any]:
-        done = {"classifier": self.stages.run("classifier", partial(assess, self.encoder, self.cola_dev, self.corpus))}
+        done = {"classifier": self.stages.run("classifier", partial(_assess, self.encoder, self.cola_dev, self.corpus))}
         done["grid"] = self.stages.run("grid", self._grid)
-        table = rules.by_setting(done["grid"]["rows"])
+        table = by_setting(done["grid"]["rows"])
         done["rules"] = self.stages.run("rules", partial(self._rules, table))
         self._write_tables(done["grid"]["rows"])
         with ThreadPool(_stores_at_once(self.encoder.device)) as pool:  # its threads do not hold up Ctrl-C
@@ -122,8 +135,8 @@ class _Experiment:
                 "cases": paper.CASE_STUDIES,
             },
             "rules": measured,
-            "transfer": rules.transfer(table),
-            "ablations": rules.ablations(table),
+            "transfer": transfer(table),
+            "ablations": ablations(table),
             "grid": done["grid"]["cost"],
             "seconds": {name: stage["seconds"] for name, stage in done.items()},
         }
@@ -169,16 +182,16 @@ class _Experiment:
         }
         return {"rows": rows, "cost": cost}
 
-    def _rules(self, table: rules.GridTable) -> dict[str, Any]:
+    def _rules(self, table: GridTable) -> dict[str, Any]:
         grid, answers = Grid(self.corpus, self._cache), self._cache.rows.answers.ids
-        return {"rules": rules.measure_rules(table, grid, self.corpus, answers, seed=self.seed)}
+        return {"rules": measure_rules(table, grid, self.corpus, answers, seed=self.seed)}
 
     def _store(self, name: str) -> dict[str, Any]:
         def work() -> dict[str, Any]:
             known = self._cache if self._builds_from_cache else None
-            store = build_store(name, self.corpus, self.encoder, known, seed=self.seed)
+            store = _build_store(name, self.corpus, self.encoder, known, seed=self.seed)
             store.save_pretrained(self.stages.out / "datastores" / name, overwrite=True)
-            return {"label_sets": measure_store(store, self.encoder, self.corpus, self.cola_dev, seed=self.seed)}
+            return {"label_sets": _measure_store(store, self.encoder, self.corpus, self.cola_dev, seed=self.seed)}
 
         return self.stages.run(name, work)
 
@@ -227,3 +240,83 @@ def _peak_memory() -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _check_classifier(encoder: Encoder) -> None:
+    layers = max(setting.layer for setting in paper.SETTINGS.values())
+    if encoder.is_language_model or len(encoder.head.names) != 2 or encoder.num_layers < layers:
+        raise ModelError(
+            f"Expected a classifier with two classes and {layers} layers or more, but this model has the classes "
+            f"{list(encoder.head.names)} and {encoder.num_layers} layers. "
+            "Leave out model= (--model) to train one on CoLA."
+        )
+
+
+def _assess(encoder: Encoder, cola_dev: pa.Table, corpus: Corpus) -> dict[str, Any]:
+    truth = np.array(cola_dev["label"].to_pylist()) == LABELS[1]
+    judged_rightly = _accepts(encoder, corpus.held_out) == corpus.held_out["acceptable"].to_numpy()
+    return {
+        "matthews_correlation": float(matthews_corrcoef(truth, _accepts(encoder, cola_dev))),
+        "cola_dev_rows": cola_dev.num_rows,
+        "blimp_accuracy": float(judged_rightly.mean()),
+    }
+
+
+def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
+    """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
+    classes = [name.lower() for name in encoder.head.names]
+    logits = encoder.predict(inputs_of(rows)).logits
+    assert logits is not None
+    return np.asarray(logits.argmax(axis=1) == (classes.index(LABELS[1]) if LABELS[1] in classes else 1))
+
+
+def _build_store(name: str, corpus: Corpus, encoder: Encoder, known: KeyCache | None, *, seed: int) -> Datastore:
+    """Only the stored rows are seen, so tuning cannot have used a held-out one."""
+    options = {
+        "label_columns": list(NULL_LABELS),
+        "null_label": NULL_LABELS,
+        "group_column": "pair",
+        "keep_columns": "twin",
+        "source": "BLiMP (Warstadt et al., 2020), with error types by ERRANT",
+        "license": "cc-by-4.0",
+        "seed": seed,
+    }
+    contents, _, cache = build(corpus.stored, encoder, options_of(BuildOptions, options | STORES[name]), known=known)
+    cache.discard_checkpoints()
+    return Datastore(contents, encoder=encoder)
+
+
+def _measure_store(
+    store: Datastore, encoder: Encoder, corpus: Corpus, cola_dev: pa.Table, *, seed: int
+) -> dict[str, Any]:
+    """For each label set: what `evaluate` gives, the settings, the case studies, and how `support` treats CoLA."""
+    reporting, explainer = corpus.held_out.filter(corpus.reporting), Explainer(store, encoder)
+    figures = evaluate(reporting, datastore=store, model=encoder, seed=seed)
+    support = _support(explainer, reporting, cola_dev)
+    explained = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], Options(max_neighbors=0))
+    for name, label_set in store.label_sets.items():
+        cases = {
+            text: {entry["label"]: entry["score"] for entry in result["explanations"][name]["labels"][:4]}
+            for text, result in zip(paper.CASE_STUDIES, explained, strict=True)
+        }
+        extra = {"settings": label_set["settings"], "part": "reporting", "cases": cases, "support": support[name]}
+        figures[name] = extra | figures[name]
+    return figures
+
+
+def _support(explainer: Explainer, blimp: pa.Table, cola: pa.Table) -> dict[str, dict[str, float] | None]:
+    """The AUROC is the chance that a BLiMP sentence has more support than a CoLA one, with ties counted half."""
+    label_sets = explainer.contents.choose(None)
+    near, far = explainer.encode(inputs_of(blimp), label_sets), explainer.encode(inputs_of(cola), label_sets)
+    found: dict[str, dict[str, float] | None] = {}
+    for label_set in label_sets:
+        inside = explainer.vote(label_set, near, own=identity_of(blimp)).support
+        outside = explainer.vote(label_set, far).support
+        found[label_set.name] = None
+        if inside is not None and outside is not None:
+            found[label_set.name] = {
+                "auroc": float(mannwhitneyu(inside, outside).statistic) / (len(inside) * len(outside)),
+                "low_on_blimp": float((inside < LOW_SUPPORT).mean()),
+                "low_on_cola": float((outside < LOW_SUPPORT).mean()),
+            }
+    return found

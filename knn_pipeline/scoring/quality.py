@@ -7,15 +7,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.scoring.agreement import Simulator
 from knn_pipeline.scoring.bootstrap import interval_between, mean_interval, weighted_sums
 from knn_pipeline.scoring.ece import calibration_bins, expected_calibration_error
 from knn_pipeline.scoring.labels import probability_of
-from knn_pipeline.scoring.vote import Floats, Ids, label_shares
+from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
 
 # A vote gives exactly 0 to labels with no neighbour, which would make every log loss infinite.
 LOG_LOSS_FLOOR = 1e-6
 _WORST_LOG_LOSS = float(-np.log(LOG_LOSS_FLOOR))
+
+
+@dataclass(frozen=True, eq=False)
+class Simulator:
+    """Tells the model's answer from an explanation alone. How often it is right is the figure `agreement`.
+
+    `table[c, y]` is P(model says y | label c). `commonest` is the answer to give without an explanation.
+    """
+
+    table: Floats
+    commonest: int
+
+    @classmethod
+    def fit(cls, labels: Ids, answers: Ids, n_labels: int) -> "Simulator":
+        """Estimate from rows' (n, m) padded label ids and the ids of the model's (n,) answers to them."""
+        rows, slots = np.nonzero(labels >= 0)
+        counts = np.zeros((n_labels, int(answers.max()) + 1))
+        np.add.at(counts, (labels[rows, slots], answers[rows]), label_shares(labels)[rows, slots])
+        overall = normalised(counts.sum(axis=0))
+        # One imagined row per label gives labels outside the sample the overall shares.
+        return cls(normalised(counts + overall), int(overall.argmax()))
+
+    def guess(self, probabilities: Floats) -> Ids:
+        """argmax over y of Σ_c p(c | x) · P(model says y | c)."""
+        return np.asarray((probabilities @ self.table).argmax(axis=1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Exact search in torch, on the CPU or a CUDA device. It equals float64 brute force and needs no FAISS."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,9 +10,8 @@ import torch
 
 from knn_pipeline.matmul import linear
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.copies import Copies
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.search.keys import Keys, Vectors
+from knn_pipeline.search.identity import RowIdentity, pair_hashes
+from knn_pipeline.search.keys import CHUNK_ROWS, Keys, Vectors
 
 QUERY_BLOCK = 512
 _SPARE_CANDIDATES = 16
@@ -19,6 +19,8 @@ _GROUP = 4
 _CPU_CACHE_BYTES = 2**30
 _RERANK_VALUES = 2**19
 _MOST_OWN_ROWS_TO_LIST = 512
+
+_HASHED_COLUMNS = 4
 
 
 class Neighbors(NamedTuple):
@@ -79,7 +81,7 @@ def _smallest(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Ten
     return top, places // count * groups + chosen.gather(1, places % count)
 
 
-class _Ban:
+class _Exclusion:
     """The stored rows that each query must not find: listed where they are few, and else compared chunk by chunk."""
 
     def __init__(self, stored: RowIdentity, own: RowIdentity) -> None:
@@ -98,6 +100,56 @@ class _Ban:
             mask = torch.from_numpy((own.forms[:, None] == chunk.forms) | (own.groups[:, None] == chunk.groups))
             crowded = torch.from_numpy(self._crowded)
             scores[crowded] = scores[crowded].masked_fill(mask.to(scores.device), torch.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class EqualKeys:
+    """Rows with equal keys, of which only the first few can be anyone's neighbours.
+
+    `first` is, for each row, the earliest row with an equal key and the same plain form. That may be itself.
+    """
+
+    first: Ids
+    groups: Ids | None
+
+    @classmethod
+    def among(cls, keys: Keys, identity: RowIdentity | None) -> "EqualKeys":
+        hashes = np.concatenate([_rough_hashes(chunk) for chunk in keys.chunks()])
+        if identity is not None:
+            hashes = pair_hashes(hashes, identity.forms)
+        _, firsts, members = np.unique(hashes, return_index=True, return_inverse=True)
+        first = firsts[members]
+        later = np.flatnonzero(first != np.arange(len(first)))
+        for rows in np.array_split(later, 1 + len(later) // CHUNK_ROWS):
+            differs = rows[(keys.take(rows) != keys.take(first[rows])).any(axis=1)]
+            first[differs] = differs
+        return cls(first, None if identity is None else identity.groups)
+
+    def voters(self, k: int) -> Ids:
+        """The rows that can be among the k nearest to some query, whichever form and group it leaves out.
+
+        Ties go to the earlier row. So k copies from each group are enough, and twice k from all groups together.
+        """
+        if np.bincount(self.first).max() <= k:
+            return np.arange(len(self.first))
+        classes = self.first if self.groups is None else pair_hashes(self.first, self.groups)
+        rows = np.flatnonzero(_earlier_equals(classes) < k)
+        return rows[_earlier_equals(self.first[rows]) < 2 * k]
+
+
+def _rough_hashes(vectors: Vectors) -> Ids:
+    hashes = np.zeros(len(vectors), np.int64)
+    for column in vectors[:, :_HASHED_COLUMNS].T:
+        hashes = pair_hashes(hashes, column.astype(np.float64).view(np.int64))
+    return hashes
+
+
+def _earlier_equals(values: Ids) -> Ids:
+    """For each value, how many times it occurred before."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty(len(values), np.int64)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts
 
 
 class ExactSearch:
@@ -122,14 +174,14 @@ class ExactSearch:
         return list(self._chunks()) if small else None
 
     @cached_property
-    def _copies(self) -> Copies:
-        return Copies.among(self.keys, self._identity)
+    def _equal_keys(self) -> EqualKeys:
+        return EqualKeys.among(self.keys, self._identity)
 
     def _without_surplus_copies(self, k: int) -> "tuple[Ids, ExactSearch] | None":
         """Thousands of equal keys tie for every place, and all but the first few lose."""
         most = 1 << max(k - 1, 31).bit_length()
         if most not in self._thinned:
-            rows, search = self._copies.voters(most), None
+            rows, search = self._equal_keys.voters(most), None
             if len(rows) < len(self.keys):
                 identity = None if self._identity is None else self._identity[rows]
                 search = ExactSearch(self.keys.select(rows), identity, self._device)
@@ -160,13 +212,13 @@ class ExactSearch:
 
     def _propose(self, queries: Vectors, count: int, own: RowIdentity | None) -> Neighbors:
         centred, start, total = self._centred(queries), 0, len(self.keys)
-        ban = None if own is None or self._identity is None else _Ban(self._identity, own)
+        exclusion = None if own is None or self._identity is None else _Exclusion(self._identity, own)
         best, rows = centred[:, :0], torch.empty((len(queries), 0), dtype=torch.int64, device=self._device)
         with torch.autocast(self._device.type, enabled=False):
             for chunk, norms in self._cached or self._chunks():
                 scores = linear(-2 * centred, chunk, norms)
-                if ban is not None:
-                    ban.apply(scores, start)
+                if exclusion is not None:
+                    exclusion.apply(scores, start)
                 top, positions = _smallest(scores, count)
                 start, offset = start + len(chunk), start
                 best, kept = torch.cat([best, top], 1).topk(min(count, start), largest=False, sorted=start == total)

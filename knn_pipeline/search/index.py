@@ -11,8 +11,7 @@ import torch
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.matmul import wide_product
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.copies import Copies
-from knn_pipeline.search.exact import QUERY_BLOCK, ExactSearch, Neighbors, fits_on, rerank
+from knn_pipeline.search.exact import QUERY_BLOCK, EqualKeys, ExactSearch, Neighbors, fits_on, rerank
 from knn_pipeline.search.graph import Graph, RowFilter, candidates_for, load_faiss, why_no_faiss
 from knn_pipeline.search.identity import RowIdentity, pair_hashes
 from knn_pipeline.search.keys import Keys, StoredKeys, Vectors, joined_keys, joined_vectors
@@ -207,6 +206,6 @@ class Searcher:
         if own is None or len(queries) < 2:
             return self._exact.search(queries, k, own).among(self._rows)
         asker = RowIdentity(own.texts, own.groups, pair_hashes(own.forms, own.groups))
-        distinct, copies = np.unique(Copies.among(Keys([queries]), asker).first, return_inverse=True)
+        distinct, copies = np.unique(EqualKeys.among(Keys([queries]), asker).first, return_inverse=True)
         rows, distances = self._exact.search(queries[distinct], k, own[distinct]).among(self._rows)
         return Neighbors(rows[copies], distances[copies])

@@ -1,7 +1,7 @@
 """An open datastore. It never changes: adding or tuning makes a new one, so readers need no lock."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,9 @@ from knn_pipeline.storage.rows import Rows
 from knn_pipeline.types import Representation
 
 CPU = torch.device("cpu")
+
+# The model of a datastore that was saved inside that model's folder, wherever the two are moved.
+FOLDER_ABOVE = ".."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,3 +96,14 @@ class DatastoreContents:
                 "Name one of those in label_sets= (--label-set), or leave it out to get them all."
             )
         return [self.label_sets[name] for name in dict.fromkeys(names)]
+
+
+def with_model(contents: DatastoreContents, name: str | None, commit: str | None = None) -> DatastoreContents:
+    """The same datastore, naming another place for the same model."""
+    model = replace(contents.info.model, id=name, commit=commit)
+    return replace(contents, info=contents.info.model_copy(update={"model": model}))
+
+
+def found_inside(contents: DatastoreContents, name: str | None, commit: str | None = None) -> DatastoreContents:
+    """Say where the folder above is, for a datastore that names it as its model."""
+    return with_model(contents, name, commit) if contents.info.model.id == FOLDER_ABOVE else contents

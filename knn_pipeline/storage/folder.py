@@ -1,5 +1,6 @@
 """A datastore in a folder. Whatever stops a save, the folder holds the old datastore or the new one, whole."""
 
+import hashlib
 import logging
 import os
 import re
@@ -12,19 +13,20 @@ from filelock import FileLock, Timeout
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.drafts import TEMPORARY_PREFIX
+from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.storage.card import card_files
 from knn_pipeline.storage.contents import DatastoreContents
-from knn_pipeline.storage.destination import SUBFOLDERS, check_destination
-from knn_pipeline.storage.destination import holds_datastore as holds_datastore
-from knn_pipeline.storage.destination import manifest_bytes as manifest_bytes
+from knn_pipeline.storage.destination import SUBFOLDERS, check_destination, manifest_bytes
 from knn_pipeline.storage.manifest import CARD, FILE_PATTERN, MANIFEST, FileRecord, damaged, parse_manifest
-from knn_pipeline.storage.packing import pack
-from knn_pipeline.storage.unpacking import unpack
-from knn_pipeline.storage.verification import mark_verified, problem_with
+from knn_pipeline.storage.packing import pack, unpack
 
 logger = logging.getLogger(__name__)
 
 _LOCK = ".knn-lock"
+
+_LFS_POINTER = b"version https://git-lfs"
+# Smaller files hash faster than a receipt can be looked up, and are checked every time.
+_RECEIPT_FROM_BYTES = 2**22
 
 
 def read_folder(
@@ -67,7 +69,7 @@ def _open(folder: Path, name: str, record: FileRecord, boundary: Path, where: st
     if not path.is_relative_to(boundary) or not path.is_file():
         raise damaged(where, f"{name} must be a plain file inside the datastore's folder, and is not")
     blob = Blob.mapped(path, record.sha256)
-    if problem := problem_with(path, blob, record):
+    if problem := _problem_with(path, blob, record):
         raise damaged(where, f"{name} {problem}")
     return blob
 
@@ -127,10 +129,10 @@ def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes)
                 created.append(path)
             elif not path.is_symlink():
                 record = FileRecord(size=len(blob), sha256=blob.sha256)
-                if problem_with(path, Blob.mapped(path), record) is None:
+                if _problem_with(path, Blob.mapped(path), record) is None:
                     continue
             blob.write(path)
-            mark_verified(path, blob.sha256)
+            _mark_verified(path, blob.sha256)
         for name in SUBFOLDERS:
             _sync(folder / name)
         readme.write(next_card)  # All that needs room comes before the step that cannot be undone.
@@ -177,3 +179,31 @@ def _stale(folder: Path, keep: Collection[str], earlier: bytes) -> Iterator[Path
             ours = unlisted and (f'"{name}"'.encode() in earlier or path.stem.endswith(Blob.mapped(path).sha256[:16]))
             if ours or path.name.startswith(TEMPORARY_PREFIX):
                 yield path
+
+
+def _problem_with(path: Path, blob: Blob, record: FileRecord) -> str | None:
+    """What is wrong with the file at `path`, whose bytes are `blob`, if anything. A large one is hashed only once."""
+    if blob.data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        return "is a Git LFS pointer and not the file itself (run `git lfs pull`)"
+    if len(blob) != record.size:
+        return f"has {len(blob):,} bytes where the manifest says {record.size:,}"
+    if not _receipt(path, record.sha256).exists():
+        if hashlib.sha256(blob.data).hexdigest() != record.sha256:
+            return "was changed after it was saved (its SHA-256 is not the manifest's)"
+        _mark_verified(path, record.sha256)
+    return None
+
+
+def _mark_verified(path: Path, sha256: str) -> None:
+    if path.stat().st_size >= _RECEIPT_FROM_BYTES:
+        with suppress(OSError):  # With a read-only cache, the file is hashed at each load.
+            receipt = _receipt(path, sha256)
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
+
+
+def _receipt(path: Path, sha256: str) -> Path:
+    """Receipts lie in the user's cache, where a datastore's author cannot put one. Any write to the file voids it."""
+    status = path.stat()
+    key = (sha256, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cache_folder() / "verified" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from knn_pipeline.scoring.agreement import Simulator
 from knn_pipeline.scoring.bootstrap import ranges
 from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.quality import Simulator
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.identity import RowIdentity, text_hashes
 from knn_pipeline.types import TextInput

@@ -16,7 +16,7 @@ from knn_pipeline.storage.contents import CPU, DatastoreContents, LabelSet
 from knn_pipeline.storage.passages import LabelledPassages, Presence, passage_keys
 from knn_pipeline.types import Representation
 from knn_pipeline.voting.presence import any_passage, calibrate, fit_presence, held_by
-from knn_pipeline.voting.rows import Votes, leave_one_out, vote
+from knn_pipeline.voting.row_votes import Votes, leave_one_out, vote
 
 _ROWS_TO_CALIBRATE = 1_000
 _SEARCHES: WeakKeyDictionary[LabelledPassages, ExactSearch] = WeakKeyDictionary()

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.building import adding, key_cache
+from knn_pipeline.building import editing, key_cache
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore import contents_of
 from knn_pipeline.files import blob
@@ -26,7 +26,7 @@ def build(bert_folder):
 
 
 def test_the_calibration_rows_stay_within_their_cap_and_come_from_old_and_new(build, monkeypatch):
-    monkeypatch.setattr(adding, "MOST_HELD_OUT_ROWS", 80)
+    monkeypatch.setattr(editing, "MOST_HELD_OUT_ROWS", 80)
     rows = reviews(500)
     store = build(rows[:50])
     store.add(rows[50:])

@@ -8,7 +8,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore, evaluate
-from knn_pipeline.building.tuning import splits
+from knn_pipeline.building import holdout
 from knn_pipeline.datastore import contents_of
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import tiny_classifier
@@ -39,7 +39,7 @@ def near_copies(rows):
     ("method", "options"), [("cross-validation", ONE_PLACE), ("held-out", ONE_PLACE), ("leave-one-out", FIXED)]
 )
 def test_near_copies_do_not_make_random_labels_look_right(build, monkeypatch, method, options):
-    monkeypatch.setattr(splits, "CROSS_VALIDATE_UP_TO_ROWS", 299 if method == "held-out" else 2_000)
+    monkeypatch.setattr(holdout, "CROSS_VALIDATE_UP_TO_ROWS", 299 if method == "held-out" else 2_000)
     rows, fresh = at_random(150, 0), at_random(400, 1)
     store = build(rows + near_copies(rows), **options)
     quality = store.label_sets["reason"]["quality"]
@@ -56,7 +56,7 @@ def test_near_copies_do_not_make_random_labels_look_right(build, monkeypatch, me
 
 def test_figures_on_random_labels_stay_at_chance(build, monkeypatch):
     """Tuning picks the luckiest of hundreds of settings, and none of that luck may reach the figures."""
-    monkeypatch.setattr(splits, "CROSS_VALIDATE_UP_TO_ROWS", 100)
+    monkeypatch.setattr(holdout, "CROSS_VALIDATE_UP_TO_ROWS", 100)
     choices = [{}, {"projection": "lda"}, {"projection": "whiten", "select_by": "accuracy"}]
     cases = [(60, ONE_PLACE | options) for options in choices] + [(300, options) for options in choices * 2]
     found = [

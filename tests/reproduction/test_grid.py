@@ -3,9 +3,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from knn_pipeline.reproduction import rules
 from knn_pipeline.reproduction.corpus import Corpus
-from knn_pipeline.reproduction.grid import score_grid
+from knn_pipeline.reproduction.grid import RULES, choose, score_grid
 from knn_pipeline.reproduction.paper import KS, SETTINGS, TEMPERATURES, Setting
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
@@ -42,6 +41,6 @@ def test_each_rule_looks_only_at_its_own_rows():
     table = {
         "paradigm": {Setting(i, "ffn_input", 8, 1.0): {c: c != best for c in columns} for i, best in enumerate(columns)}
     }
-    assert rules.choose(table, "paper_settings") == SETTINGS
-    chosen = [rules.choose(table, rule)["paradigm"].layer for rule in list(rules.RULES)[1:]]
+    assert choose(table, "paper_settings") == SETTINGS
+    chosen = [choose(table, rule)["paradigm"].layer for rule in list(RULES)[1:]]
     assert chosen == [0, 1, 2]

@@ -10,8 +10,8 @@ from knn_pipeline.datastore import Datastore
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.reproduction import experiment, reproduce
+from knn_pipeline.reproduction.experiment import STORES
 from knn_pipeline.reproduction.stages import Stages
-from knn_pipeline.reproduction.stores import STORES
 from knn_pipeline.tables import read_table
 from knn_pipeline.types import Representation, TextInput
 from tests.tiny_models import save_tiny

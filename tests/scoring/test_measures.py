@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import brier_score_loss, log_loss
 
-from knn_pipeline.scoring.agreement import Simulator
 from knn_pipeline.scoring.bootstrap import interval, resamples
 from knn_pipeline.scoring.conformal import Calibration, nonconformity, true_label_scores
-from knn_pipeline.scoring.quality import Outcomes, Scored
+from knn_pipeline.scoring.quality import Outcomes, Scored, Simulator
 
 
 def calibrated_draws(count, seed, labels=5):

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from knn_pipeline import Datastore, load
-from knn_pipeline.building.tuning.pool import Space
-from knn_pipeline.building.tuning.sweep import Sweep
+from knn_pipeline.building.holdout import Space
+from knn_pipeline.building.tuning import Sweep
 from knn_pipeline.storage.manifest import FORMAT_VERSION
 from knn_pipeline.types import Representation
 from tests.reviews import reviews

@@ -15,7 +15,7 @@ from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.storage import folder as folder_module
 from knn_pipeline.storage import manifest as manifest_module
-from knn_pipeline.storage import unpacking, verification
+from knn_pipeline.storage import packing
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny
 
@@ -140,7 +140,7 @@ def test_a_manifest_that_is_no_json_object_is_refused(tmp_path, content):
 
 
 def test_limits_on_sizes_hold(reviews_folder, monkeypatch):
-    monkeypatch.setattr(unpacking, "MAX_DECOMPRESSED_BYTES", 100)
+    monkeypatch.setattr(packing, "MAX_DECOMPRESSED_BYTES", 100)
     assert_refused(reviews_folder, "unpacks to")
     monkeypatch.setattr(manifest_module, "MAX_MANIFEST_BYTES", 100)
     assert_refused(reviews_folder, "larger than the limit")
@@ -166,7 +166,7 @@ def test_links_and_pipes_do_not_lead_out_of_the_folder(reviews_copy, tmp_path):
 
 
 def test_a_file_that_passed_once_is_hashed_again_after_it_changes(reviews_copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(verification, "_RECEIPT_FROM_BYTES", 0)
+    monkeypatch.setattr(folder_module, "_RECEIPT_FROM_BYTES", 0)
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path / "cache"))
     files = Datastore.from_pretrained(reviews_copy).manifest["files"]
     assert len(list((tmp_path / "cache" / "verified").iterdir())) == len(files)

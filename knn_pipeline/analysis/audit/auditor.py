@@ -15,12 +15,11 @@ from knn_pipeline.analysis.audit.results import Control, LabelSetAudit
 from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate
 from knn_pipeline.analysis.audit.trials import Findings, Passes, Trial
 from knn_pipeline.analysis.audit.voting import Labelling, Voter
-from knn_pipeline.building.tuning.lda import fit_lda
-from knn_pipeline.building.tuning.whitening import fit_whitening
+from knn_pipeline.building.projections import fit_lda, fit_whitening
 from knn_pipeline.encoder import Encoded, Encoder
 from knn_pipeline.errors import DataError
-from knn_pipeline.scoring.agreement import Simulator
 from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.quality import Simulator
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.search.exact import ExactSearch, Neighbors
 from knn_pipeline.search.identity import RowIdentity

@@ -14,7 +14,7 @@ from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
-from knn_pipeline.voting.rows import Votes
+from knn_pipeline.voting.row_votes import Votes
 
 REASON = "reason"
 # A group needs some rows to win a vote, and the rest of the table needs most of the sheet.

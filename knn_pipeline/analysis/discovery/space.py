@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from knn_pipeline.building.tuning.whitening import fit_whitening
+from knn_pipeline.building.projections import fit_whitening
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Answer, Predictions

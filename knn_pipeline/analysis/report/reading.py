@@ -21,7 +21,7 @@ from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
-from knn_pipeline.voting.rows import Votes
+from knn_pipeline.voting.row_votes import Votes
 
 _LEAST_TO_DECIDE = 0.2
 

@@ -10,7 +10,7 @@ from scipy.special import expit, logit
 
 from knn_pipeline.analysis.report.predicted_rows import PredictedRows
 from knn_pipeline.analysis.report.reading import Reasons
-from knn_pipeline.building.tuning.whitening import fit_whitening
+from knn_pipeline.building.projections import fit_whitening
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.scoring.heads import name_key
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised

@@ -17,7 +17,7 @@ from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.text import fold
 from knn_pipeline.types import Precision, TextInput, option_name
-from knn_pipeline.voting.rows import vote
+from knn_pipeline.voting.row_votes import vote
 
 AND = " + "
 UNCERTAIN = "(the model is unsure)"

@@ -17,7 +17,7 @@ from knn_pipeline.search.keys import joined_vectors
 from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.views import discovery_words
 from knn_pipeline.views.discovery import discovery_html
-from knn_pipeline.voting.rows import vote
+from knn_pipeline.voting.row_votes import vote
 from tests.analysis.discovery.planting import clusters
 from tests.reviews import FIXED, TOPICS
 from tests.tiny_models import tiny_classifier

@@ -10,7 +10,7 @@ from knn_pipeline.analysis.report.checking import sparse_votes
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore import contents_of
 from knn_pipeline.tables import read_table, write_table
-from knn_pipeline.voting.rows import leave_one_out
+from knn_pipeline.voting.row_votes import leave_one_out
 from tests.analysis.report.reviews import WORDS, reviews
 
 

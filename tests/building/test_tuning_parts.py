@@ -9,10 +9,10 @@ from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.preprocessing import normalize
 
-from knn_pipeline.building.tuning import whitening
-from knn_pipeline.building.tuning.lda import fit_lda
-from knn_pipeline.building.tuning.splits import folds, split_rows
-from knn_pipeline.building.tuning.trials import HeldOutVote, fit_power
+from knn_pipeline.building import projections
+from knn_pipeline.building.holdout import folds, split_rows
+from knn_pipeline.building.projections import fit_lda
+from knn_pipeline.building.tuning import HeldOutVote, fit_power
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
 from knn_pipeline.scoring.vote import recalibrate
@@ -97,21 +97,23 @@ def test_the_fitted_power_undoes_a_known_distortion(power):
 
 @pytest.mark.parametrize("count", [30, 300], ids=["fewer rows than dimensions", "more"])
 def test_half_whitening_gives_the_distances_of_the_plain_recipe(monkeypatch, count):
-    monkeypatch.setattr(whitening, "COMPONENTS", 12)
+    monkeypatch.setattr(projections, "COMPONENTS", 12)
     vectors = (np.random.default_rng(0).normal(size=(count + 9, 40)) * np.geomspace(30, 1, 40) + 7).astype(np.float32)
     pca = PCA(12, svd_solver="full").fit(vectors[:count])
     expected = normalize(pca.transform(vectors[count:]) / pca.explained_variance_**0.25)
-    np.testing.assert_allclose(pdist(whitening.fit_whitening(vectors[:count])(vectors[count:])), pdist(expected), 1e-3)
+    np.testing.assert_allclose(
+        pdist(projections.fit_whitening(vectors[:count])(vectors[count:])), pdist(expected), 1e-3
+    )
 
 
 def test_a_joined_layer_counts_the_same_at_any_scale():
     vectors = np.random.default_rng(0).normal(size=(100, 16)).astype(np.float32)
     louder = vectors * np.repeat(np.float32([1, 1000]), 8)
-    np.testing.assert_allclose(*(pdist(whitening.fit_whitening(one, 2)(one)) for one in (vectors, louder)), 1e-3)
+    np.testing.assert_allclose(*(pdist(projections.fit_whitening(one, 2)(one)) for one in (vectors, louder)), 1e-3)
 
 
 def test_whitening_is_finite_without_any_spread():
-    assert np.isfinite(whitening.fit_whitening(same := np.ones((5, 8), np.float32), 2)(same)).all()
+    assert np.isfinite(projections.fit_whitening(same := np.ones((5, 8), np.float32), 2)(same)).all()
 
 
 def test_among_thousands_of_labels_a_trial_is_as_narrow_as_its_neighbours_and_scores_the_same():

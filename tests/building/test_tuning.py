@@ -7,9 +7,8 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.building import fitting
-from knn_pipeline.building.tuning import splits, sweep
-from knn_pipeline.building.tuning.trials import HeldOutVote
+from knn_pipeline.building import fitting, holdout, tuning
+from knn_pipeline.building.tuning import HeldOutVote
 from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.scoring.vote import normalised
@@ -26,7 +25,7 @@ def build(bert_folder):
 
 @pytest.fixture
 def large_from_200_rows(monkeypatch):
-    monkeypatch.setattr(splits, "CROSS_VALIDATE_UP_TO_ROWS", 200)
+    monkeypatch.setattr(holdout, "CROSS_VALIDATE_UP_TO_ROWS", 200)
 
 
 def relabelled(rows, positions):
@@ -40,7 +39,7 @@ def test_calibration_and_reported_rows_have_no_say_in_the_settings(build, large_
     options = {"group_column": "pair", "projection": projection} | (ONE_PLACE | {"k": 8} if count == 150 else {})
     honest = build(rows, **options)
     label_set = contents_of(honest).label_sets["reason"]
-    split = splits.split_rows(np.arange(count), label_set.identity.unit_hashes, seed=0, anything_to_fit=True)
+    split = holdout.split_rows(np.arange(count), label_set.identity.unit_hashes, seed=0, anything_to_fit=True)
     assert label_set.calibration.rows.tolist() == split.calibration.tolist()
 
     spoilt = build(relabelled(rows, set(range(count)) - set(split.train)), **options)
@@ -122,7 +121,7 @@ def test_the_null_weight_undoes_a_surplus_of_null_neighbours(build, large_from_2
         )
         return HeldOutVote(np.zeros((2_000, 64)), voters, own[:, 0], np.tile(is_null, (2_000, 1)))
 
-    monkeypatch.setattr(sweep, "_held_out", held_out)
+    monkeypatch.setattr(tuning, "_held_out", held_out)
     store = build(reviews(210), null_label="nothing", k=64, projection="none", **ONE_PLACE)
     assert store.label_sets["reason"]["settings"]["null_weight"] == pytest.approx(weight, rel=0.3)
 

@@ -1,25 +1,34 @@
-"""The search for settings: screen the representations, join those that help each other, and refine the best."""
+"""Choosing a label set's settings on some rows, and measuring them on others.
 
+`Sweep` screens the representations, joins those that help each other, and refines k and the temperature of the best.
+"""
+
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
 from operator import attrgetter
+from typing import Final, NamedTuple
 
-from knn_pipeline.building.tuning.pool import Pool, Space
-from knn_pipeline.building.tuning.trials import (
-    POWERS,
-    HeldOutVote,
-    ScoredSettings,
-    best_power,
-    distance_scale,
-    fit_power,
-)
-from knn_pipeline.scoring.quality import Outcomes
-from knn_pipeline.scoring.vote import recalibrate
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from knn_pipeline.building.holdout import Pool, Space, folds, shuffled
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.quality import Outcomes, Scored
+from knn_pipeline.scoring.vote import Floats, Ids, labels_of, recalibrate, renumbered, vote
 from knn_pipeline.search.exact import Neighbors
-from knn_pipeline.storage.manifest import Request, Settings
+from knn_pipeline.storage.contents import CPU, LabelSet
+from knn_pipeline.storage.manifest import Quality, Request, Settings
+from knn_pipeline.storage.rows import Rows
 from knn_pipeline.types import Criterion, Representation
+from knn_pipeline.voting.row_votes import calibrated, leave_one_out
+
+logger = logging.getLogger(__name__)
+
+POWERS = 2.0 ** np.arange(-1.25, 3.1, 0.25)
 
 FEWEST_ROWS_TO_TUNE = 10
 FEWEST_ROWS_TO_RECALIBRATE = 100
@@ -41,6 +50,74 @@ _LEAST_GAIN = 0.01
 
 SweepRow = dict[str, str | int | float | None]
 _loss = attrgetter("loss")
+
+
+class ScoredSettings(NamedTuple):
+    """Settings that were tried. They sort best first: by the criterion, then the Brier score, then the smaller k."""
+
+    loss: tuple[float, float, int]
+    settings: Settings
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOutVote:
+    """Held-out rows with their neighbours, to vote with one setting after another. Labels are `renumbered` columns.
+
+    Attributes:
+        distances: (n, k).
+        neighbor_labels: (n, k, m).
+        true_labels: The rows' own (n, m) labels. One that no neighbour has lies past the last column.
+        is_null: (n, columns), whether a column is that of the null label.
+    """
+
+    distances: Floats
+    neighbor_labels: Ids
+    true_labels: Ids
+    is_null: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, found: Neighbors, labels: Labels, rows: Ids, null_label: str | None = None) -> "HeldOutVote":
+        columns, held = renumbered(labels_of(found.rows, labels.ids), len(labels.names))
+        matches = labels.ids[rows, :, None] == held[:, None, :]
+        true_labels = np.where(matches.any(axis=2), matches.argmax(axis=2), held.shape[1])
+        is_null = np.isin(held, [label for label, name in enumerate(labels.names) if name == null_label])
+        return cls(found.distances, columns, np.where(labels.ids[rows] >= 0, true_labels, -1), is_null)
+
+    def vote(self, k: int, temperature: float, null_weight: float = 1.0) -> Floats:
+        plain = vote(self.distances[:, :k], self.neighbor_labels[:, :k], self.is_null.shape[1], temperature)
+        return plain if null_weight == 1 else recalibrate(plain, 1.0, np.where(self.is_null, null_weight, 1.0))
+
+
+def distance_scale(distances: Floats) -> float:
+    """The typical gap between the nearest and the 32nd neighbour. The vote depends on such gaps alone."""
+    near = np.where(np.isfinite(distances[:, :32]), distances[:, :32], distances[:, :1])
+    near = near[np.isfinite(near[:, 0])]
+    for values in (near.max(axis=1) - near[:, 0], near[:, 0]):
+        if (values > 0).any():
+            return float(np.median(values[values > 0]))
+    return 1.0
+
+
+def best_power(probabilities: Floats, labels: Ids, powers: Floats) -> float:
+    """The exponent that brings the top label's probability nearest, in squared error, to whether it is right."""
+    voted = probabilities.any(axis=1)
+    probabilities, labels = probabilities[voted], labels[voted]
+    if not len(labels):
+        return 1.0
+    correct = Outcomes.of(probabilities, labels).correct
+    rows, columns = np.nonzero(probabilities)
+    logs = np.log(probabilities[rows, columns] / probabilities.max(axis=1)[rows]).astype(np.float32)
+    starts = np.searchsorted(rows, np.arange(len(labels)))
+    totals = np.add.reduceat(np.exp(powers.astype(np.float32)[:, None] * logs), starts, axis=1)
+    errors = np.square(1 / totals - correct).mean(axis=1, dtype=np.float64)
+    # Where every vote is right or unanimous, the rows say nothing for a power other than 1.
+    return round(float(powers[(errors + 1e-5 * np.abs(np.log(powers))).argmin()]), 2)
+
+
+def fit_power(probabilities: Floats, labels: Ids) -> float:
+    """`best_power`, to about one part in a hundred."""
+    rough = best_power(probabilities, labels, POWERS)
+    return best_power(probabilities, labels, rough * 2.0 ** np.linspace(-0.2, 0.2, 17))
 
 
 @dataclass(frozen=True)
@@ -185,3 +262,64 @@ def _gains(trial: ScoredSettings, beside: ScoredSettings) -> bool:
 
 def _tunable(pool: Pool) -> bool:
     return len(pool.rows) >= FEWEST_ROWS_TO_TUNE and bool((pool.units != pool.units[0]).any())
+
+
+def cross_validate(sweep: Sweep, pool: Pool, rows: Rows, *, seed: int) -> Quality | None:
+    """Tune afresh without each fold, and score that fold. This measures the procedure, as one split could not."""
+    parts = folds(pool.units)
+    if len(pool.rows) < FEWEST_ROWS_TO_TUNE or len(parts) < 2:
+        return None
+    sweep, scored = replace(sweep, table=[]), []
+    for fold in (pool.rows[positions] for positions in parts):
+        others = pool.without_units_of(fold)
+        settings = sweep.refine(others, sweep.screen(others))
+        space = Space.of(settings)
+        found = pool.neighbors(fold, space, others.projection(space), settings.k)
+        weights = pool.labels.weights(pool.null_label, settings.null_weight)
+        probabilities = recalibrate(pool.labels.vote(*found, settings.temperature), settings.power, weights)
+        scored.append(_score(probabilities, fold, others.rows, pool.labels, rows))
+    return Quality(method="cross-validation", **Scored.joined(scored).summary(seed=seed))
+
+
+def measure(label_set: LabelSet, report: Ids, rows: Rows, *, seed: int, device: torch.device) -> Quality | None:
+    """Score the rows in `report` against the finished store, less their own group and near-copies."""
+    votes = leave_one_out(label_set, report, device=device)
+    reached = np.isfinite(votes.distance)
+    report, probabilities = report[reached], votes.probabilities[reached]
+    parts = folds(rows.identity.units[report]) if len(report) >= FEWEST_ROWS_TO_TUNE else []
+    if len(parts) < 2:
+        return None
+    labelled = label_set.labels.labelled
+    scored = [
+        _score(probabilities[fold], report[fold], np.setdiff1d(labelled, report[fold]), label_set.labels, rows)
+        for fold in parts
+    ]
+    method: Final = "held-out" if label_set.requested.is_open else "leave-one-out"
+    return Quality(method=method, **Scored.joined(scored).summary(seed=seed))
+
+
+def remeasured(label_set: LabelSet, held_out: Ids, rows: Rows, *, seed: int, device: torch.device = CPU) -> LabelSet:
+    """After its rows or labels have changed, the label set calibrated and measured on its calibration rows.
+
+    Cross-validation would have to choose the layers again in each fold, and only the chosen layers' keys are stored.
+    The calibration rows had no say in any setting, so their figures need no such care.
+    """
+    quality = measure(label_set, shuffled(held_out, rows.identity.unit_hashes, seed), rows, seed=seed, device=device)
+    if quality is None and label_set.quality is not None:
+        logger.warning(
+            "%r has too few held-out rows to measure it after this change. `knn-explain tune` measures it on all rows.",
+            label_set.name,
+        )
+    return calibrated(replace(label_set, quality=quality), held_out, device=device)
+
+
+def _score(probabilities: Floats, reported: Ids, others: Ids, labels: Labels, rows: Rows) -> Scored:
+    """Agreement's table of P(answer | label) comes from `others`, so that no row predicts its own answer."""
+    return Scored.of(
+        probabilities,
+        labels.ids[reported],
+        frequencies=labels.frequencies,
+        groups=rows.identity.units[reported],
+        simulator=rows.answers.simulator(labels, others),
+        answers=rows.answers.ids[reported],
+    )

@@ -1,26 +1,84 @@
-"""The rows on which one label set is tuned, and their neighbours when each is held out in turn."""
+"""Holding rows out: which rows fit the settings, calibrate and are reported on, and their neighbours among the rest.
+
+Rows are split by unit: all rows that near-copies or a group link (`RowIdentity.units`). So no text is ever on two
+sides. A unit's place in the shuffle follows from its own hash, so it keeps it when other rows are added or removed.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from knn_pipeline.building.tuning import lda, whitening
-from knn_pipeline.building.tuning.splits import FOLDS, folds
+from knn_pipeline.building.projections import MOST_ROWS_FOR_LDA, MOST_ROWS_FOR_WHITENING, fit_lda, fit_whitening
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.exact import ExactSearch, Neighbors
-from knn_pipeline.search.identity import RowIdentity
+from knn_pipeline.search.identity import RowIdentity, scrambled
 from knn_pipeline.search.index import LinearMap
 from knn_pipeline.search.keys import Keys, Vectors, joined_keys
 from knn_pipeline.storage.manifest import Settings
 from knn_pipeline.types import Projection, Representation
 
+CROSS_VALIDATE_UP_TO_ROWS = 2_000
+MOST_HELD_OUT_ROWS = 3_000
+FOLDS = 5
+
 KeySource = Callable[[Representation, Ids], Keys]
 _ROWS_FOR_A_ROUGH_WHITENING = 4_000
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Each part lists rows in a shuffled order that keeps a unit's rows next to each other."""
+
+    method: Literal["held-out", "cross-validation", "leave-one-out", "calibration rows"]
+    train: Ids
+    calibration: Ids
+    report: Ids
+
+
+def split_rows(rows: Ids, units: Ids, *, seed: int, anything_to_fit: bool) -> Split:
+    """Split a label set's `rows`. `units` covers all stored rows, so sets with the same rows get the same split."""
+    rows = shuffled(rows, units, seed)
+    tenth = min(len(rows) // 10, MOST_HELD_OUT_ROWS)
+    if not anything_to_fit:
+        # No row can have influenced the settings, so any row may calibrate and be reported on.
+        scored = rows[: max(tenth, CROSS_VALIDATE_UP_TO_ROWS // 2)]
+        return Split("leave-one-out", rows, scored, scored)
+    held_out = max(tenth, min(len(rows) // 5, 400))
+    calibration, rest = _deal(rows, units, held_out)
+    if len(rows) <= CROSS_VALIDATE_UP_TO_ROWS:
+        return Split("cross-validation", rest, calibration, rows)
+    report, train = _deal(rest, units, held_out)
+    return Split("held-out", train, calibration, report)
+
+
+def shuffled(rows: Ids, units: Ids, seed: int) -> Ids:
+    """A huge unit goes last. Dealt early, it would stand in the way of all the small ones that could be held out."""
+    _, members, sizes = np.unique(units[rows], return_inverse=True, return_counts=True)
+    return rows[np.lexsort((scrambled(units[rows], seed), sizes[members] > len(rows) // 4))]
+
+
+def folds(units: Ids, count: int = FOLDS) -> list[Ids]:
+    """Cut rows whose units lie next to each other into at most `count` runs of positions, between units."""
+    bounds = _bounds(units)
+    cuts = np.unique([bounds[np.abs(bounds - goal).argmin()] for goal in np.linspace(0, len(units), count + 1)])
+    return np.split(np.arange(len(units)), cuts[1:-1])
+
+
+def _deal(rows: Ids, units: Ids, wanted: int) -> tuple[Ids, Ids]:
+    """Cut off whole units near to `wanted` rows, leaving two units and half of the rows at the least."""
+    bounds = _bounds(units[rows])[1:-2]
+    bounds = bounds[bounds <= len(rows) // 2]
+    cut = int(bounds[np.abs(bounds - wanted).argmin()]) if wanted and len(bounds) else 0
+    return rows[:cut], rows[cut:]
+
+
+def _bounds(units: Ids) -> Ids:
+    return np.concatenate([[0], np.flatnonzero(units[1:] != units[:-1]) + 1, [len(units)]])
 
 
 class Space(NamedTuple):
@@ -57,7 +115,7 @@ class _Whitened:
         for name in representations:
             if name not in self._points:
                 vectors = self.keys(name, self.rows).take(np.arange(len(self.rows)))
-                fitted = whitening.fit_whitening(vectors[:: math.ceil(len(vectors) / _ROWS_FOR_A_ROUGH_WHITENING)])
+                fitted = fit_whitening(vectors[:: math.ceil(len(vectors) / _ROWS_FOR_A_ROUGH_WHITENING)])
                 self._points[name] = (vectors - fitted.centre) @ fitted.matrix
         places = np.searchsorted(self.rows, rows)
         points = np.concatenate([self._points[name][places] for name in representations], axis=1)
@@ -117,12 +175,12 @@ class Pool:
 
     def projection(self, space: Space) -> LinearMap | None:
         if space.projection == "whiten":
-            vectors = self._take(space, self.rows[: whitening.MOST_ROWS])
-            return whitening.fit_whitening(vectors, len(space.representations))
+            vectors = self._take(space, self.rows[:MOST_ROWS_FOR_WHITENING])
+            return fit_whitening(vectors, len(space.representations))
         if space.fitted_to is None:
             return None
-        rows = self.rows[: lda.MOST_ROWS]
-        return lda.fit_lda(self._take(space, rows), self.label_sets[space.fitted_to].ids[rows])
+        rows = self.rows[:MOST_ROWS_FOR_LDA]
+        return fit_lda(self._take(space, rows), self.label_sets[space.fitted_to].ids[rows])
 
     def neighbors(self, queries: Ids, space: Space, projection: LinearMap | None, k: int) -> Neighbors:
         """For each stored row in `queries`, its nearest rows of the pool outside its own group and near-copies."""
