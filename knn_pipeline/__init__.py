@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from knn_pipeline.tables import TableSource as TableSource
     from knn_pipeline.training import train_classifier as train_classifier
     from knn_pipeline.views.explanation import show as show
-    from knn_pipeline.views.report import save_report as save_report
+    from knn_pipeline.views.results import save_report as save_report
 
 __version__ = "0.1.0"
 
@@ -65,7 +65,7 @@ _EXPORTS = {
     "register_architecture": "encoder",
     "report": "analysis.report",
     "reproduce": "reproduction",
-    "save_report": "views.report",
+    "save_report": "views.results",
     "select": "analysis.selection",
     "serve": "app",
     "show": "views.explanation",

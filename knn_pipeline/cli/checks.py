@@ -116,18 +116,6 @@ def check_models(*names: Location | None) -> None:
         check_model_location(os.fspath(name))
 
 
-def check_page(out: Path | None, overwrite: bool) -> None:
-    """Refuse a bad `--out` before the work, not after it."""
-    if out is None:
-        return
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise KnnPipelineError(f"--out must name an .html file, but got {out}. For JSON, use --json.")
-    if out.exists() and not overwrite:
-        raise KnnPipelineError(f"{out} exists. Choose another --out, or add --overwrite.")
-    if not next(parent for parent in out.absolute().parents if parent.exists()).is_dir():
-        raise KnnPipelineError(f"Cannot write {out}: a part of its path is a file. Choose another --out.")
-
-
 def keep_apart(inputs: Mapping[str, Iterable[Location | None]], outputs: Mapping[str, Location | None]) -> None:
     """Not even --overwrite lets an output replace an input, or the other output."""
     named = [(os.fspath(name), flag) for flag, names in inputs.items() for name in names if name]

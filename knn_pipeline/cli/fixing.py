@@ -1,10 +1,9 @@
 """The verbs that find a model's errors and mend them: `discover`, `report`, `check`, `select`, `train`, `compare`."""
 
 import os
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 import typer
 
@@ -50,26 +49,12 @@ def discover(
     check_prompt(options)
     check_models(model)
     check_first(options, read(data), outputs=[to_label], page=out)
-    from knn_pipeline.views.discovery import discovery_html, print_discovery, steps_text
-    from knn_pipeline.views.discovery_words import after_discover
-    from knn_pipeline.views.html import write_page
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.discovery import discovery_view
+    from knn_pipeline.views.results import deliver
 
     found = knn_pipeline.discover(read(data), model=model, **options)
-    target = out and out.expanduser()
-    if target and target.suffix.lower() == ".json":
-        write_page(found.model_dump_json(indent=1) + "\n", target)
-    elif target:
-        write_page(discovery_html(found, saved=out, sheet=to_label), target)
-    if as_json:
-        print_json(found.to_dict())
-    else:
-        print_discovery(found)
-    if out:
-        typer.echo(f"Wrote {out}.", err=True)
-    if to_label:
-        typer.echo(f"Wrote {found.to_label_rows:,} rows to label to {to_label}.", err=True)
-    typer.echo(steps_text(after_discover(found, saved=out, sheet=to_label)), err=as_json)
+    notice = to_label and f"Wrote {found.to_label_rows:,} rows to label to {to_label}."
+    deliver(discovery_view(found, saved=out, sheet=to_label), as_json=as_json, out=out, notice=notice)
 
 
 @with_flags
@@ -86,14 +71,12 @@ def report(
     to_label = options["to_label"]
     keep_apart({"DATA": [data]}, {"--out": out, "--to-label": to_label})
     check_first(options, read(data), datastore=datastore, outputs=[to_label], page=out)
-    from knn_pipeline.views.report_terminal import print_report
-    from knn_pipeline.views.report_words import next_step
+    from knn_pipeline.views.report import report_view
+    from knn_pipeline.views.results import deliver
 
     result = knn_pipeline.report(read(data), datastore=datastore, **options)
-    _deliver(result, print_report, out, overwrite=options["overwrite"], as_json=as_json)
-    if to_label:
-        typer.echo(f"Wrote {result.to_label_rows:,} rows to label to {to_label}.", err=True)
-    _say_next(next_step(result), result.next_command, as_json=as_json)
+    notice = f"Wrote {result.to_label_rows:,} rows to label to {to_label}." if to_label else None
+    deliver(report_view(result), as_json=as_json, out=out, notice=notice)
 
 
 @with_flags
@@ -102,14 +85,13 @@ def check(*, datastore: Store, out: Page = None, as_json: Json = False, **option
     sheet = options["sheet"]
     keep_apart({}, {"--out": out, "--sheet": sheet})
     check_first(options, datastore=datastore, outputs=[sheet], page=out)
-    from knn_pipeline.views.report_terminal import print_check
-    from knn_pipeline.views.report_words import count, next_correction
+    from knn_pipeline.views.check import check_view
+    from knn_pipeline.views.results import deliver
+    from knn_pipeline.views.text import count
 
     result = knn_pipeline.check_datastore(datastore, **options)
-    _deliver(result, print_check, out, overwrite=options["overwrite"], as_json=as_json)
-    if sheet:
-        typer.echo(f"Wrote {count(result.sheet_rows or 0, 'row')} to {sheet}.", err=True)
-    _say_next(next_correction(result), result.next_command, as_json=as_json)
+    notice = f"Wrote {count(result.sheet_rows or 0, 'row')} to {sheet}." if sheet else None
+    deliver(check_view(result), as_json=as_json, out=out, notice=notice)
 
 
 @with_flags
@@ -150,20 +132,15 @@ def select(
     data = None if discovery and not options["text_column"] else read(pool)
     reasons = [name for name in options["reason"] if "+" not in name]
     check_first(options, data, datastore=datastore, labels=reasons, outputs=[out])
-    from knn_pipeline.views.discovery import print_selection, steps_text
-    from knn_pipeline.views.discovery_words import after_select
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.discovery import selection_view
+    from knn_pipeline.views.results import deliver
 
     excluded = [knn_pipeline.TableSource(table, split=exclude_split) for table in exclude or ()]
     selection = knn_pipeline.select(
         read(pool), datastore=datastore, discovery=discovery, exclude=excluded, out=out, **options
     )
-    if as_json:
-        print_json(selection.to_dict())
-    else:
-        print_selection(selection)
-    typer.echo(f"Wrote {out}.", err=True)
-    typer.echo(steps_text(after_select(selection, out=out, evaluation=exclude[-1] if exclude else None)), err=as_json)
+    view = selection_view(selection, out=out, evaluation=exclude[-1] if exclude else None)
+    deliver(view, as_json=as_json, notice=f"Wrote {out}.")
 
 
 @with_flags
@@ -189,21 +166,12 @@ def train(
     check_tables(eval_data)
     check_models(model)
     check_first(options, read(data))
-    from knn_pipeline.views.terminal import console, plain, print_json, print_table
+    from knn_pipeline.views.quality import classifier_view
+    from knn_pipeline.views.results import deliver
 
     held_out = replace(read(eval_data or data), split=eval_split) if eval_data or eval_split else None
     result = knn_pipeline.train_classifier(read(data), model=model, out=out, eval_data=held_out, **options)
-    if as_json:
-        print_json(asdict(result))
-        return
-    if result.eval_rows:
-        print_table(
-            ["rows", "accuracy", "always the commonest", "Matthews correlation"],
-            [[result.eval_rows, result.accuracy, result.majority_accuracy, result.matthews_correlation]],
-        )
-    advice = "" if result.eval_rows else " It was not evaluated. For that, pass --eval-data or --eval-split."
-    summary = f"Saved a classifier of {len(result.labels)} classes, trained on {result.train_rows:,} rows, to {out}."
-    console.print(plain(summary + advice), soft_wrap=True)
+    deliver(classifier_view(result), as_json=as_json)
 
 
 @with_flags
@@ -251,13 +219,12 @@ def compare(
         check_models(before, after)
         check_first(options, read(data), datastore=datastore)
         result = knn_pipeline.compare_models(before, after, data=read(data), datastore=datastore, **options)
-    from knn_pipeline.views.comparison_words import next_step
-    from knn_pipeline.views.report_terminal import print_comparison
+    from knn_pipeline.views.comparison import comparison_view
+    from knn_pipeline.views.results import deliver
 
     if fail_if_worse and result.worse is None:
         raise KnnPipelineError("--fail-if-worse compares errors, so both reports need gold labels (--gold-column).")
-    _deliver(result, print_comparison, out, overwrite=overwrite, as_json=as_json)
-    _say_next(next_step(result), result.next_command, as_json=as_json)
+    deliver(comparison_view(result), as_json=as_json, out=out)
     if fail_if_worse and (result.trend == "higher" if overall_only else result.worse):
         raise typer.Exit(1)
 
@@ -275,25 +242,3 @@ def _check_reports(before: str, after: str, datastore: str | None, options: Comp
             "Expected two reports, as pages or JSON files. To compare two models, name a table with --data."
         )
     check_saved_results(before, after)
-
-
-def _deliver(result: Any, show: Callable[[Any], None], out: Path | None, *, overwrite: bool, as_json: bool) -> None:
-    from knn_pipeline.views.report import save_report
-    from knn_pipeline.views.terminal import print_json
-
-    if out:
-        save_report(result, out, overwrite=overwrite)
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        show(result)
-    if out:
-        typer.echo(f"Wrote {out}.", err=True)
-
-
-def _say_next(what: str, command: str | None, *, as_json: bool) -> None:
-    from knn_pipeline.views.discovery import steps_text
-    from knn_pipeline.views.discovery_words import Step
-
-    if command:
-        typer.echo(steps_text([Step(what, command)]), err=as_json)

@@ -28,7 +28,6 @@ Page = Annotated[
     Path | None,
     typer.Option("--out", metavar="FILE.html", help="The HTML page to write. Name a .json file to get the figures."),
 ]
-HtmlPage = Annotated[Path | None, typer.Option("--out", metavar="FILE.html", help="Also write an HTML page.")]
 
 _reading = functools.partial(Option, panel="Reading the table", metavar="NAME")
 

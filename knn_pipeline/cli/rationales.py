@@ -7,8 +7,8 @@ from typing import Annotated, Unpack
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first, check_models, check_page, check_tables, keep_apart
-from knn_pipeline.cli.flags import HtmlPage, Json, Overwrite, Reader, with_flags
+from knn_pipeline.cli.checks import check_first, check_models, check_tables, keep_apart
+from knn_pipeline.cli.flags import Json, Overwrite, Page, Reader, with_flags
 from knn_pipeline.options import (
     RationaleAuditOptions,
     RationaleEvaluateOptions,
@@ -55,14 +55,14 @@ def train(
     """
     check_tables(data, validation)
     check_models(model)
-    from knn_pipeline.views.rationales import print_trained
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.rationales import trained_view
+    from knn_pipeline.views.results import deliver
 
     held_out = None if validation is None else read(validation)
     trained = knn_pipeline.rationales.train(
         read(data), model=model, out=out, validation=held_out, options=training, **options
     )
-    print_json([asdict(one) for one in trained]) if as_json else print_trained(trained)
+    deliver(trained_view(trained), as_json=as_json)
 
 
 @app.command()
@@ -83,8 +83,8 @@ def generate(
     check_models(*models)
     check_first({"overwrite": overwrite}, outputs=[out])
     from knn_pipeline.tables import TableWriter
-    from knn_pipeline.views.rationales import print_answers
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.rationales import answers_view
+    from knn_pipeline.views.terminal import print_json, print_view
 
     writer = None if out is None else TableWriter(out, overwrite=overwrite)
     answers = knn_pipeline.rationales.generate(read(data), models=models, **options)
@@ -96,7 +96,7 @@ def generate(
         for answer in answers:
             print_json(asdict(answer), indent=None)
     elif writer is None:
-        print_answers(answers)
+        print_view(answers_view(answers))
 
 
 @app.command()
@@ -116,14 +116,14 @@ def evaluate(
     """Measure label accuracy, and how much the rationales help to find the label or simply give it away."""
     check_tables(data)
     check_models(*models)
-    from knn_pipeline.views.rationales import print_evaluation
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.rationales import evaluation_view
+    from knn_pipeline.views.results import deliver
 
     named = [(one, one) if "=" not in one or Path(one).exists() else one.partition("=")[::2] for one in others or ()]
     if len(dict(named)) < len(named):
         raise typer.BadParameter("Each system needs a name of its own.", param_hint="--rationales")
     found = knn_pipeline.rationales.evaluate(read(data), models=models, others=dict(named), **options)
-    print_json(asdict(found)) if as_json else print_evaluation(found)
+    deliver(evaluation_view(found), as_json=as_json)
 
 
 @app.command()
@@ -132,7 +132,7 @@ def audit(
     data: DataArgument,
     *,
     models: Models,
-    out: HtmlPage = None,
+    out: Page = None,
     retrain: Annotated[
         bool,
         typer.Option(
@@ -160,20 +160,18 @@ def audit(
     """Test whether I→OR's rationales move with its labels: under noise, and with important tokens hidden."""
     check_tables(data, train_data)
     check_models(*models, base_model)
-    check_page(out, overwrite)
+    keep_apart({"DATA": [data], "--train-data": [train_data]}, {"--out": out})
+    check_first({"overwrite": overwrite}, page=out)
     if not retrain and (retrain_ratio or train_data or base_model):
         raise typer.BadParameter("--retrain-ratio, --train-data and --base-model need it.", param_hint="--retrain")
-    from knn_pipeline.views.html import write_page
-    from knn_pipeline.views.rationales import audit_page, print_audit
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.rationales import audit_view
+    from knn_pipeline.views.results import deliver
 
     retraining = knn_pipeline.rationales.Retraining(
         data=read(train_data) if train_data else None, ratios=tuple(retrain_ratio or ()), base_model=base_model
     )
     found = knn_pipeline.rationales.audit(read(data), models=models, retrain=retrain and retraining, **options)
-    print_json(asdict(found)) if as_json else print_audit(found)
-    if out is not None:
-        write_page(audit_page(found), out)
+    deliver(audit_view(found), as_json=as_json, out=out)
 
 
 @app.command()
@@ -194,9 +192,8 @@ def reproduce(
     """Rerun Wiegreffe, Marasović and Smith (2021) on one data set, and show their figures beside ours."""
     check_tables(data)
     check_models(options["model"])
-    from knn_pipeline.views.html import write_page
-    from knn_pipeline.views.rationales import audit_page, print_reproduction
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.rationales import audit_view, reproduction_view
+    from knn_pipeline.views.results import deliver, save_view
 
     if not retrain:
         options["retrain_ratios"] = ()
@@ -204,7 +201,7 @@ def reproduce(
         knn_pipeline.TableSource(data, config=config),
         out=out,
         training=training,
-        on_result=lambda result: write_page(audit_page(result.audit), out / "audit.html"),
+        on_result=lambda result: save_view(audit_view(result.audit), out / "audit.html"),
         **options,
     )
-    print_json(asdict(found)) if as_json else print_reproduction(found)
+    deliver(reproduction_view(found), as_json=as_json)

@@ -1,15 +1,14 @@
 """The verbs for research: `audit`, `reproduce` and `error-types`."""
 
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Unpack
 
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first, check_models, check_page, check_tables
-from knn_pipeline.cli.flags import HtmlPage, Json, Overwrite, Reader, Store, with_flags
+from knn_pipeline.cli.checks import check_first, check_models, check_tables, keep_apart
+from knn_pipeline.cli.flags import Json, Overwrite, Page, Reader, Store, with_flags
 from knn_pipeline.options import AuditOptions, ReproduceOptions
 
 
@@ -18,7 +17,7 @@ def audit(
     data: Annotated[str, typer.Argument(help="A table of inputs. It needs no labels.")],
     *,
     datastore: Store,
-    out: HtmlPage = None,
+    out: Page = None,
     edits: Annotated[
         str | None,
         typer.Option(
@@ -33,19 +32,17 @@ def audit(
     **options: Unpack[AuditOptions],
 ) -> None:
     """Test whether the explanations follow the model's decision, and do so better than control explanations."""
-    check_page(out, overwrite)
+    keep_apart({"DATA": [data], "--edits": [edits]}, {"--out": out})
+    check_first({"overwrite": overwrite}, page=out)
     check_models(options["base_model"])
     check_first(options, read(data), datastore=datastore)
     edited = None if edits is None else read(edits)
     check_first({"text_column": options["text_column"], "edited_column": "edited_text"}, edited, datastore=datastore)
-    from knn_pipeline.views.audit import audit_page, print_audit
-    from knn_pipeline.views.html import write_page
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.audit import audit_view
+    from knn_pipeline.views.results import deliver
 
     audits = knn_pipeline.audit(read(data), datastore=datastore, edits=edited, **options)
-    print_json({name: asdict(found) for name, found in audits.items()}) if as_json else print_audit(audits)
-    if out is not None:
-        write_page(audit_page(audits), out)
+    deliver(audit_view(audits), as_json=as_json, out=out)
 
 
 @with_flags
@@ -64,16 +61,10 @@ def reproduce(
     check_models(options["model"], options["base_model"])
     check_tables(*(Path(path).expanduser().absolute() for path in (options["cola"], options["blimp"]) if path))
     check_writable(out, "--out")
-    from knn_pipeline.views.html import write_page
-    from knn_pipeline.views.reproduction import print_reproduction, reproduction_page
-    from knn_pipeline.views.terminal import print_json
+    from knn_pipeline.views.reproduction import reproduction_view
+    from knn_pipeline.views.results import deliver
 
-    results = knn_pipeline.reproduce(out, **options)
-    write_page(reproduction_page(results), out / "report.html")
-    if as_json:
-        print_json(results)
-    else:
-        print_reproduction(results, out)
+    deliver(reproduction_view(knn_pipeline.reproduce(out, **options)), as_json=as_json, out=out / "report.html")
 
 
 @with_flags

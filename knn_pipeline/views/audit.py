@@ -1,64 +1,136 @@
-"""The audit of a datastore, in the terminal and as a page."""
+"""The view of a datastore's audit, and the blocks that it shares with the audit of rationales."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from knn_pipeline.analysis.audit.effects.edited import EditTest
 from knn_pipeline.analysis.audit.effects.replacing import Replacement
+from knn_pipeline.analysis.audit.heat_maps import HeatMap
 from knn_pipeline.analysis.audit.importance import Importance
 from knn_pipeline.analysis.audit.results import Control, LabelSetAudit
 from knn_pipeline.analysis.audit.robustness import Robustness
 from knn_pipeline.analysis.audit.statistics import Estimate
 from knn_pipeline.analysis.audit.verdicts import CAVEAT, RULE
-from knn_pipeline.views.audit_parts import Terms, print_verdict, render_audit, with_interval
-from knn_pipeline.views.terminal import console, plain, print_table
+from knn_pipeline.views.blocks import (
+    Block,
+    Blocks,
+    Chart,
+    Inline,
+    Items,
+    Note,
+    Paragraph,
+    Quote,
+    Section,
+    Shaded,
+    Span,
+    Table,
+    Tiles,
+    Tone,
+    View,
+)
+from knn_pipeline.views.charts import Line, line_chart
+from knn_pipeline.views.text import number, percent, shorten
 
-_TERMS = Terms("prediction", "explanation", "Predictions that change", "Top labels that change")
+Test = Replacement | EditTest | Robustness | Importance
+
+NOISE_AXIS = "Noise σ, as a multiple of the embeddings' RMS"
+CREDIT = (
+    "Robustness equivalence and feature importance agreement are the tests of Wiegreffe, Marasović and Smith (EMNLP "
+    "2021); the controls, the intervals and the rules of the verdicts are not theirs. Intervals are 95% bootstrap "
+    "intervals over the inputs."
+)
 _TITLES = {
     "effects": "Replacing the first reason",
     "edits": "Edits by people",
     "robustness": "Robustness equivalence",
     "importance": "Feature importance agreement",
 }
-
-Test = Replacement | EditTest | Robustness | Importance
-
-
-class Comparison(NamedTuple):
-    """A table with a row for the datastore and one for each control. The legend says what its columns hold."""
-
-    columns: list[str]
-    rows: list[list[str]]
-    legend: str
+_TONES: dict[str, Tone] = {"associated": "good", "passed": "good", "not associated": "bad", "failed": "bad"}
 
 
-def audit_page(audits: Mapping[str, LabelSetAudit]) -> str:
-    """One self-contained HTML page for the result of `knn_pipeline.audit`."""
-    parts = {"about": _about, "of_effects": _of_effects, "of_labels": _of_labels}
-    return render_audit("audit.html", _TERMS, audits=audits, titles=_TITLES, caveat=CAVEAT, **parts)
+@dataclass(frozen=True)
+class Terms:
+    """What an audit calls its two outputs, and the damage to each."""
+
+    prediction: str
+    explanation: str
+    prediction_damage: str
+    explanation_damage: str
 
 
-def print_audit(audits: Mapping[str, LabelSetAudit]) -> None:
-    for name, found in audits.items():
-        console.print(plain(name, "bold underline"))
-        facts = f"{found.rows:,} inputs and {found.stored_rows:,} stored rows; {found.representation}, k = {found.k}."
-        if found.own_rows:
-            facts += f" {found.own_rows:,} of the stored rows had an input's own text or group, and were left out."
-        console.print(plain(facts, "dim"), end="\n\n")
-        for reason in found.skipped:
-            console.print(plain(reason, "yellow"), end="\n\n")
-        for field, title in _TITLES.items():
-            if test := getattr(found, field):
-                print_verdict(title, test.verdict, _about(test))
-        if found.effects:
-            _print(_of_effects(found), "Controls of the effects")
-        _print(_of_labels(found), "Controls of the labels")
-    console.print(plain(f"{RULE} {CAVEAT}", "dim"))
+RULE_SECTION = Section("How a verdict is reached", [Paragraph(RULE, "small")])
+_TERMS = Terms("prediction", "explanation", "Predictions that change", "Top labels that change")
 
 
-def _print(table: Comparison, title: str) -> None:
-    rows = [[plain(cell, keep_lines=True) for cell in row] for row in table.rows]
-    print_table(table.columns, rows, title=title, caption=table.legend)
+def audit_view(audits: Mapping[str, LabelSetAudit]) -> View:
+    sections = [Section(name, [*_label_set(found)], link=name) for name, found in audits.items()]
+    return View(
+        result=audits,
+        kind="Faithfulness audit",
+        title="Is the explanation about the model?",
+        lead=["These tests ask of each label set whether its explanations move with the model's predictions."],
+        blocks=[Paragraph(CAVEAT, "muted"), *sections, RULE_SECTION],
+        footer=CREDIT,
+    )
+
+
+def _label_set(found: LabelSetAudit) -> Iterator[Block]:
+    projection = "" if found.projection == "none" else f" (projection: {found.projection})"
+    setting = (
+        f"{found.rows:,} inputs were explained by {found.stored_rows:,} stored rows. The vectors compared are "
+        f"{found.representation}{projection}, k is {found.k} and the temperature is {found.temperature:.3g}."
+    )
+    if found.own_rows:
+        setting += f" {found.own_rows:,} of the stored rows had an input's own text or group, and were left out."
+    yield Paragraph(setting, "muted")
+    yield from (Note(reason, "warn") for reason in found.skipped)
+    tiles = [verdict_tile(title, test) for field, title in _TITLES.items() if (test := getattr(found, field))]
+    if found.agreement and found.commonest_answer:
+        what = (
+            "of the model's answers can be guessed from the reasons alone, against "
+            f"{percent(found.commonest_answer.value)} by always guessing the commonest"
+        )
+        tiles.append((Span(percent(found.agreement.value), "bold"), what))
+    yield Tiles(tiles)
+
+    if found.effects:
+        about = (
+            "This is a test of effects. The first reason is the one with the largest effect. Effects are measured by "
+            "deleting passages, so deleting them again would prove nothing."
+        )
+        yield verdict_section(_TITLES["effects"], found.effects, _about(found.effects), about=about)
+        if found.edits:
+            yield verdict_section(
+                _TITLES["edits"], found.edits, _about(found.edits), about="This is a test of effects."
+            )
+        about = (
+            "Each control names a first reason in another way, and gets the same tests. Even a meaningless label tends "
+            "to sit on the passage that counts most, so every control does well under “Right passages?”. A verdict of "
+            "“associated” needs the right name too."
+        )
+        yield Section("Controls of the effects", [_of_effects(found)], about)
+    if found.robustness and found.importance:
+        about = "This is a test of labels."
+        charts = [
+            Items([noise_chart(found.robustness, _TERMS, found.controls["shuffled_labels"].robustness)], abreast=True)
+        ]
+        yield verdict_section(_TITLES["robustness"], found.robustness, _about(found.robustness), charts, about=about)
+        details = importance_details(found.importance, _TERMS)
+        yield verdict_section(_TITLES["importance"], found.importance, _about(found.importance), details, about=about)
+    about = (
+        "Prediction and explanation share an encoder, so they move together a little even when the labels mean "
+        "nothing. Each control explains the same predictions in another way. A result counts for this datastore only "
+        "as far as it beats the controls."
+    )
+    yield Section("Controls of the labels", [_of_labels(found), *map(_described, found.controls.values())], about)
+    if found.heat_maps:
+        yield heat_map_section(found.heat_maps, _TERMS)
+
+
+def _described(control: Control) -> Paragraph:
+    lead = f" The datastore's agreement minus this control's is {with_interval(control.agreement_lead)}."
+    return Paragraph(control.description + (lead if control.agreement_lead else ""), "small", page_only=True)
 
 
 def _about(test: Test) -> str:
@@ -92,9 +164,9 @@ def _about(test: Test) -> str:
     return about
 
 
-def _of_effects(found: LabelSetAudit) -> Comparison:
+def _of_effects(found: LabelSetAudit) -> Table:
     columns = ["Explained by", "Right passages?", "Right name?", "Edits by people"]
-    rows = [
+    rows: list[list[Inline]] = [
         [
             name,
             with_interval(side.effects.beyond_other_text),
@@ -111,12 +183,12 @@ def _of_effects(found: LabelSetAudit) -> Comparison:
         "Right name: replacing them by text without that reason, minus replacing them by text with it.",
         "Edits by people: the edits that took out the first reason, minus the others.",
     ]
-    return Comparison(columns[:width], [row[:width] for row in rows], " ".join(legend[:width]))
+    return Table(columns[:width], [row[:width] for row in rows], " ".join(legend[:width]))
 
 
-def _of_labels(found: LabelSetAudit) -> Comparison:
+def _of_labels(found: LabelSetAudit) -> Table:
     columns = ["Explained by", "Stored rows", "Agreement", "Correlation under noise", "Shared tokens"]
-    rows = [
+    rows: list[list[Inline]] = [
         [
             name,
             f"{side.stored_rows:,}",
@@ -136,7 +208,7 @@ def _of_labels(found: LabelSetAudit) -> Comparison:
             "commonest "
             f"answer gives {with_interval(found.commonest_answer)}. {legend}"
         )
-    return Comparison(columns, rows, legend)
+    return Table(columns, rows, legend)
 
 
 def _sides(found: LabelSetAudit) -> dict[str, LabelSetAudit | Control]:
@@ -144,6 +216,121 @@ def _sides(found: LabelSetAudit) -> dict[str, LabelSetAudit | Control]:
     return {"this datastore": found, **names}
 
 
-def _judged(test: Test | None, figure: Estimate | None) -> str:
+def _judged(test: Test | None, figure: Estimate | None) -> Inline:
     """A test's main figure, with its verdict on a second line."""
-    return with_interval(figure) + (f"\n{test.verdict.outcome}" if test and test.verdict else "")
+    return [with_interval(figure), Span(_outcome(test.verdict.outcome), "below") if test and test.verdict else ""]
+
+
+def _outcome(word: str) -> Span:
+    return Span(word, _TONES.get(word, "warn"))
+
+
+def with_interval(figure: Estimate | None) -> str:
+    return "–" if figure is None else f"{figure.value:.3f} [{figure.low:.3f}, {figure.high:.3f}]"
+
+
+def verdict_tile(title: str, test: Test) -> tuple[Inline, str]:
+    assert test.verdict is not None
+    outcome = test.verdict.outcome
+    return Span(Span(outcome.capitalize(), "bold"), _outcome(outcome).style), title
+
+
+def verdict_section(
+    title: str, test: Test, what: str, details: Blocks = (), *, about: str = "", link: str = ""
+) -> Section:
+    """A test's verdict and its checks. `what` says what the test does, and `details` follow on a page."""
+    verdict = test.verdict
+    assert verdict is not None
+    passed = verdict.outcome == "associated"
+    checks: list[list[Inline]] = [
+        [one.claim.capitalize(), with_interval(one.effect), f"{one.margin:g}", _outcome(one.result)]
+        for one in verdict.checks
+    ]
+    blocks = [
+        Paragraph(what),
+        Note(
+            "Every check passed." if passed else verdict.reason, _TONES.get(verdict.outcome, "warn"), page_only=passed
+        ),
+        Table(["Check", "Figure [95% interval]", "Margin", "Result"], checks),
+        Section("", [Paragraph(verdict.rule.removeprefix(RULE), "small"), *details], page_only=True),
+    ]
+    return Section([f"{title}: ", _outcome(verdict.outcome)], blocks, about, link=link)
+
+
+def banded(label: str, x: Sequence[float], figures: Sequence[Estimate], *, dashed: bool = False) -> Line:
+    values, lows, highs = zip(*((figure.value, figure.low, figure.high) for figure in figures), strict=True)
+    return Line(label, x, values, lows, highs, dashed)
+
+
+def noise_chart(test: Robustness, terms: Terms, shuffled: Robustness | None = None) -> Chart:
+    levels, title = [point.level for point in test.curve], "What changes under noise"
+    lines = [
+        banded(terms.prediction.capitalize(), levels, [point.prediction_changed for point in test.curve]),
+        banded(terms.explanation.capitalize(), levels, [point.explanation_changed for point in test.curve]),
+    ]
+    if shuffled:
+        lines.append(banded("Shuffled labels", levels, [p.explanation_changed for p in shuffled.curve], dashed=True))
+    caption = (
+        f"The {terms.prediction}'s curve reaches half its height at σ = {number(test.prediction_halfway, 2)}, and the "
+        f"{terms.explanation}'s at {number(test.explanation_halfway, 2)}. The embeddings' root mean square (RMS) is "
+        f"{test.embedding_rms:.3g}."
+    )
+    draw = partial(line_chart, lines, title=title, x_label=NOISE_AXIS, y_label="Changed", y_limits=(0, 1), log_x=True)
+    return Chart(title, draw, caption)
+
+
+def importance_details(test: Importance, terms: Terms) -> Blocks:
+    """A chart of the damage to each output, and how the two rankings of the tokens compare."""
+    names = {"prediction": f"{terms.prediction}'s tokens", "explanation": f"{terms.explanation}'s tokens"}
+    charts = []
+    for side, title in (("prediction", terms.prediction_damage), ("explanation", terms.explanation_damage)):
+        lines = [  # Every line starts where nothing is hidden and nothing is lost.
+            banded(
+                names.get(ranking, "random tokens").capitalize(),
+                [0.0, *(point.ratio for point in test.curve if point.ranking == ranking)],
+                [Estimate(0, 0, 0), *(getattr(p, f"{side}_damage") for p in test.curve if p.ranking == ranking)],
+                dashed=ranking == "random",
+            )
+            for ranking in ("prediction", "explanation", "random")
+        ]
+        charts.append(
+            Chart(title, partial(line_chart, lines, title=title, x_label="Tokens hidden", x_format="{:.0%}".format))
+        )
+    harm = "Harm to the {} from hiding its most important tokens, minus that from random ones".format
+    figures = {
+        harm(terms.prediction): test.prediction_validity,
+        harm(terms.explanation): test.explanation_validity,
+        "Rank correlation of the two rankings": test.rank_correlation,
+        "Share of the most important tokens that both have": test.top_overlap,
+        "That share for a random ranking": test.chance_overlap,
+    }
+    rows = [[name, with_interval(figure)] for name, figure in figures.items()]
+    return [
+        Items(charts, abreast=True),
+        Table(["The two rankings of the tokens, by gradient", "Value [95% interval]"], rows),
+    ]
+
+
+def heat_map_section(maps: Sequence[HeatMap], terms: Terms) -> Section:
+    def line(name: str, answer: str, tokens: Sequence[str], scores: Sequence[float], tone: Tone) -> Inline:
+        shaded = [[Shaded(token, score, tone), " "] for token, score in zip(tokens, scores, strict=True)]
+        return Span(
+            [Span(f"{name.capitalize()} ", "muted"), Span(shorten(answer, 300), "bold"), Span(shaded, "below")], "below"
+        )
+
+    quotes = [
+        Quote(
+            [
+                line(terms.prediction, one.prediction, one.tokens, one.prediction_scores, ""),
+                line(terms.explanation, one.explanation, one.tokens, one.explanation_scores, "bad"),
+            ]
+        )
+        for one in maps
+    ]
+    about = (
+        "The darker a token, the larger the gradient at its embedding. The inputs are evenly spaced among those "
+        "audited."
+    )
+    return Section(
+        "Token heat maps", [Section("", [Items(quotes)], style="card")], about, link="Heat maps", page_only=True
+    )

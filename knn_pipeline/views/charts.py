@@ -1,6 +1,6 @@
 """Charts as inline SVG. Labels stay text, and colours are CSS variables, so one chart serves light and dark pages.
 
-All but the heat map are about 450 px wide: legible on a phone, and two abreast (`<div class="grid">`) on a desktop.
+All but the heat map are about 450 px wide: legible on a phone, and two abreast on a desktop.
 """
 
 import io
@@ -24,7 +24,7 @@ from rich.cells import cell_len, set_cell_size
 
 from knn_pipeline.views.text import visible
 
-Tone = Literal["accent", "bad", "good", "warn", "violet", "muted"]
+Colour = Literal["accent", "bad", "good", "warn", "violet", "muted"]
 Formatter = Callable[[float], str]
 
 # Drawn in these colours, which `_svg` then turns into the variables of page.css.
@@ -66,7 +66,7 @@ class Bar:
     label: str
     value: float | None
     interval: Sequence[float] | None = None
-    tone: Tone = "accent"
+    colour: Colour = "accent"
     note: str | None = None
 
 
@@ -111,7 +111,7 @@ def bar_chart(
             axes.text(0, y - 0.17, _label(bar.label, 52 - cell_len(note)), transform=beside)
             axes.text(1, y - 0.17, visible(note), transform=beside, ha="right", color=_COLOURS["muted"])
             axes.add_patch(Rectangle((0, y), 1, 0.28, transform=beside, color=_COLOURS["line"], alpha=0.5, lw=0))
-            axes.barh(y, bar.value or 0, height=0.28, align="edge", color=_COLOURS[bar.tone], alpha=0.78)
+            axes.barh(y, bar.value or 0, height=0.28, align="edge", color=_COLOURS[bar.colour], alpha=0.78)
             if bar.interval is not None:
                 axes.plot(bar.interval, [y + 0.14] * 2, "|-", color=_COLOURS["ink"], lw=1.1, ms=6, clip_on=False)
         ends = [0.0, *(end for bar in bars for end in (bar.value or 0, *(bar.interval or ())))]
@@ -141,13 +141,13 @@ def line_chart(
     """Lines with optional bands, told apart by colour and by marker. `log_x` allows an x of 0."""
     legend_height = 20 * math.ceil(len(lines) / 2) + 12
     with _axes(_WIDTH, 260 + legend_height, margins=(64, legend_height, 16, 46)) as axes:
-        tones = cycle(("accent", "bad", "good", "warn", "violet", "muted"))
+        colours = cycle(("accent", "bad", "good", "warn", "violet", "muted"))
         handles = []
-        for line, tone, marker in zip(lines, tones, cycle("os^Dv")):
-            look: dict[str, Any] = {"color": _COLOURS[tone], "ls": "--" if line.dashed else "-", "marker": marker}
+        for line, colour, marker in zip(lines, colours, cycle("os^Dv")):
+            look: dict[str, Any] = {"color": _COLOURS[colour], "ls": "--" if line.dashed else "-", "marker": marker}
             handles += axes.plot(line.x, _gaps(line.y), lw=1.8, ms=4.5, **look)
             if line.low is not None and line.high is not None:
-                axes.fill_between(line.x, _gaps(line.low), _gaps(line.high), color=_COLOURS[tone], alpha=0.16, lw=0)
+                axes.fill_between(line.x, _gaps(line.low), _gaps(line.high), color=_COLOURS[colour], alpha=0.16, lw=0)
         if log_x:
             smallest = min((x for line in lines for x in line.x if x > 0), default=1)
             axes.set_xscale("symlog", base=2, linthresh=smallest, linscale=0.5)
@@ -171,7 +171,7 @@ def heat_map(
     limits: tuple[float, float] | None = None,
     value_format: Formatter = as_percent,
 ) -> Markup:
-    """A grid of shaded cells that each show their value. It keeps its size, so put it in `<div class="scroll">`."""
+    """A grid of shaded cells that each show their value. It keeps its size, and scrolls on a narrow page."""
     row_names, column_names = [_label(name, 30) for name in rows], [_label(name, 24) for name in columns]
     longest = max(map(cell_len, column_names), default=0)
     slanted = longest > 8 and len(columns) > 3

@@ -1,63 +1,266 @@
-"""Discovered groups and selected rows, on a page and in the terminal."""
+"""The views of discovered groups, and of the rows that `select` picked."""
 
-from collections.abc import Sequence
+import shlex
 from pathlib import Path
 
-from markupsafe import Markup
-
-from knn_pipeline.analysis.discovery.results import OPENING, Discovery
-from knn_pipeline.analysis.report.saved import CLOSING
+from knn_pipeline.analysis.discovery.results import Discovery, Group, Mistake, Row
 from knn_pipeline.analysis.selection import Selection
-from knn_pipeline.views import discovery_words as words
-from knn_pipeline.views.html import render_page
-from knn_pipeline.views.report_words import share, with_interval
-from knn_pipeline.views.terminal import console, plain, print_table
-from knn_pipeline.views.text import shorten
+from knn_pipeline.views.blocks import (
+    Block,
+    Embedded,
+    Inline,
+    Items,
+    Meter,
+    Note,
+    Paragraph,
+    Quote,
+    Section,
+    Span,
+    Step,
+    Steps,
+    Table,
+    View,
+)
+from knn_pipeline.views.parts import figure, interval, tags, text_of
+from knn_pipeline.views.text import count, share, shorten
 
-_PRINTED_GROUPS, _DRAWN_GROUPS = 10, 100
+_MOST_GROUPS = 100
 
 
-def discovery_html(found: Discovery, *, saved: Path | None = None, sheet: Path | None = None) -> str:
-    """One page that works offline, and that `select` reads back. `saved` and `sheet` go into its next steps."""
-    return render_page(
-        "discovery.html",
-        found=found,
-        groups=found.groups[:_DRAWN_GROUPS],
-        words=words,
-        share=share,
-        steps=words.after_discover(found, saved=saved or Path("THIS_PAGE"), sheet=sheet),
-        figures=Markup(OPENING + found.model_dump_json().replace("<", "\\u003c") + CLOSING),
+def discovery_view(found: Discovery, *, saved: Path | None = None, sheet: Path | None = None) -> View:
+    """`saved` is the page or JSON file, and `sheet` the rows to label, where they were written."""
+    by_errors, groups = found.grouped_by == "errors", found.groups[:_MOST_GROUPS]
+    name = found.setup and found.setup.model
+    model: Inline = ["The model “", Span(shorten(_model_name(name), 200)), "”"] if name else "A model"
+    cards = Items([_group(found, group, rank) for rank, group in enumerate(groups, 1)], most=_MOST_GROUPS)
+    lead = Note(headline(found), "bad" if groups and by_errors else "", headline=True)
+    return View(
+        result=found,
+        kind="knn-explain discover",
+        title="Where the model is wrong" if by_errors else "Where the model is uncertain",
+        lead=[[model, f" was run on the {found.rows:,} rows of ", Span(shorten(found.data, 200)), "."]],
+        blocks=[
+            Note(note, "warn") if (note := _no_gold(found)) else None,
+            Section("", [lead, _overview(found)], link="Overview") if groups else lead,
+            Section("", [cards], link="The groups", page_only=True) if groups else None,
+            Steps(_after_discover(found, saved=saved, sheet=sheet)),
+            _how_to_read(found),
+            Embedded("discovery", found.model_dump_json),
+        ],
     )
 
 
-def print_discovery(found: Discovery) -> None:
-    if note := words.no_gold(found):
-        console.print(plain(note, "yellow"))
-    console.print(plain(words.headline(found), "bold"))
-    console.print()
-    if not found.groups:
-        return
-    rows = [
-        [number, group.name, len(group.rows), with_interval(group.rate), shorten(group.examples[0].text, 90)]
-        for number, group in enumerate(found.groups[:_PRINTED_GROUPS], 1)
+def selection_view(selection: Selection, *, out: Path, evaluation: str | None) -> View:
+    """`out` is where the rows were written, and `evaluation` the table on which to compare the models afterwards."""
+    title = f"Selected {len(selection.rows):,} of the {count(selection.pool_rows, 'row')} of {selection.pool}."
+    if selection.near_copies:
+        title += f" Skipped {count(selection.near_copies, 'row')} for being too similar to an evaluation row."
+    rows: list[list[Inline]] = [
+        [t.name, len(t.rows), t.matching, t.example and shorten(t.example, 90)] for t in selection.targets
     ]
+    blocks: list[Block] = [Table(["Group or reason", "Selected", "Matching", "Best match"], rows)]
+    if others := len(selection.rows) - sum(target.matching for target in selection.targets):
+        note = (
+            f"The pool has too few rows of the kind asked for, so {others:,} of those selected are only the closest "
+            "matches."
+        )
+        blocks.append(Note(note, "warn"))
+    if not selection.evaluation_rows:
+        kept_out = f"No row of {' or '.join(selection.kept_out)} was picked. " if selection.kept_out else ""
+        blocks.append(Note(f"{kept_out}If you measure on another table, name it with --exclude.", "warn"))
+    return View(
+        result=selection, title=title, blocks=[*blocks, Steps(_after_select(selection, out=out, evaluation=evaluation))]
+    )
+
+
+def _overview(found: Discovery) -> Table:
+    rows: list[list[Inline]] = [
+        [
+            [Span(f"{rank}. ", "muted"), Span(group.name, link=f"#group-{rank}")],
+            len(group.rows),
+            figure(group.rate),
+            Meter(group.rate.value, (group.rate.low, group.rate.high), "bad"),
+            shorten(group.examples[0].text, 90),
+        ]
+        for rank, group in enumerate(found.groups, 1)
+    ]
+    whole = Meter(found.rate.value, (found.rate.low, found.rate.high), "muted")
+    rows.insert(0, [Span("The whole table", "muted"), found.rows, figure(found.rate), whole, ""])
     rate = "Error rate" if found.grouped_by == "errors" else "Uncertain"
-    more = len(found.groups) - len(rows)
-    caption = "The rates are cross-validated, and come with their 95% intervals."
-    caption += f" {more:,} more groups are on the page (--out)." if more else ""
-    print_table(["", "Group", "Rows", rate, "Typical row"], rows, caption=caption)
+    caption = (
+        "A group is named by its distinctive words. The rates are cross-validated, and come with their 95% intervals."
+    )
+    return Table(["Group", "Rows", rate, "", "Typical row"], rows, caption, most=_MOST_GROUPS + 1)
 
 
-def print_selection(selection: Selection) -> None:
-    console.print(plain(words.selected(selection), "bold"))
-    console.print()
-    rows = [[t.name, len(t.rows), t.matching, t.example and shorten(t.example, 90)] for t in selection.targets]
-    print_table(["Group or reason", "Selected", "Matching", "Best match"], rows)
-    for note in words.selection_notes(selection):
-        console.print(plain(note, "yellow"))
+def _group(found: Discovery, group: Group, rank: int) -> Section:
+    by_errors = found.grouped_by == "errors"
+
+    def quotes(*, flagged: bool) -> list[Quote]:
+        return [_quote(row, is_error=flagged and by_errors) for row in group.examples if row.flagged == flagged]
+
+    mistakes = Table(["", ""], [[shorten(_mistake(entry), 160), entry.rows] for entry in group.confusions[:3]])
+    others = quotes(flagged=False)[:2]
+    typical = Section(f"Typical {_flagged(found)}", [Items(quotes(flagged=True)[:25], unfolded=5)])
+    beside = [
+        Section("Commonest mistakes" if by_errors else "Commonest predictions", [mistakes]),
+        Section("Distinctive words", [Paragraph(tags(group.words, len(group.words)))]) if group.words else None,
+        Section(f"Similar rows, {'with no known error' if by_errors else 'where it is surer'}", others)
+        if others
+        else None,
+    ]
+    size = [f"{_group_size(found, group)} ", Span(share(group.rate.value), "bold"), f" ({interval(group.rate)})."]
+    return Section(
+        [Span(f"{rank}. ", "muted"), Span(group.name)],
+        [Paragraph(size), Items([typical, Section("", beside)], abreast=True)],
+        style="card",
+        anchor=f"group-{rank}",
+    )
 
 
-def steps_text(steps: Sequence[words.Step]) -> str:
-    """Each command stands whole on a line of its own, to be copied."""
-    lines = [f"- {what}" + (f"\n    {command}" if command else "") for what, command in steps]
-    return plain("\n".join(["Next:", *lines]), keep_lines=True).plain
+def _quote(row: Row, *, is_error: bool) -> Quote:
+    about: list[Inline] = ["predicted ", Span(shorten(row.prediction, 80), "bad" if is_error else "")]
+    if row.flagged and row.gold is not None:
+        about += [", but the answer is ", Span(shorten(row.gold, 80), "good")]
+    return Quote(text_of(row.text, row.text_pair), about)
+
+
+def _how_to_read(found: Discovery) -> Section:
+    method = (
+        "A group is a set of rows that lie close together in the model's own hidden layers. Groups are found on two "
+        "thirds of the rows and tested on the other third, and small ones get a permutation test. Both tests are "
+        f"corrected for the number of groups tried: if the {_flagged(found)} fall at random, the chance of reporting "
+        "any group is at most 5%."
+    )
+    rate = (
+        "A group's rate is cross-validated: whether a row is in the group was decided by a boundary fitted to other "
+        "rows."
+    )
+    if found.independent_rows < found.rows:
+        without_gold = ", and rows without gold not at all" if found.grouped_by == "errors" else ""
+        rate += f" Near-copies of a text count once{without_gold}, which leaves {found.independent_rows:,} rows."
+    name = (
+        "A name is only the words that are common in the group and rare outside it. It says where the "
+        f"{_flagged(found)} are, and not what causes them."
+    )
+    return Section(
+        "How to read this", [Paragraph(text) for text in (method, rate, name)], link="How to read this", page_only=True
+    )
+
+
+def _flagged(found: Discovery) -> str:
+    return "errors" if found.grouped_by == "errors" else "uncertain rows"
+
+
+def headline(found: Discovery) -> str:
+    by_errors = found.grouped_by == "errors"
+    if not found.groups:
+        what = f"model's {count(found.flagged_rows, 'error')}" if by_errors else "model's uncertain rows"
+        return (
+            f"No group stands out. The {what} are no more common in any kind of text than chance would explain, "
+            f"as far as {count(found.independent_rows, 'row')} can show."
+        )
+    flagged, rows = sum(g.flagged_rows for g in found.groups), sum(len(g.rows) for g in found.groups)
+    worst, several = found.groups[0], len(found.groups) > 1
+    return (
+        f"{count(len(found.groups), 'group')} of similar rows {'hold' if several else 'holds'} "
+        f"{share(flagged / found.flagged_rows)} of the {_flagged(found)} in "
+        f"{share(rows / found.rows)} of the table. {'In the worst, ' if several else 'In '}“{worst.name}”, the "
+        f"model is {'wrong' if by_errors else 'uncertain'} on {share(worst.rate.value)} of the rows, against "
+        f"{share(found.rate.value)} overall."
+    )
+
+
+def _no_gold(found: Discovery) -> str | None:
+    if found.uncertain_above is None:
+        return None
+    return (
+        "There is no gold column, so the rows are grouped by the model's uncertainty and not by its errors. A row "
+        f"counts as uncertain if the model is under {_confidence(found.uncertain_above)} sure of it, as it is of "
+        f"{share(found.rate.value)} of the rows. With --gold-column, the groups are those of real errors."
+    )
+
+
+def _mistake(entry: Mistake) -> str:
+    return f"predicted {entry.prediction}" if entry.gold is None else f"{entry.gold} mistaken for {entry.prediction}"
+
+
+def _group_size(found: Discovery, group: Group) -> str:
+    flagged = "wrong" if found.grouped_by == "errors" else "uncertain"
+    text = f"The model is {flagged} on {group.flagged_rows:,} of these {count(len(group.rows), 'row')}"
+    if group.tested_rows == len(group.rows):
+        return f"{text}, or"
+    return f"{text}. Of the {group.tested_rows:,} that count for the rate, that is"
+
+
+def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None) -> list[Step]:
+    setup, steps = found.setup, []
+    model = [*_flag("--model", _model_name(setup.model if setup else None)), *_model_flags(found)]
+    if found.groups and found.grouped_by == "errors":
+        steps.append(
+            Step("Read each group's typical errors. Where the model is right after all, correct the gold labels.")
+        )
+    if sheet is None:
+        steps.append(Step("To name the reasons yourself, run discover again with --to-label sheet.csv."))
+    else:
+        pair = _flag("--text-pair-column", "text_pair" if setup and setup.columns.text_pair else None)
+        what = (
+            f"In {sheet}, write your own reason wherever the suggestion is wrong or missing. Then build a datastore, "
+            "so that `report` and `compare` can break their results down by reason."
+            if found.groups
+            else f"In {sheet}, write a reason beside the rows that have one. Then build a datastore for `report`."
+        )
+        steps.append(Step(what, _command("build", str(sheet), *model, *pair, "--out", "reasons")))
+    if found.groups and saved is None:
+        steps.append(Step("To read the groups and select rows for them, run discover again with --out groups.html."))
+    elif found.groups:
+        arguments = ["POOL", "--discovery", str(saved), "--exclude", _table(found.data), "--out", "selected.csv"]
+        what = "From a pool of other texts, pick rows like these groups to train on."
+        steps.append(Step(what, _command("select", *arguments)))
+    return steps
+
+
+def _after_select(selection: Selection, *, out: Path, evaluation: str | None) -> list[Step]:
+    arguments = [_model_name(selection.model), "NEW_MODEL", "--data", evaluation or "TEST_TABLE"]
+    arguments += ["--gold-column", "GOLD", *_flag("--datastore", selection.datastore and _nearby(selection.datastore))]
+    return [
+        Step(f"Label the rows of {out} if they have no labels, add them to your training set, and train again."),
+        Step("Then see which rows were mended and which broke.", _command("compare", *arguments)),
+    ]
+
+
+def _model_name(model: str | None) -> str:
+    return _nearby(model) if model else "MODEL"
+
+
+def _nearby(name: str) -> str:
+    """A path below the working directory, as a person would type it."""
+    return str(Path(name).relative_to(Path.cwd())) if Path.cwd() in Path(name).parents else name
+
+
+def _confidence(uncertainty: float) -> str:
+    digits = next((digits for digits in range(4) if uncertainty >= 0.1 / 10**digits), 4)
+    return f"{1 - uncertainty:.{digits}%}"
+
+
+def _model_flags(found: Discovery) -> list[str]:
+    """A language model must be asked as it was here."""
+    prompt = found.setup and found.setup.prompt
+    if not prompt:
+        return []
+    answers = [word for label in prompt.candidate_labels for word in ("--candidate-label", label)]
+    length = [] if answers else ["--max-new-tokens", str(prompt.max_new_tokens)]
+    return ["--prompt", prompt.template, *(["--chat"] if prompt.chat else []), *answers, *length]
+
+
+def _table(name: str) -> str:
+    """Data in memory and standard input have names that no command can use."""
+    return "TEST_TABLE" if name.startswith("the ") or name == "standard input" else name
+
+
+def _flag(flag: str, value: str | None) -> list[str]:
+    return [] if value is None else [flag, value]
+
+
+def _command(*words: str) -> str:
+    return shlex.join(["knn-explain", *words])

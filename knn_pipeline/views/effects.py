@@ -60,8 +60,14 @@ def _segment(text: str, index: int, passage: Passage, largest: float) -> Segment
     effect, part = passage["effect"], text[passage["start"] : passage["end"]]
     if not passage["read"]:
         return Segment(part, index, "unread")
-    side: Side = "neither" if abs(effect) <= _MINOR_PASSAGE * largest else "for" if effect > 0 else "against"
-    return Segment(part, index, side, effect, passage_reason(passage), passage_example(passage))
+    return Segment(part, index, side_of(effect, largest), effect, passage_reason(passage), passage_example(passage))
+
+
+def side_of(effect: float | None, largest: float) -> Side:
+    """`largest` is the size of the text's largest effect. A passage that the model never read has none."""
+    if effect is None:
+        return "unread"
+    return "neither" if abs(effect) <= _MINOR_PASSAGE * largest else "for" if effect > 0 else "against"
 
 
 def telling_words(one: TextInput, words: Sequence[Word]) -> list[tuple[str, float]]:

@@ -1,10 +1,14 @@
-"""A datastore's settings and measured quality, and the result of `evaluate`, in the terminal."""
+"""The measured quality of a datastore, of its explanations of a table, and of a trained classifier."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from knn_pipeline.views.terminal import console, plain, print_table
+from knn_pipeline.views.blocks import Block, Blocks, Paragraph, Section, Table, View
+from knn_pipeline.views.terminal import print_blocks
 from knn_pipeline.views.text import percent
+
+if TYPE_CHECKING:
+    from knn_pipeline.training.classifier import TrainedClassifier
 
 Figures = Mapping[str, Any]
 
@@ -30,24 +34,23 @@ FEW_ROWS = 200
 
 
 def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
-    console.print(plain(headline + "\n", keep_lines=True))
+    blocks: list[Block] = [Paragraph(line) for line in headline.split("\n")]
     for name, label_set in label_sets.items():
-        console.print(plain(f"{name}: {len(label_set['labels']):,} labels", "bold"))
-        console.print(plain(describe_settings(label_set["settings"])))
-        if (quality := label_set["quality"]) is None:
-            console.print(plain("There are too few rows or groups to measure its quality.\n", "dim", keep_lines=True))
-            continue
-        notes = [f"Measured on {quality['rows']:,} {METHODS[quality['method']]}."]
-        if quality["stale"]:
-            notes.append("The rows have changed since then. Run `knn-explain tune` to update the settings and figures.")
-        _print_figures(quality, notes)
+        measured: Blocks = [Paragraph("There are too few rows or groups to measure its quality.", "muted")]
+        if quality := label_set["quality"]:
+            notes = [f"Measured on {quality['rows']:,} {METHODS[quality['method']]}."]
+            if quality["stale"]:
+                notes.append(
+                    "The rows have changed since then. Run `knn-explain tune` to update the settings and figures."
+                )
+            measured = _vote_figures(quality, notes)
+        settings = Paragraph(describe_settings(label_set["settings"]))
+        blocks.append(Section(f"{name}: {len(label_set['labels']):,} labels", [settings, *measured]))
+    print_blocks(blocks)
 
 
 def print_evaluation(results: Mapping[str, Figures]) -> None:
     for name, figures in results.items():
-        console.print(plain(f"{name}: {figures['rows']:,} rows", "bold"))
-        if figures["effects"] is not None:
-            _print_effects(figures["effects"])
         notes = []
         if sets := figures["prediction_sets"]:
             notes.append(
@@ -57,7 +60,21 @@ def print_evaluation(results: Mapping[str, Figures]) -> None:
         if figures["low_support"] is not None:
             notes.append(f"Support is low for {percent(figures['low_support'], 1)} of rows, where 5% is expected.")
         notes += [note.format(figures[key]) for key, note in _SET_APART.items() if figures[key]]
-        _print_figures(figures, notes)
+        effects = figures["effects"] and _table("Reasons by passage", _EFFECT_MEASURES, figures["effects"])
+        print_blocks([Section(f"{name}: {figures['rows']:,} rows", [effects, *_vote_figures(figures, notes)])])
+
+
+def classifier_view(result: "TrainedClassifier") -> View:
+    measures = Table(
+        ["Rows", "Accuracy", "Always the commonest", "Matthews correlation"],
+        [[result.eval_rows, result.accuracy, result.majority_accuracy, result.matthews_correlation]],
+    )
+    advice = Paragraph("It was not evaluated. For that, pass --eval-data or --eval-split.")
+    title = (
+        f"Saved a classifier of {len(result.labels)} classes, trained on {result.train_rows:,} rows, to "
+        f"{result.folder}."
+    )
+    return View(result=result, title=title, blocks=[measures if result.eval_rows else advice])
 
 
 def describe_settings(settings: Figures) -> str:
@@ -75,21 +92,22 @@ def describe_settings(settings: Figures) -> str:
     return ", ".join(parts)
 
 
-def _print_effects(figures: Figures) -> None:
+def _table(heading: str, measures: Mapping[str, str], figures: Figures) -> Table:
+    baseline = figures.get("baseline")
     rows = [
-        (title, figures[key], "{:.3f} – {:.3f}".format(*figures["intervals"][key]))
-        for key, title in _EFFECT_MEASURES.items()
+        [
+            title,
+            figures[key],
+            "{:.3f} – {:.3f}".format(*figures["intervals"][key]),
+            *([baseline[key]] if baseline else []),
+        ]
+        for key, title in measures.items()
         if figures[key] is not None
     ]
-    print_table(["Reasons by passage", "Value", "95% interval"], rows)
+    return Table([heading, "Value", "95% interval", *(["Baseline"] if baseline else [])], rows)
 
 
-def _print_figures(figures: Figures, notes: list[str]) -> None:
-    rows = [
-        (title, figures[key], "{:.3f} – {:.3f}".format(*figures["intervals"][key]), figures["baseline"][key])
-        for key, title in MEASURES.items()
-        if figures[key] is not None
-    ]
+def _vote_figures(figures: Figures, notes: list[str]) -> Blocks:
     notes = [
         *notes,
         "The baseline is the score without reading the input, from label frequencies and the model's commonest answer.",
@@ -100,5 +118,4 @@ def _print_figures(figures: Figures, notes: list[str]) -> None:
         notes.append("Agreement is how often the model's prediction can be guessed from the reasons alone.")
     if figures["rows"] < FEW_ROWS:
         notes.append("With so few rows these figures are rough: read the intervals.")
-    print_table(["Vote on the whole text", "Value", "95% interval", "Baseline"], rows)
-    console.print(plain("\n".join(notes) + "\n", "dim", keep_lines=True))
+    return [_table("Vote on the whole text", MEASURES, figures), *(Paragraph(note, "muted") for note in notes)]

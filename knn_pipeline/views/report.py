@@ -1,69 +1,332 @@
-"""Reports, comparisons and datastore checks as files."""
+"""The view of a report: its blocks first, then its sentences, then its charts."""
 
 import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from markupsafe import Markup
 
-from knn_pipeline.analysis.report import Check, Comparison, Report
-from knn_pipeline.analysis.report.results import Example
-from knn_pipeline.explaining.results import Passage
-from knn_pipeline.types import TextInput
-from knn_pipeline.views import comparison_words, report_charts, report_words
-from knn_pipeline.views.effects import Segment, segments
-from knn_pipeline.views.html import render_page
-from knn_pipeline.views.saving import save_report as save_report
+from knn_pipeline.analysis.report.findings import FEWEST_ROWS
+from knn_pipeline.analysis.report.records import Estimate
+from knn_pipeline.analysis.report.results import Breakdown, Coverage, Example, Finding, LabelSetReport, Reason, Report
+from knn_pipeline.views.blocks import (
+    Block,
+    Blocks,
+    Chart,
+    Embedded,
+    Inline,
+    Items,
+    Mark,
+    Note,
+    Paragraph,
+    Quote,
+    Section,
+    Span,
+    Step,
+    Steps,
+    Table,
+    Tiles,
+    View,
+)
+from knn_pipeline.views.charts import Bar, Colour, as_number, bar_chart, heat_map
+from knn_pipeline.views.check import check_blocks, check_summary
+from knn_pipeline.views.effects import side_of
+from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, with_interval
+from knn_pipeline.views.text import count, listed, number, p_value, percent, quoted, share, shorten
 
-MAX_PAGE_BYTES = 5_000_000
-# How many reasons of a label set open to examples, and how many rows a list has: less each time the page is too large.
-_DETAIL = ((200, 25), (60, 25), (20, 10), (5, 5), (0, 2))
+MEASURES = {"error_rate": "Error rate", "uncertainty": "Uncertainty", "share": "Share"}
+_FEW_ERRORS = 20
+_MOST_BARS, _BARS_PER_GROUP = 12, 6
+_MARKS: Inline = [
+    " Passages are marked ",
+    Mark("for", "for"),
+    " and ",
+    Mark("against", "against"),
+    " the model's answer, each with its reason and its effect, which is how far the answer's log-odds (or a "
+    "regression's value) would fall without it.",
+]
 
 
-def report_html(result: Report | Comparison | Check, *, commands: bool = True) -> str:
-    """One page that works offline. Its lists are cut as far as it takes to stay under 5 MB.
+def report_view(report: Report, *, commands: bool = True) -> View:
+    """`commands` says whether to tell what to run next, which is of no use to a website's visitors."""
+    blocks = [*_overview(report, commands)]
+    for i, name in enumerate(report.label_sets):
+        sections = [*_label_set(report, name, with_matrix=i == 0, commands=commands)]
+        blocks += [Section(name, sections, style="part", link=name)] if len(report.label_sets) > 1 else sections
+    return View(
+        result=report,
+        kind="knn-explain report",
+        title=title(report),
+        lead=[facts({"Inputs": report.data, "Model": report.model, "Datastore": report.datastore})],
+        blocks=[*blocks, _how_to_read(report, commands), Embedded("figures", partial(_figures, report))],
+    )
 
-    Args:
-        commands: Whether to say what to run next, which is of no use to a website's visitors.
-    """
-    figures = _figures(result) if isinstance(result, Report) else None
-    for opened, listed in _DETAIL:
-        page = render_page(
-            f"{result.kind}.html",
-            result=result,
-            charts=report_charts,
-            words=report_words,
-            comparing=comparison_words,
-            marked=_marked,
-            command=result.next_command if commands else None,
-            commands=commands,
-            opened=opened,
-            listed=listed,
-            figures=figures,
+
+def _overview(report: Report, commands: bool) -> Iterator[Block]:
+    lead = Note(headline(report), "bad" if report.findings else "", headline=True)
+    yield Section("", [lead], link="Findings" if report.errors else "")
+    yield Tiles([*_tiles(report)])
+    yield from (Note(note, "warn") for note in _notes(report))
+    marks = _MARKS if report.evidence == "passages" else ""
+    if report.findings:
+        about = (
+            "Each is significantly associated with errors, after correcting for the number of reasons and pairs tested."
         )
-        if len(page.encode()) < MAX_PAGE_BYTES:
-            break
-    return page
+        cards = [_finding(report, found, rank) for rank, found in enumerate(report.findings, 1)]
+        yield Section(count(len(cards), "finding"), [Items(cards, most=25)], [about, marks])
+        marks = ""
+    if commands and report.next_command:
+        yield Steps([Step(_next_step(report), report.next_command)])
+    for heading, link, about, examples in (
+        ("Rows most likely to be wrong", "Likely errors", _about_likely_errors(report), report.likely_errors),
+        ("Gold labels to check first", "Gold labels", _about_suspect_gold(report), report.suspect_gold),
+    ):
+        if examples:
+            rows = Section("", [Items([_quote(one) for one in examples], most=50, unfolded=5)], style="card")
+            yield Section(heading, [Paragraph([about, marks], "muted"), rows], link=link)
+    if report.outputs:
+        counts: list[list[Inline]] = [[shorten(o.label, 80), o.gold_rows, o.false, o.missed] for o in report.outputs]
+        about = "“False” counts false positives, and “Missed” counts false negatives. Either makes a row wrong."
+        yield Section("Errors by output", [Table(["Output", "Gold rows", "False", "Missed"], counts, most=50)], about)
 
 
-def _marked(example: Example) -> list[list[Segment]]:
-    passages: list[Passage] = [
-        {
-            "field": one.field,
-            "start": one.start,
-            "end": one.end,
-            "effect": one.effect or 0.0,
-            "read": one.effect is not None,
-            "labels": [] if one.label is None else [{"label": one.label, "score": 1.0}],
-            "no_reason": 0.0,
-            "support": None,
-            "neighbors": [],
-        }
-        for one in example.passages
+def _tiles(report: Report) -> Iterator[tuple[Inline, str]]:
+    yield report.rows, "rows explained"
+    if report.error_rate:
+        yield share(report.error_rate.value), f"error rate ({interval(report.error_rate)})"
+    elif report.uncertainty:
+        yield share(report.uncertainty.value), "mean uncertainty"
+    if len(report.label_sets) != 1:
+        return
+    [(name, part)] = report.label_sets.items()
+    if coverage := part.coverage:
+        low = Span(share(coverage.share.value), "bad" if coverage.trend == "higher" else "")
+        yield low, f"of rows are unlike any stored row; {percent(coverage.expected)} is usual"
+    if report.check and (check := report.check.label_sets[name]).checked:
+        yield share(check.accuracy), "of stored rows get the right reason when the other rows explain them"
+
+
+def _finding(report: Report, found: Finding, rank: int) -> Section:
+    subject = _subject(found)
+    label_set = Span(f" {shorten(found.label_set, 40)}", "muted") if len(report.label_sets) > 1 else ""
+    size = (
+        f"About {count(found.errors, 'error')} in {count(found.rows, 'row')}. The error rate has a 95% interval of "
+        f"{interval(found.error_rate)} ({p_value(found.p_value)})."
+    )
+    return Section(
+        [f"{rank}. ", Span(shorten(subject[0].upper() + subject[1:], 240)), label_set],
+        [
+            Paragraph([*(f"{detail} " for detail in finding_details(found)), Span(size, "muted")]),
+            Items([_quote(one) for one in found.examples], page_only=True),
+        ],
+        aside=[
+            Span(Span(f"{share(found.error_rate.value)} wrong", "bold"), "bad"),
+            Span(f" against {share(found.other_error_rate.value)} of the other rows", "muted"),
+        ],
+        style="card",
+        folded=rank > 3,
+    )
+
+
+def _label_set(report: Report, name: str, *, with_matrix: bool, commands: bool) -> Iterator[Block]:
+    part = report.label_sets[name]
+    yield Section("The reasons", [*_reasons(report, name)], link="Reasons")
+    if part.predictions:
+        about = "The share of rows that hold each reason."
+        if report.evidence == "passages":
+            about += (
+                " A bar is blue where the reason's mean effect is for the prediction, and brown where it is against it."
+            )
+        cards = _breakdowns(part.predictions, part, most=12)
+        yield Section("Behind each prediction", [cards], about, link="Predictions", page_only=True)
+    if part.cells:
+        matrix = Chart("", partial(_confusion_matrix, part.cells)) if with_matrix else None
+        yield Section(
+            "Behind each cell of the confusion matrix",
+            [matrix, _breakdowns(sorted(part.cells, key=lambda cell: not cell.errors), part, most=16)],
+            "The kinds of error come first, largest first.",
+            link="Confusion matrix",
+            page_only=True,
+        )
+    if part.slices:
+        tables = [_slices(report, part, column) for column in sorted({str(one.column) for one in part.slices})]
+        yield Section("Slices", tables, link="Slices", page_only=True)
+    yield Section("Not covered by this datastore", [*_coverage(part.coverage, commands)], link="Not covered")
+    if report.check:
+        check = report.check.label_sets[name]
+        blocks = [Paragraph(check_summary(check)), Section("", check_blocks(check), page_only=True)]
+        yield Section("Checking the datastore's labels", blocks, link="Datastore check")
+
+
+def _reasons(report: Report, name: str) -> Iterator[Block]:
+    part, by_passages = report.label_sets[name], report.evidence == "passages"
+    charts = [
+        _deciding_chart(part)
+        or Chart("Share of the rows by reason", partial(_share_chart, part), "How common each reason is.")
     ]
-    return segments(TextInput(example.text, example.text_pair), passages)
+    if report.ranked_by != "share":
+        caption = "Measured on the rows that have the reason."
+        if report.gold_rows:
+            caption += " Red marks a finding." if report.findings else " None of these is a finding."
+        charts.append(Chart(f"{MEASURES[report.ranked_by]} by reason", partial(_ranking_chart, report, name), caption))
+    yield Items(charts, abreast=True)
+    about = (
+        "Open one for its most typical rows, and the stored texts that they are like. “Low support” is the share of "
+        "its rows that are unlike every stored row."
+    )
+    yield Section("Every reason", about=about, page_only=True)
+
+    reasons = [one for one in part.reasons if one.rows]
+    if not report.errors:
+        reasons.sort(key=lambda one: (-one.decides.value if one.decides else 0, -one.rows))
+    nothing = Span(" (nothing to explain)", "muted")
+    columns: dict[str, Sequence[Inline]] = {
+        "label": [[Span(shorten(one.label, 120)), nothing if one.label == part.null_label else ""] for one in reasons],
+        "Present in": [[share(one.share.value), Span(count(one.rows, "row"), "aside")] for one in reasons],
+    }
+    if by_passages:
+        columns["Decides"] = [share(one.decides.value if one.decides else None) for one in reasons]
+        columns["Mean effect"] = [None if one.effect is None else f"{one.effect:+.1f}" for one in reasons]
+    columns["Low support"] = [percent(one.low_support) for one in reasons]
+    if report.gold_rows:
+        columns["Errors"] = [number(one.errors, 0 if (one.errors or 0) >= 9.95 else 1) for one in reasons]
+    columns[MEASURES[report.ranked_by]] = [figure(_measure(report, one)) for one in reasons]
+    legend = (
+        "A reason decides the rows in which it has the largest effect for the model's answer. Effects are in log-odds "
+        "of the prediction. A row counts as much as the reason is likely to be in it, so counts are estimates."
+    )
+    yield Table(
+        [shorten(name, 40), *list(columns)[1:]],
+        list(zip(*columns.values(), strict=True)),
+        legend if by_passages else "",
+        most=200,
+        details=[_typical_rows(one) for one in reasons],
+        page_columns=["Low support"],
+    )
+    if unvoted := len(part.reasons) - len(reasons):
+        yield Paragraph(f"{count(unvoted, 'label')} got no vote.", "small", page_only=True)
+    yield from (Note(note, "warn") for note in _label_set_notes(part))
 
 
-def _figures(report: Report) -> Markup:
+def _typical_rows(reason: Reason) -> Blocks:
+    lists = {
+        "Most typical rows": [one for one in reason.typical if one not in reason.typical_errors],
+        "Most typical errors": reason.typical_errors,
+    }
+    sections = [
+        Section(heading, [_quote(one, reason.label) for one in rows]) for heading, rows in lists.items() if rows
+    ]
+    return [Items(sections, abreast=True)]
+
+
+def _breakdowns(groups: Sequence[Breakdown], part: LabelSetReport, most: int) -> Items:
+    """A chart of reasons for each prediction, or for each cell of the confusion matrix."""
+
+    def chart(group: Breakdown) -> Chart:
+        predicted, caption = Span(shorten(str(group.prediction), 80)), count(group.rows, "row")
+        heading: Inline = predicted
+        if group.gold is not None:
+            outcome = Span(["mistaken for ", predicted], "bad") if group.errors else Span("predicted correctly", "good")
+            heading = [Span(shorten(group.gold, 80)), ", ", outcome]
+        elif group.error_rate:
+            caption += f", wrong on {with_interval(group.error_rate)}"
+        return Chart(heading, partial(_breakdown_chart, group, part, groups[:most]), caption)
+
+    return Items([chart(group) for group in groups], most=most, abreast=True)
+
+
+def _slices(report: Report, part: LabelSetReport, column: str) -> Table:
+    rows: list[list[Inline]] = [
+        [
+            shorten(str(group.value), 80),
+            group.rows,
+            figure(group.error_rate if report.gold_rows else group.uncertainty),
+            [[tags([label]), f" {percent(held.value)}\u2003"] for label, held in list(group.reasons.items())[:3]],
+        ]
+        for group in part.slices
+        if group.column == column
+    ]
+    return Table([column, "Rows", "Error rate" if report.gold_rows else "Uncertainty", "Main reasons"], rows, most=50)
+
+
+def _coverage(found: Coverage | None, commands: bool) -> Iterator[Block]:
+    sentence = _coverage_sentence(found)
+    yield Note(sentence, "bad") if found and found.trend == "higher" else Paragraph(sentence)
+    if not (found and found.groups):
+        return
+    cards = [
+        Section(
+            [count(group.rows, "row"), " ", Span(", ".join(group.words), "muted")],
+            [_quote(one) for one in group.examples],
+            style="card",
+        )
+        for group in found.groups
+    ]
+    yield Items(cards, abreast=True, page_only=True)
+    if commands:
+        advice = " writes a varied sample of these inputs. Fill in their labels, and give the file to "
+        yield Paragraph(
+            [Span("--to-label FILE", "code"), advice, Span("knn-explain add", "code"), "."], "small", page_only=True
+        )
+
+
+def _quote(one: Example, label: str | None = None) -> Quote:
+    """With a `label`, also the stored text that its passage with that label is like, or else its nearest rows."""
+    pair = [Span(" ‖ ", "muted"), _marked(one, "text_pair")] if one.text_pair else ""
+    text, about = [_marked(one, "text"), pair], [f"Row {one.row:,} · ", Span(shorten(_answer(one), 240))]
+    if label is None:
+        nearest = [] if one.passages else [[" · like ", tags(row.labels[:1])] for row in one.neighbors[:1]]
+        return Quote(text, [about, nearest])
+    like = next((passage.like for passage in one.passages if passage.like and passage.label == label), None)
+    similar = [("like", [Span(like), " ", tags([label])])] if like else similar_rows(one.neighbors)
+    return Quote(text, [about, f" · {share(one.score)} present"], similar)
+
+
+def _marked(one: Example, field: str) -> Span:
+    """One field's text, in which each passage is marked and followed by its reason and its effect."""
+    text, end = getattr(one, field), 0
+    largest = max((abs(passage.effect or 0) for passage in one.passages), default=0.0)
+    parts: list[Inline] = []
+    for passage in (passage for passage in one.passages if passage.field == field):
+        side = side_of(passage.effect, largest)
+        parts += [text[end : passage.start], Mark(shorten(text[passage.start : passage.end], 400), side)]
+        if side != "neither":
+            reason = [Span(passage.label), ", "] if passage.label else ""
+            note = "not read" if passage.effect is None else [reason, f"{passage.effect:+.1f}"]
+            parts.append(Span(["(", note, ")"], "passage-note"))
+        end = passage.end
+    return Span([*parts, text[end:]])
+
+
+def _how_to_read(report: Report, commands: bool) -> Section:
+    voting = (
+        "Each row here is cut into passages, and the stored texts nearest to a passage in the model's hidden space "
+        "vote on its reason. A passage's effect is what the model's answer loses without it, in log-odds, or for a "
+        "regression in its value."
+        if report.evidence == "passages"
+        else "The stored texts nearest to a row in the model's hidden space vote on its reason."
+    )
+    paragraphs: list[Inline] = [
+        f"A datastore holds texts that were each labelled with a reason. {voting} A row counts towards a reason by the "
+        "probability that it holds it, so counts need not be whole.",
+        "Whiskers and ranges are 95% intervals, in which near-copies count as one row. They are not corrected for "
+        "multiple comparisons; only the findings are. Uncertainty is the chance, by the model's own scores, that its "
+        "answer is wrong. Low support means that a row is unlike every stored one.",
+        [
+            "A finding shows that a reason goes with errors. To learn whether training on such rows removes the "
+            "errors, ",
+            ["run ", Span("knn-explain compare", "code"), " on"] if commands else "compare",
+            " the old and the retrained model.",
+        ],
+    ]
+    blocks = [Paragraph(text, "small") for text in paragraphs]
+    return Section("How to read this", blocks, link="How to read this", page_only=True)
+
+
+def _figures(report: Report) -> str:
     """What `compare_reports` reads back from a page."""
     lists = dict.fromkeys(("predictions", "cells", "slices"), True)
     detail = {**lists, "coverage": {"groups"}, "reasons": {"__all__": {"typical", "typical_errors"}}}
@@ -72,4 +335,272 @@ def _figures(report: Report) -> Markup:
     figures = report.model_dump(mode="json", exclude=left_out)
     # Seven decimals are plenty, and keep thousands of labels from filling the page.
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 7))
-    return Markup(json.dumps(rounded, separators=(",", ":")).replace("<", "\\u003c"))
+    return json.dumps(rounded, separators=(",", ":"))
+
+
+def title(report: Report) -> str:
+    if report.errors:
+        return f"The model is wrong on {report.errors:,} of {count(report.gold_rows, 'row')}"
+    return f"The reasons behind {count(report.rows, 'prediction')}"
+
+
+def headline(report: Report, *, gold: str = "a gold label") -> str:
+    """The one thing to take away. It names a cause only if that is among the findings. `gold` is the reader's term."""
+    if report.findings:
+        return _finding_sentence(report, report.findings[0]) + _further(report.findings[1:])
+    if report.errors == 0:
+        return f"The model is right on every row that has {gold}."
+    return f"Nothing found. {_why_nothing(report, gold)}" if report.errors else _commonest(report)
+
+
+def finding_details(found: Finding, *, technical: bool = True) -> list[str]:
+    """Unless `technical`, it is for a reader who knows neither gold labels nor log-odds."""
+    details, kind = [], found.commonest_error
+    if kind and kind.share > 0.5:
+        truth = "the gold label" if technical else "the true answer"
+        details.append(f"The usual error is to predict {kind.prediction} where {truth} is {kind.gold}.")
+    for sign, verb in ((1, "pushes the model towards"), (-1, "pushes the model away from")):
+        details += [
+            f"“{label}” {verb} the wrong answer" + (f" (mean effect {effect:+.1f})." if technical else ".")
+            for label, effect in found.effects.items()
+            # Of one reason alone, that it is for the answer says little: a text's only passage always is.
+            if sign * effect >= 0.05 and (sign < 0 or len(found.labels) > 1)
+        ]
+    if found.confused_with:
+        alike = quoted(found.confused_with, "or")
+        details.append(f"The cause could also be {alike}, whose stored examples look much the same to the model.")
+    return details
+
+
+def _notes(report: Report) -> list[str]:
+    """What a reader must know of the rows before trusting the figures."""
+    tested = max((part.tested_rows for part in report.label_sets.values()), default=0)
+    candidates = {
+        "Without gold labels this report shows how common each reason is, but not the errors. "
+        "Name a column of true classes with --gold-column to see the errors.": not report.gold_rows,
+        f"A prediction counts as wrong when it is over {report.tolerance} from gold.": report.tolerance is not None,
+        f"Only {report.gold_rows:,} of the {report.rows:,} rows have a gold label. Error rates come from those, "
+        "and hold for the rest only if they were picked at random.": 0 < report.gold_rows < report.rows,
+        f"The report leaves out {count(report.rows_without_text, 'row')} without text.": report.rows_without_text,
+        f"{count(report.truncated, 'input')} had to be truncated to the model's maximum length.": report.truncated,
+        f"For {count(report.own_rows, 'input')}, the datastore has the same text, or the same value in its group "
+        "column. Such stored rows were not used to explain those inputs.": report.own_rows,
+        f"Causes were sought on {tested:,} of the {count(report.gold_rows, 'row')} with a gold label. Rows that tuned "
+        "the datastore are left out, and a very large table is sampled.": report.errors
+        and tested < 0.9 * report.gold_rows,
+    }
+    return [note for note, applies in candidates.items() if applies]
+
+
+def _label_set_notes(part: LabelSetReport) -> list[str]:
+    candidates = {
+        "This label set has no null label, so every input is given one of its reasons. If only failures were "
+        "labelled, ordinary inputs are given a cause of failure too: build the datastore again with "
+        "--background FILE, a file of ordinary rows.": part.null_label is None,
+        "On held-out stored rows, this label set's vote did no better than chance, so its figures say little.": (
+            part.beats_chance is False
+        ),
+        f"No stored row was left to vote on {count(part.unexplained, 'input')}.": part.unexplained,
+    }
+    said = [note for note, applies in candidates.items() if applies]
+    if part.indistinct:
+        said.append(
+            f"Not named as a cause: {quoted(part.indistinct)}. Stored rows with one such label are not clearly more "
+            "like each other than like the rows of other reasons. Merge such labels, or give them more rows."
+        )
+    return said
+
+
+def _subject(found: Finding) -> str:
+    if found.counted_by == "effect":
+        return f"rows decided by the reason {quoted(found.labels)}"
+    return f"rows with {'both' if len(found.labels) > 1 else 'the reason'} {quoted(found.labels)}"
+
+
+def _further(findings: Sequence[Finding]) -> str:
+    names = [" with ".join(f"“{label}”" for label in one.labels) for one in findings]
+    return f" Errors are also more common with {listed(names)}." if names else ""
+
+
+def _finding_sentence(report: Report, found: Finding) -> str:
+    return (
+        f"Errors are more common in {_subject(found)}: the model is wrong on {share(found.error_rate.value)} of them, "
+        f"and on {share(found.other_error_rate.value)} of the others. These rows account for about "
+        f"{found.errors:,.0f} of the {count(report.errors or 0, 'error')}."
+    )
+
+
+def _why_nothing(report: Report, gold: str) -> str:
+    parts = report.label_sets.values()
+    rows, errors = max((part.tested_rows, part.tested_errors) for part in parts)
+    if any(part.indistinct for part in parts):
+        return (
+            "The errors differ from other rows, but the reasons that go with them cannot be trusted: the stored "
+            "examples of each are not clearly more like each other than like those of other reasons."
+        )
+    if not errors:
+        return (
+            "Every error is on a row that the datastore was tuned on. Finding a cause takes rows that it has not seen."
+        )
+    if not any(part.tested for part in parts):
+        return f"Testing a reason takes {FEWEST_ROWS} rows with {gold}, and no reason has that many."
+    verdict = "No reason, alone or in a pair, goes with errors clearly enough to rule out chance."
+    if errors < _FEW_ERRORS:
+        verdict += f" With {count(errors, 'error')} in {count(rows, 'row')} to test on, only a strong cause would show."
+    return verdict
+
+
+def _commonest(report: Report) -> str:
+    if not (parts := [part for part in report.label_sets.values() if part.beats_chance is not False]):
+        return "No reason is named, because in a test on its own examples the datastore did no better than chance."
+    reasons = [one for part in parts for one in part.reasons if one.label != part.null_label]
+    if deciding := [(one.decides.value, one.label) for one in reasons if one.decides and one.decides.value]:
+        most, label = max(deciding)
+        return f"The reason that decides most often is “{label}”, in {share(most)} of the rows."
+    if not (top := max(reasons, key=lambda one: one.rows, default=None)) or not top.rows:
+        return "No row holds any of the datastore's reasons."
+    return f"The commonest reason is “{top.label}”, in {share(top.share.value)} of the rows."
+
+
+def _about_likely_errors(report: Report) -> str:
+    if report.risk_from == "reasons":
+        return (
+            "Rows without a gold label, ranked by how far their reasons point to another class than the predicted one, "
+            "and by the model's own doubt."
+        )
+    return (
+        "Rows without a gold label, least confident first. The reasons are not used for this ranking, because none of "
+        "them goes with a particular class."
+    )
+
+
+def _about_suspect_gold(report: Report) -> str:
+    if report.risk_from is None:
+        return "The rows whose gold value lies furthest from the prediction. Read them: the gold value may be wrong."
+    who = "the model and similar stored rows are" if report.risk_from == "reasons" else "the model is"
+    return (
+        f"These are the errors on which {who} surest of the prediction. Wrong gold labels are common here, "
+        "but so are mistakes that the model has learnt well."
+    )
+
+
+def _answer(one: Example) -> str:
+    """What the model said, and how that differs from gold."""
+    wrong = [
+        f"{kind}: {', '.join(labels)}"
+        for kind, labels in (("false", one.false_labels), ("missed", one.missed_labels))
+        if labels
+    ]
+    gold = [f"gold {one.gold}"] if one.gold not in (None, one.prediction) else []
+    return " · ".join([f"predicted {one.prediction}", *(wrong or gold)])
+
+
+def _next_step(report: Report) -> str:
+    """What `next_command` is for."""
+    if report.findings:
+        return (
+            "From a pool of other texts, pick rows with the reasons found above. Train on them, and compare the models."
+        )
+    if report.gold_rows:
+        return "Look for groups of errors that these reasons do not describe."
+    return "Pick some rows at random, label them with their true class, and run the report again."
+
+
+def _coverage_sentence(found: Coverage | None) -> str:
+    if found is None:
+        return (
+            "The datastore has too few calibration rows to tell which inputs it does not cover. It needs at least 20."
+        )
+    verdict = (
+        "so the datastore lacks some kinds of input"
+        if found.trend == "higher"
+        else "so these inputs are covered at least as well as usual"
+        if found.trend == "lower"
+        else "and this share does not clearly differ from that"
+    )
+    errors = (
+        f" The error rate on the low-support inputs is {with_interval(found.error_rate)}." if found.error_rate else ""
+    )
+    return (
+        f"Support is low for {count(found.rows, 'input')}, or {with_interval(found.share)}, which means that they are "
+        f"unlike every stored row. On data like the datastore's own, {percent(found.expected)} is expected, "
+        f"{verdict}.{errors}"
+    )
+
+
+def _measure(report: Report, reason: Reason) -> Estimate | None:
+    """What the reason is ranked by."""
+    estimate: Estimate | None = getattr(reason, report.ranked_by)
+    return estimate
+
+
+def _deciding_chart(part: LabelSetReport) -> Chart | None:
+    """The reasons that most often have the largest effect, each with the share of rows that hold it at all."""
+    bars = [
+        replace(
+            _bar(one.label, one.decides, "accent"),
+            note=f"{share(one.decides.value)}; present in {share(one.share.value)}",
+        )
+        for one in part.reasons
+        if one.decides and one.decides.value
+    ]
+    bars.sort(key=lambda bar: -(bar.value or 0))
+    draw = partial(bar_chart, bars[:_MOST_BARS], title="Share of the predictions that each reason decides")
+    caption = "The share of rows in which a reason has the largest effect for the model's answer."
+    return Chart("Which reason decides", draw, caption) if bars else None
+
+
+def _ranking_chart(report: Report, name: str) -> Markup:
+    """The top reasons by what the report ranks them by, against the base rate. Only findings are red."""
+    found = {one.labels[0] for one in report.findings if (one.label_set, one.labels[1:]) == (name, [])}
+    estimates = ((reason.label, _measure(report, reason)) for reason in report.label_sets[name].reasons)
+    bars = [_bar(label, estimate, "bad" if label in found else "muted") for label, estimate in estimates if estimate]
+    base = getattr(report, report.ranked_by, None)
+    title = f"{MEASURES[report.ranked_by]} by reason"
+    return bar_chart(bars[:_MOST_BARS], title=title, reference=base and ("All rows", base.value))
+
+
+def _share_chart(part: LabelSetReport) -> Markup:
+    largest = sorted(part.reasons, key=lambda reason: -reason.rows)[:_MOST_BARS]
+    return bar_chart([_bar(r.label, r.share, _colour(r.label, part)) for r in largest], title="Share by reason")
+
+
+def _breakdown_chart(group: Breakdown, part: LabelSetReport, beside: Sequence[Breakdown]) -> Markup:
+    shown = [(label, estimate) for label, estimate in group.reasons.items() if estimate.value >= 0.005][
+        :_BARS_PER_GROUP
+    ]
+    # One scale for the cards beside it, so that they can be compared by eye.
+    longest = max((s.high for other in beside for s in other.reasons.values()), default=1)
+    bars = [_bar(label, estimate, _colour(label, part)) for label, estimate in shown]
+    for i, bar in enumerate(bars):
+        if abs(effect := group.effects.get(bar.label, 0)) >= 0.05:
+            colour: Colour = "accent" if effect > 0 else "warn"
+            bars[i] = replace(bar, colour=colour, note=f"{bar.note}; effect {effect:+.1f}")
+    return bar_chart(bars, title="Share by reason", limits=(0, longest))
+
+
+def _confusion_matrix(cells: Sequence[Breakdown]) -> Markup:
+    """Counts, for the classes that occur most."""
+    sizes: Counter[str] = Counter()
+    for cell in cells:
+        sizes.update({str(cell.gold): cell.rows, str(cell.prediction): cell.rows})
+    classes = sorted(name for name, _ in sizes.most_common(_MOST_BARS))
+    counts = {(cell.gold, cell.prediction): cell.rows for cell in cells}
+    return heat_map(
+        [[counts.get((gold, said), 0) for said in classes] for gold in classes],
+        rows=classes,
+        columns=classes,
+        title="Confusion matrix",
+        x_label="Predicted",
+        y_label="Gold",
+        limits=(0, max(counts.values())),
+        value_format=as_number,
+    )
+
+
+def _bar(label: str, estimate: Estimate, colour: Colour) -> Bar:
+    return Bar(label, estimate.value, (estimate.low, estimate.high), colour, share(estimate.value))
+
+
+def _colour(label: str, part: LabelSetReport) -> Colour:
+    return "muted" if label == part.null_label else "accent"

@@ -1,6 +1,7 @@
 """The pages of a static Space: example explanations, and a report that names no folder of this machine."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import PureWindowsPath
 
 from markupsafe import Markup
@@ -8,9 +9,11 @@ from markupsafe import Markup
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.hub_access import is_hub_id
+from knn_pipeline.views.blocks import Chart, Span, View
 from knn_pipeline.views.explanation import Input, explanation_html
-from knn_pipeline.views.html import render_page
-from knn_pipeline.views.report import report_html
+from knn_pipeline.views.html import view_html
+from knn_pipeline.views.report import report_view
+from knn_pipeline.views.text import shorten
 
 
 def static_pages(
@@ -21,14 +24,22 @@ def static_pages(
     check = report.check and report.check.model_copy(update={"datastore": store})
     names = {"model": _public_name(report.model), "datastore": store, "data": _public_name(report.data)}
     shown = report.model_copy(update=names | {"check": check})
-    index = render_page(
-        "static_space.html",
-        explanations=[Markup(explanation_html(text, result, neighbors=3)) for text, result in explained],
-        report=shown,
-        are_stored=are_stored,
-        source=source,
+    lead = (
+        f"Each text has the prediction of {shown.model or 'the model'} and the reasons behind it, which labelled "
+        "examples vote on."
     )
-    return {"index.html": index, "report.html": report_html(shown, commands=False)}
+    if are_stored:
+        lead += " These texts are among the labelled examples, so they make easy cases."
+    credit = f"Source of the labelled examples: {shorten(source, 500)}. " if source else ""
+    index = View(
+        result=explained,
+        kind="Example explanations",
+        title="Ask the model why",
+        lead=[lead, [Span("The report", link="report.html"), f" sums up the reasons over {shown.rows:,} texts."]],
+        blocks=[Chart("", partial(Markup, explanation_html(text, result, neighbors=3))) for text, result in explained],
+        footer=f"{credit}These explanations were computed beforehand, and this page runs no model.",
+    )
+    return {"index.html": view_html(index), "report.html": view_html(report_view(shown, commands=False))}
 
 
 def _public_name(name: str | None) -> str | None:

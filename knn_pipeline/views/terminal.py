@@ -6,16 +6,40 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich import box
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from knn_pipeline.views.blocks import (
+    Block,
+    Blocks,
+    Inline,
+    Items,
+    Mark,
+    Meter,
+    Note,
+    Paragraph,
+    Quote,
+    Section,
+    Shaded,
+    Span,
+    Steps,
+    Table,
+    View,
+)
 from knn_pipeline.views.text import CONTROLS, number, visible
 
 _PIPED = not (sys.stdout and sys.stdout.isatty()) and "COLUMNS" not in os.environ
+_ROWS, _QUOTED = 12, 240
+_STYLES = {
+    **dict.fromkeys(("", "neither", "code"), ""),
+    **{"muted": "dim", "good": "green", "bad": "red", "warn": "yellow", "bold": "bold", "tag": "cyan"},
+    **{"for": "blue", "against": "dark_orange", "unread": "dim strike"},
+}
 _FALLBACK = "knn-look-alike"
 _LOOK_ALIKES = {
     "…": "...",
@@ -23,6 +47,10 @@ _LOOK_ALIKES = {
     "−": "-",
     "→": "->",
     "×": "x",
+    "·": "-",
+    "‖": "||",
+    "▲": "^",
+    "▼": "v",
     "±": "+/-",
     "≥": ">=",
     "≤": "<=",
@@ -53,23 +81,103 @@ def bar(share: float, width: int = 24, style: str = "cyan") -> Text:
     return Text(drawn.ljust(width), style=style)
 
 
-def print_table(
-    columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None, caption: str | None = None
-) -> None:
-    """Print a table of users' text and figures. Floats get three decimals, None a dash, and a `Text` stays as it is."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
-    for i, name in enumerate(columns):
-        figures = i > 0 and not any(character.isalpha() for row in cells for character in row[i].plain)
-        table.add_column(plain(name), justify="right" if figures else "left", overflow="fold")
-    for row in cells:
-        table.add_row(*row)
-    if title:
-        console.print(plain(title, "bold"))
-    console.print(table)
-    if caption:
-        console.print(plain(caption, "dim"))
-    console.print()
+def print_view(view: View) -> None:
+    """Print the gist of a view, but for its next steps."""
+    print_blocks([Section(view.title, view.blocks)])
+
+
+def print_blocks(blocks: Blocks) -> None:
+    """Print the gist of these blocks, with one blank line where a section starts or a table ends."""
+    is_due = False
+    for i, part in enumerate(_parts(blocks)):
+        if part is not None:
+            if is_due:
+                console.print()
+            console.print(part)
+        is_due = part is None and i > 0
+
+
+def _parts(blocks: Blocks) -> Iterator[RenderableType | None]:
+    """What to print, with None for a blank line."""
+    for block in blocks:
+        match block:
+            case None | Block(page_only=True):
+                pass
+            case Paragraph(text=text, style=style):
+                yield _line(text, "dim" if style else "")
+            case Note(text=text, tone=tone):
+                yield _line(text, "" if block.headline else _STYLES[tone])
+            case Quote(text=text, about=about):
+                quoted = _line(text)
+                cut = quoted if len(quoted) <= _QUOTED else quoted[:_QUOTED] + plain("…")
+                for line in filter(None, (cut, _line(about, "dim"))):
+                    yield Padding.indent(line, 2)
+            case Table():
+                yield from _table(block)
+            case Items(most=most):
+                shown = block.unfolded or (most and min(most, _ROWS)) or len(block.blocks)
+                yield from _parts(block.blocks[:shown])
+                yield from _more(len(block.blocks) - shown)
+            case Section(title=title, aside=aside):
+                if title:
+                    yield None
+                    style = "bold underline" if block.style == "part" else "bold"
+                    yield _line(title, style) + _line(["  ", aside] if aside else "")
+                yield from _parts(block.blocks)
+
+
+def steps_text(view: View) -> str:
+    """A view's next steps, if any. Each command stands whole on a line of its own, to be copied."""
+    steps = [step for block in view.blocks if isinstance(block, Steps) for step in block.steps]
+    lines = [f"- {what}" + (f"\n    {command}" if command else "") for what, command in steps]
+    return plain("\n".join(["", "Next:", *lines]), keep_lines=True).plain if steps else ""
+
+
+def _table(table: Table) -> Iterator[RenderableType | None]:
+    if not (rows := table.rows[: table.most and _ROWS]):
+        return
+    kept = [i for i, name in enumerate(table.columns) if name not in table.page_columns]
+    drawn = RichTable(
+        box=box.SIMPLE_HEAD, show_header=any(table.columns), show_edge=False, pad_edge=False, header_style="dim"
+    )
+    figures = table.figure_columns()
+    for i in kept:
+        drawn.add_column(plain(table.columns[i]), justify="right" if figures[i] else "left", overflow="fold")
+    for row in rows:
+        drawn.add_row(*(_line(row[i]) for i in kept))
+    yield drawn
+    if table.caption:
+        yield plain(table.caption, "dim")
+    yield from _more(len(table.rows) - len(rows))
+    yield None
+
+
+def _more(hidden: int) -> Iterator[Text]:
+    if hidden > 0:
+        yield plain(f"Add --json to see {hidden:,} more.", "dim")
+
+
+def _line(text: Inline, style: str = "") -> Text:
+    match text:
+        case str():
+            return plain(text, style)
+        case Span(style="aside"):
+            return _line([" (", text.text, ")"], "dim")
+        case Span(style="below"):
+            return Text("\n") + _line(text.text)
+        case Span(style="passage-note"):
+            return _line([" ", text.text], "dim")
+        case Span():
+            return _line(text.text, _STYLES[text.style])
+        case Mark():
+            return plain(text.text, _STYLES[text.side])
+        case Shaded():
+            return plain(text.text)
+        case Meter():
+            return bar(text.value, 10, _STYLES[text.tone] or "cyan")
+        case Sequence():
+            return Text.assemble(*map(_line, text), style=style)
+    return plain(number(text), style)
 
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
@@ -93,14 +201,6 @@ codecs.register_error(_FALLBACK, _look_alike)
 def _encodable(text: str) -> str:
     """Done before the text is laid out, so that columns stay straight."""
     return text.encode(console.encoding, _FALLBACK).decode(console.encoding)
-
-
-def _cell(value: object) -> Text:
-    if isinstance(value, Text):
-        return value
-    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
-        return plain(number(value))
-    return plain(value)
 
 
 def _json_ready(value: object) -> object:

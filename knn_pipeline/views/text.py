@@ -1,11 +1,13 @@
-"""Users' text, made safe to look at: nothing in it can move the cursor or reorder what stands around it."""
+"""Users' text and figures as people read them. Nothing in a text can move the cursor or reorder its neighbours."""
 
 import re
+from collections.abc import Sequence
 
 # C0 and C1 controls other than tab and line breaks, bidirectional embeddings, overrides and isolates, and what
 # cannot be encoded. Joiners and directional marks stay: emoji, Persian and Hebrew need them.
 CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _BREAKS = re.compile("[\t\n\r\u2028\u2029]+")
+_NAMED = 4
 
 
 def visible(text: str, *, keep_lines: bool = False) -> str:
@@ -37,3 +39,29 @@ def number(value: float | None, digits: int = 3) -> str:
     if value is None:
         return "–"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.{digits}f}"
+
+
+def count(amount: float, noun: str) -> str:
+    return f"{amount:,.0f} {noun}{'' if round(amount) == 1 else 's'}"
+
+
+def share(value: float | None) -> str:
+    """A percentage, with a decimal where whole ones would hide a difference."""
+    return percent(value, 1 if value and value < 0.0995 else 0)
+
+
+def p_value(value: float) -> str:
+    """Never rounded across 0.05."""
+    if value < 0.001:
+        return "p < 0.001"
+    return "p < 0.05" if 0.0495 <= value < 0.05 else f"p = {value:.{3 if value < 0.1 else 2}f}"
+
+
+def quoted(labels: Sequence[str], joint: str = "and") -> str:
+    return listed([f"“{label}”" for label in labels], joint)
+
+
+def listed(names: Sequence[str], joint: str = "and") -> str:
+    """The first few names, and a count of the rest."""
+    *first, last = [*names[:_NAMED], f"{len(names) - _NAMED} more"] if len(names) > _NAMED + 1 else names
+    return f"{', '.join(first)} {joint} {last}" if first else last

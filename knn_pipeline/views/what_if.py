@@ -2,7 +2,8 @@
 
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.terminal import plain, print_table
+from knn_pipeline.views.blocks import Inline, Span, Table
+from knn_pipeline.views.terminal import print_blocks
 from knn_pipeline.views.text import shorten
 
 _MOST_OUTPUTS = 3
@@ -15,12 +16,16 @@ def print_what_if(one: TextInput, answer: WhatIf) -> None:
     highest = sorted(before | after, key=lambda name: -max(before.get(name, 0.0), after.get(name, 0.0)))
     names = sorted(highest[:_MOST_OUTPUTS], key=lambda name: -before.get(name, 0.0))
 
-    def row(title: str, texts: tuple[str | None, ...], scores: dict[str, float]) -> list[object]:
-        shown = "\n".join(shorten(text, _MAX_CHARACTERS) for text in texts if text) or "(empty)" * bool(texts)
-        return [plain(title, "dim"), *(scores.get(name) for name in names), plain(shown, keep_lines=True)]
+    def row(title: str, texts: tuple[str | None, ...], scores: dict[str, float]) -> list[Inline]:
+        first, *others = [shorten(text, _MAX_CHARACTERS) for text in texts if text] or ["(empty)" if texts else ""]
+        return [
+            Span(title, "muted"),
+            *(scores.get(name) for name in names),
+            [first, *(Span(text, "below") for text in others)],
+        ]
 
     rows = [row("Before", one, before)]
     rows += [row("Edited", (edit["text"], edit["text_pair"]), edit["scores"]) for edit in answer["edits"]]
     if len(answer["edits"]) > 1:
         rows.append(row("Mean after", (), after))
-    print_table(["", *names, "Text"], rows)
+    print_blocks([Table(["", *names, "Text"], rows)])

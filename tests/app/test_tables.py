@@ -15,7 +15,7 @@ from knn_pipeline.app.tabs.explore import Filter, matching
 from knn_pipeline.example import REVIEWS
 from knn_pipeline.search.identity import plain_form
 from knn_pipeline.tables import read_table
-from knn_pipeline.views.report_words import finding_details
+from knn_pipeline.views.report import finding_details
 from tests.app.conftest import write_csv
 from tests.app.visitors import Guest, labels_by_text
 

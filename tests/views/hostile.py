@@ -1,6 +1,10 @@
 """Text that must stay text, and a way to see what a browser would make of a page."""
 
 from html.parser import HTMLParser
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import knn_pipeline
 
 MARKUP = '<script>x</script><img src=x onerror="y">'
 HOSTILE = MARKUP + " [red]r[/red] [/x] :smile: $a_$ {{7*7}} \x1b[2J\x9b\u202e"
@@ -27,3 +31,10 @@ def assert_inert(html):
     assert all(value.startswith(("#", "data:")) for name, value in page.attributes if name.endswith("href"))
     assert not set("\x1b\x9b\u202e") & set(html)
     return page
+
+
+def page_of(result):
+    """The HTML that `save_report` writes."""
+    with TemporaryDirectory() as folder:
+        knn_pipeline.save_report(result, Path(folder, "page.html"))
+        return Path(folder, "page.html").read_text(encoding="utf-8")

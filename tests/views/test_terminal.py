@@ -5,13 +5,15 @@ from contextlib import redirect_stdout
 import numpy as np
 import pytest
 
-from knn_pipeline.views.terminal import bar, console, plain, print_json, print_table, write_any_text
+from knn_pipeline.views.blocks import Section, Table
+from knn_pipeline.views.terminal import bar, console, plain, print_blocks, print_json, write_any_text
 from knn_pipeline.views.text import percent
 from tests.views.hostile import HOSTILE
 
 
 def test_a_table_keeps_text_and_formats_figures(capsys):
-    print_table(["[b]name", "n", "share"], [["[/x]\x1b[1m\nnext", 12345, 0.5], ["007", None, 1.0]], title="[i]")
+    table = Table(["[b]name", "n", "share"], [["[/x]\x1b[1m\nnext", 12345, 0.5], ["007", None, 1.0]])
+    print_blocks([Section("[i]", [table])])
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert lines[:2] == [["[i]"], ["[b]name", "n", "share"]]
     assert lines[3:5] == [["[/x]\\x1b[1m", "next", "12,345", "0.500"], ["007", "–", "1.000"]]

@@ -21,8 +21,8 @@ from knn_pipeline.progress import progress
 from knn_pipeline.storage import manifest
 from knn_pipeline.tables import Table
 from knn_pipeline.types import TextInput
-from knn_pipeline.views import report_words
-from knn_pipeline.views.report import report_html
+from knn_pipeline.views.html import view_html
+from knn_pipeline.views.report import finding_details, headline, report_view, title
 
 _STEP_ROWS = 32
 _ROWS_TO_LABEL = 100
@@ -140,19 +140,19 @@ def explain_upload(
         )
         for position, place in place_of.items()
     ]
-    details = report_words.finding_details(summary.findings[0], technical=False) if summary.findings else []
+    details = finding_details(summary.findings[0], technical=False) if summary.findings else []
     # A visitor must not learn the server's paths.
     unlocated = {"datastore": None, "model": public_name(summary.model)}
     return TableResults(
         store_version=store_version,
         rows=rows,
-        title=report_words.title(summary),
-        headline=" ".join([report_words.headline(summary, gold="a true answer"), *details]),
+        title=title(summary),
+        headline=" ".join([headline(summary, gold="a true answer"), *details]),
         causes={
             name: list(dict.fromkeys(x for one in summary.findings if one.label_set == name for x in one.labels))
             for name in summary.label_sets
         },
-        report=report_html(summary.model_copy(update=unlocated), commands=False),
+        report=view_html(report_view(summary.model_copy(update=unlocated), commands=False)),
         groups=[
             Group(name=group.name, rows=[place_of[position] for position in group.rows], rate=group.rate.value)
             for group in (found.groups if found else ())

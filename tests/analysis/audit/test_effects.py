@@ -12,10 +12,10 @@ from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import ModelError
 from knn_pipeline.tables import write_table
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.audit import audit_page
 from knn_pipeline.voting.splitting import split
 from tests.analysis.audit import classifier
 from tests.analysis.audit.lines import build, edits, rows
+from tests.views.hostile import page_of
 
 QUICK = {"noise_levels": [1.0], "ratios": [0.2], "device": "cpu"}
 
@@ -114,7 +114,7 @@ def test_without_gradients_the_effects_are_still_tested(store, audits, monkeypat
     monkeypatch.setattr(Encoder, "forward", refuse)
     found = knn_pipeline.audit(rows(120, 1), datastore=store, label_sets=["reason"], **QUICK)
     assert (found["reason"].robustness, found["reason"].effects) == (None, audits["reason"].effects)
-    assert "were not run. This model&#39;s prediction has no gradient." in audit_page(found)
+    assert "were not run. This model&#39;s prediction has no gradient." in page_of(found)
     with pytest.raises(ModelError, match="no gradient"):
         knn_pipeline.audit(rows(2, 1), datastore=store, effects=False)
 

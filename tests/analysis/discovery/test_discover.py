@@ -15,12 +15,12 @@ from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.search.keys import joined_vectors
 from knn_pipeline.tables import read_table, write_table
-from knn_pipeline.views import discovery_words
-from knn_pipeline.views.discovery import discovery_html
+from knn_pipeline.views.discovery import headline
 from knn_pipeline.voting.row_votes import vote
 from tests.analysis.discovery.planting import clusters
 from tests.reviews import FIXED, TOPICS
 from tests.tiny_models import tiny_classifier
+from tests.views.hostile import page_of
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_near_copies_of_an_error_are_no_group(encoder, rows):
     copies = [error | {"text": error["text"].upper() + " " * count} for count in range(40)]
     found = discover(plain + copies, model=encoder, gold_column="gold", precision="exact")
     assert (found.groups, found.independent_rows, found.rows) == ([], len(plain), len(plain) + 40)
-    assert discovery_words.headline(found).startswith("No group stands out")
+    assert headline(found).startswith("No group stands out")
 
 
 def test_without_gold_it_groups_by_uncertainty_and_says_so(seen, rows):
@@ -70,7 +70,7 @@ def test_without_gold_it_groups_by_uncertainty_and_says_so(seen, rows):
     found = find_groups(replace(seen, gold_column=None, gold=[None] * 400, errors=doubt * np.nan, uncertainty=doubt))
     assert (found.grouped_by, found.error_rate, found.groups[0].error_rate) == ("uncertainty", None, None)
     assert {rows[i]["reason"] for i in found.groups[0].rows[:20]} == {"delivery"}
-    assert "grouped by the model&#39;s uncertainty" in discovery_html(found)
+    assert "grouped by the model&#39;s uncertainty" in page_of(found)
 
 
 def test_the_sheet_builds_as_it_is(found, rows, sheet, encoder):
@@ -131,7 +131,7 @@ def test_the_page_keeps_text_as_text_and_reads_back(found, tmp_path):
     examples = [row.model_copy(update={"text": hostile, "prediction": hostile}) for row in group.examples]
     group = group.model_copy(update={"name": hostile, "words": [hostile], "examples": examples})
     found = found.model_copy(update={"groups": [group], "data": hostile})
-    page = discovery_html(found)
+    page = page_of(found)
     assert "<img" not in page and page.count("</script>") == 1
     (tmp_path / "page.html").write_text(page, encoding="utf-8")
     assert Discovery.read(tmp_path / "page.html") == found

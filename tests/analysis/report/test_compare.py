@@ -12,10 +12,9 @@ from knn_pipeline.analysis.report.pairing import _packed
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables import write_table
-from knn_pipeline.views import comparison_words as words
-from knn_pipeline.views.report import report_html
+from knn_pipeline.views import comparison as words
 from tests.analysis.report.reviews import FAULT, reviews
-from tests.views.hostile import Page
+from tests.views.hostile import Page, page_of
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "reports"
 
@@ -66,7 +65,7 @@ def test_two_models_are_compared_by_reason_and_the_datastore_stays(faulty_model,
     assert (result.trend, result.worse, result.after.model) == ("lower", False, sound_model)
     assert words.reasons_that_went(result, "lower") == [FAULT]
     assert {inputs[one.row - 1]["reason"] for one in result.mended} == {FAULT}
-    assert f"Better on “{FAULT}”" in Page(report_html(result)).text
+    assert f"Better on “{FAULT}”" in Page(page_of(result)).text
     assert store.manifest == knn_pipeline.Datastore.from_pretrained(tmp_path / "store").manifest
 
 

@@ -14,7 +14,7 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.types import TextInput
-from knn_pipeline.views import report_words as words
+from knn_pipeline.views import report as words
 from tests.analysis.report.reviews import FAULT, GOLD, WORDS, reviews
 
 OTHER = {"good": "bad", "bad": "good"}

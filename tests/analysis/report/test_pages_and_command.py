@@ -9,11 +9,11 @@ import knn_pipeline
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.tables import write_table
-from knn_pipeline.views import report_charts
-from knn_pipeline.views.report import MAX_PAGE_BYTES, report_html
-from knn_pipeline.views.report_terminal import print_check, print_comparison, print_report
+from knn_pipeline.views.html import MAX_PAGE_BYTES
+from knn_pipeline.views.results import view_of
+from knn_pipeline.views.terminal import print_view
 from tests.analysis.report.reviews import FAULT, reviews
-from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert
+from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert, page_of
 
 
 def run(*arguments):
@@ -57,7 +57,7 @@ def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
 
 def test_without_gold_the_page_says_what_it_shows(build, inputs):
     store = build(reviews(30, seed=1), null_label="fun")
-    text = Page(report_html(knn_pipeline.report(inputs[:12], datastore=store))).text
+    text = Page(page_of(knn_pipeline.report(inputs[:12], datastore=store))).text
     assert "shows how common each reason is, but not the errors" in text
     assert "Error rate" not in text and "--background" not in text
 
@@ -67,18 +67,18 @@ def test_users_text_stays_text(hostile, capsys):
     right = hostile.outcomes.model_copy(update={"wrong": base64.b64encode(bytes(count)).decode()})
     comparison = knn_pipeline.compare_reports(hostile.model_copy(update={"outcomes": right}), hostile)
     assert comparison.broke
-    for result, show in ((hostile, print_report), (hostile.check, print_check), (comparison, print_comparison)):
-        before, _, rest = report_html(result).partition('<script type="application/json" id="figures">')
+    for result in (hostile, hostile.check, comparison):
+        before, _, rest = page_of(result).partition('<script type="application/json" id="figures">')
         figures, _, after = rest.partition("</script>")
         assert MARKUP in assert_inert(before + after).text
         assert "<" not in figures
-        show(result)
+        print_view(view_of(result))
         printed = capsys.readouterr().out
         assert "[red]r[/red]" in printed and "\x1b" not in printed
 
 
 def test_a_page_with_many_labels_and_long_texts_stays_small(found, monkeypatch):
-    monkeypatch.setattr(report_charts, "bar_chart", lambda *_, **__: "")
+    monkeypatch.setattr("knn_pipeline.views.report.bar_chart", lambda *_, **__: "")
     part = found.label_sets["reason"]
     example = part.reasons[0].typical[0]
     long = {"text": "説" * 1_000, "text_pair": "明" * 1_000}
@@ -88,7 +88,7 @@ def test_a_page_with_many_labels_and_long_texts_stays_small(found, monkeypatch):
         for i in range(1_000)
     ]
     large = part.model_copy(update={"reasons": reasons, "predictions": [], "cells": part.cells[:1]})
-    page = report_html(found.model_copy(update={"label_sets": {"reason": large}}))
+    page = page_of(found.model_copy(update={"label_sets": {"reason": large}}))
     assert len(page.encode()) < MAX_PAGE_BYTES
     assert "Most typical errors" in page
 
@@ -105,9 +105,9 @@ def test_in_a_browser_the_page_fetches_nothing_fits_a_phone_and_opens(hostile, t
         page.on("request", lambda request: events.append(request.url))
         page.on("console", lambda message: events.append(message.text))
         page.goto((tmp_path / "page.html").as_uri())
-        example = page.locator(".reason .example").first
+        example = page.locator(".row .example").first
         assert not example.is_visible()
-        page.locator(".reason summary").first.click()
+        page.locator(".row summary").first.click()
         assert MARKUP in example.inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         inks = []

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import knn_pipeline
-from knn_pipeline.views.report import report_html
-from knn_pipeline.views.report_terminal import print_report
+from knn_pipeline.views.results import view_of
+from knn_pipeline.views.terminal import print_view
 from tests.analysis.report.reviews import FAULT, GOLD, reviews
 from tests.tiny_models import tiny_classifier
-from tests.views.hostile import Page
+from tests.views.hostile import Page, page_of
 
 
 def quick(rows, store, **options):
@@ -58,8 +58,8 @@ def test_a_multi_label_head_has_false_and_missed_labels(constant, inputs, capsys
     assert (result.gold_rows, result.errors) == (3, 2)
     counts = {one.label: (one.gold_rows, one.false, one.missed) for one in result.outputs}
     assert counts == {"service": (1, 2, 0), "food": (2, 1, 0), "noise": (1, 0, 1)}
-    assert "false: service · missed: noise" in Page(report_html(result)).text
-    print_report(result)
+    assert "false: service · missed: noise" in Page(page_of(result)).text
+    print_view(view_of(result))
     assert "Missed" in capsys.readouterr().out
 
     sure = quick([row["text"] for row in rows], constant([-9.0, -9.0, -9.0], **names))
@@ -81,7 +81,7 @@ def test_a_regression_is_wrong_beyond_a_tolerance(constant, inputs):
     assert [(one.row, one.score) for one in result.suspect_gold] == [(2, 2.0), (3, 1.0)]
     sides = {group.prediction: group.rows for group in result.label_sets["reason"].predictions}
     assert sides == {"near enough": 2, "too low": 1, "too high": 1}
-    assert "over 0.5 from gold" in Page(report_html(result)).text
+    assert "over 0.5 from gold" in Page(page_of(result)).text
     with pytest.raises(knn_pipeline.KnnPipelineError, match="same tolerance"):
         knn_pipeline.compare_reports(result, quick(rows, store, gold_column="stars", tolerance=1))
 

@@ -1,0 +1,85 @@
+"""From any result to its view, and from a view to a file or the terminal."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json, to_jsonable_python
+
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.files.paths import check_target
+from knn_pipeline.views.blocks import View
+from knn_pipeline.views.html import view_html, write_page
+from knn_pipeline.views.terminal import plain, print_json, print_view, steps_text
+
+
+def save_report(result: object, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a result as a page or as JSON.
+
+    Args:
+        result: What `report`, `compare_reports`, `compare_models`, `check_datastore`, `discover`, `audit`,
+            `reproduce`, `rationales.audit` or `rationales.reproduce` returned.
+        path: An `.html` file for one self-contained page, or a `.json` file for all the figures.
+        overwrite: Whether an existing file may be replaced.
+    """
+    target = check_target(path, overwrite=overwrite)
+    save_view(view_of(result, saved=target), target)
+
+
+def save_view(view: View, path: Path) -> None:
+    """Write the page, or for a `.json` file the result."""
+    if path.suffix.lower() == ".json":
+        write_page(to_json(view.result, indent=1, inf_nan_mode="null").decode() + "\n", path)
+    else:
+        write_page(view_html(view), path)
+
+
+def deliver(view: View, *, as_json: bool, out: Path | None = None, notice: str | None = None) -> None:
+    """End a command: save to `out`, print the gist or the JSON, give the notice, and say what to do next.
+
+    The caller has checked `out` before the work. With `as_json`, standard output gets nothing but the JSON.
+    """
+    try:
+        if out:
+            save_view(view, out.expanduser())
+    finally:  # The result of a long run is printed even if it cannot be saved.
+        print_json(to_jsonable_python(view.result)) if as_json else print_view(view)
+    for line in filter(None, (out and f"Wrote {out}.", notice)):
+        print(plain(line).plain, file=sys.stderr)
+    if steps := steps_text(view):
+        print(steps, file=sys.stderr if as_json else sys.stdout)
+
+
+def view_of(result: Any, *, saved: Path | None = None) -> View:
+    """The view of a result that has a page. `saved` is where it is written, for next steps that read it back."""
+    # Imported here, because every command uses this module and the audits' views load torch.
+    from knn_pipeline.analysis.audit.results import LabelSetAudit
+    from knn_pipeline.analysis.discovery.results import Discovery
+    from knn_pipeline.analysis.report import Check, Comparison, Report
+    from knn_pipeline.rationales.auditing import RationaleAudit
+    from knn_pipeline.rationales.reproduction import Reproduction
+    from knn_pipeline.views import audit, check, comparison, discovery, rationales, report, reproduction
+
+    match result:
+        case Report():
+            return report.report_view(result)
+        case Comparison():
+            return comparison.comparison_view(result)
+        case Check():
+            return check.check_view(result)
+        case Discovery():
+            return discovery.discovery_view(result, saved=saved)
+        case RationaleAudit():
+            return rationales.audit_view(result)
+        case Reproduction():
+            return rationales.reproduction_view(result)
+        case Mapping() if result and all(isinstance(one, LabelSetAudit) for one in result.values()):
+            return audit.audit_view(result)
+        case {"paper": _, "rules": _, "ablations": _}:
+            return reproduction.reproduction_view(result)
+    raise KnnPipelineError(
+        "Expected all that report, compare_reports, compare_models, check_datastore, discover, audit or reproduce "
+        f"returned, but got a {type(result).__name__}, which has no page."
+    )
