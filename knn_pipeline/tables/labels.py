@@ -42,7 +42,7 @@ def parsed(cell: object) -> Any:
     if not isinstance(cell, str):
         return cell if isinstance(cell, list | Mapping | float) else json_ready(cell)
     if cell.lstrip()[:1] in ("[", "(", "{"):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, StopIteration):
+        with suppress(ValueError, TypeError, SyntaxError, StopIteration):
             tokens = iter(_tokens(clean_text(cell).strip()))
             value = _value(next(tokens), tokens)
             if next(tokens, None) is None:
@@ -146,7 +146,7 @@ def _tokens(text: str) -> list[str]:
     return tokens
 
 
-def _value(token: str, rest: Iterator[str]) -> object:
+def _value(token: str, rest: Iterator[str], depth: int = 0) -> object:
     """The value that starts with `token`. A `ValueError` means that the text is none."""
     if token in _CONSTANTS:
         return _CONSTANTS[token]
@@ -155,11 +155,11 @@ def _value(token: str, rest: Iterator[str]) -> object:
             return json.loads(token)
         with warnings.catch_warnings(action="ignore"):  # about unknown escapes
             return ast.literal_eval(token)
-    if token not in _CLOSING:
+    if token not in _CLOSING or depth >= limits.MAX_JSON_DEPTH:
         return SpeltNumber(token)
     items: list[Any] = []
     while (inner := next(rest)) != _CLOSING[token]:
-        items.append(... if inner == ":" else _value(inner, rest))
+        items.append(... if inner == ":" else _value(inner, rest, depth + 1))
     if token == "{" and set(map(type, items[1::3])) == {type(...)}:
         return dict(zip(items[::3], items[2::3], strict=True))
     if ... in items or (token in "({" and not any(isinstance(item, str) for item in items)):  # `(1)` is a name.

@@ -1,7 +1,6 @@
 """Excel workbooks."""
 
 import datetime
-import functools
 import html
 import io
 import logging
@@ -24,6 +23,11 @@ logger = logging.getLogger(__name__)
 _MOST_LINKS = 2**20  # Excel allows 65,530 on a sheet, but one link can span any range.
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _LINK = re.compile(rb"<(?:\w+:)?hyperlink ([^<>]*)>")
+# Subclasses that can carry a link or a number format, and otherwise behave as the plain types do.
+_STYLED = {
+    plain: type(plain.__name__, (plain, Styled), {})
+    for plain in (str, datetime.date, datetime.datetime, datetime.time, datetime.timedelta)
+}
 
 
 def workbook_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
@@ -152,15 +156,9 @@ def _cell(cell: Any, link: str | None) -> object:
     if isinstance(value, int | float):
         value = value if isinstance(value, SpeltNumber) else SpeltNumber(str(value))
     else:
-        value = _styled(type(value))(*((value,) if isinstance(value, str) else value.__reduce__()[1]))
+        value = _STYLED[type(value)](*((value,) if isinstance(value, str) else value.__reduce__()[1]))
     value.number_format, value.link = number_format, link
     return value
-
-
-@functools.cache
-def _styled(plain: type) -> type:
-    """A kind of text, date or time that can carry a style, and is otherwise the same."""
-    return type(plain.__name__, (plain, Styled), {})
 
 
 def _value(cell: Any) -> object:

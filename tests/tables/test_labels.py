@@ -44,7 +44,7 @@ def test_cells_that_list_numbers_nothing_or_only_seem_to_list():
         (),
         ("don't", "a, b"),
     ]
-    typed = ["[urgent]", "[a, b]", "(other)", "{name}", "['open", "[1] and [2]", '{"a": }']
+    typed = ["[urgent]", "[a, b]", "(other)", "{name}", "['open", "[1] and [2]", '{"a": }', "[" * 400 + "]" * 400]
     assert labels(*typed) == [(cell,) for cell in typed]
     with pytest.raises(DataError, match=r"row 1, column 'label'.*a 0 or a 1"):
         labels({"a": 0.7, "b": 0.3})
