@@ -12,14 +12,14 @@ from knn_pipeline.registration import register_tasks
 
 if TYPE_CHECKING:
     from knn_pipeline.analysis.audit.knn import audit as audit
-    from knn_pipeline.analysis.discovery import discover as discover
+    from knn_pipeline.analysis.callback import ErrorsByReasonCallback as ErrorsByReasonCallback
+    from knn_pipeline.analysis.comparison import compare_models as compare_models
+    from knn_pipeline.analysis.comparison import compare_reports as compare_reports
+    from knn_pipeline.analysis.discovery.discovering import discover as discover
     from knn_pipeline.analysis.evaluation import evaluate as evaluate
     from knn_pipeline.analysis.explain_table import explain_table as explain_table
-    from knn_pipeline.analysis.report import check_datastore as check_datastore
-    from knn_pipeline.analysis.report import compare_models as compare_models
-    from knn_pipeline.analysis.report import compare_reports as compare_reports
-    from knn_pipeline.analysis.report import report as report
-    from knn_pipeline.analysis.report.callback import ErrorsByReasonCallback as ErrorsByReasonCallback
+    from knn_pipeline.analysis.report.checking import check_datastore as check_datastore
+    from knn_pipeline.analysis.report.reporting import report as report
     from knn_pipeline.analysis.selection import select as select
     from knn_pipeline.app import serve as serve
     from knn_pipeline.app.deploy import push_space as push_space
@@ -45,15 +45,15 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "Architecture": "encoder",
     "Datastore": "datastore",
-    "ErrorsByReasonCallback": "analysis.report.callback",
+    "ErrorsByReasonCallback": "analysis.callback",
     "KnnExplanationPipeline": "pipeline",
     "SentenceClassifier": "encoder",
     "TableSource": "tables",
     "audit": "analysis.audit.knn",
-    "check_datastore": "analysis.report",
-    "compare_models": "analysis.report",
-    "compare_reports": "analysis.report",
-    "discover": "analysis.discovery",
+    "check_datastore": "analysis.report.checking",
+    "compare_models": "analysis.comparison",
+    "compare_reports": "analysis.comparison",
+    "discover": "analysis.discovery.discovering",
     "ece_metric_path": "metric",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
@@ -63,7 +63,7 @@ _EXPORTS = {
     "push_metric": "hub.metric",
     "push_space": "app.deploy",
     "register_architecture": "encoder",
-    "report": "analysis.report",
+    "report": "analysis.report.reporting",
     "reproduce": "reproduction",
     "save_report": "views.results",
     "select": "analysis.selection",

@@ -6,7 +6,8 @@ import numpy as np
 
 from benchmarks.discovery import planted, whole_way
 from knn_pipeline import Datastore, evaluate
-from knn_pipeline.analysis.discovery import find_groups, first_rows
+from knn_pipeline.analysis.discovery.discovering import find_groups
+from knn_pipeline.analysis.discovery.labelling import first_rows
 
 LABELLED, TESTED = 150, 500
 
@@ -15,7 +16,7 @@ def accuracy(files, seeds):
     """The intent model's sheet is made with gold, and the sentiment model's without."""
     table, unseen = files.banking("test"), whole_way.starved_split(files, 0)[-1]
     for model in ("intents", "sentiment"):
-        encoder, seen = planted.encoder_of(files, model), planted.surveyed(files, "banking77", model)
+        encoder, seen = planted.encoder_of(files, model), planted.embedded(files, "banking77", model)
         if model == "intents":
             seen = replace(
                 planted.with_errors(seen, table["label"].to_numpy() != seen.predictions), gold=table["label"]

@@ -9,9 +9,12 @@ from sklearn.cluster import KMeans
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.discovery import finetuning, whole_way
-from knn_pipeline.analysis.discovery import find_groups, survey
+from knn_pipeline.analysis.discovery.discovering import find_groups
+from knn_pipeline.analysis.discovery.space import embed
+from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.registration import EXAMPLE_MODEL
+from knn_pipeline.storage.manifest import Columns
 
 PLANTED, REST, SHOWN = 0.7, 0.08, 10
 FEWEST_OF_A_KIND, SMALLEST_CLUSTER = 40, 10
@@ -19,8 +22,11 @@ CLUSTERS = (25, 50, 100)
 TABLES = [("banking77", "intents"), ("banking77", "sentiment"), ("goemotions", "sentiment"), ("cebab", "sentiment")]
 
 
-def surveyed(files, name, model):
-    return files.cached(f"survey-{name}-{model}", lambda: survey(encoder_of(files, model), files.kinds(name)[0]))
+def embedded(files, name, model):
+    return files.cached(
+        f"embedded-{name}-{model}",
+        lambda: embed(encoder_of(files, model), read_all(files.kinds(name)[0], Columns()), {"precision": "fast"}),
+    )
 
 
 def encoder_of(files, model):
@@ -43,7 +49,7 @@ def plantings(kinds, seeds):
 def precision(files, seeds):
     """Every method puts the errors first, so each is judged on which errors it shows."""
     for name, model in TABLES:
-        seen, (texts, kinds) = surveyed(files, name, model), files.kinds(name)
+        seen, (texts, kinds) = embedded(files, name, model), files.kinds(name)
         sentences = files.cached(f"sentences-{name}", lambda texts=texts: _sentence_embeddings(texts))
         clusterings = {count: KMeans(count, n_init=1, random_state=0).fit_predict(sentences) for count in CLUSTERS}
         for planted, wrong in plantings(kinds, seeds):
@@ -59,7 +65,7 @@ def precision(files, seeds):
 
 def false_alarms(files, seeds):
     for name, model in TABLES:
-        seen = surveyed(files, name, model)
+        seen = embedded(files, name, model)
         for seed in seeds:
             wrong = np.random.default_rng(seed).random(len(seen)) < (0.05, 0.1, 0.2)[seed % 3]
             yield {"of": f"{name}, {model} model", "found a group": bool(find_groups(with_errors(seen, wrong)).groups)}

@@ -1,49 +1,36 @@
-"""How right and how calibrated a datastore's explanations are on labelled rows."""
+"""`evaluate`: how right and how calibrated a datastore's explanations are on labelled rows."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
-from knn_pipeline.analysis.effect_quality import EffectOutcomes, effect_figures
-from knn_pipeline.building.reading import TableBatch, overridden, read_batches
+from knn_pipeline.analysis.stream import Batch, Reasons, TableStream, open_explainer
 from knn_pipeline.datastore import Datastore, Location
-from knn_pipeline.encoder import Encoded
 from knn_pipeline.errors import DataError
-from knn_pipeline.explaining.explainer import WINDOW, Explainer, Options
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.progress import progress
+from knn_pipeline.options import EvaluateOptions, with_options
+from knn_pipeline.scoring.bootstrap import interval, mean_interval
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.labels import probability_of
 from knn_pipeline.scoring.quality import Scored
-from knn_pipeline.storage.contents import LabelSet
+from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.tables import Data, LabelMerger
-from knn_pipeline.types import DeviceLike, ModelLike, Precision, TokenizerLike
+from knn_pipeline.voting.presence import held_by
 from knn_pipeline.voting.row_votes import prediction_sets
 
 logger = logging.getLogger(__name__)
 
+_EDGES = np.arange(1, 10) / 10
 
+
+@with_options
 def evaluate(
-    data: Data,
-    *,
-    datastore: Datastore | Location,
-    label_sets: Sequence[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    group_column: str | None = None,
-    label_separator: str | None = None,
-    k: int | None = None,
-    temperature: float | None = None,
-    coverage: float = 0.9,
-    precision: Precision = "exact",
-    evidence: Literal["passages", "none"] = "passages",
-    model: "ModelLike | None" = None,
-    tokenizer: TokenizerLike = None,
-    device: DeviceLike = None,
-    seed: int = 0,
+    data: Data, *, datastore: Datastore | Location, **options: Unpack[EvaluateOptions]
 ) -> dict[str, dict[str, Any]]:
     """Score explanations against a table's own labels, for each label set whose column it has.
 
@@ -57,31 +44,16 @@ def evaluate(
         `first_reason_accuracy`, `against_prediction`, `presence_f1` and `presence_ece`, with their `intervals`. It is
         None with `evidence="none"`, which runs the model only once on each row.
     """
-    options = Options(evidence=evidence, k=k, temperature=temperature, coverage=coverage, precision=precision)
-    explainer = Explainer.open(datastore, model=model, tokenizer=tokenizer, device=device)
-    chosen = explainer.contents.choose(label_sets)
-    columns, required = overridden(
-        explainer.contents.info.columns,
-        text=text_column,
-        text_pair=text_pair_column,
-        group=group_column,
-        label_separator=label_separator,
-    )
-    names = [label_set.name for label_set in chosen]
-    required += names if label_sets is not None or len(names) == 1 else []
-    tallies = [_Tally(explainer, label_set, options, columns.label_separator) for label_set in chosen]
-    with progress("Evaluating") as advance:
-        for batch in read_batches(data, columns, required=required, optional=names, batch_rows=WINDOW):
-            present = [tally for tally in tallies if batch.table.has(tally.label_set.name)]
-            if present and batch.inputs:
-                sets, weighings = [tally.label_set for tally in present], {}
-                encoded = explainer.encode(batch.inputs, sets, precision=precision)
-                if evidence != "none":
-                    weighings = explainer.weigh(batch.inputs, encoded, sets, own=batch.identity, precision=precision)
-                for tally in present:
-                    tally.count(batch, encoded, weighings.get(tally.label_set.name))
-            advance(len(batch.table))
-    results = {tally.label_set.name: tally.summary(seed) for tally in tallies if tally.scored}
+    explainer = open_explainer(datastore, options)
+    names = [label_set.name for label_set in explainer.contents.choose(options["label_sets"])]
+    required = names if options["label_sets"] is not None or len(names) == 1 else []
+    stream = TableStream(data, explainer, options, required=required, optional=names)
+    tallies = [_Tally(explainer.contents, label_set, options["coverage"]) for label_set in stream.label_sets]
+    for batch in stream:
+        for i, tally in enumerate(tallies):
+            if batch.table.has(tally.label_set.name):
+                tally.count(batch, batch.reasons[i], stream.columns.label_separator)
+    results = {tally.label_set.name: tally.summary(options["seed"]) for tally in tallies if tally.scored}
     if not results:
         raise DataError(
             f"Expected rows with a label in one of the columns {names} and with neighbours outside their own group, "
@@ -96,26 +68,22 @@ def evaluate(
 class _Tally:
     """What one label set has seen of the table so far."""
 
-    explainer: Explainer
+    contents: DatastoreContents
     label_set: LabelSet
-    options: Options
-    separator: str | None
+    coverage: float
     scored: list[Scored] = field(default_factory=list)
-    weighed: list[EffectOutcomes] = field(default_factory=list)
+    weighed: list["EffectOutcomes"] = field(default_factory=list)
     sums: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         labels = self.label_set.labels
         self._merger = LabelMerger(self.label_set.name, labels.names)
-        self._simulator = self.explainer.contents.rows.answers.simulator(labels, labels.labelled)
+        self._simulator = self.contents.rows.answers.simulator(labels, labels.labelled)
         self._stored = self.label_set.identity[labels.labelled]
 
-    def count(self, batch: TableBatch, encoded: Encoded, weighing: Weighing | None) -> None:
-        label_set, options, rows = self.label_set, self.options, self.explainer.contents.rows
-        gold = label_set.labels.encode(self._merger(batch.labels(label_set.name, self.separator)))
-        votes = self.explainer.vote(
-            label_set, encoded, own=batch.identity, k=options.k, temperature=options.temperature
-        )
+    def count(self, batch: Batch, reasons: Reasons, separator: str | None) -> None:
+        label_set, votes, weighing = self.label_set, reasons.votes, reasons.weighing
+        gold = label_set.labels.encode(self._merger(batch.labels(label_set.name, separator)))
         labelled, reached = gold[:, 0] >= 0, np.isfinite(votes.distance)
         used = labelled & reached
         left_out = self._stored.count_matches(batch.identity)[labelled]
@@ -130,7 +98,7 @@ class _Tally:
             return
         if votes.support is not None:
             self._add(low_support=votes.support[used] < LOW_SUPPORT)
-        if (sets := prediction_sets(label_set, votes, options.coverage)) is not None:
+        if (sets := prediction_sets(label_set, votes, self.coverage)) is not None:
             self._add(set_sizes=sets[used], covered=probability_of(sets[used].astype(float), gold[used]).any(axis=1))
         if weighing is not None:
             self.weighed.append(EffectOutcomes.of(weighing, gold, batch.identity.groups, used))
@@ -141,7 +109,7 @@ class _Tally:
                 frequencies=label_set.labels.frequencies,
                 groups=batch.identity.groups[used],
                 simulator=self._simulator,
-                answers=rows.answers.encode(self.explainer.encoder.head.predictions(encoded).names)[used],
+                answers=self.contents.rows.answers.encode(batch.predictions.names)[used],
             )
         )
 
@@ -153,10 +121,84 @@ class _Tally:
         }
         sets = None
         if "covered" in means:
-            sets = {"target": self.options.coverage, "coverage": means["covered"], "mean_size": means["set_sizes"]}
+            sets = {"target": self.coverage, "coverage": means["covered"], "mean_size": means["set_sizes"]}
         effects = effect_figures(self.weighed, seed=seed) if self.weighed else None
         return figures | {"effects": effects, "prediction_sets": sets, "low_support": means.get("low_support")} | sums
 
     def _add(self, **counts: Any) -> None:
         for name, count in counts.items():
             self.sums[name] = self.sums.get(name, 0) + int(np.sum(count))
+
+
+class EffectFigures(TypedDict):
+    """`first_reason_accuracy` is over the rows that have a reason, and is None if none has."""
+
+    first_reason_accuracy: float | None
+    against_prediction: float
+    presence_f1: float
+    presence_ece: float
+    intervals: dict[str, list[float]]
+
+
+class EffectOutcomes(NamedTuple):
+    """One entry for each row.
+
+    Attributes:
+        right: Whether its first reason is one of its own. NaN for a row with no reason.
+        counts: (n, 2): twice its reasons with a presence over 0.5, and the number of all such and of its reasons.
+        gaps: (n, 10): in each bin of presence, the presences less the reasons held, as a mean over the reasons.
+    """
+
+    right: Floats
+    against: Floats
+    counts: Floats
+    gaps: Floats
+    groups: Ids
+
+    @classmethod
+    def of(cls, weighing: Weighing, gold: Ids, groups: Ids, used: NDArray[np.bool_]) -> "EffectOutcomes":
+        """For the `used` rows, whose padded label ids are in `gold`."""
+        reasons = np.arange(weighing.presence.shape[1]) != weighing.null
+        held, presence = held_by(gold, len(reasons))[:, reasons], weighing.presence[:, reasons]
+        said, gaps = presence > 0.5, np.zeros((len(gold), len(_EDGES) + 1))
+        np.add.at(gaps, (np.arange(len(gold))[:, None], np.searchsorted(_EDGES, presence)), presence - held)
+        has_reason = ((gold >= 0) & (gold != weighing.null)).any(axis=1)
+        right = np.where(has_reason, (weighing.first >= 0) & (gold == weighing.first[:, None]).any(axis=1), np.nan)
+        counts = np.stack([2.0 * (said & held).sum(axis=1), said.sum(axis=1) + held.sum(axis=1)], axis=1)
+        return cls(
+            right[used],
+            weighing.against[used].astype(np.float64),
+            counts[used],
+            gaps[used] / max(reasons.sum(), 1),
+            groups[used],
+        )
+
+
+def effect_figures(parts: Sequence[EffectOutcomes], *, seed: int) -> EffectFigures:
+    """F1 is the micro average at a presence of 0.5, and ECE is over every pair of a row and a reason."""
+    right, against, counts, gaps, groups = map(np.concatenate, zip(*parts, strict=True))
+    judged, everything = ~np.isnan(right), np.arange(len(right))
+
+    def f1(rows: Ids) -> float:
+        found, total = counts[rows].sum(axis=0)
+        return float(found / total) if total else 1.0
+
+    def ece(rows: Ids) -> float:
+        return float(np.abs(gaps[rows].mean(axis=0)).sum())
+
+    # F1 is a ratio of sums. Where every row is right its bootstrap has no width, and the rows' own interval stands in.
+    low, high = interval(f1, len(right), groups=groups, seed=seed)
+    intervals = {
+        "against_prediction": mean_interval(against, groups=groups, seed=seed),
+        "presence_f1": (low, high) if low < high else mean_interval(np.full(len(right), low), groups=groups, seed=seed),
+        "presence_ece": interval(ece, len(right), groups=groups, seed=seed),
+    }
+    if judged.any():
+        intervals["first_reason_accuracy"] = mean_interval(right[judged], groups=groups[judged], seed=seed)
+    return {
+        "first_reason_accuracy": float(right[judged].mean()) if judged.any() else None,
+        "against_prediction": float(against.mean()),
+        "presence_f1": f1(everything),
+        "presence_ece": ece(everything),
+        "intervals": {name: list(bounds) for name, bounds in intervals.items()},
+    }

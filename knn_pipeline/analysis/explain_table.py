@@ -5,18 +5,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Unpack
 
 import pyarrow as pa
 
-from knn_pipeline.building.reading import overridden, read_batches
+from knn_pipeline.analysis.stream import TableStream, open_explainer
 from knn_pipeline.datastore import Datastore, Location
-from knn_pipeline.explaining.explainer import WINDOW, Explainer, Options, Result
-from knn_pipeline.explaining.options import Evidence
+from knn_pipeline.explaining.explainer import Explainer, Options, Result
 from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Word
 from knn_pipeline.explaining.wording import passage_example, passage_reason, sentence
-from knn_pipeline.progress import progress
+from knn_pipeline.options import Evidence, ExplainTableOptions, with_options
 from knn_pipeline.tables import Data, TableWriter
-from knn_pipeline.types import DeviceLike, ModelLike, Precision, TextInput, TokenizerLike
+from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -67,25 +67,13 @@ class ExplainedTable:
     columns: list[str]
 
 
+@with_options
 def explain_table(
     data: Data,
     output: str | os.PathLike[str],
     *,
     datastore: Datastore | Location | Explainer,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_sets: Sequence[str] | None = None,
-    evidence: Evidence = "passages",
-    k: int | None = None,
-    temperature: float | None = None,
-    max_neighbors: int = 3,
-    coverage: float = 0.9,
-    precision: Precision = "exact",
-    batch_size: int | None = None,
-    model: "ModelLike | None" = None,
-    tokenizer: TokenizerLike = None,
-    device: DeviceLike = None,
-    overwrite: bool = False,
+    **options: Unpack[ExplainTableOptions],
 ) -> ExplainedTable:
     """Write every row with the pipeline's result beside it, in bounded memory. Rows without text keep their place.
 
@@ -97,44 +85,28 @@ def explain_table(
 
     Args:
         output: A .csv, .tsv, .xlsx, .json, .jsonl or .parquet file. It appears whole, or not at all.
-        text_column: By default that of the build, as is `text_pair_column`. The other options are the pipeline's.
     """
-    options = Options(
-        evidence=evidence,
-        k=k,
-        temperature=temperature,
-        max_neighbors=max_neighbors,
-        label_sets=label_sets,
-        coverage=coverage,
-        precision=precision,
-        batch_size=batch_size,
-    )
-    writer = TableWriter(output, overwrite=overwrite)
-    explainer = Explainer.open(datastore, model=model, tokenizer=tokenizer, device=device)
-    names = [label_set.name for label_set in explainer.contents.choose(label_sets)]
-    columns, required = overridden(explainer.contents.info.columns, text=text_column, text_pair=text_pair_column)
-    rows, explained, headers = 0, 0, list[str]()
-    with writer, progress("Explaining") as advance:
-        for batch in read_batches(data, columns, required=required, batch_rows=WINDOW):
-            pairs = zip(batch.inputs, explainer.explain(batch.inputs, options), strict=True)
-            results = dict(zip(batch.positions, pairs, strict=True))
-            added = _added_columns([results.get(i) for i in range(len(batch.table))], names, evidence)
+    writer = TableWriter(output, overwrite=options["overwrite"])
+    stream = TableStream(data, open_explainer(datastore, options), options)
+    rows, names, headers = 0, [label_set.name for label_set in stream.label_sets], list[str]()
+    with writer:
+        for batch in stream.every_row():
+            added = _added_columns(batch.results_by_row(), names, options["evidence"])
             headers = headers or _free_names(list(added), batch.table.arrow.column_names)
             writer.write(batch.table, added=dict(zip(headers, added.values(), strict=True)))
-            rows, explained = rows + len(batch.table), explained + len(results)
-            advance(len(batch.table))
-    return ExplainedTable(path=os.fspath(output), rows=rows, rows_without_text=rows - explained, columns=headers)
+            rows += len(batch.table)
+    return ExplainedTable(
+        path=os.fspath(output), rows=rows, rows_without_text=stream.rows_without_text, columns=headers
+    )
 
 
 def explain_rows(
     data: Data, explainer: Explainer, options: Options, *, text_column: str | None, text_pair_column: str | None
 ) -> Iterator[tuple[TextInput, Result] | None]:
     """Each row's input and result, in order. A row without text gets None."""
-    columns, required = overridden(explainer.contents.info.columns, text=text_column, text_pair=text_pair_column)
-    for batch in read_batches(data, columns, required=required, batch_rows=WINDOW):
-        explained = zip(batch.inputs, explainer.explain(batch.inputs, options), strict=True)
-        by_position = dict(zip(batch.positions, explained, strict=True))
-        yield from (by_position.get(position) for position in range(len(batch.table)))
+    columns = {"text_column": text_column, "text_pair_column": text_pair_column}
+    for batch in TableStream(data, explainer, vars(options) | columns).every_row():
+        yield from batch.results_by_row()
 
 
 def _added_columns(

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from knn_pipeline.analysis.report import report
+from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.datastore import Datastore, Location, contents_of, published_of
 from knn_pipeline.errors import DataError

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from knn_pipeline.analysis.report.comparison_results import Change, Comparison, LabelSetComparison, PairedChange
-from knn_pipeline.analysis.report.records import Trend
+from knn_pipeline.analysis.comparison import Comparison, LabelSetComparison, PairedChange
+from knn_pipeline.analysis.rates import Change
 from knn_pipeline.analysis.report.results import Mistake
+from knn_pipeline.analysis.results import Trend
 from knn_pipeline.views.blocks import (
     Block,
     Chart,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from knn_pipeline.analysis.report.records import Estimate, StoredRow
+from knn_pipeline.analysis.results import Estimate, StoredRow
 from knn_pipeline.views.blocks import Inline, Span
 from knn_pipeline.views.text import percent, share, shorten
 

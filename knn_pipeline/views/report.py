@@ -10,8 +10,8 @@ from typing import Any
 from markupsafe import Markup
 
 from knn_pipeline.analysis.report.findings import FEWEST_ROWS
-from knn_pipeline.analysis.report.records import Estimate
 from knn_pipeline.analysis.report.results import Breakdown, Coverage, Example, Finding, LabelSetReport, Reason, Report
+from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.views.blocks import (
     Block,
     Blocks,

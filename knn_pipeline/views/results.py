@@ -56,8 +56,10 @@ def view_of(result: Any, *, saved: Path | None = None) -> View:
     """The view of a result that has a page. `saved` is where it is written, for next steps that read it back."""
     # Imported here, because every command uses this module and the audits' views load torch.
     from knn_pipeline.analysis.audit.results import LabelSetAudit
+    from knn_pipeline.analysis.comparison import Comparison
     from knn_pipeline.analysis.discovery.results import Discovery
-    from knn_pipeline.analysis.report import Check, Comparison, Report
+    from knn_pipeline.analysis.report.check_results import Check
+    from knn_pipeline.analysis.report.results import Report
     from knn_pipeline.rationales.auditing import RationaleAudit
     from knn_pipeline.rationales.reproduction import Reproduction
     from knn_pipeline.views import audit, check, comparison, discovery, rationales, report, reproduction

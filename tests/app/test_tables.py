@@ -112,7 +112,6 @@ def test_explore_tells_a_finding_without_the_reports_terms(guest, store, table):
 
 def test_results_are_the_librarys_from_one_pass_of_the_model(guest, store, table, table_rows, encoded_texts):
     results = guest.upload(table).explain_rows()
-    guest.do("download_table", suffix="csv")
     assert {Counter(encoded_texts)[row["review"]] for row in table_rows} == {1}
     assert [row.wrong for row in results.rows] == [row["why"] == "delivery" for row in table_rows]
     columns = {"text_column": "review", "gold_column": "truth", "precision": "exact"}

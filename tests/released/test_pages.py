@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 import knn_pipeline
+from knn_pipeline.analysis.comparison import _read
 from knn_pipeline.analysis.discovery.results import Discovery
-from knn_pipeline.analysis.report.comparison import _read
 from tests.analysis.report.reviews import FAULT, reviews, trained
 from tests.released.pages import FIXTURES
 

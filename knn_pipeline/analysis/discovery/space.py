@@ -1,38 +1,157 @@
 """A table's rows as points of length 1 in the model's hidden space, where a dot product is their similarity."""
 
+import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from knn_pipeline.analysis.stream import Batch, TableStream, shuffle
 from knn_pipeline.building.projections import fit_whitening
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.building.reading import TableBatch
+from knn_pipeline.models.interface import Encoder, Predictor
 from knn_pipeline.progress import progress
-from knn_pipeline.scoring.heads import Answer, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.identity import scrambled, text_hashes
+from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.search.index import LinearMap
 from knn_pipeline.search.keys import Vectors, joined_vectors
-from knn_pipeline.types import Pooling, Precision, Representation, TextInput
+from knn_pipeline.types import Pooling, Representation, TextInput
 
-# A mean of a few rows finds the rest of its kind best with more whitening, and fewer dimensions, than a vote wants.
+logger = logging.getLogger(__name__)
+
+# Groups are found by their mean, which works best with stronger whitening and fewer dimensions than a datastore uses.
 WHITENING_POWER, DIMENSIONS = 1 / 3, 128
-_WINDOW = 1_024
-_FITTING_WINDOWS = 4
-_PROBE_ROWS = 64
+_FITTING_ROWS = 4_096
 _LANDMARKS = 1_500
 _CLUSTERED_ROWS = 5_000
 
 
-@dataclass(frozen=True, eq=False)
-class Embedded:
-    """`projection` takes the model's joined vectors to `points`."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EmbeddedTable:
+    """The n rows of a table that have a text, with what the model made of them.
 
+    Attributes:
+        name: What messages call the table.
+        positions: Where each row stands in the table, from 0.
+        projection: Takes the model's joined vectors to `points`.
+        errors: 1 where the model is wrong, 0 where it is right, and NaN where there is no gold.
+        uncertainty: The chance, by the model's own scores, that it is wrong. NaN for a regression.
+    """
+
+    name: str
+    gold_column: str | None
+    positions: Ids
+    inputs: Sequence[TextInput]
+    identity: RowIdentity
     points: Vectors
-    predictions: Predictions
     projection: LinearMap
-    truncated: int
+    predictions: Sequence[str]
+    gold: Sequence[str | None]
+    errors: Floats
+    uncertainty: Floats
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def rows_at(self, positions: Sequence[int] | Ids) -> Ids:
+        """The rows here that stand at these positions of the table."""
+        return np.flatnonzero(np.isin(self.positions, positions))
+
+    @cached_property
+    def distinct(self) -> Ids:
+        """The first of each set of near-copies."""
+        return np.sort(np.unique(self.identity.forms, return_index=True)[1])
+
+
+class Embedding:
+    """Collects a stream's batches as points. The stream must give the vectors of `representations`.
+
+    The whitening is fitted to the first rows of `shuffle`. Batches are kept at their full width until those rows have
+    all come, so a stream in that order needs little memory.
+    """
+
+    def __init__(self, rows: TableBatch, representations: Sequence[Representation]) -> None:
+        self._rows, self._representations, count = rows, representations, len(rows.inputs)
+        self._sample, self._seen = shuffle(rows)[:_FITTING_ROWS], np.zeros(count, bool)
+        self._waiting: list[tuple[Ids, Vectors]] = []
+        self._projection: LinearMap | None = None
+        self._points = np.empty((count, 0), np.float32)
+        self._predictions, self._gold = np.empty((2, count), object)
+        self._errors, self._uncertainty = np.empty((2, count))
+        self._truncated = 0
+
+    def add(self, batch: Batch) -> Vectors:
+        """Returns the batch's joined vectors."""
+        places, gold = batch.places, batch.stream.gold
+        self._predictions[places], self._uncertainty[places] = batch.predictions.names, batch.predictions.uncertainty
+        self._gold[places], self._errors[places] = gold.names(batch.gold) if gold else None, batch.errors
+        self._seen[places] = True
+        self._truncated += int(batch.encoded.truncated.sum())
+        keys = joined_vectors(batch.encoded.vectors, self._representations)
+        self._waiting.append((places, keys))
+        if self._projection is None and self._seen[self._sample].all():
+            self._fit()
+        while self._projection is not None and self._waiting:
+            places, vectors = self._waiting.pop()
+            self._points[places] = self._projection(vectors)
+        return keys
+
+    def table(self, gold_column: str | None = None) -> EmbeddedTable:
+        """Once all rows have come."""
+        assert self._projection is not None
+        return EmbeddedTable(
+            name=self._rows.table.name,
+            gold_column=gold_column,
+            positions=np.array(self._rows.positions, np.int64),
+            inputs=self._rows.inputs,
+            identity=self._rows.identity,
+            points=self._points,
+            projection=self._projection,
+            predictions=self._predictions.tolist(),
+            gold=self._gold.tolist(),
+            errors=self._errors,
+            uncertainty=self._uncertainty,
+        )
+
+    def notify_of_cut_rows(self, model: Predictor) -> None:
+        if self._truncated:
+            message = "%s row(s) are longer than the %s tokens that the model reads, and were cut."
+            logger.warning(message, f"{self._truncated:,}", f"{model.max_length:,}")
+
+    def _fit(self) -> None:
+        places, keys = (np.concatenate(part) for part in zip(*self._waiting, strict=True))
+        index = np.empty(len(self._seen), np.int64)
+        index[places] = np.arange(len(places))
+        whitening = fit_whitening(keys[index[self._sample]], len(self._representations), power=WHITENING_POWER)
+        self._projection = replace(whitening, matrix=np.ascontiguousarray(whitening.matrix[:, :DIMENSIONS]))
+        self._points = np.empty((len(self._seen), self._projection.matrix.shape[1]), np.float32)
+
+
+def embed(
+    encoder: Encoder,
+    rows: TableBatch,
+    options: Mapping[str, Any],
+    representations: Sequence[Representation] = (),
+    on_keys: Callable[[Ids, Vectors], None] | None = None,
+) -> EmbeddedTable:
+    """Run a model once over what `read_all` made of a table. Gold labels are checked before the model runs.
+
+    Args:
+        options: Those of `TableStream`.
+        representations: By default those of `representations_of`.
+        on_keys: Is given each batch's places among the inputs, and their joined vectors.
+    """
+    representations = representations or representations_of(encoder)
+    embedding = Embedding(rows, representations)
+    for batch in TableStream(rows, encoder, options, vectors=representations).shuffled():
+        keys = embedding.add(batch)
+        if on_keys:
+            on_keys(batch.places, keys)
+    embedding.notify_of_cut_rows(encoder)
+    return embedding.table(options.get("gold_column"))
 
 
 def representations_of(encoder: Encoder) -> list[Representation]:
@@ -40,52 +159,6 @@ def representations_of(encoder: Encoder) -> list[Representation]:
     pooling: Pooling = "mean" if "mean" in encoder.poolings else encoder.default_pooling
     layers = {max(1, round(encoder.num_layers * sixths / 6)) for sixths in (1, 3, 5)}
     return [Representation(layer, min(encoder.sites), pooling) for layer in sorted(layers)]
-
-
-def embed(
-    encoder: Encoder,
-    inputs: Sequence[TextInput],
-    representations: Sequence[Representation],
-    *,
-    precision: Precision = "fast",
-    batch_size: int | None = None,
-    on_keys: Callable[[Ids, Vectors], None] | None = None,
-) -> Embedded:
-    """Run the model once over `inputs`. Only the sample that the whitening is fitted to is ever held unprojected.
-
-    Args:
-        on_keys: Is given each window's positions in `inputs`, and their joined vectors.
-    """
-    # In this order the first windows are a fair sample however the table is sorted, and copies are encoded once.
-    order = np.argsort(scrambled(text_hashes(inputs)), kind="stable")
-    precision = encoder.resolve_precision(precision, [inputs[i] for i in order[:_PROBE_ROWS]], representations)
-    answers: list[Answer] = [()] * len(inputs)
-    uncertainty, truncated = np.empty(len(inputs)), np.empty(len(inputs), bool)
-    windows = np.split(order, range(_WINDOW, len(order), _WINDOW))
-
-    with progress("Running the model", len(inputs)) as advance:
-
-        def run(window: Ids) -> Vectors:
-            texts = [inputs[i] for i in window]
-            encoded = encoder.encode(texts, representations, precision=precision, batch_size=batch_size)
-            predicted = encoder.head.predictions(encoded)
-            uncertainty[window], truncated[window] = predicted.uncertainty, encoded.truncated
-            for i, answer in zip(window, predicted.answers, strict=True):
-                answers[i] = answer
-            keys = joined_vectors(encoded.vectors, representations)
-            if on_keys:
-                on_keys(window, keys)
-            advance(len(window))
-            return keys
-
-        sample = np.concatenate([run(window) for window in windows[:_FITTING_WINDOWS]])
-        projection = fit_whitening(sample, len(representations), power=WHITENING_POWER)
-        projection = replace(projection, matrix=np.ascontiguousarray(projection.matrix[:, :DIMENSIONS]))
-        points = np.empty((len(inputs), projection.matrix.shape[1]), np.float32)
-        points[order[: len(sample)]] = projection(sample)
-        for window in windows[_FITTING_WINDOWS:]:
-            points[window] = projection(run(window))
-    return Embedded(points, Predictions(encoder.head, answers, uncertainty), projection, int(truncated.sum()))
 
 
 def similarity_to_rest(dots: Vectors, squared_length: Vectors | float) -> Vectors:
@@ -119,7 +192,7 @@ def varied(points: Vectors, rows: Ids, count: int, *, seed: int = 0) -> Ids:
 
 
 def main_directions(points: Vectors) -> Vectors:
-    """A survey's points in their first √n principal components. The others would scatter a small table's map."""
+    """The points in their first √n principal components. The others would scatter a small table's map."""
     kept = points[:, : max(8, round(len(points) ** 0.5))]
     return np.asarray(kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12), np.float32)
 

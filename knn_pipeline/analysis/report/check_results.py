@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import computed_field
 
-from knn_pipeline.analysis.report import next_steps
-from knn_pipeline.analysis.report.records import Record, StoredRow, frames_by_label_set
+from knn_pipeline.analysis.results import (
+    Record,
+    StoredRow,
+    command,
+    frames_by_label_set,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,8 +86,8 @@ class Check(Record):
         if not any(part.suspects or part.conflicts or part.near_copies for part in self.label_sets.values()):
             return None
         if self.sheet is None:
-            return next_steps.command("check", datastore=self.datastore or "STORE", sheet="corrections.xlsx")
-        return next_steps.command("edit", datastore=self.datastore or "STORE", **{"from": self.sheet})
+            return command("check", datastore=self.datastore or "STORE", sheet="corrections.xlsx")
+        return command("edit", datastore=self.datastore or "STORE", **{"from": self.sheet})
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
         """The DataFrames `suspects`, `conflicts`, `confusions`, `near_copies` and `labels`."""

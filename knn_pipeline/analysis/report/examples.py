@@ -1,31 +1,36 @@
-"""The few inputs and stored rows that a report shows in full."""
+"""The few inputs and stored rows that a report shows in full: typical ones, and those unlike every stored row."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.report.predicted_rows import PredictedRows
-from knn_pipeline.analysis.report.reading import Reasons
-from knn_pipeline.analysis.report.records import StoredRow
-from knn_pipeline.analysis.report.results import Example, MarkedPassage
+from knn_pipeline.analysis.discovery.naming import Vocabulary
+from knn_pipeline.analysis.report.results import Example, MarkedPassage, UncoveredGroup
+from knn_pipeline.analysis.results import StoredRow
+from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.explaining.describing import describe_passages
 from knn_pipeline.explaining.wording import passage_example, passage_reason
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.rows import Rows
+from knn_pipeline.types import TextInput
 
 T = TypeVar("T")
-
 EXAMPLES = 3
 NEIGHBORS = 3
 _MAX_CHARACTERS = 1_000
 _PASSAGE_NEIGHBORS = 5
-
 Voters = list[tuple[int, float]]
+SAMPLE_ROWS = 2_000
+_MOST_GROUPS = 6
+_WORDS = 5
 
 
 def excerpt(text: str, length: int = _MAX_CHARACTERS) -> str:
@@ -46,7 +51,7 @@ def stored_rows(voters: Sequence[tuple[int, float | None]], stored: Rows, labels
     ]
 
 
-def example(batch: PredictedRows, reasons: Reasons, i: int, score: float) -> Example:
+def example(batch: Batch, reasons: Reasons, i: int, score: float) -> Example:
     """Input `i` of a batch, with its nearest stored rows and its passages."""
     (text, pair), said, gold = batch.inputs[i], batch.predictions.answers[i], batch.gold[i]
     several = batch.predictions.head.kind == "sigmoid" and len(batch.predictions.head.names) > 1
@@ -115,7 +120,7 @@ class TypicalInputs:
     def __init__(self) -> None:
         self._kept: dict[int, Best[Example]] = defaultdict(lambda: Best(EXAMPLES))
 
-    def add(self, batch: PredictedRows, reasons: Reasons, eligible: NDArray[np.bool_]) -> None:
+    def add(self, batch: Batch, reasons: Reasons, eligible: NDArray[np.bool_]) -> None:
         held = (reasons.presence > 0) & eligible[:, None]
         for label in np.flatnonzero(held.any(axis=0)).tolist():
             self._offer(label, np.flatnonzero(held[:, label]), batch, reasons)
@@ -123,8 +128,76 @@ class TypicalInputs:
     def examples(self, label: int) -> list[Example]:
         return self._kept[label].items()
 
-    def _offer(self, label: int, rows: Ids, batch: PredictedRows, reasons: Reasons) -> None:
-        # Rounded, or the last bit would decide among unanimous votes.
+    def _offer(self, label: int, rows: Ids, batch: Batch, reasons: Reasons) -> None:
+        # Unanimous votes differ only by rounding errors, which must not decide their order.
         scores = reasons.presence[:, label].round(9)
         ranks = scores, -reasons.votes.distance
         self._kept[label].offer(rows, batch.identity.forms, ranks, lambda i: example(batch, reasons, i, scores[i]))
+
+
+@dataclass
+class _Entry:
+    example: Example
+    point: Vectors
+    record: dict[str, object]
+    copies: int = 1
+
+    @property
+    def input(self) -> TextInput:
+        return TextInput(self.example.text, self.example.text_pair)
+
+
+class UncoveredSample:
+    """A uniform sample of distinct texts: those whose salted hashes are the largest, so input order does not matter."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed % 2**32
+        self._salt = int(np.random.default_rng(seed).integers(2**63))
+        self._heap: list[int] = []
+        self._entries: dict[int, _Entry] = {}
+
+    def add(self, batch: Batch, reasons: Reasons, rows: Ids, records: Sequence[dict[str, object]]) -> None:
+        """Offer these `rows` of a batch. `pick` returns their `records`."""
+        points = reasons.label_set.index.project(reasons.keys[rows])
+        for i, point in zip(rows.tolist(), points, strict=True):
+            key = int(batch.identity.forms[i]) ^ self._salt
+            if key in self._entries:
+                self._entries[key].copies += 1
+            elif len(self._heap) < SAMPLE_ROWS or key > self._heap[0]:
+                shown = example(batch, reasons, i, float(reasons.presence[i].max()))
+                self._entries[key] = _Entry(shown, point.copy(), records[i])
+                heapq.heappush(self._heap, key)
+                if len(self._heap) > SAMPLE_ROWS:
+                    del self._entries[heapq.heappop(self._heap)]
+
+    def groups(self, total: float) -> list[UncoveredGroup]:
+        """Groups of similar inputs, largest first, with sizes scaled up to `total` inputs."""
+        clusters = self._clusters(min(_MOST_GROUPS, math.ceil(math.sqrt(len(self._entries) / 4))))
+        sampled = sum(entry.copies for entry in self._entries.values())
+        vocabulary = Vocabulary([entry.input for entry in self._entries.values()])
+        return [
+            UncoveredGroup(
+                rows=round(total * sum(entry.copies for entry in members) / sampled),
+                words=vocabulary.telling_words([entry.input for entry in members])[:_WORDS],
+                examples=[entry.example for entry in members[:EXAMPLES]],
+            )
+            for members in clusters
+        ]
+
+    def pick(self, count: int) -> list[dict[str, object]]:
+        """The most central input of each of `count` clusters: varied, yet typical rather than outlying."""
+        return [members[0].record for members in self._clusters(count)]
+
+    def _clusters(self, count: int) -> list[list[_Entry]]:
+        """k-means clusters, largest first, each with its most central member first."""
+        from sklearn.cluster import KMeans
+
+        entries = [self._entries[key] for key in sorted(self._entries)]
+        if not entries:
+            return []
+        points = np.stack([entry.point for entry in entries]).astype(np.float64)
+        fitted = KMeans(min(count, len(np.unique(points, axis=0))), n_init=1, random_state=self._seed).fit(points)
+        clusters: dict[int, list[_Entry]] = {}
+        for i in np.argsort(np.linalg.norm(points - fitted.cluster_centers_[fitted.labels_], axis=1), kind="stable"):
+            clusters.setdefault(fitted.labels_[i], []).append(entries[i])
+        return sorted(clusters.values(), key=lambda members: -sum(entry.copies for entry in members))

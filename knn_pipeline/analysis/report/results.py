@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import computed_field
 
-from knn_pipeline.analysis.report import next_steps
-from knn_pipeline.analysis.report.check_results import Check as Check
-from knn_pipeline.analysis.report.check_results import LabelCheck as LabelCheck
-from knn_pipeline.analysis.report.check_results import LabelSetCheck as LabelSetCheck
-from knn_pipeline.analysis.report.records import Estimate as Estimate
-from knn_pipeline.analysis.report.records import Record as Record
-from knn_pipeline.analysis.report.records import StoredRow, Trend, frame, frames_by_label_set
+from knn_pipeline.analysis.report.check_results import Check
+from knn_pipeline.analysis.results import (
+    Estimate,
+    Record,
+    StoredRow,
+    Trend,
+    command,
+    frame,
+    frames_by_label_set,
+    table_name,
+)
 from knn_pipeline.explaining.results import Field
 
 if TYPE_CHECKING:
@@ -253,14 +257,14 @@ class Report(Record):
     @property
     def next_command(self) -> str | None:
         """Rows to train on for the findings; else a search with no reasons; and without gold, a report with it."""
-        data = next_steps.table(self.data)
+        data = table_name(self.data)
         if self.findings:
             return select_command(self, [(one.label_set, one.labels) for one in self.findings])
         if not self.gold_rows:
             flags = {"datastore": self.datastore or "STORE", **self.read_with, "gold_column": "GOLD"}
-            return next_steps.command("report", data, **flags)
+            return command("report", data, **flags)
         flags = {"model": self.model or "MODEL", **self.read_with, "out": "groups.html"}
-        return next_steps.command("discover", data, **flags) if self.errors else None
+        return command("discover", data, **flags) if self.errors else None
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
         """A DataFrame for each list, over all label sets.
@@ -310,13 +314,13 @@ def select_command(report: Report, reasons: list[tuple[str, list[str]]], *, agai
         again: An earlier round's rows are in the training table by now, and its file is still there.
     """
     label_set = reasons[0][0]
-    return next_steps.command(
+    return command(
         "select",
         "POOL",
         datastore=report.datastore or "STORE",
         label_set=label_set if len(report.label_sets) > 1 else None,
         reason=[" + ".join(labels) for name, labels in reasons if name == label_set],
-        exclude=[next_steps.table(report.data), *(["TRAINING_TABLE"] if again else [])],
+        exclude=[table_name(report.data), *(["TRAINING_TABLE"] if again else [])],
         rows="200",
         out="NEW_FILE.csv" if again else "selected.csv",
     )

@@ -1,24 +1,39 @@
-"""What a report keeps across label sets: the rows worth a second look, and a multi-label head's errors by output."""
+"""The rows worth a second look: likely errors where there is no gold label, and gold labels that are likely wrong.
+
+Where reasons go with classes, as emotions go with sentiments, the stored rows are a second opinion on the class.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from scipy.special import expit, logit
 
 from knn_pipeline.analysis.report.examples import Best, example
-from knn_pipeline.analysis.report.predicted_rows import PredictedRows
-from knn_pipeline.analysis.report.reading import Reasons
 from knn_pipeline.analysis.report.results import Example, OutputErrors
-from knn_pipeline.analysis.report.risk import SecondOpinion, risk
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.scoring.heads import Head
+from knn_pipeline.analysis.stream import Batch, Reasons
+from knn_pipeline.building.projections import fit_whitening
+from knn_pipeline.models.interface import Predictor
+from knn_pipeline.scoring.heads import Head, name_key
+from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
+from knn_pipeline.search.index import LinearMap
+from knn_pipeline.storage.contents import LabelSet
+from knn_pipeline.storage.rows import Rows
+from knn_pipeline.types import TextInput
+
+UNCERTAINTY_WEIGHT = 0.1
+_FEWEST_ROWS = 30
+_PROBE_ROWS = 5_000
+_LEAST_KAPPA = 0.3
+_LEAST_SHARE = 0.2
+_FLOOR = 0.01
 
 
 class ReviewLists:
     """The likeliest errors among rows without gold, and the likeliest wrong gold labels among the errors."""
 
-    def __init__(self, encoder: Encoder, count: int) -> None:
+    def __init__(self, encoder: Predictor, count: int) -> None:
         self.likely_errors, self.suspect_gold = Best[Example](count), Best[Example](count)
         self._encoder, self._count = encoder, count
         self._opinions: dict[str, SecondOpinion | None] = {}
@@ -29,9 +44,10 @@ class ReviewLists:
             return None
         return "reasons" if any(self._opinions.values()) else "uncertainty"
 
-    def add(self, batch: PredictedRows, explained: Sequence[Reasons]) -> None:
+    def add(self, batch: Batch) -> None:
         if not self._count:
             return
+        explained = batch.reasons
         forms, wrong, unlabelled = batch.identity.forms, np.flatnonzero(batch.wrong), np.isnan(batch.errors)
         if self._encoder.head.kind == "regression":
             far = np.abs(batch.misses)
@@ -43,11 +59,11 @@ class ReviewLists:
         self.likely_errors.offer(
             np.flatnonzero(unlabelled), forms, [risks], lambda i: example(batch, shown, i, risks[i])
         )
-        # Only where the model and the stored rows between them side with the prediction.
+        # A gold label is doubted only where the prediction is more likely right than wrong.
         doubted = wrong[risks[wrong] < 0.5]
         self.suspect_gold.offer(doubted, forms, [-risks], lambda i: example(batch, shown, i, 1 - risks[i]))
 
-    def _opinion(self, reasons: Reasons) -> SecondOpinion | None:
+    def _opinion(self, reasons: Reasons) -> "SecondOpinion | None":
         if (name := reasons.label_set.name) not in self._opinions:
             self._opinions[name] = SecondOpinion.fit(reasons.label_set, reasons.contents.rows, self._encoder)
         return self._opinions[name]
@@ -60,7 +76,7 @@ class OutputCounts:
         self._head, self._rows = head, 0
         self._gold, self._false, self._missed = (Counter[str | float]() for _ in range(3))
 
-    def add(self, batch: PredictedRows) -> None:
+    def add(self, batch: Batch) -> None:
         for said, gold in zip(batch.predictions.answers, batch.gold, strict=True):
             if self._head.kind == "sigmoid" and gold is not None:
                 self._rows += 1
@@ -75,3 +91,109 @@ class OutputCounts:
             for name in (self._head.names if self._rows else ())
         ]
         return sorted(outputs, key=lambda one: -one.false - one.missed)
+
+
+@dataclass(frozen=True, eq=False)
+class SecondOpinion:
+    """The class that an input's reasons go with, by the mean of the vote and of a ridge regression on the keys.
+
+    Attributes:
+        classes: The position of each of the model's answers in `table`.
+        table: (labels, classes), the class that each label goes with.
+    """
+
+    label_set: LabelSet
+    classes: dict[str, int]
+    table: Floats
+    whitening: LinearMap
+    slopes: Floats
+    intercepts: Floats
+
+    @classmethod
+    def fit(cls, label_set: LabelSet, stored: Rows, encoder: Predictor) -> "SecondOpinion | None":
+        """None where the reasons go with no class, as topics do not, or the head does not choose one class."""
+        head, labels = encoder.head, label_set.labels
+        if head.kind == "softmax":
+            classes = {name: i for i, name in enumerate(head.names)}
+        elif head.kind == "sigmoid" and len(head.names) == 1:
+            classes = {head.name(()): 0, head.names[0]: 1}
+        else:
+            return None
+        rows = np.random.default_rng(0).permutation(labels.labelled)[:_PROBE_ROWS]
+        if len(rows) < _FEWEST_ROWS or (table := _classes_of_labels(label_set, rows, stored, encoder, classes)) is None:
+            return None
+        keys = label_set.index.keys.take(rows)
+        whitening = fit_whitening(keys, parts=len(label_set.index.representations))
+        points = whitening(keys).astype(np.float64)
+        targets = np.einsum("nm,nmc->nc", label_shares(labels.ids[rows]), table[labels.ids[rows]])
+        centre, mean = points.mean(axis=0), targets.mean(axis=0)
+        points -= centre
+        slopes = np.linalg.solve(points.T @ points + np.eye(len(centre)), points.T @ (targets - mean))
+        return cls(label_set, classes, table, whitening, slopes, mean - centre @ slopes)
+
+    def against(self, batch: Batch, reasons: Reasons) -> Floats:
+        """(n,): the share that goes to other classes than the predicted one."""
+        cells = np.arange(len(batch.rows)), np.array([self.classes[name] for name in batch.predictions.names])
+        voted = (reasons.votes.probabilities @ self.table)[cells]
+        fitted = (self.whitening(reasons.keys) @ self.slopes + self.intercepts)[cells]
+        # The regression has seen the stored rows, and so has no say on their copies.
+        stored = self.label_set.identity.count_matches(batch.identity) > 0
+        share = np.where(stored, voted, (voted + fitted) / 2)
+        # Of a class that no reason goes with, the stored rows know nothing.
+        known = (self.table.max(axis=0) >= _LEAST_SHARE)[cells[1]] & reasons.votes.probabilities.any(axis=1)
+        return np.where(known, 1 - share, batch.predictions.uncertainty)
+
+
+def risk(uncertainty: Floats, against: list[Floats]) -> Floats:
+    """From 0 to 1. It ranks rows, and is not calibrated."""
+    if not against:
+        return uncertainty
+    own = logit(np.clip(uncertainty, 1e-12, 1 - 1e-12))
+    others = logit(np.clip(np.mean(against, axis=0), _FLOOR, 1 - _FLOOR))
+    return np.asarray(expit((others + UNCERTAINTY_WEIGHT * own) / (1 + UNCERTAINTY_WEIGHT)))
+
+
+def _classes_of_labels(
+    label_set: LabelSet, rows: Ids, stored: Rows, encoder: Predictor, classes: dict[str, int]
+) -> Floats | None:
+    """(labels, classes): the class of the same name, or else the one that the model gives the label's name.
+
+    The model's answers on a label's rows cannot settle it: where it errs on most of them, they would teach its error.
+    They only say whether the names can be trusted, and stand in for a name that cannot.
+    """
+    labels = label_set.labels
+    spellings = {name_key(name): i for name, i in classes.items()}
+    is_reason = np.array([name != label_set.null_label for name in labels.names])
+    namesakes = np.array([spellings.get(name_key(name), -1) for name in labels.names])
+    certain = np.eye(len(classes))
+    if (namesakes >= 0).all():
+        return np.asarray(certain[namesakes])
+
+    said = encoder.head.predictions(encoder.predict([TextInput(name.replace("_", " ")) for name in labels.names]))
+    named = np.where(namesakes >= 0, namesakes, [classes[name] for name in said.names])
+    answers = np.array([*(classes.get(name, -1) for name in stored.answers.names), -1])[stored.answers.ids[rows]]
+    rows, answers = rows[answers >= 0], answers[answers >= 0]
+    counts = np.zeros((len(labels.names), len(classes)))
+    np.add.at(counts, (labels.ids[rows], answers[:, None]), label_shares(labels.ids[rows]))
+    shares = normalised(counts + normalised(counts.sum(axis=0)))
+
+    trusted = namesakes >= 0
+    if _kappa(counts[is_reason], certain[named[is_reason]]) >= _LEAST_KAPPA:
+        seen = counts[np.arange(len(named)), named]
+        trusted |= is_reason & ((seen + 1) / (counts.sum(axis=1) + 2) >= _LEAST_SHARE)
+    elif not trusted.any() and _kappa(counts, certain[shares.argmax(axis=1)], fitted=True) < _LEAST_KAPPA:
+        return None
+    return np.where(trusted[:, None], certain[named], shares)
+
+
+def _kappa(counts: Floats, guesses: Floats, *, fitted: bool = False) -> float:
+    """Cohen's kappa of the (labels, classes) one-hot `guesses` with the answers in `counts`.
+
+    Guesses that were `fitted` to those counts are right on one row of each label for nothing, so that row is left out.
+    """
+    if fitted:
+        counts = np.maximum(counts - guesses, 0)
+    if not (total := counts.sum()):
+        return 0.0
+    chance = counts.sum(axis=1) @ guesses @ counts.sum(axis=0) / total**2
+    return float(((counts * guesses).sum() / total - chance) / (1 - chance)) if chance < 1 - 1e-9 else 0.0

@@ -1,6 +1,7 @@
 """A few numbers for each row, for what running sums cannot give: tests, honest intervals and paired comparisons."""
 
-from collections.abc import Sequence
+import base64
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from knn_pipeline.analysis.report.predicted_rows import PredictedRows
-from knn_pipeline.analysis.report.rates import correlation_within, design_effect
-from knn_pipeline.analysis.report.reading import Reasons
+from knn_pipeline.analysis.rates import correlation_within, design_effect
+from knn_pipeline.analysis.report.examples import Best, excerpt
+from knn_pipeline.analysis.report.results import Mistake, Outcomes
+from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.search.identity import RowIdentity, scrambled
 
 SAMPLE_ROWS = 50_000
+_KEPT_MISTAKES, _MISTAKE_CHARACTERS = 500, 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,7 @@ class Sample:
     decided_by: Ids
 
     @classmethod
-    def of(cls, batch: PredictedRows, reasons: Reasons | None = None) -> "Sample":
+    def of(cls, batch: Batch, reasons: Reasons | None = None) -> "Sample":
         count = len(batch.rows)
         presence = sparse.csr_array((count, 1) if reasons is None else reasons.presence)
         decided_by = np.full(count, -1) if reasons is None else reasons.decided_by
@@ -113,3 +116,43 @@ class Sample:
     @cached_property
     def _error_correlation(self) -> float:
         return correlation_within(self.errors[self.has_gold], self.identity.units[self.has_gold])
+
+
+class KeptMistakes:
+    """A sample of the wrong rows, by their texts' hashes, so that a comparison can show some."""
+
+    def __init__(self) -> None:
+        self._kept = Best[Mistake](_KEPT_MISTAKES)
+
+    def add(self, batch: Batch) -> None:
+        def mistake(i: int) -> Mistake:
+            text, pair = batch.inputs[i]
+            return Mistake(
+                row=batch.rows[i],
+                text=excerpt(text, _MISTAKE_CHARACTERS),
+                text_pair=pair and excerpt(pair, _MISTAKE_CHARACTERS),
+                prediction=batch.predictions.names[i],
+                gold=batch.gold_names[i],
+            )
+
+        texts = batch.identity.texts
+        self._kept.offer(np.flatnonzero(batch.wrong), texts, [scrambled(texts).astype(np.float64)], mistake)
+
+    def items(self) -> list[Mistake]:
+        return self._kept.items()
+
+
+def outcomes_of(sample: Sample, holders: Mapping[str, Mapping[str, Ids]], mistakes: KeptMistakes) -> Outcomes:
+    """From the rows with a gold label and, per label set and label, the positions of those that hold it."""
+    return Outcomes(
+        texts=_packed(sample.identity.texts, "<i8"),
+        rows=_packed(sample.rows, "<u4"),
+        units=_packed(sample.identity.units, "<u4"),
+        wrong=_packed(np.packbits(sample.errors == 1), "u1"),
+        reasons={name: {label: _packed(rows, "<u4") for label, rows in one.items()} for name, one in holders.items()},
+        mistakes=mistakes.items(),
+    )
+
+
+def _packed(values: NDArray[np.integer], dtype: str) -> str:
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()

@@ -1,17 +1,14 @@
 """What a report remembers of one label set's explanations, in memory that does not grow with the table."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from knn_pipeline.analysis.report.examples import EXAMPLES, Best, TypicalInputs, example
+from knn_pipeline.analysis.rates import change, rate, trend
+from knn_pipeline.analysis.report.examples import EXAMPLES, Best, TypicalInputs, UncoveredSample, example
 from knn_pipeline.analysis.report.findings import Cause, Search
-from knn_pipeline.analysis.report.predicted_rows import PredictedRows
-from knn_pipeline.analysis.report.rates import change, rate, trend
-from knn_pipeline.analysis.report.reading import Reasons
-from knn_pipeline.analysis.report.records import Estimate
 from knn_pipeline.analysis.report.results import (
     Breakdown,
     Coverage,
@@ -23,7 +20,8 @@ from knn_pipeline.analysis.report.results import (
     Reason,
 )
 from knn_pipeline.analysis.report.sample import Sample
-from knn_pipeline.analysis.report.uncovered import UncoveredSample
+from knn_pipeline.analysis.results import Estimate
+from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.search.identity import scrambled
@@ -39,13 +37,20 @@ _FEWEST_FOR_EFFECT = 0.5  # A sum of effects over less presence than this would 
 
 
 class Sums(NamedTuple):
-    """Over some inputs: their number, those with a gold label, the errors, those with a probability, and 1 less it."""
+    """Sums over some inputs. `rated_rows` have a probability, and `doubt` is the sum of 1 less that probability."""
 
     rows: float
     gold_rows: float
     errors: float
     rated_rows: float
     doubt: float
+
+    @staticmethod
+    def of_each(batch: Batch) -> Floats:
+        """(n, 5): what each input adds to the fields."""
+        doubt = batch.predictions.uncertainty
+        columns = np.ones(len(doubt)), ~np.isnan(batch.errors), batch.wrong, ~np.isnan(doubt), np.nan_to_num(doubt)
+        return np.column_stack(columns).astype(np.float64)
 
     def error_rate(self, design_effect: float) -> Estimate | None:
         return rate(self.errors, self.gold_rows, design_effect)
@@ -61,7 +66,7 @@ class Sums(NamedTuple):
 _WIDTH = len(Sums._fields)
 
 
-class Groups(Generic[Key]):
+class SumsByKey(Generic[Key]):
     """Per key, its inputs' `Sums` followed by their summed presences and effects. Keys past the limit share `other`."""
 
     def __init__(self, other: Key) -> None:
@@ -105,32 +110,40 @@ class Tally:
         self._calibration_rows = len(label_set.calibration.rows) if label_set.calibration else 0
         self.knows_support = 1 / (self._calibration_rows + 1) < LOW_SUPPORT
         self._names, self._explained, self._has_classes = label_set.labels.names, 0, True
-        self._beats_chance: bool | None = None  # None without passages.
+        self.beats_chance: bool | None = None  # None without passages.
         self._by_reason, self._by_deciding = np.zeros((2, len(self._names), _WIDTH))
         self._low_by_reason, self._effects = np.zeros((2, len(self._names)))
         self._low = np.zeros(_WIDTH)
-        self._predictions, self._cells = Groups(OTHER), Groups((OTHER, OTHER))
-        self._slices: dict[str, Groups[str]] = defaultdict(lambda: Groups(OTHER))
+        self._predictions, self._cells = SumsByKey(OTHER), SumsByKey((OTHER, OTHER))
+        self._slices: dict[str, SumsByKey[str]] = defaultdict(lambda: SumsByKey(OTHER))
         self._typical, self._typical_errors = TypicalInputs(), TypicalInputs()
 
-    def add(self, batch: PredictedRows, reasons: Reasons) -> None:
+    def add(
+        self,
+        batch: Batch,
+        reasons: Reasons,
+        slices: Mapping[str, Sequence[tuple[str, ...]]],
+        records: Sequence[dict[str, object]],
+    ) -> None:
+        """For each input, `slices` has its values by slice column, and `records` its row in a sheet to label."""
+        measures = Sums.of_each(batch)
         presence, support, decided = reasons.presence, reasons.votes.support, reasons.decided_by >= 0
         new = Sample.of(batch, reasons)
         self.sample = Sample.joined([self.sample, new] if hasattr(self, "sample") else [new])
         self._explained += int(reasons.votes.probabilities.any(axis=1).sum())
-        self._beats_chance = None if reasons.weighing is None else reasons.weighing.beats_chance
-        self._by_reason += presence.T @ batch.measures
+        self.beats_chance = None if reasons.weighing is None else reasons.weighing.beats_chance
+        self._by_reason += presence.T @ measures
         self._effects += reasons.effects.sum(axis=0)
         first = reasons.decided_by[decided]
-        np.add.at(self._by_deciding, first, presence[decided, first][:, None] * batch.measures[decided])
+        np.add.at(self._by_deciding, first, presence[decided, first][:, None] * measures[decided])
 
-        values = np.hstack([batch.measures, presence, reasons.effects])
-        self._predictions.add(([] if said is None else [said] for said in batch.classes), values)
+        values = np.hstack([measures, presence, reasons.effects])
+        self._predictions.add(([] if said is None else [said] for said in _classes(batch)), values)
         self._has_classes = batch.predictions.head.kind != "regression"
         if self._has_classes:
             cells = zip(batch.gold_names, batch.predictions.names, strict=True)
             self._cells.add(([] if gold is None else [(gold, said)] for gold, said in cells), values)
-        for column, cells_of_column in batch.slices.items():
+        for column, cells_of_column in slices.items():
             self._slices[column].add((cell or (BLANK,) for cell in cells_of_column), values)
 
         everyone, forms = np.ones(len(values), bool), batch.identity.forms
@@ -141,9 +154,9 @@ class Tally:
         )
         # Where support cannot be told, any input may be worth labelling.
         low = support < LOW_SUPPORT if support is not None and self.knows_support else everyone
-        self._low += batch.measures[low].sum(axis=0)
+        self._low += measures[low].sum(axis=0)
         self._low_by_reason += presence[low].sum(axis=0)
-        self.uncovered.add(batch, reasons, np.flatnonzero(low))
+        self.uncovered.add(batch, reasons, np.flatnonzero(low), records)
 
     def summary(self, total: Sums, search: Search) -> LabelSetReport:
         reasons = [self._reason(label, total) for label in range(len(self._names))]
@@ -159,7 +172,7 @@ class Tally:
                 for key, sums in groups.largest_first()
             ],
             coverage=self._coverage(total),
-            beats_chance=self._beats_chance,
+            beats_chance=self.beats_chance,
             tested_rows=search.rows,
             tested_errors=search.errors,
             tested=search.tested,
@@ -178,7 +191,7 @@ class Tally:
         kept = sorted(self.errors.items(), key=lambda one: -by_row.get(one.example.row, 0))
         shares = np.array([by_row.get(one.example.row, 0) for one in kept])
         effects = np.array([[one.effects.get(label, 0) for label in labels] for one in kept])
-        means = (shares @ effects / shares.sum()).tolist() if self._beats_chance and shares.any() else None
+        means = (shares @ effects / shares.sum()).tolist() if self.beats_chance and shares.any() else None
         examples = [
             one.example.model_copy(update={"score": share})
             for one, share in zip(kept[:EXAMPLES], shares.tolist(), strict=False)
@@ -198,7 +211,7 @@ class Tally:
             p_value=cause.p_value,
             effects={} if means is None else dict(zip(names, means, strict=True)),
             commonest_error=_commonest([one.example for one in kept], shares) if self._has_classes else None,
-            confused_with=[self._names[label] for label in cause.twins],
+            confused_with=[self._names[label] for label in cause.confused_with],
             examples=examples
             if len(examples) == EXAMPLES or len(labels) > 1
             else self._typical_errors.examples(*labels),
@@ -209,7 +222,7 @@ class Tally:
         weights = sample.presence_of(label) if sample.has_units else None
         error_rate = sums.error_rate(sample.design_effect(weights, of_errors=True))
         uncertainty = sums.uncertainty(sample.design_effect(weights))
-        has_effect = self._beats_chance and self._names[label] != self.label_set.null_label
+        has_effect = self.beats_chance and self._names[label] != self.label_set.null_label
         return Reason(
             label=self._names[label],
             rows=sums.rows,
@@ -266,7 +279,15 @@ class Tally:
         )
 
 
-def _kept(batch: PredictedRows, reasons: Reasons, i: int) -> _KeptError:
+def _classes(batch: Batch) -> Sequence[str | None]:
+    """What predictions are grouped by: their names or, for a regression, on which side of gold they lie."""
+    if batch.predictions.head.kind != "regression":
+        return batch.predictions.names
+    sides = np.where(batch.wrong, np.where(batch.misses > 0, "too high", "too low"), "near enough").tolist()
+    return [None if gold is None else side for gold, side in zip(batch.gold, sides, strict=True)]
+
+
+def _kept(batch: Batch, reasons: Reasons, i: int) -> _KeptError:
     effects = {label: float(reasons.effects[i, label]) for label in np.flatnonzero(reasons.effects[i]).tolist()}
     return _KeptError(example(batch, reasons, i, 1.0), effects)
 

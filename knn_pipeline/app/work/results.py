@@ -3,22 +3,22 @@
 import math
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any
 
-from knn_pipeline.analysis.discovery import Survey, find_groups, map_of, next_rows, representations_of, survey
-from knn_pipeline.analysis.discovery.space import main_directions
-from knn_pipeline.analysis.discovery.surveying import read_all
-from knn_pipeline.analysis.gold import gold_labels
-from knn_pipeline.analysis.report import report
+import numpy as np
+
+from knn_pipeline.analysis.discovery.discovering import find_groups
+from knn_pipeline.analysis.discovery.labelling import next_rows
+from knn_pipeline.analysis.discovery.space import EmbeddedTable, Embedding, main_directions, map_of, representations_of
+from knn_pipeline.analysis.report.reporting import Reporter
+from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.app.messages import in_page_terms, notices
 from knn_pipeline.app.site import public_name
 from knn_pipeline.app.work.state import Columns, Record
 from knn_pipeline.errors import DataError
-from knn_pipeline.explaining.explainer import Explainer, Options
+from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation, Result
 from knn_pipeline.explaining.wording import sentence_pieces
-from knn_pipeline.progress import progress
-from knn_pipeline.storage import manifest
+from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.tables import Table
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.html import view_html
@@ -103,38 +103,42 @@ class TableResults(Record):
 def explain_upload(
     explainer: Explainer, table: Table, columns: Columns, *, seen: Collection[TextInput], store_version: str
 ) -> TableResults:
-    """`explainer` should remember what it has encoded. The rows that a visitor has `seen` are not offered to label."""
-    assert columns.text is not None
-    texts: dict[str, Any] = {"text_column": columns.text, "text_pair_column": columns.pair, "precision": "exact"}
-    truth: dict[str, Any] = {
+    """The model goes over the table once. The rows that a visitor has `seen` are not offered to label."""
+    options = {
+        "text_column": columns.text,
+        "text_pair_column": columns.pair,
         "gold_column": columns.gold,
         "label_map": columns.label_map,
         "tolerance": columns.tolerance,
+        "precision": "exact",
+        "max_neighbors": 0,
     }
     with notices() as messages:
-        # Gold that cannot be read is refused before the model runs.
-        if gold := gold_labels(columns.gold, explainer.encoder.head, columns.label_map, tolerance=columns.tolerance):
-            gold.read(table)
-        inputs = read_all(table, manifest.Columns(text=columns.text, text_pair=columns.pair)).inputs
-        reasons = _named_reasons(explainer, inputs)
-        surveyed = survey(explainer.encoder, table, **texts, **truth)
-        # The datastore's check of itself says nothing about this table.
-        summary = report(table, datastore=explainer, check_rows=0, **texts, **truth)
+        vectors = representations_of(explainer.encoder)
+        whole = read_all(table, *columns_of(options, explainer.contents.info.columns))
+        stream = TableStream(whole, explainer, options, vectors=vectors, batch_rows=_STEP_ROWS)
+        reporter, embedding, results = Reporter(stream, options), Embedding(whole, vectors), list[Result]()
+        for batch in stream:
+            reporter.add(batch)
+            embedding.add(batch)
+            results += batch.results
+        embedding.notify_of_cut_rows(explainer.encoder)
+        summary, embedded = reporter.report(), embedding.table(columns.gold)
         found, no_groups = None, None
         try:
-            found = find_groups(surveyed)
+            found = find_groups(embedded)
         except DataError as error:
             no_groups = in_page_terms(str(error))
-        places = map_of(main_directions(surveyed.points)).round(4).tolist()
-    place_of = {position: place for place, position in enumerate(surveyed.positions.tolist())}
+        places = map_of(main_directions(embedded.points)).round(4).tolist()
+    place_of = {position: place for place, position in enumerate(whole.positions)}
     rows = [
         Row(
             number=table.row_number(position),
-            input=inputs[place],
-            prediction=surveyed.predictions[place],
-            gold=surveyed.gold[place],
-            wrong=None if math.isnan(surveyed.errors[place]) else bool(surveyed.errors[place]),
-            reasons=reasons[place],
+            input=whole.inputs[place],
+            prediction=embedded.predictions[place],
+            gold=embedded.gold[place],
+            wrong=None if math.isnan(embedded.errors[place]) else bool(embedded.errors[place]),
+            reasons={name: Named.of(results[place], one) for name, one in results[place]["explanations"].items()},
             x=places[place][0],
             y=places[place][1],
         )
@@ -160,36 +164,23 @@ def explain_upload(
         groups_by_errors=found is not None and found.grouped_by == "errors",
         base_rate=found.rate.value if found else None,
         no_groups=no_groups,
-        to_label=_to_label(explainer, surveyed, seen, place_of),
+        to_label={one.name: _to_label(one, embedded, results, seen, place_of) for one in stream.label_sets},
         notices=messages,
     )
 
 
-def _named_reasons(explainer: Explainer, inputs: list[TextInput]) -> list[dict[str, Named]]:
-    """This is where the model runs. Each text is asked at once for the vectors that the map will want too."""
-    label_sets, encoder = explainer.contents.choose(None), explainer.encoder
-    vectors = {*representations_of(encoder), *(one for each in label_sets for one in each.index.representations)}
-    reasons = []
-    with progress("Running the model", len(inputs)) as advance:
-        for start in range(0, len(inputs), _STEP_ROWS):
-            some = inputs[start : start + _STEP_ROWS]
-            encoder.encode(some, sorted(vectors))
-            for result in explainer.explain(some, Options(max_neighbors=0)):
-                reasons.append({name: Named.of(result, one) for name, one in result["explanations"].items()})
-            advance(len(some))
-    return reasons
-
-
 def _to_label(
-    explainer: Explainer, surveyed: Survey, seen: Collection[TextInput], place_of: dict[int, int]
-) -> dict[str, list[tuple[int, str]]]:
-    label_sets = explainer.contents.choose(None)
-    encoded = explainer.encode(surveyed.inputs, label_sets)
-    picked = {}
-    for label_set in label_sets:
-        stored = set(label_set.identity.texts[label_set.labels.labelled].tolist())
-        rows = zip(place_of, surveyed.inputs, surveyed.identity.texts.tolist(), strict=True)
-        leave_out = [position for position, one, text in rows if one in seen or text in stored]
-        chosen = next_rows(surveyed, explainer.vote(label_set, encoded), _ROWS_TO_LABEL, leave_out=leave_out)
-        picked[label_set.name] = [(place_of[one.position], one.why) for one in chosen]
-    return picked
+    label_set: LabelSet,
+    table: EmbeddedTable,
+    results: list[Result],
+    seen: Collection[TextInput],
+    place_of: dict[int, int],
+) -> list[tuple[int, str]]:
+    stored = set(label_set.identity.texts[label_set.labels.labelled].tolist())
+    rows = zip(place_of, table.inputs, table.identity.texts.tolist(), strict=True)
+    leave_out = [position for position, one, text in rows if one in seen or text in stored]
+    votes = [result["explanations"][label_set.name] for result in results]
+    doubt = np.array([1 - one["labels"][0]["score"] for one in votes])
+    strangeness = np.array([0 if one["support"] is None else 1 - one["support"] for one in votes])
+    chosen = next_rows(table, doubt, strangeness, _ROWS_TO_LABEL, leave_out=leave_out)
+    return [(place_of[one.position], one.why) for one in chosen]

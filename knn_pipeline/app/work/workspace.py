@@ -13,7 +13,6 @@ from pydantic import ValidationError
 from knn_pipeline.app.site import Site
 from knn_pipeline.app.work import uploads
 from knn_pipeline.app.work.jobs import Job
-from knn_pipeline.app.work.remembering import remembering
 from knn_pipeline.app.work.results import TableResults
 from knn_pipeline.app.work.state import Columns, Edit, Label, Rename, Skip, State, Upload
 from knn_pipeline.app.work.stores import Stores, origin
@@ -39,7 +38,6 @@ class Workspace:
 
     def _forget(self) -> None:
         self.stores = Stores(self.site, self.folder)
-        self._encoder = remembering(self.site.served.encoder)
         self._results: tuple[str, TableResults] | None = None
         self._read: uploads.Read | None = None
 
@@ -75,8 +73,7 @@ class Workspace:
         return self.stores.at_hand(self.state.history)[0]
 
     def for_table(self, store: Datastore) -> Explainer:
-        """For the rows of the upload, of which the model reads each only once."""
-        return Explainer(store, self._encoder)
+        return Explainer(store, self.site.served.encoder)
 
     @property
     def label_sets(self) -> list[str]:
@@ -145,10 +142,7 @@ class Workspace:
             self._delete_unused()
 
     def set_upload(self, upload: Upload) -> None:
-        with self.lock:
-            if self.state.upload is None or self.state.upload.file != upload.file:
-                self._encoder = remembering(self.site.served.encoder)
-            self.change(upload=upload)
+        self.change(upload=upload)
 
     def edit(self, edit: Edit, done: Datastore | None = None) -> None:
         """Take a step, unless it fails. `done` is its result if a job has made that already; it is then saved."""

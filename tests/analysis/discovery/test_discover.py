@@ -9,11 +9,18 @@ import pytest
 from typer.testing import CliRunner
 
 from knn_pipeline import Datastore, KnnPipelineError, discover
-from knn_pipeline.analysis.discovery import Discovery, find_groups, first_rows, next_rows, space, survey
+from knn_pipeline.analysis import stream
+from knn_pipeline.analysis.discovery import space
+from knn_pipeline.analysis.discovery.discovering import find_groups
+from knn_pipeline.analysis.discovery.labelling import first_rows, next_rows
+from knn_pipeline.analysis.discovery.results import Discovery
+from knn_pipeline.analysis.discovery.space import embed
+from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.search.keys import joined_vectors
+from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.views.discovery import headline
 from knn_pipeline.voting.row_votes import vote
@@ -25,7 +32,7 @@ from tests.views.hostile import page_of
 
 @pytest.fixture(scope="module")
 def seen(encoder, rows):
-    return survey(encoder, rows, gold_column="gold", precision="exact")
+    return embed(encoder, read_all(rows, Columns()), {"gold_column": "gold"})
 
 
 def test_the_planted_group_is_found_and_named(found, rows):
@@ -43,15 +50,16 @@ def test_positions_count_blank_rows_and_the_tables_order_changes_nothing(found, 
     assert {table[i]["text"] for i in again.groups[0].rows} == {rows[i]["text"] for i in found.groups[0].rows}
 
 
-def test_windows_give_the_points_of_one_plain_pass(encoder, seen, monkeypatch):
-    monkeypatch.setattr(space, "_WINDOW", 32)
+def test_windows_give_the_points_of_one_plain_pass(encoder, rows, seen, monkeypatch):
+    monkeypatch.setattr(stream, "WINDOW", 32)
+    monkeypatch.setattr(space, "_FITTING_ROWS", 128)
     representations = space.representations_of(encoder)
-    embedded = space.embed(encoder, seen.inputs, representations, precision="exact")
+    embedded = embed(encoder, read_all(rows, Columns()), {})
     plain = encoder.encode(seen.inputs, representations)
     assert embedded.points == pytest.approx(
         embedded.projection(joined_vectors(plain.vectors, representations)), abs=1e-3
     )
-    assert embedded.predictions.names == plain.labels
+    assert embedded.predictions == plain.labels
 
 
 def test_near_copies_of_an_error_are_no_group(encoder, rows):
@@ -90,7 +98,14 @@ def test_the_next_rows_to_label_are_those_that_the_datastore_lacks(encoder, seen
     known = [row for row in rows[:120] if row["reason"] != "nothing"]
     (label_set,) = contents_of(Datastore.build(known, model=encoder, label_columns="reason", **FIXED)).choose(None)
     keys = label_set.index.keys_of(encoder.encode(seen.inputs, label_set.index.representations).vectors)
-    picked = next_rows(replace(seen, errors=seen.errors * np.nan), vote(label_set, keys), 10, leave_out=range(120))
+    votes = vote(label_set, keys)
+    picked = next_rows(
+        replace(seen, errors=seen.errors * np.nan),
+        1 - votes.probabilities.max(axis=1),
+        1 - votes.support,
+        10,
+        leave_out=range(120),
+    )
     assert min(entry.position for entry in picked) >= 120
     assert sum(rows[entry.position]["reason"] == "nothing" for entry in picked) >= 8
 

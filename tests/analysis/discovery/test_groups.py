@@ -6,15 +6,15 @@ import math
 import numpy as np
 import pytest
 
-from knn_pipeline.analysis.discovery import map_of, neighbourhoods, regions, testing
+from knn_pipeline.analysis.discovery import regions, significance
 from knn_pipeline.analysis.discovery.naming import Vocabulary, name_of
-from knn_pipeline.analysis.discovery.space import similarity_to_rest, varied
+from knn_pipeline.analysis.discovery.space import map_of, similarity_to_rest, varied
 from knn_pipeline.types import TextInput
 from tests.analysis.discovery.planting import clusters
 
 
 def groups_of(points, flagged):
-    return testing.confirmed_regions(
+    return significance.confirmed_regions(
         points, flagged, np.random.default_rng(0).permutation(len(points)), np.zeros(len(points), int)
     )[0]
 
@@ -34,7 +34,7 @@ def test_random_errors_seldom_give_a_group_though_many_are_proposed(monkeypatch)
     points, kinds = clusters(12, 20)
     monkeypatch.setattr(regions, "COST", 0.5)  # so that it is the test that turns them down, not the search
     runs = [
-        testing.confirmed_regions(points, np.random.default_rng(seed).random(240) < 0.15, np.arange(240), kinds)
+        significance.confirmed_regions(points, np.random.default_rng(seed).random(240) < 0.15, np.arange(240), kinds)
         for seed in range(30)
     ]
     assert sum(tried for _, tried in runs) > 100
@@ -42,7 +42,7 @@ def test_random_errors_seldom_give_a_group_though_many_are_proposed(monkeypatch)
 
 
 def test_a_small_group_that_no_part_proposes_passes_as_a_neighbourhood(monkeypatch):
-    monkeypatch.setattr(testing, "propose", lambda *_: [])
+    monkeypatch.setattr(significance, "propose", lambda *_: [])
     points, kinds = clusters(40, 10, spread=0.5)
     scattered = np.arange(400) % 7 == 0
     (group,) = groups_of(points, scattered | (kinds == 0))
@@ -51,22 +51,22 @@ def test_a_small_group_that_no_part_proposes_passes_as_a_neighbourhood(monkeypat
 
 
 def test_the_best_neighbourhoods_p_value_equals_a_plain_count_of_shuffles(monkeypatch):
-    monkeypatch.setattr(neighbourhoods, "SHUFFLES", 19)
+    monkeypatch.setattr(significance, "SHUFFLES", 19)
     points, _ = clusters(4, 10)
-    flagged, nearest = np.arange(40) % 5 == 1, neighbourhoods._neighbours(points, 18)
+    flagged, nearest = np.arange(40) % 5 == 1, significance._neighbours(points, 18)
 
     def best(flags):
         return max(regions.likelihood_ratio(flags[own[:n]].sum(), n, 0.2) for own in nearest for n in (8, 12, 18))
 
     shuffles = np.random.default_rng(0).permuted(np.tile(flagged, (19, 1)), axis=1)
     plain = (1 + sum(best(flags) >= best(flagged) for flags in shuffles)) / 20
-    assert neighbourhoods.crowded(points, flagged, np.arange(40), 1)[0][1] == plain > 0.05
+    assert significance.crowded(points, flagged, np.arange(40), 1)[0][1] == plain > 0.05
 
 
 def test_gold_labels_that_are_wrong_at_random_make_no_group():
     points, _ = clusters(12, 25)
     flagged = np.random.default_rng(0).random(300) < 0.15  # the model always says 0, so gold 1 is the same as wrong
-    assert testing.confirmed_regions(points, flagged, np.arange(300), flagged.astype(int))[0] == []
+    assert significance.confirmed_regions(points, flagged, np.arange(300), flagged.astype(int))[0] == []
 
 
 def test_half_a_table_that_is_worse_than_the_rest_is_a_group():
@@ -77,8 +77,8 @@ def test_half_a_table_that_is_worse_than_the_rest_is_a_group():
 
 def test_no_row_judges_a_region_that_it_helped_to_find(monkeypatch):
     points, kinds = clusters(6, 30)
-    parts, candidates = [], testing._candidates
-    monkeypatch.setattr(testing, "_candidates", lambda *given: parts.append(given[3:]) or candidates(*given))
+    parts, candidates = [], significance._candidates
+    monkeypatch.setattr(significance, "_candidates", lambda *given: parts.append(given[3:]) or candidates(*given))
     assert len(groups_of(points, kinds == 0)) == 1
     assert [set(finders) & set(judges) for finders, judges in parts] == [set()] * 3
     assert sorted(np.concatenate([judges for _, judges in parts])) == list(range(180))
@@ -91,7 +91,7 @@ def test_the_graded_tail_equals_counting_every_outcome():
         for flags in itertools.product((0, 1), repeat=8)
         if depth @ flags >= 11
     )
-    assert testing._tail(depth, flagged) == pytest.approx(chance)
+    assert significance._tail(depth, flagged) == pytest.approx(chance)
 
 
 def test_similarity_to_the_rest_equals_leaving_each_point_out():

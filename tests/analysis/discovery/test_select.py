@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from knn_pipeline import Datastore, KnnPipelineError, select
-from knn_pipeline.analysis.selection.targets import UNCERTAIN
-from knn_pipeline.analysis.selection.wording import Wordings, repeats
+from knn_pipeline.analysis.exclusion import TextSet, repeats
+from knn_pipeline.analysis.selection import UNCERTAIN
 from knn_pipeline.tables import read_table
 from knn_pipeline.types import TextInput
 from tests.reviews import FIXED, reviews
@@ -80,7 +80,7 @@ def test_no_near_copy_of_an_evaluation_row_or_of_another_pick(by_reason, caplog)
 
 
 def test_what_counts_as_the_same_wording():
-    test = Wordings([TextInput("How do I activate my new credit card?"), TextInput("?")])
+    test = TextSet([TextInput("How do I activate my new credit card?"), TextInput("?")])
     texts = ["how do i activate my new credit cardd", "?", "How do I cancel my new credit card?", "!"]
     assert test.copied_by([TextInput(text) for text in texts]).tolist() == [True, True, False, False]
     premise = "A man in a blue shirt is standing on a ladder and cleaning a window of a tall house."

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.analysis.report.pairing import _packed
+from knn_pipeline.analysis.report.sample import _packed
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables import write_table

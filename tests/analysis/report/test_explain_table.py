@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import knn_pipeline
-from knn_pipeline.analysis import explain_table
+from knn_pipeline.analysis import stream
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables import read_table
 
@@ -19,7 +19,7 @@ def table(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "xlsx"])
 def test_rows_keep_their_place_and_cells_and_get_the_pipelines_result(store, table, suffix, monkeypatch):
-    monkeypatch.setattr(explain_table, "WINDOW", 2)  # the first batch has no text at all
+    monkeypatch.setattr(stream, "WINDOW", 2)  # the first batch has no text at all
     done = knn_pipeline.explain_table(table, table.with_name(f"out.{suffix}"), datastore=store)
     written, expected = read_table(done.path), knn_pipeline.load(store)("late slow day time")
     assert (done.rows, done.rows_without_text, written.column_names) == (5, 3, ["id", "Text", *done.columns])

@@ -7,9 +7,8 @@ from scipy import sparse
 from scipy.stats import fisher_exact
 
 import knn_pipeline
-from knn_pipeline.analysis.report.findings import search
+from knn_pipeline.analysis.report.findings import ErrorTest, search
 from knn_pipeline.analysis.report.sample import Sample
-from knn_pipeline.analysis.report.significance import ErrorTest
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.search.identity import RowIdentity

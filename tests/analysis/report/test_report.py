@@ -7,8 +7,9 @@ import pytest
 from scipy.stats import binomtest
 
 import knn_pipeline
-from knn_pipeline.analysis.report import reading, sample, tally, uncovered
-from knn_pipeline.analysis.report.rates import change, rate
+from knn_pipeline.analysis import stream
+from knn_pipeline.analysis.rates import change, rate
+from knn_pipeline.analysis.report import examples, sample, tally
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables import read_table, write_table
 from tests.analysis.report.reviews import FAULT, reviews
@@ -73,7 +74,7 @@ def test_figures_equal_plain_sums_of_the_pipelines_results(found, plain):
 
 
 def test_the_size_of_a_batch_does_not_matter(found, store, inputs, monkeypatch):
-    monkeypatch.setattr(reading, "WINDOW", 25)
+    monkeypatch.setattr(stream, "WINDOW", 25)
     again = quick(inputs, store, gold_column="gold", slice_columns="shop").tables()
     for name, table in found.tables().items():
         if name in ("reasons", "cells", "slices", "examples"):
@@ -163,10 +164,10 @@ def test_a_language_models_generated_answers_are_judged_as_text(build, inputs, t
 
 
 def test_memory_does_not_grow_with_the_table(store, monkeypatch):
-    monkeypatch.setattr(reading, "WINDOW", 100)
+    monkeypatch.setattr(stream, "WINDOW", 100)
     monkeypatch.setattr(tally, "MAX_GROUPS", 20)
     monkeypatch.setattr(sample, "SAMPLE_ROWS", 100)
-    monkeypatch.setattr(uncovered, "SAMPLE_ROWS", 20)
+    monkeypatch.setattr(examples, "SAMPLE_ROWS", 20)
 
     def peak(count):
         tracemalloc.start()

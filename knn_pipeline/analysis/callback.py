@@ -13,16 +13,16 @@ from scipy import sparse
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from knn_pipeline.analysis.gold import GoldLabels
-from knn_pipeline.analysis.report.reading import Reader
+from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.building.models import load_encoder
-from knn_pipeline.building.reading import overridden, read_batches
+from knn_pipeline.building.reading import TableBatch
 from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
-from knn_pipeline.explaining.explainer import WINDOW, Explainer, Options
-from knn_pipeline.scoring.heads import Answer, Head
+from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.scoring.heads import Head
 from knn_pipeline.tables import Data, Table, read_table
-from knn_pipeline.types import ModelLike, TextInput, TokenizerLike, check_number
+from knn_pipeline.types import ModelLike, TokenizerLike, check_number
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -32,12 +32,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class _EvaluationRows:
-    """The rows of `source` that have a text and a gold label. `presence` has a column for each of the `metrics`."""
+    """What was read from `source`. `presence` has a row for each input, and a column for each of the `metrics`."""
 
     source: object
-    gold: GoldLabels
-    inputs: list[TextInput]
-    answers: list[Answer | None]
+    rows: TableBatch
+    gold: dict[str, Any]
     metrics: list[str]
     presence: sparse.csc_array
 
@@ -83,9 +82,10 @@ class ErrorsByReasonCallback(TrainerCallback):
             raise KnnPipelineError("The trainer has no processing_class. Give the model's tokenizer as tokenizer=.")
         is_object = model is not None and not isinstance(model, str | os.PathLike)
         self._open = partial(Explainer.open, self._store, model=model, tokenizer=self._tokenizer if is_object else None)
-        self._info, self._options = contents_of(self._store).info, Options(label_sets=label_sets, precision="fast")
+        self._info, self._min_rows = contents_of(self._store).info, min_rows
         self._gold_column, self._label_map, self._tolerance = gold_column, label_map or {}, tolerance
-        self._columns, self._min_rows = {"text": text_column, "text_pair": text_pair_column}, min_rows
+        columns = {"text_column": text_column, "text_pair_column": text_pair_column}
+        self._options = {**columns, "label_sets": label_sets, "precision": "fast"}
 
         own: Any = trainer.eval_dataset
         tables = [data] if data is not None else own.values() if isinstance(own, dict) else [own]
@@ -115,11 +115,9 @@ class ErrorsByReasonCallback(TrainerCallback):
         except DataError as error:
             logger.warning("This evaluation has no %s_error_rate. %s", prefix, error)
             return
-        encoder, errors = self._encoder(), np.empty(len(rows.inputs))
-        for start in range(0, len(errors), WINDOW):
-            some = slice(start, start + WINDOW)
-            predictions = encoder.head.predictions(encoder.encode(rows.inputs[some], []))
-            errors[some] = rows.gold.errors(predictions, rows.answers[some])
+        errors = np.nan_to_num(
+            np.concatenate([batch.errors for batch in TableStream(rows.rows, self._encoder(), rows.gold)])
+        )
         rates = (errors @ rows.presence / rows.presence.sum(axis=0)).tolist()
         logs = {f"{prefix}_{name}": rate for name, rate in zip(rows.metrics, rates, strict=True)}
         # In the metrics too, so that `evaluate` returns them and `metric_for_best_model` can name one.
@@ -149,28 +147,25 @@ class ErrorsByReasonCallback(TrainerCallback):
         return next(rows for rows in self._known if rows.source is source)
 
     def _read(self, source: Any, explainer: Explainer | None) -> _EvaluationRows:
-        columns, required = overridden(self._info.columns, **self._columns)
+        columns, required = columns_of(self._options, self._info.columns)
         table = read_table(source, columns=required, optional=[columns.text, self._gold_column or "label"])
         column = self._gold_column or ("labels" if table.has("labels") and not table.has("label") else "label")
-        head = self._encoder().head
+        rows, head = read_all(table, columns), self._encoder().head
         mapping = _positions(source, table, column, head) | dict(self._label_map)
-        gold = GoldLabels(column, head, mapping, tolerance=self._tolerance)
-        answers = gold.read(table)
-        (rows,) = read_batches(table, columns, batch_rows=max(len(table), 1))
-        kept = [i for i, position in enumerate(rows.positions) if answers[position] is not None]
-        if not kept:
+        answers = (gold := GoldLabels(column, head, mapping, tolerance=self._tolerance)).read(table)
+        if not (has_gold := np.array([[answers[position] is not None] for position in rows.positions], float)).any():
             raise DataError(f"Expected rows with a text and a gold label in {column!r}, but found none.")
-        metrics, presence = ["error_rate"], sparse.csc_array(np.ones((len(kept), 1)))
+        metrics, presence = ["error_rate"], sparse.csc_array(has_gold)
         if explainer is not None:
-            reader = Reader(explainer, self._options, None, **self._columns)
-            parts = [sparse.hstack([sparse.csr_array(one.presence) for one in sets]) for _, sets in reader.read(table)]
-            by_reason = sparse.vstack(parts, format="csr")[kept]
-            names = [f"error_rate/{one.name}/{label}" for one in reader.label_sets for label in one.labels.names]
+            stream = TableStream(rows, explainer, self._options)
+            parts = [sparse.hstack([sparse.csr_array(one.presence) for one in batch.reasons]) for batch in stream]
+            by_reason = sparse.csc_array(sparse.vstack(parts).multiply(has_gold))
+            names = [f"error_rate/{one.name}/{label}" for one in stream.label_sets for label in one.labels.names]
             logged = np.flatnonzero(by_reason.sum(axis=0) >= self._min_rows)
             metrics += [names[i] for i in logged]
             presence = sparse.hstack([presence, by_reason[:, logged]], format="csc")
-        inputs, labels = [rows.inputs[i] for i in kept], [answers[rows.positions[i]] for i in kept]
-        return _EvaluationRows(source, gold, inputs, labels, metrics, presence)
+        judged_by = {"gold_column": column, "label_map": mapping, "tolerance": gold.tolerance}
+        return _EvaluationRows(source, rows, judged_by, metrics, presence)
 
     def _encoder(self) -> Encoder:
         """Made anew each time, since the weights have changed and the trainer may have replaced the model."""

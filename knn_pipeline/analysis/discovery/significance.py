@@ -1,6 +1,10 @@
-"""The test against chance. The rows are dealt into three parts, and each judges the regions that the others propose.
+"""The two tests by which a group of flagged rows is more than chance. They share the chance of a false alarm.
 
-A group too small for that can still pass as a crowded neighbourhood. The two tests share the chance of a false alarm.
+In the first, the rows are dealt into three parts, and each part judges the regions that the other two propose.
+
+The second finds a group that is too small to prove itself on a third of the rows. Its neighbourhoods are drawn from the
+texts alone, so every row can test them. One passes if it holds more flagged rows than the best neighbourhood does once
+the flags are shuffled, which allows exactly for their number.
 """
 
 from collections.abc import Sequence
@@ -10,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.discovery.neighbourhoods import crowded
-from knn_pipeline.analysis.discovery.regions import Mask, around, notable_rate, propose
+from knn_pipeline.analysis.discovery.regions import Mask, around, likelihood_ratio, notable_rate, propose
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.keys import Vectors
 
@@ -19,17 +22,23 @@ from knn_pipeline.search.keys import Vectors
 FALSE_ALARMS = 0.05
 _NEIGHBOURHOODS_SHARE = 0.6
 PARTS = 3
-# Past these, regions are proposed from a sample, so that the cost stays linear. All rows still judge.
+# In a larger table, regions are proposed from a sample, so that the cost stays linear. All rows still judge.
 _MOST_ROWS, _MOST_FLAGGED = 20_000, 1_500
 # A region's edge is uncertain, so a row counts in steps as it crosses a band of so many standard deviations.
 _STEPS, _BAND = 8, 3.0
-# That test is the better one for a small region, and a plain count for a large one. They share the region's chance.
+# Counting in steps is the better test for a small region, and a plain count for a large one. The plain count gets this
+# share of the region's chance of a false alarm.
 _SHARP_SHARE = 0.2
 # A region, or a neighbourhood, is a new group only if this share of its flagged rows is in no earlier one.
 _HALF_NEW, _MOSTLY_NEW = 0.5, 0.8
-# It is dropped unless its cross-validated rate is above the notable one, with this much doubt at most.
+# A group is dropped unless its cross-validated rate is above `notable_rate`, with at most this p-value.
 _DOUBT = 0.2
 _SMALLEST_P = 1e-12  # below this, rounding decides
+SHUFFLES = 399
+_SIZES = np.array([8, 12, 18, 27, 40, 60, 90, 135, 200])
+_CENTRES, _CENTRES_AT_ONCE = 1_500, 250
+# A centre is the mean of a row's nearest rows, which keeps their subject and loses the row's own wording.
+_AVERAGED = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,3 +173,41 @@ def _tail(depth: NDArray[np.int8], flagged: Mask) -> float:
         of_step[::step] = binom.pmf(np.arange(count + 1), count, flagged.mean())
         sums = convolve(sums, of_step)
     return float(sums[depth[flagged].sum(dtype=int) :].sum())
+
+
+def crowded(points: Vectors, flagged: Mask, rows: Ids, level: float) -> list[tuple[Ids, float]]:
+    """The rows and the p-value of each neighbourhood that passes at `level`, strongest first. They overlap.
+
+    Args:
+        rows: Those that take part, in a random order.
+    """
+    own, sizes = flagged[rows], _SIZES[len(rows) >= 2 * _SIZES]
+    if not len(sizes) or not own.any():
+        return []
+    nearest = _neighbours(points[rows], int(sizes[-1]))
+    shuffled = np.random.default_rng(0).permuted(np.tile(own, (SHUFFLES, 1)), axis=1)
+    flags = np.column_stack([own, shuffled.T]).astype(np.uint8, order="C")
+
+    counts, observed, most = np.zeros((len(nearest), SHUFFLES + 1), np.uint8), [], []
+    for size, column in enumerate(nearest.T, 1):
+        counts += flags[column]
+        if size in sizes:
+            observed.append(counts[:, 0].astype(int))
+            most.append(counts[:, 1:].max(axis=0).astype(int))
+    ratios = likelihood_ratio(np.column_stack(observed), sizes, own.mean())
+    by_chance = np.sort(likelihood_ratio(np.column_stack(most), sizes, own.mean()).max(axis=1))
+    best, best_sizes = ratios.max(axis=1), sizes[ratios.argmax(axis=1)]
+    p_values = (SHUFFLES + 1 - np.searchsorted(by_chance, best)) / (SHUFFLES + 1)
+    order = np.argsort(-best, kind="stable")
+    return [(rows[nearest[i, : best_sizes[i]]], float(p_values[i])) for i in order if p_values[i] <= level]
+
+
+def _neighbours(points: Vectors, count: int) -> Ids:
+    """For each centre, its `count` nearest points, nearest first."""
+    import torch
+
+    everyone, nearest = torch.from_numpy(points), []
+    for starts in torch.split(everyone[:_CENTRES], _CENTRES_AT_ONCE):
+        centres = everyone[(starts @ everyone.T).topk(_AVERAGED).indices].sum(dim=1)
+        nearest.append((centres @ everyone.T).topk(count).indices)
+    return torch.cat(nearest).numpy()

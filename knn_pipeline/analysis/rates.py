@@ -5,12 +5,23 @@ from statistics import NormalDist
 
 import numpy as np
 
-from knn_pipeline.analysis.report.comparison_results import Change
-from knn_pipeline.analysis.report.records import Estimate, Trend
+from knn_pipeline.analysis.results import Estimate, Record, Trend
 from knn_pipeline.scoring.vote import Floats, Ids
 
 Z = 1.959964
 _FEWEST_UNITS = 10
+
+
+class Change(Record):
+    """A rate in two reports, as unrelated samples.
+
+    `trend` is set where the `difference` is beyond chance, which for a reason allows for the number of reasons.
+    """
+
+    before: float | None
+    after: float | None
+    difference: Estimate | None
+    trend: Trend | None
 
 
 def rate(hits: float, rows: float, design_effect: float = 1.0) -> Estimate | None:

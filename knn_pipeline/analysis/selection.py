@@ -1,53 +1,195 @@
 """`select`: from a pool, the varied rows that best cover a reason or a discovered group."""
 
+import difflib
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Unpack
 
 import numpy as np
-import pyarrow as pa
 
-from knn_pipeline.analysis.discovery.results import Discovery
-from knn_pipeline.analysis.discovery.source_tables import SOURCE_TABLE, hashes_in, recall
-from knn_pipeline.analysis.discovery.space import varied
-from knn_pipeline.analysis.discovery.surveying import read_all
-from knn_pipeline.analysis.report.results import Record
-from knn_pipeline.analysis.selection import targets as aims
-from knn_pipeline.analysis.selection.wording import Wordings, repeats
+from knn_pipeline.analysis.discovery.regions import Mask
+from knn_pipeline.analysis.discovery.results import Discovery, Group
+from knn_pipeline.analysis.discovery.space import embed, similarity_to_rest, varied
+from knn_pipeline.analysis.exclusion import (
+    Source,
+    TextSet,
+    excluded_hashes,
+    hashes_in,
+    repeats,
+    sources_of_datastore,
+)
+from knn_pipeline.analysis.results import Record
+from knn_pipeline.analysis.stream import columns_of, read_all
 from knn_pipeline.building.models import load_encoder
-from knn_pipeline.building.reading import TableBatch, overridden
+from knn_pipeline.building.reading import TableBatch
 from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, encoder_for, location_of
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import Encoding, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.identity import form_hashes
 from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.contents import DatastoreContents
+from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.manifest import Columns
-from knn_pipeline.storage.rows import model_labelled_column
 from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_table
+from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.source import suffix_format
+from knn_pipeline.text import fold
 from knn_pipeline.types import (
-    DeviceLike,
     ModelLike,
-    Precision,
     TextInput,
-    TokenizerLike,
-    check_choice,
-    check_number,
     option_name,
 )
+from knn_pipeline.voting.row_votes import vote
 
 logger = logging.getLogger(__name__)
 
+AND = " + "
+UNCERTAIN = "(the model is unsure)"
+# A row matches a group if it is as near to the group's centre as all but this share of the group's own examples.
+_OUTLYING_EXAMPLES = 0.2
+_CENTRE_ROWS = 1_000
 SELECTED_FOR = "selected_for"
 # The varied pick is made among so many of the best rows for each one wanted.
 _SHORTLIST = 2
 _CHECKED_AT_ONCE = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """`ranking` holds the pool's rows, best first, and `matches` says which are really of this kind.
+
+    `weight` is its share of the rows to select, beside the others'. At 0 it gets only what they cannot fill.
+    """
+
+    name: str
+    weight: float
+    ranking: Ids
+    matches: Mask
+
+
+def chosen_groups(found: Discovery, names: Sequence[str]) -> list[Group]:
+    """By name or by number from 1. Without any, all."""
+    if not found.groups:
+        raise KnnPipelineError(
+            f"Expected groups to select rows for, but `discover` found none in {found.data}. Run it on a larger table, "
+            f"or select by a reason, with {option_name('datastore')} and {option_name('reason')}."
+        )
+    known = [group.name for group in found.groups]
+    numbers = {str(number): number - 1 for number in range(1, len(known) + 1)}
+    places = [numbers[name] if name in numbers else _place(name, known, "group") for name in names]
+    return [found.groups[place] for place in dict.fromkeys(places)] or found.groups
+
+
+def chosen_label_set(contents: DatastoreContents, name: str | None, reasons: Sequence[str]) -> LabelSet:
+    """The one that is named, or the only one, or the only one that has the first reason."""
+    choices = contents.choose(name)
+    if len(choices) > 1 and reasons:
+        known = [label for choice in choices for label in choice.labels.names]
+        first = known[_place(_parts(reasons[0], known)[0], known, "reason")]
+        choices = [choice for choice in choices if first in choice.labels.names]
+    if len(choices) > 1:
+        raise KnnPipelineError(
+            f"The reasons could be those of any of the label sets {listing([choice.name for choice in choices])}. "
+            f"Name one with {option_name('label_set')}."
+        )
+    return choices[0]
+
+
+def chosen_reasons(label_set: LabelSet, reasons: Sequence[str]) -> list[list[int]]:
+    """The labels of each reason, of which a combination has several. Without any reason, every label but the null."""
+    known = label_set.labels.names
+    if not reasons:
+        return [[label] for label, name in enumerate(known) if name != label_set.null_label]
+    labels = (tuple(dict.fromkeys(_place(name, known, "reason") for name in _parts(one, known))) for one in reasons)
+    return [list(combination) for combination in dict.fromkeys(labels)]
+
+
+def examples_of(groups: Sequence[Group]) -> list[list[TextInput]]:
+    return [[TextInput(row.text, row.text_pair) for row in group.examples if row.flagged] for group in groups]
+
+
+def group_targets(
+    encoder: Encoder,
+    pool: Sequence[TextInput],
+    groups: Sequence[Group],
+    then_uncertain: bool,
+    options: Encoding,
+) -> tuple[Vectors, list[Target]]:
+    """The pool's points, and its rows by closeness to each group's errors. The worse group gets more rows.
+
+    Rows that are merely near a group teach the model little, so `then_uncertain` adds those that it is least sure of.
+    """
+    examples = examples_of(groups)
+    inputs = [*pool, *(example for own in examples for example in own)]
+    embedded = embed(encoder, _as_rows(inputs), options)
+    points, *centres = np.split(embedded.points, np.cumsum([len(pool), *map(len, examples[:-1])]))
+    targets = []
+    for group, own in zip(groups, centres, strict=True):
+        total = own.sum(axis=0)
+        closeness = points @ total / max(np.linalg.norm(total), 1e-6)
+        least = np.quantile(similarity_to_rest(own @ total, float(total @ total)), _OUTLYING_EXAMPLES)
+        weight = group.flagged_rows * group.rate.value
+        targets.append(Target(group.name, weight, np.argsort(-closeness, kind="stable"), closeness >= least))
+    if then_uncertain and np.ptp(doubt := embedded.uncertainty[: len(pool)]) > 0:
+        targets.append(Target(UNCERTAIN, 0.0, np.argsort(-doubt, kind="stable"), np.ones(len(pool), bool)))
+    return points, targets
+
+
+def reason_targets(
+    encoder: Encoder,
+    pool: Sequence[TextInput],
+    label_set: LabelSet,
+    reasons: Sequence[Sequence[int]],
+    options: Encoding,
+) -> tuple[Vectors, list[Target]]:
+    """The pool's points, and its rows by each reason's share of their vote, then by closeness to its stored rows."""
+    shares, matches = np.empty((len(pool), len(reasons))), np.empty((len(pool), len(reasons)), bool)
+
+    def count_votes(rows: Ids, keys: Vectors) -> None:
+        probabilities = vote(label_set, keys, device=encoder.device).probabilities
+        for i, labels in enumerate(reasons):
+            shares[rows, i] = share = probabilities[:, labels].min(axis=1)
+            matches[rows, i] = (share > 0) & ((probabilities > share[:, None]).sum(axis=1) < len(labels))
+
+    representations = label_set.index.representations
+    embedded = embed(encoder, _as_rows(pool), options, representations, count_votes)
+    targets = []
+    for i, labels in enumerate(reasons):
+        held = np.isin(label_set.labels.ids, labels).sum(axis=1)
+        stored = np.flatnonzero(held == held.max())
+        keys = label_set.index.keys.take(stored[:: len(stored) // _CENTRE_ROWS + 1])
+        closeness = embedded.points @ embedded.projection(keys).sum(axis=0)
+        name = AND.join(label_set.labels.names[label] for label in labels)
+        # A few neighbours' vote is good to one decimal only, so closeness orders the rows whose shares round alike.
+        ranking = np.lexsort((-closeness, -shares[:, i].round(1), ~matches[:, i]))
+        targets.append(Target(name, 1.0, ranking, matches[:, i]))
+    return embedded.points, targets
+
+
+def _as_rows(inputs: Sequence[TextInput]) -> TableBatch:
+    table = {"text": [one.text for one in inputs], "text_pair": [one.text_pair for one in inputs]}
+    return read_all(table, Columns(text_pair="text_pair"))
+
+
+def _parts(reason: str, known: Sequence[str]) -> list[str]:
+    return [reason] if fold(reason) in map(fold, known) else reason.split(AND)
+
+
+def _place(name: str, known: Sequence[str], option: str) -> int:
+    folded = [fold(one) for one in known]
+    if fold(name) in folded:
+        return known.index(name) if name in known else folded.index(fold(name))
+    close = difflib.get_close_matches(name, known, n=1)
+    by_number = f", or its number from 1 to {len(known)}" if option == "group" else ""
+    raise KnnPipelineError(
+        f"Expected {option_name(option)} to be one of {listing(known)}{by_number}, but got {name[:80]!r}."
+        + (f" Did you mean {close[0]!r}?" if close else "")
+    )
 
 
 class Covered(Record):
@@ -83,26 +225,15 @@ class Selection(Record):
     datastore: str | None
 
 
+@with_options
 def select(
     pool: Data,
     *,
     datastore: Datastore | Location | None = None,
-    reason: str | Sequence[str] = (),
-    label_set: str | None = None,
     discovery: Discovery | Location | None = None,
-    group: str | int | Sequence[str | int] = (),
-    rows: int = 200,
     exclude: Data | None = None,
     out: str | os.PathLike[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    precision: Precision = "fast",
-    batch_size: int | None = None,
-    model: "ModelLike | None" = None,
-    tokenizer: TokenizerLike = None,
-    device: DeviceLike = None,
-    seed: int = 0,
-    overwrite: bool = False,
+    **options: Unpack[SelectOptions],
 ) -> Selection:
     """Pick rows of a pool to train on: varied ones that have a datastore's reason, or are like a discovered group.
 
@@ -110,50 +241,41 @@ def select(
 
     Args:
         pool: A table of texts. It needs no labels.
-        reason: Labels of `datastore`, among which the rows are shared. "A + B" asks for rows that have both. By
-            default, every label but the null label.
         discovery: In place of a datastore: what `discover` returned, or the page or JSON file that holds it.
-        group: Its groups, by name or by number from 1. By default all, and the worse ones get more rows.
-            What they cannot fill then goes to the rows that the model is least sure of.
         exclude: Further evaluation rows: a table, or a list of files. No selected row is a near-copy of one.
         out: A table to write the rows to, with all the pool's columns and `selected_for`.
-        text_column: Of the pool and of `exclude`. By default that of the datastore or the discovery.
-        model: Where the model is now, if it has moved or was never saved.
     """
-    check_choice("precision", precision, Precision)
-    check_number("rows", rows, whole=True, least=1)
-    check_number("batch_size", batch_size, whole=True, least=1)
-    check_number("seed", seed, whole=True, least=0)
-    reasons, groups = _names(reason), _names(group)
+    reasons, groups = _names(options["reason"]), _names(options["group"])
+    rows, label_set = options["rows"], options["label_set"]
     _check_route(datastore, discovery, by_reason=bool(reasons or label_set), by_group=bool(groups))
-    writer = None if out is None else TableWriter(out, overwrite=overwrite)
+    writer = None if out is None else TableWriter(out, overwrite=options["overwrite"])
 
     store = None if datastore is None else as_datastore(datastore)
     if store is not None:
-        chosen = aims.chosen_label_set(contents_of(store), label_set, reasons)
-        rank = partial(aims.reason_targets, label_set=chosen, reasons=aims.chosen_reasons(chosen, reasons))
+        chosen = chosen_label_set(contents_of(store), label_set, reasons)
+        rank = partial(reason_targets, label_set=chosen, reasons=chosen_reasons(chosen, reasons))
         usual, load = contents_of(store).info.columns, partial(encoder_for, store)
-        sources = _sources_of_datastore(contents_of(store))
+        sources = sources_of_datastore(contents_of(store))
     else:
         assert discovery is not None
         found = discovery if isinstance(discovery, Discovery) else Discovery.read(discovery)
-        rank = partial(aims.group_targets, groups=aims.chosen_groups(found, groups), then_uncertain=not groups)
+        rank = partial(group_targets, groups=chosen_groups(found, groups), then_uncertain=not groups)
         usual, load = found.setup.columns if found.setup else Columns(), partial(_encoder_of, found)
         examples = [TextInput(row.text, row.text_pair) for one in found.groups for row in one.examples]
-        sources = [_Source(found.data, examples, hashes_in(found.text_hashes))]
+        sources = [Source(found.data, examples, hashes_in(found.text_hashes))]
 
-    columns, required = overridden(usual, text=text_column, text_pair=text_pair_column)
-    candidates = read_all(pool, columns, required=required)
+    columns, required = columns_of(options, usual)
+    candidates = read_all(pool, columns, required)
     named = [one for table in _tables(exclude) for one in _evaluation_inputs(table, columns, usual)]
-    is_copy = np.isin(candidates.identity.forms, _excluded_hashes(candidates, sources, named))
+    is_copy = np.isin(candidates.identity.forms, excluded_hashes(candidates, sources, named))
     copies, free = [candidates.inputs[row] for row in np.flatnonzero(is_copy)], np.flatnonzero(~is_copy).tolist()
     if not free:
         raise _nothing_left(candidates.table, sources)
     inputs = [candidates.inputs[row] for row in free]
-    encoder = load(model=model, tokenizer=tokenizer, device=device)
-    points, targets = rank(encoder, inputs, precision=precision, batch_size=batch_size)
+    encoder = load(**options_of(StoredModel, options))
+    points, targets = rank(encoder, inputs, options=options_of(Encoding, options))
     evaluation = dict.fromkeys([*named, *copies, *(one for source in sources for one in source.known)])
-    picker = _Picker(inputs, points, Wordings(list(evaluation)), seed)
+    picker = _Picker(inputs, points, TextSet(list(evaluation)), options["seed"])
     picks = picker.share(targets, rows)
     if not any(picks):
         raise _nothing_left(candidates.table, sources)
@@ -187,27 +309,27 @@ def select(
 class _Picker:
     """Hands out a pool's rows, none of them a near-copy of an evaluation row or of one handed out before."""
 
-    def __init__(self, inputs: Sequence[TextInput], points: Vectors, evaluation: Wordings, seed: int) -> None:
+    def __init__(self, inputs: Sequence[TextInput], points: Vectors, evaluation: TextSet, seed: int) -> None:
         self._inputs, self._points, self._evaluation, self._seed = inputs, points, evaluation, seed
         self._taken: list[int] = []
         self.leaks: dict[int, bool] = {}  # For each row that was looked at, whether it copies an evaluation row.
 
-    def share(self, targets: Sequence[aims.Target], count: int) -> list[list[int]]:
+    def share(self, targets: Sequence[Target], count: int) -> list[list[int]]:
         """Each target's rows. What one cannot fill with rows of its kind goes first to those that can."""
         picks: list[list[int]] = [[] for _ in targets]
         for matching in (True, False):
-            hungry = list(range(len(targets)))
-            while hungry and len(self._taken) < count:
-                weights = [targets[i].weight for i in hungry]
-                quotas = _apportion(weights if any(weights) else [1] * len(hungry), count - len(self._taken))
-                for i, quota in zip(hungry.copy(), quotas, strict=True):
+            unfilled = list(range(len(targets)))
+            while unfilled and len(self._taken) < count:
+                weights = [targets[i].weight for i in unfilled]
+                quotas = _apportion(weights if any(weights) else [1] * len(unfilled), count - len(self._taken))
+                for i, quota in zip(unfilled.copy(), quotas, strict=True):
                     rows = self._take(targets[i], quota, matching=matching) if quota else []
                     picks[i] += rows
                     if len(rows) < quota:
-                        hungry.remove(i)
+                        unfilled.remove(i)
         return picks
 
-    def _take(self, target: aims.Target, count: int, *, matching: bool) -> list[int]:
+    def _take(self, target: Target, count: int, *, matching: bool) -> list[int]:
         ranking = target.ranking[target.matches[target.ranking] == matching]
         shortlist = list(islice(self._usable(ranking.tolist()), count * (_SHORTLIST if matching else 1)))
         picked = set(varied(self._points, np.array(shortlist, np.int64), count, seed=self._seed).tolist())
@@ -216,7 +338,7 @@ class _Picker:
         return rows
 
     def _usable(self, ranking: list[int]) -> Iterator[int]:
-        earlier = [Wordings([self._inputs[row] for row in self._taken])]
+        earlier = [TextSet([self._inputs[row] for row in self._taken])]
         for start in range(0, len(ranking), _CHECKED_AT_ONCE):
             rows = ranking[start : start + _CHECKED_AT_ONCE]
             if new := [row for row in rows if row not in self.leaks]:
@@ -229,58 +351,10 @@ class _Picker:
             usable = [row for row, is_repeat in zip(rows, repeated, strict=True) if not is_repeat]
             yield from usable
             if usable:
-                earlier.append(Wordings([self._inputs[row] for row in usable]))
+                earlier.append(TextSet([self._inputs[row] for row in usable]))
 
 
-class _Source(NamedTuple):
-    """A table whose rows are never picked.
-
-    Attributes:
-        known: Those of its rows whose texts are at hand.
-        hashes: Of all its rows, or None if they are not known.
-        certain: False if the datastore only looks as if it came from the sheet of `discover`.
-    """
-
-    name: str
-    known: list[TextInput]
-    hashes: Ids | None
-    certain: bool = True
-
-
-def _sources_of_datastore(contents: DatastoreContents) -> list[_Source]:
-    rows = contents.rows
-    stored, columns = rows.inputs(np.arange(len(rows))), rows.table.column_names
-    sources = [_Source("the datastore", stored, rows.identity.forms)]
-    if SOURCE_TABLE in columns and SOURCE_TABLE not in (*contents.info.columns.fields, *contents.label_sets):
-        cells = rows.table[SOURCE_TABLE].cast(pa.string()).to_pylist()
-        for source in filter(None, dict.fromkeys(cells)):
-            name, hashes = recall(source)
-            sources.append(
-                _Source(name, [one for one, cell in zip(stored, cells, strict=True) if cell == source], hashes)
-            )
-    elif any(model_labelled_column(name) in columns for name in contents.label_sets):
-        # The sheet is from an earlier release, or its column `SOURCE_TABLE` was deleted.
-        sources.append(_Source("the table that the datastore's rows came from", stored, None, certain=False))
-    return sources
-
-
-def _excluded_hashes(pool: TableBatch, sources: Sequence[_Source], named: Sequence[TextInput]) -> Ids:
-    """A source whose rows are not known must be among the `named` ones, unless the pool shows no sign of it."""
-    excluded = form_hashes(named)
-    for source in sources:
-        if source.hashes is None:
-            known = form_hashes(source.known)
-            overlaps = np.isin(known, pool.identity.forms).any() and not np.isin(known, excluded).any()
-            if overlaps or (source.certain and not named):
-                raise DataError(
-                    f"{pool.table.name} {'holds' if overlaps else 'may hold'} rows of {source.name}, which must stay "
-                    "out of training, and there is no record here of all that table's rows. "
-                    f"Name that table, or the one that you measure on, with {option_name('exclude')}."
-                )
-    return np.concatenate([excluded, *(source.hashes for source in sources if source.hashes is not None)])
-
-
-def _nothing_left(pool: Table, sources: Sequence[_Source]) -> DataError:
+def _nothing_left(pool: Table, sources: Sequence[Source]) -> DataError:
     tables = ", ".join(source.name for source in sources)
     return DataError(
         f"Every row of {pool.name} is a near-copy of a row that must stay out of training: one of {tables}, or of a "

@@ -1,0 +1,303 @@
+"""The one pass over a table, which every verb consumes: batches of rows, with what the model and a datastore say."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knn_pipeline.analysis.gold import GoldLabels, gold_labels
+from knn_pipeline.building.reading import TableBatch, overridden, read_batches
+from knn_pipeline.datastore import Datastore, Location
+from knn_pipeline.errors import DataError
+from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
+from knn_pipeline.explaining.options import Options
+from knn_pipeline.explaining.results import Result
+from knn_pipeline.explaining.weighing import Weighing
+from knn_pipeline.models.interface import Encoded, Encoder
+from knn_pipeline.options import PipelineOptions, StoredModel, options_of
+from knn_pipeline.progress import progress
+from knn_pipeline.scoring.heads import Answer, Predictions
+from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.search.identity import scrambled
+from knn_pipeline.search.keys import Vectors
+from knn_pipeline.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.storage.manifest import Columns
+from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
+from knn_pipeline.types import Precision, Representation, TextInput
+from knn_pipeline.voting.row_votes import Votes
+
+_LEAST_TO_DECIDE = 0.2
+_PROBE_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Reasons:
+    """One label set's explanations of a batch. Without a `weighing`, the vote on the whole text stands for presence."""
+
+    contents: DatastoreContents
+    label_set: LabelSet
+    keys: Vectors
+    votes: Votes
+    weighing: Weighing | None
+
+    @cached_property
+    def presence(self) -> Floats:
+        """(n, labels): that of the null label, and of the reasons that the pipeline would list."""
+        if (weighing := self.weighing) is None:
+            return self.votes.probabilities
+        counted = weighing.listed | (np.arange(weighing.presence.shape[1]) == weighing.null)
+        return np.where(counted & self.votes.probabilities.any(axis=1, keepdims=True), weighing.presence, 0)
+
+    @cached_property
+    def effects(self) -> Floats:
+        if self.weighing is None:
+            return np.zeros(self.presence.shape)
+        return np.where(self.weighing.listed, self.weighing.effects, 0)
+
+    @cached_property
+    def decided_by(self) -> Ids:
+        """Each input's first reason if that speaks for the prediction and may well be there, and otherwise −1."""
+        if self.weighing is None or not self.weighing.beats_chance:
+            return np.full(len(self.keys), -1)
+        cells = np.arange(len(self.keys)), self.weighing.first
+        return np.where((self.effects[cells] > 0) & (self.presence[cells] >= _LEAST_TO_DECIDE), cells[1], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(TableBatch):
+    """Some inputs of a table. Everything here has one entry for each input, and is worked out when first asked for.
+
+    Attributes:
+        places: Where the inputs stand among all the table's inputs, from 0.
+        gold: None where it is not known.
+    """
+
+    places: Ids
+    gold: Sequence[Answer | None]
+    stream: "TableStream"
+
+    @cached_property
+    def rows(self) -> list[int]:
+        """The numbers by which a person finds the inputs in the table."""
+        return [self.table.row_number(position) for position in self.positions]
+
+    @cached_property
+    def encoded(self) -> Encoded:
+        """The model's outputs, with the vectors that the stream was asked for."""
+        return self._model_pass.encoded if self.stream.explainer else self.stream.encode(self.inputs)
+
+    @cached_property
+    def predictions(self) -> Predictions:
+        return self.stream.encoder.head.predictions(self.encoded)
+
+    @cached_property
+    def errors(self) -> Floats:
+        """1 where the model is wrong, 0 where it is right, and NaN without gold."""
+        return self.predictions.errors(self.gold, self.stream.gold.tolerance if self.stream.gold else None)
+
+    @cached_property
+    def wrong(self) -> NDArray[np.bool_]:
+        return np.asarray(self.errors == 1)
+
+    @cached_property
+    def results(self) -> list[Result]:
+        """What the pipeline gives for each input."""
+        assert self.stream.explainer is not None
+        return self.stream.explainer.results(self._model_pass, self.stream.options) if self.inputs else []
+
+    @cached_property
+    def reasons(self) -> list[Reasons]:
+        """By label set, to be counted. Unlike in `results`, an input's stored near-copies and group do not vote."""
+        if (explainer := self.stream.explainer) is None:
+            return []
+        run, options = self._model_pass, self.stream.options
+        return [
+            Reasons(
+                run.contents,
+                one,
+                one.index.keys_of(run.encoded.vectors),
+                explainer.vote(one, run.encoded, own=self.identity, k=options.k, temperature=options.temperature),
+                explainer.weighing(one, run, own=self.identity),
+            )
+            for one in run.label_sets
+        ]
+
+    def results_by_row(self) -> list[tuple[TextInput, Result] | None]:
+        """For each row of `table`, its input and result, or None if it has no text."""
+        explained = dict(zip(self.positions, zip(self.inputs, self.results, strict=True), strict=True))
+        return [explained.get(position) for position in range(len(self.table))]
+
+    @cached_property
+    def gold_names(self) -> list[str | None]:
+        """Where several classes count as right and the model gave one of them, that one."""
+        head, said = self.predictions.head, self.predictions.names
+        return [
+            None if gold is None else head.name(gold) if wrong or head.kind == "regression" else name
+            for gold, wrong, name in zip(self.gold, self.wrong, said, strict=True)
+        ]
+
+    @cached_property
+    def misses(self) -> Floats:
+        """For a regression, each prediction less its gold value, at the output where they differ most."""
+        pairs = zip(self.predictions.answers, self.gold, strict=True)
+        return np.array([max(np.subtract(said, gold), key=abs) if gold else np.nan for said, gold in pairs])
+
+    @cached_property
+    def _model_pass(self) -> ModelPass:
+        assert self.stream.explainer is not None
+        return self.stream.explainer.run(self.inputs, self.stream.options, also=self.stream.vectors)
+
+
+class TableStream:
+    """A table as `Batch`es. Only the batch at hand is in memory, and the model runs over it once.
+
+    Args:
+        data: A table, or what `read_all` made of one.
+        model: An explainer, whose datastore says how to read the table. A model alone gives no reasons or results.
+        options: A verb's options. Those for columns, for gold labels and for explaining apply here.
+        required: Further columns that the table must have. `optional` ones are read if it has them.
+        vectors: Representations for `Batch.encoded` to hold, besides those that the datastore needs.
+        batch_rows: The most rows of a batch.
+
+    Attributes:
+        name: What messages call the table, once reading has begun.
+        rows_without_text: How many of the rows so far had none.
+    """
+
+    def __init__(
+        self,
+        data: Data | TableBatch,
+        model: Explainer | Encoder,
+        options: Mapping[str, Any],
+        *,
+        required: Sequence[str] = (),
+        optional: Sequence[str] = (),
+        vectors: Sequence[Representation] = (),
+        batch_rows: int | None = None,
+    ) -> None:
+        self.explainer, self.encoder = (model, model.encoder) if isinstance(model, Explainer) else (None, model)
+        self.options = Options(**options_of(PipelineOptions, options))
+        self.label_sets = self.explainer.contents.choose(self.options.label_sets) if self.explainer else []
+        column, head = options.get("gold_column"), self.encoder.head
+        self.gold = gold_labels(column, head, options.get("label_map"), tolerance=options.get("tolerance"))
+        self.columns, named = columns_of(options, self.explainer.contents.info.columns if self.explainer else None)
+        self.name, self.rows_without_text, self.vectors = "the table", 0, vectors
+        self._data, self._required, self._optional = data, [*named, *required], optional
+        self._batch_rows = batch_rows or WINDOW
+        self._precision: Precision | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (batch for batch in self.every_row() if batch.inputs)
+
+    def every_row(self) -> Iterator[Batch]:
+        """Also the batches in which no row has a text, for a consumer that writes the table out again."""
+        if isinstance(self._data, TableBatch):
+            yield from self._in_order(self._data, np.arange(len(self._data.inputs)))
+            return
+        self.check_gold(first_batch=False)
+        done, self.rows_without_text = 0, 0
+        wanted: dict[str, Any] = {"required": self._required, "optional": self._optional}
+        with progress(self._activity) as advance:
+            for rows in read_batches(self._data, self.columns, **wanted, batch_rows=self._batch_rows):
+                self.name = rows.table.name
+                self.rows_without_text += len(rows.table) - len(rows.inputs)
+                places, done = done + np.arange(len(rows.inputs)), done + len(rows.inputs)
+                yield Batch(rows.table, rows.positions, rows.inputs, rows.identity, places, self._gold_of(rows), self)
+                advance(len(rows.table))
+
+    def shuffled(self) -> Iterator[Batch]:
+        """The rows of `read_all` in the order of `shuffle`."""
+        assert isinstance(self._data, TableBatch)
+        return self._in_order(self._data, shuffle(self._data))
+
+    def check_gold(self, *, first_batch: bool = True) -> None:
+        """Read gold ahead of the model: all of it for a regression's default tolerance, or else the `first_batch`."""
+        if self.gold is None or isinstance(self._data, TableBatch):
+            return
+        wanted: dict[str, Any] = {"columns": self._required, "optional": [self.columns.text]}
+        if self.encoder.head.kind == "regression" and self.gold.tolerance is None:
+            if can_be_read_only_once(self._data):
+                self._data = read_table(self._data, **wanted)
+            _read_whole_column(self.gold, iter_table(self._data, **wanted))
+        elif first_batch:
+            self.gold.read(next(iter_table(self._data, **wanted, batch_rows=self._batch_rows)))
+
+    def encode(self, inputs: Sequence[TextInput]) -> Encoded:
+        """Run a model that has no datastore. The first inputs decide whether "fast" keeps its vectors' neighbours."""
+        if not self.vectors:
+            return self.encoder.predict(inputs, batch_size=self.options.batch_size)
+        if self._precision is None:
+            self._precision = self.encoder.resolve_precision(self.options.precision, inputs[:_PROBE_ROWS], self.vectors)
+        return self.encoder.encode(inputs, self.vectors, precision=self._precision, batch_size=self.options.batch_size)
+
+    @property
+    def _activity(self) -> str:
+        return "Explaining" if self.explainer else "Running the model"
+
+    def _in_order(self, whole: TableBatch, order: Ids) -> Iterator[Batch]:
+        self.name, self.rows_without_text = whole.table.name, len(whole.table) - len(whole.inputs)
+        gold = self._gold_of(whole)
+        with progress(self._activity, len(order)) as advance:
+            for places in np.split(order, range(self._batch_rows, len(order), self._batch_rows)):
+                positions, inputs = [whole.positions[i] for i in places], [whole.inputs[i] for i in places]
+                yield Batch(
+                    whole.table, positions, inputs, whole.identity[places], places, [gold[i] for i in places], self
+                )
+                advance(len(places))
+
+    def _gold_of(self, rows: TableBatch) -> list[Answer | None]:
+        answers = self.gold.read(rows.table) if self.gold else [None] * len(rows.table)
+        return [answers[position] for position in rows.positions]
+
+
+def open_explainer(datastore: Datastore | Location | Explainer, options: Mapping[str, Any]) -> Explainer:
+    """A datastore with its model, as a verb's `options` say where that is."""
+    return Explainer.open(datastore, **options_of(StoredModel, options))
+
+
+def columns_of(options: Mapping[str, Any], usual: Columns | None = None) -> tuple[Columns, list[str]]:
+    """The `usual` columns with those that a verb's options name, and the names that a table must then have."""
+    given = {name: options.get(f"{name}_column") for name in ("text", "text_pair", "group")}
+    columns, named = overridden(usual or Columns(), **given, label_separator=options.get("label_separator"))
+    return columns, named if options.get("gold_column") is None else [*named, options["gold_column"]]
+
+
+def read_all(data: Data, columns: Columns, required: Sequence[str] = ()) -> TableBatch:
+    """A whole table, for a verb that needs all its texts at once. It must have some row with a text."""
+    (rows,) = read_batches(data, columns, required=required, batch_rows=sys.maxsize)
+    if not rows.inputs:
+        raise no_texts(rows.table.name)
+    return rows
+
+
+def no_texts(table: str) -> DataError:
+    return DataError(f"Expected rows with a text, but {table} has none. Check text_column= (--text-column).")
+
+
+def shuffle(rows: TableBatch) -> Ids:
+    """An order whose first rows are a fair sample however the table is sorted, and that puts equal texts together."""
+    return np.argsort(scrambled(rows.identity.texts), kind="stable")
+
+
+def can_be_read_only_once(data: Data) -> bool:
+    source = data.source if isinstance(data, TableSource) else data
+    if isinstance(source, str | os.PathLike):
+        # Unlike Path's, this test does not raise on a name that is too long.
+        return source == "-" or (os.path.exists(source) and Path(source).is_fifo())  # noqa: PTH110
+    return isinstance(data, Iterator)
+
+
+def _read_whole_column(gold: GoldLabels, tables: Iterator[Table]) -> None:
+    """`gold` takes its default tolerance from the first values that it reads, so give it all of them at once."""
+    name, cells, numbers = "", list[object](), list[int]()
+    for table in tables:
+        name = table.name
+        cells += table.values(gold.column)
+        numbers += map(table.row_number, range(len(table)))
+    gold.read(Table.from_cells({gold.column: cells}, name=name, row_numbers=numbers))
