@@ -71,6 +71,8 @@ def _words(name: str) -> list[str]:
 
 
 def missing_column(column: str, names: Sequence[str], table: str, *, advice: str = "") -> DataError:
+    if len(names) == 1 and not advice:
+        advice = " If that is a file's first text and not a column's name, set header=False (--no-header)."
     close = difflib.get_close_matches(fold(column), names, n=1)
     return DataError(
         f"{table} has no column {column!r}. Its columns are: {listing(names) or 'none'}. "

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from knn_pipeline.errors import DataError
 from knn_pipeline.tables import TableSource, preview_table, read_table
 from knn_pipeline.tables.source import Layout
 
@@ -92,6 +93,8 @@ def test_a_short_first_text_is_not_a_header(saved, first):
 def test_a_lone_header_of_unknown_name_is_taken_with_a_notice(saved, caplog, name):
     assert read_table(saved(f"{name}\n" + lines("{text}\n", True))).texts(name) == TEXTS
     assert f"taking row 1 ({name!r}) as the header" in caplog.text
+    with pytest.raises(DataError, match=r"first text.*--no-header"):
+        read_table(saved(f"{name}\n" + lines("{text}\n", True))).texts("text")
 
 
 def test_a_question_among_questions_is_a_text(saved):
