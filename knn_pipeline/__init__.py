@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from knn_pipeline.encoder import Architecture as Architecture
     from knn_pipeline.encoder import SentenceClassifier as SentenceClassifier
     from knn_pipeline.encoder import register_architecture as register_architecture
+    from knn_pipeline.hub.metric import ece_metric_path as ece_metric_path
     from knn_pipeline.hub.metric import push_metric as push_metric
-    from knn_pipeline.metric import ece_metric_path as ece_metric_path
     from knn_pipeline.pipeline import KnnExplanationPipeline as KnnExplanationPipeline
     from knn_pipeline.pipeline import load as load
     from knn_pipeline.reproduction import reproduce as reproduce
@@ -54,7 +54,7 @@ _EXPORTS = {
     "compare_models": "analysis.comparison",
     "compare_reports": "analysis.comparison",
     "discover": "analysis.discovery.discovering",
-    "ece_metric_path": "metric",
+    "ece_metric_path": "hub.metric",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
     "explain_table": "analysis.explain_table",

@@ -19,9 +19,8 @@ from knn_pipeline.encoder.processes import spread
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.drafts import check_writable
-from knn_pipeline.hub.datastores import datastore_destination
+from knn_pipeline.hub.datastores import datastore_destination, push_datastore
 from knn_pipeline.hub.download import Published, download
-from knn_pipeline.hub.pipelines import push_datastore
 from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.models.interface import Encoder

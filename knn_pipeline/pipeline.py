@@ -34,8 +34,7 @@ from knn_pipeline.explaining.explainer import WINDOW, Explainer, Options
 from knn_pipeline.explaining.inputs import One, is_one, many, text_input
 from knn_pipeline.explaining.results import Result, WhatIf
 from knn_pipeline.explaining.what_if import what_if
-from knn_pipeline.hub.pipelines import push_pipeline, save_pipeline
-from knn_pipeline.hub.record import open_saved, saved_with
+from knn_pipeline.hub.pipelines import open_saved, push_pipeline, save_pipeline, saved_with
 from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.progress import progress
 from knn_pipeline.registration import EXAMPLE_MODEL, TASK

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from knn_pipeline.datastore import Datastore, Location, location_of
+from knn_pipeline.datastore import Datastore, Location
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.pipeline import load
 from knn_pipeline.storage.destination import holds_datastore
@@ -100,7 +100,7 @@ def _users(auth: tuple[str, str] | Sequence[tuple[str, str]] | None) -> list[tup
 
 
 def _folder_of(datastore: Datastore | Location | None) -> Path:
-    location = location_of(datastore) if isinstance(datastore, Datastore) else datastore
+    location = datastore.location if isinstance(datastore, Datastore) else datastore
     if location is None or not holds_datastore(Path(location).expanduser()):
         raise KnnPipelineError(
             "allow_edit= (--allow-edit) needs a datastore's folder to save to, as datastore= (--datastore). To edit "

@@ -1,16 +1,55 @@
-"""`push_space`: opens the datastore, and hands the app or its static pages to `hub`."""
+"""`push_space`: the app as a Gradio Space, or example explanations and a report as a static one."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, encoder_for, published_of
-from knn_pipeline.errors import HubError
-from knn_pipeline.hub.spaces import Served, app_destination, push_app
-from knn_pipeline.hub.upload import Pushed, Session
-from knn_pipeline.types import ModelLike, TokenizerLike
+from pydantic import ValidationError
 
-if TYPE_CHECKING:
-    from knn_pipeline.analysis.report.results import Report
+from knn_pipeline.analysis.report.reporting import report
+from knn_pipeline.analysis.report.results import Report
+from knn_pipeline.cards import merged, render
+from knn_pipeline.datastore import Datastore, Location, as_datastore, encoder_for
+from knn_pipeline.errors import DataError, HubError
+from knn_pipeline.files.blob import Blob
+from knn_pipeline.hub.datastores import datastore_commit, datastore_destination
+from knn_pipeline.hub.download import Published
+from knn_pipeline.hub.models import find_checkpoint, model_commit
+from knn_pipeline.hub.space_files import PACKAGE, space_files, space_metadata
+from knn_pipeline.hub.upload import (
+    Commit,
+    Commits,
+    Destination,
+    Pushed,
+    RepoType,
+    Session,
+    push,
+    scratch_folder,
+    visibility,
+)
+from knn_pipeline.pipeline import load
+from knn_pipeline.registration import EXAMPLE_MODEL
+from knn_pipeline.storage.manifest import CARD
+from knn_pipeline.types import ModelIdentity, ModelLike, TokenizerLike
+from knn_pipeline.views.explanation import Input
+from knn_pipeline.views.static_space import static_pages
+
+logger = logging.getLogger(__name__)
+
+Consent = bool | Callable[[str], bool]
+
+_SECRET = "HF_TOKEN"
+_STATIC_TAG = "knn-explanation"
+_STORED_EXAMPLES, _REPORT_ROWS = 6, 1_000
+# For the built-in example, which stores none of them.
+_EXAMPLES = [
+    "The box was here in two days. By Sunday the handle had come off.",
+    "Setting it up was a struggle, but it looks wonderful on the shelf.",
+    "Forty dollars for this much plastic?",
+    "The jacket was too tight. They swapped it at once, and could not have been kinder.",
+]
 
 
 def push_space(
@@ -27,7 +66,7 @@ def push_space(
     dry_run: bool = False,
     static: bool = False,
     examples: Sequence[str | Mapping[str, str]] = (),
-    report: "Report | Location | None" = None,
+    report: Report | Location | None = None,
 ) -> Pushed:
     """Deploy the app. The token is never uploaded: where the Space needs one, the result names the secret to set.
 
@@ -50,27 +89,150 @@ def push_space(
     if not static and (len(examples) or report is not None):
         raise HubError("examples= (--example) and report= (--report) are for static pages. Add static=True (--static).")
     session = Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite)
-    where: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "token": token}
     if static:
-        from knn_pipeline.app.deploy_static import push_static
+        space = session.destination(repo_id, "space", our_file=r"report\.html", our_card=_STATIC_TAG, asks_consent=True)
+    else:
+        space = session.destination(repo_id, "space", our_file=f"{PACKAGE}/", asks_consent=True)
+        if space.sdk == "static":
+            raise HubError(
+                f"The Space {space.id} is static. Choose another name for the app, or pass static=True (--static)."
+            )
+    store = None if datastore is None else as_datastore(datastore, revision=revision, token=token)
+    loading: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "token": token}
+    if static:
+        return _push_pages(space, store, loading, examples, report, expose_datastore)
+    if store is not None:
+        return _push_app(space, store, loading, expose_datastore)
+    _check_consent(space, None, "all that it shows", expose_datastore)
+    return push(_app_commit(space, EXAMPLE_MODEL, lambda _: {}))
 
-        return push_static(
-            session,
-            repo_id,
-            None if datastore is None else as_datastore(datastore, revision=revision, token=token),
-            where,
-            examples=examples,
-            given_report=report,
-            expose=expose_datastore,
+
+def _check_consent(space: Destination, private_store: str | None, shown: str, expose: Consent) -> None:
+    """Ask before a Space that anyone can open shows a private datastore, or takes a push that was to be private."""
+    if visibility(space) == "private" or not (private_store or space.session.private):
+        return
+    privacy = f"The datastore {private_store} is private"
+    if private_store is None:
+        privacy = "This push was to be private, without private=False (--public)"
+    risk = f"{privacy}, but through the {visibility(space)} Space {space.id} everyone could read {shown}."
+    if space.session.dry_run:
+        if expose is not True:
+            logger.warning("%s A real push needs expose_datastore=True (--expose-datastore).", risk)
+    elif not (expose(f"{risk} Go on?") if callable(expose) else expose):
+        raise HubError(
+            f"{risk} Nothing was pushed. Keep the Space private, or pass expose_datastore=True (--expose-datastore)."
         )
-    space = app_destination(session, repo_id)
-    if datastore is None:
-        return push_app(space, None, expose=expose_datastore)
-    store = as_datastore(datastore, revision=revision, token=token)
-    served = Served(
-        contents=contents_of(store),
-        published=published_of(store),
-        model=contents_of(store).info.model if model is None else encoder_for(store, **where).identity,
-        load=lambda: encoder_for(store, token=token),
+
+
+def _push_app(space: Destination, store: Datastore, loading: dict[str, Any], expose: Consent) -> Pushed:
+    """The app, after whichever of its datastore and model are not on the Hub yet."""
+    session, recorded = space.session, store.contents.info.model
+    identity = recorded if loading["model"] is None else encoder_for(store, **loading).identity
+    contents, restricted = store.contents, []
+    columns = tuple(contents.rows.table.column_names)
+
+    def name_of(repository: Published | Destination, kind: RepoType) -> str:
+        name = repository.id if isinstance(repository, Destination) else repository.repo_id
+        if repository.is_restricted if isinstance(repository, Destination) else session.is_restricted(name, kind):
+            restricted.append(name)
+        return name
+
+    home = store.published or datastore_destination(session, f"{space.id}-datastore")
+    store_id = name_of(home, "dataset")
+    _check_consent(space, store_id if restricted else None, f"its rows ({', '.join(map(repr, columns))})", expose)
+    model = _checkpoint(session, store, identity) or session.destination(
+        f"{space.id}-model", "model", our_card=store_id
     )
-    return push_app(space, served, expose=expose_datastore)
+    model_id = name_of(model, "model")
+    is_recorded = isinstance(model, Published) and model == (recorded.id, recorded.commit or model.commit)
+
+    def variables(made: Commits) -> dict[str, str]:
+        commit = made.get(home) if isinstance(home, Destination) else home.commit
+        moved = {"KNN_MODEL": model_id} if isinstance(home, Published) and not is_recorded else {}
+        return {"KNN_DATASTORE": store_id, "KNN_DATASTORE_REVISION": commit or "main"} | moved
+
+    with scratch_folder() as scratch:
+        first = []
+        if isinstance(model, Destination):
+            encoder = encoder_for(store, token=loading["token"])
+            first.append(model_commit(encoder, contents, model, scratch, datastore_id=store_id))
+        if isinstance(home, Destination):
+            first.append(datastore_commit(contents, home, model=model))
+        pushed = push(*first, _app_commit(space, model_id, variables))
+    if restricted:
+        logger.warning(
+            "The Space cannot start until it has the secret %s, a token that can read %s. Add it at %s/settings.",
+            _SECRET,
+            " and ".join(restricted),
+            pushed.url,
+        )
+    return replace(pushed, columns=columns, secret=_SECRET if restricted else None)
+
+
+def _checkpoint(session: Session, store: Datastore, model: ModelIdentity) -> Published | None:
+    """The model on the Hub, if the Space will load that very commit: the manifest names it, or it is the newest."""
+    found, recorded = find_checkpoint(session, model, store.contents.info.prompt), store.contents.info.model
+    if found is None or store.published is None:
+        return found
+    head = getattr(session.info(found.repo_id, "model"), "sha", found.commit)
+    return found if found.commit == head or found == (recorded.id, recorded.commit) else None
+
+
+def _app_commit(space: Destination, model_id: str, variables: Callable[[Commits], dict[str, str]]) -> Commit:
+    card = space.card()
+    return Commit(
+        destination=space,
+        files=lambda made: space_files(space.id, variables(made), model_id=model_id, existing_card=card),
+        stale=f"{PACKAGE}/.*",
+        message="Deploy the app",
+        sdk="gradio",
+    )
+
+
+def _push_pages(
+    space: Destination,
+    store: Datastore | None,
+    loading: dict[str, Any],
+    examples: Sequence[str | Mapping[str, str]],
+    given: Report | Location | None,
+    expose: Consent,
+) -> Pushed:
+    """Pages that are computed here, since nothing runs in a static Space. Neither datastore nor model goes up."""
+    figures = given if given is None or isinstance(given, Report) else _read_report(Path(given))
+    home = None if store is None else store.published
+    private_store = home.repo_id if home and space.session.is_restricted(home.repo_id, "dataset") else None
+    _check_consent(space, private_store, "the rows that its pages quote", expose)
+
+    explain = load(store, **loading)
+    contents = explain.datastore.contents
+    rows = contents.rows
+    inputs: list[Input] = [examples] if isinstance(examples, str | Mapping) else list(examples)
+    are_stored = not inputs and store is not None
+    if are_stored:
+        inputs = [{"text": one.text, "text_pair": one.text_pair} for one in rows.inputs(rows.spread(_STORED_EXAMPLES))]
+    inputs = inputs or list(_EXAMPLES)
+    explained = list(zip(inputs, explain(inputs), strict=True))
+    if figures is None:
+        columns = contents.info.columns
+        sample = rows.take(rows.spread(_REPORT_ROWS), rows.text_columns)
+        names = [name for name in (columns.text, columns.text_pair) if name]
+        table = [dict(zip(names, row.values(), strict=True)) for row in sample]
+        figures = report(table, datastore=explain.datastore, check_rows=_REPORT_ROWS)
+        figures = figures.model_copy(update={"data": f"{len(table):,} stored rows, each explained by the others"})
+    pages = static_pages(explained, figures, are_stored=are_stored, source=contents.info.source)
+    metadata = {key: value for key, value in space_metadata().items() if key not in ("sdk_version", "python_version")}
+    fresh = render("static_space.md", metadata | {"sdk": "static", "app_file": "index.html"})
+    texts = {**pages, CARD: merged(space.card(), fresh, replacing=("sdk", "app_file"))}
+    files = {name: Blob(text.encode()) for name, text in texts.items()}
+    message, shown = "Publish the report and example explanations", tuple(rows.table.column_names)
+    return push(Commit(destination=space, files=lambda _: files, message=message, columns=shown, sdk="static"))
+
+
+def _read_report(path: Path) -> Report:
+    advice = "Give the file that `knn-explain report --out report.json` writes, as report= (--report)."
+    try:
+        return Report.model_validate_json(path.expanduser().read_bytes())
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
+    except ValidationError as error:
+        raise DataError(f"{path} is not a report in JSON. {advice}") from error

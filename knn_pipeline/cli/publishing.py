@@ -164,7 +164,7 @@ def push_space(
 ) -> None:
     """Deploy the app as a Space, along with a local datastore and model. The app needs a paid plan; see --static."""
     _check(repo_id, datastore, model, dry_run)
-    from knn_pipeline.hub.commits import PlanError
+    from knn_pipeline.hub.upload import PlanError
 
     deploy = partial(
         knn_pipeline.push_space,

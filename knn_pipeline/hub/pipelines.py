@@ -1,68 +1,85 @@
-"""A datastore and its model together. Whichever names the other's commit goes second."""
+"""A saved or pushed pipeline: a model whose `config.json` records where its datastore is, and its options."""
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.errors import ModelError
-from knn_pipeline.hub.checkpoints import find_checkpoint
-from knn_pipeline.hub.commits import push, scratch_folder
+from pydantic import Field, JsonValue, ValidationError, model_validator
+from transformers import PreTrainedModel
+
+from knn_pipeline.encoder.encoder import as_transformers
+from knn_pipeline.encoder.loading import origin_of
+from knn_pipeline.encoder.saving import CONFIG_KEY, check_can_save, read_record, write_model
+from knn_pipeline.errors import DatastoreError, ModelError
 from knn_pipeline.hub.datastores import datastore_commit, datastore_destination
-from knn_pipeline.hub.download import Published
-from knn_pipeline.hub.models import check_model_can_go, model_card, model_commit, write_model
-from knn_pipeline.hub.record import SavedPipeline
-from knn_pipeline.hub.upload import Destination, Pushed, Session, read_card
+from knn_pipeline.hub.download import Published, download
+from knn_pipeline.hub.models import model_card, model_commit
+from knn_pipeline.hub.upload import Pushed, Session, push, read_card, scratch_folder
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.storage.contents import FOLDER_ABOVE, DatastoreContents, with_model
-from knn_pipeline.storage.folder import write_folder
-from knn_pipeline.storage.manifest import CARD
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.storage.contents import FOLDER_ABOVE, DatastoreContents, found_inside, with_model
+from knn_pipeline.storage.folder import hub_cache_of, read_folder, write_folder
+from knn_pipeline.storage.manifest import CARD, Record
 
 logger = logging.getLogger(__name__)
+
+_OR_NAME_ONE = 'Pass datastore="STORE" to use one of your choosing.'
 
 _DATASTORE_FOLDER = "datastore"
 
 
-def push_datastore(
-    contents: DatastoreContents,
-    destination: Destination,
-    *,
-    encoder: Encoder | None = None,
-    model_destination: Destination | None = None,
-    message: str | None = None,
-) -> Pushed:
-    """Publish a datastore. It names the model where that is published first, or else where it is found on the Hub.
+class SavedPipeline(Record):
+    """The datastore is a `folder` inside the model's, or the dataset `repo_id` at `revision`.
 
-    Any other model goes unnamed: a local path is nobody else's business, and a wrong name would be refused at `load`.
+    The config may be a stranger's, so neither can spell a path that leads anywhere else.
     """
-    session = destination.session
-    if encoder is not None and model_destination is not None:
-        _notice_hidden_model(destination, model_destination.id, model_destination.is_restricted)
-        with scratch_folder() as scratch:
-            return push(
-                model_commit(encoder, contents, model_destination, scratch, datastore_id=destination.id),
-                datastore_commit(contents, destination, model=model_destination, message=message),
-            )
-    named = contents.info.model if encoder is None else encoder.identity
-    if found := find_checkpoint(session, named, contents.info.prompt):
-        _notice_hidden_model(destination, found.repo_id, session.is_restricted(found.repo_id, "model"))
-    else:
-        where = f"only the local folder {named.id}" if named.id else "not on the Hub"
-        if is_hub_id(named.id):
-            where = f"not what the Hub has as {named.id} (was it trained further, or has that repository changed?)"
-        logger.warning(
-            "The datastore's model is %s, so whoever loads it will have to bring that model. To publish the model "
-            'too, pass publish_model="OWNER/NAME" (--publish-model OWNER/NAME).',
-            where,
-        )
-    return push(datastore_commit(contents, destination, model=found, message=message))
+
+    folder: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")] | None = None
+    repo_id: str | None = None
+    revision: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")] | None = None
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_one_place(self) -> Self:
+        if (self.folder is None) == (self.repo_id is None):
+            raise ValueError("expected either folder or repo_id")
+        if self.repo_id is not None and not is_hub_id(self.repo_id, with_owner=True):
+            raise ValueError("expected a repo_id of the form OWNER/NAME")
+        return self
 
 
-def _notice_hidden_model(datastore: Destination, model_id: str, restricted: bool) -> None:
-    if restricted and not datastore.private:
-        logger.warning(
-            "The dataset is public, but its model %s is not: others need access to the model to use it.", model_id
+def saved_with(model: PreTrainedModel, *, token: str | bool | None = None) -> SavedPipeline | None:
+    """The record that came with this model, if one did."""
+    entry = read_record(model, token=token)
+    try:
+        return None if entry is None else SavedPipeline.model_validate(entry)
+    except ValidationError as error:
+        raise DatastoreError(
+            f"Expected {CONFIG_KEY!r} in the config.json of {origin_of(model)[0] or 'the model'} to name a folder "
+            f"inside the model's own or a dataset on the Hub, and got {entry!r:.200}. {_OR_NAME_ONE}"
+        ) from error
+
+
+def open_saved(
+    saved: SavedPipeline, model: PreTrainedModel, *, revision: str | None, **hub_options: Any
+) -> tuple[DatastoreContents, str | None, Published | None]:
+    """The recorded datastore, the folder or Hub id that holds it, and its version if that is a dataset's."""
+    if saved.repo_id:
+        contents, published = download(saved.repo_id, revision=revision or saved.revision, **hub_options)
+        return contents, saved.repo_id, published
+    if revision is not None:
+        raise DatastoreError("datastore_revision= is for the Hub, but this model carries its datastore. Leave it out.")
+    name, commit = origin_of(model)
+    if name and not Path(name).is_dir():
+        return download(name, revision=commit, in_model=saved.folder, **hub_options)[0], None, None
+    folder = name and (Path(name) / str(saved.folder)).resolve()
+    if not name or not folder or not folder.is_relative_to(name) or not folder.is_dir():
+        raise DatastoreError(
+            f"The model's config.json says that its datastore is the folder {saved.folder!r} inside the model's own, "
+            f"but {name or 'this model'} holds no such folder, or only a link that leads out of it. {_OR_NAME_ONE}"
         )
+    contents = read_folder(folder, links_within=hub_cache_of(Path(name)))[0]
+    return found_inside(contents, name), str(folder), None
 
 
 def push_pipeline(
@@ -96,7 +113,7 @@ def push_pipeline(
             destination,
             scratch,
             datastore_id=published.repo_id,
-            saved=SavedPipeline(repo_id=published.repo_id, revision=published.commit, options=options),
+            record=_record(published, options),
             after=home,
             remote_code=remote_code,
             message=message,
@@ -117,20 +134,24 @@ def save_pipeline(
     """Save a model that names the `published` datastore, or else carries a copy. The config is written last."""
     if folder.exists() and not folder.is_dir():
         raise ModelError(f"Expected a folder for the pipeline, but {folder} is a file. Choose another path.")
-    check_model_can_go(encoder, folder, remote_code=remote_code)
-    saved = SavedPipeline(folder=_DATASTORE_FOLDER, options=options)
-    if published is not None:
-        saved = SavedPipeline(repo_id=published.repo_id, revision=published.commit, options=options)
+    model = as_transformers(encoder, "Saving a pipeline")
+    check_can_save(model, folder, remote_code=remote_code)
+    record = _record(published, options)
     card = model_card(
-        encoder,
+        model,
         contents,
         existing=read_card(folder / CARD),
         location=folder.resolve().name,
-        datastore_id=saved.repo_id,
-        saved=saved,
+        datastore_id=record.get("repo_id"),
+        record=record,
         remote_code=remote_code,
     )
     if published is None:
         write_folder(with_model(contents, FOLDER_ABOVE), folder / _DATASTORE_FOLDER, overwrite=True)
-    write_model(encoder, folder, saved=saved, remote_code=remote_code, **model_options)
+    write_model(model, folder, record=record, remote_code=remote_code, **model_options)
     card.write(folder / CARD)
+
+
+def _record(published: Published | None, options: dict[str, Any]) -> dict[str, Any]:
+    place = {"repo_id": published.repo_id, "revision": published.commit} if published else {"folder": _DATASTORE_FOLDER}
+    return SavedPipeline(**place, options=options).model_dump(exclude_none=True)

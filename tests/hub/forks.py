@@ -16,7 +16,6 @@ PRELOADED = [
     "evaluate",
     "faiss",
     "knn_pipeline.app.deploy",
-    "knn_pipeline.app.deploy_static",
     "knn_pipeline.cli.app",
     "knn_pipeline.pipeline",
     "knn_pipeline.views.pushed",

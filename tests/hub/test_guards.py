@@ -34,7 +34,7 @@ def test_the_last_repository_is_checked_before_the_first_is_touched(hub, user):
     hub.create("ann/archive")
     hub.moved["ann/old"] = "ann/archive"
     tries = """
-    from knn_pipeline.hub import commits
+    from knn_pipeline.hub import upload
 
     def refusal(name):
         try:
@@ -44,9 +44,9 @@ def test_the_last_repository_is_checked_before_the_first_is_touched(hub, user):
 
     explain = load(STORE)
     found = list(map(refusal, ['bob/model', 'museum/model', 'ann/model', 'ann/old', 'ann/' + 'x' * 97]))
-    commits.MAX_FILE_BYTES = 1000
+    upload.MAX_FILE_BYTES = 1000
     found.append(refusal('ann/large'))
-    commits.MAX_FILE_BYTES, commits.MAX_FILES_IN_FOLDER = 10**9, 1
+    upload.MAX_FILE_BYTES, upload.MAX_FILES_IN_FOLDER = 10**9, 1
     [*found, refusal('ann/many')]
     """
     expected = ["(403", "(403", '"license" is not valid', "moved to ann/archive", "up to 96", "1,000 bytes", "a folder"]

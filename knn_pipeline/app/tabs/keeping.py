@@ -11,7 +11,7 @@ from knn_pipeline.app.replies import Reply
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.editing import apply, as_rows, copy_of, open_saved
 from knn_pipeline.app.work.state import Measure, Start
-from knn_pipeline.datastore import Datastore, contents_of
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.pipeline import load
 
@@ -45,7 +45,7 @@ def build_from_labels(visit: Visit) -> Reply:
 
     def work() -> Callable[[], Reply]:
         current, texts = workspace.explainer.store, workspace.state.labelled(name)
-        contents = contents_of(current)
+        contents = current.contents
         label_set, stored = contents.label_sets[name], zip(texts, contents.rows.ids_with_text(texts), strict=True)
         # A row may have been removed since, or its reason renamed.
         own = {one: label_set.labels.names_of(contents.rows.positions(np.array(ids))[0]) for one, ids in stored if ids}

@@ -13,7 +13,6 @@ from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.checks import check_of, open_doubts
 from knn_pipeline.app.work.results import Row, TableResults
 from knn_pipeline.app.work.state import Label, Remove, Rename, Skip
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.options import Options
 from knn_pipeline.explaining.results import Explanation
@@ -117,7 +116,7 @@ def settle(visit: Visit, stored: int, labels: list[str] | None) -> Reply:
     """Give a stored row these labels, which may be those that it has. None removes it."""
     visit.check_allowed()
     visit.check_current()
-    rows = contents_of(visit.workspace.at_hand).rows
+    rows = visit.workspace.at_hand.contents.rows
     if (position := rows.positions(np.array([stored])))[0] < 0:
         raise KnnPipelineError("That row is no longer stored.")
     (one,) = rows.inputs(position)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip
 from knn_pipeline.building.editing import Edits
-from knn_pipeline.datastore import Datastore, apply_edits, attach_encoder, contents_of
+from knn_pipeline.datastore import Datastore, apply_edits, attach_encoder
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.types import TextInput
 
 
 def copy_of(store: Datastore, encoder: Encoder) -> Datastore:
     """It costs nothing, since a change gives a datastore new contents and leaves the old ones alone."""
-    return Datastore(contents_of(store), encoder=encoder)
+    return Datastore(store.contents, encoder=encoder)
 
 
 def open_saved(folder: Path, encoder: Encoder) -> Datastore:
@@ -34,9 +34,9 @@ def apply(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> None:
             rows = {one: labels for step in steps if isinstance(step, Label) for one, labels in step.rows}
             _label(store, label_set, rows, encoder)
         for step in steps:
-            if isinstance(step, Remove) and (ids := contents_of(store).rows.ids_with_text([step.row])[0]):
+            if isinstance(step, Remove) and (ids := store.contents.rows.ids_with_text([step.row])[0]):
                 apply_edits(store, Edits(remove=ids), measure=False)
-            elif isinstance(step, Rename) and step.old in contents_of(store).choose(step.label_set)[0].labels.names:
+            elif isinstance(step, Rename) and step.old in store.contents.choose(step.label_set)[0].labels.names:
                 apply_edits(store, Edits(names={step.label_set: {step.old: step.new}}), measure=False)
             elif isinstance(step, Measure):
                 apply_edits(store, Edits())
@@ -46,7 +46,7 @@ def as_rows(
     store: Datastore, label_set: str, rows: Iterable[tuple[TextInput, Sequence[str]]]
 ) -> list[dict[str, object]]:
     """Labelled texts under the datastore's own column names."""
-    columns = contents_of(store).info.columns
+    columns = store.contents.info.columns
     return [
         {columns.text: text, label_set: list(labels)} | ({columns.text_pair: pair} if columns.text_pair else {})
         for (text, pair), labels in rows
@@ -55,7 +55,7 @@ def as_rows(
 
 def _label(store: Datastore, label_set: str, rows: dict[TextInput, list[str]], encoder: Encoder) -> None:
     """A text that is stored gets the labels in all its copies, and any other is added."""
-    stored = dict(zip(rows, contents_of(store).rows.ids_with_text(list(rows)), strict=True))
+    stored = dict(zip(rows, store.contents.rows.ids_with_text(list(rows)), strict=True))
     if new := [(one, labels) for one, labels in rows.items() if not stored[one]]:
         store.add(as_rows(store, label_set, new), model=encoder)
     if changed := {row: rows[one] for one, ids in stored.items() for row in ids}:

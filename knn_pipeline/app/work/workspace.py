@@ -16,7 +16,7 @@ from knn_pipeline.app.work.jobs import Job
 from knn_pipeline.app.work.results import TableResults
 from knn_pipeline.app.work.state import Columns, Edit, Label, Rename, Skip, State, Upload
 from knn_pipeline.app.work.stores import Stores, origin
-from knn_pipeline.datastore import Datastore, contents_of
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.files.drafts import replacing
@@ -77,7 +77,7 @@ class Workspace:
 
     @property
     def label_sets(self) -> list[str]:
-        return list(contents_of(self.at_hand).label_sets)
+        return list(self.at_hand.contents.label_sets)
 
     @property
     def label_set(self) -> str:
@@ -88,7 +88,7 @@ class Workspace:
     def reasons(self, label_set: str) -> list[str]:
         """A new reason comes last and a renamed one stays in its place, so that the others keep their keys."""
         store, waiting = self.stores.at_hand(self.state.history)
-        known = [*contents_of(store).choose(label_set)[0].labels.names]
+        known = [*store.contents.choose(label_set)[0].labels.names]
         known += [name for edit in waiting if edit.label_set == label_set for _, names in edit.rows for name in names]
         order = [] if self.state.is_built else [*self.site.served.contents.choose(label_set)[0].labels.names]
         for edit in self.state.edits:

@@ -18,7 +18,6 @@ from filelock import FileLock, Timeout
 
 from knn_pipeline.app.site import Site
 from knn_pipeline.app.work.workspace import Workspace
-from knn_pipeline.datastore import location_of
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.drafts import check_writable
 
@@ -111,7 +110,7 @@ def default_root(site: Site) -> Path:
     parent = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "knn_pipeline", "workspaces")
     if site.is_example:
         return parent / "example"
-    contents, location = site.served.contents, location_of(site.served.store)
+    contents, location = site.served.contents, site.served.store.location
     if location is None:
         place = f"unsaved-{_short_hash(contents.rows.identity.texts.tobytes())}"
     else:
