@@ -366,11 +366,9 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
     cache.discard_checkpoints()
 
 
-def reencoded(
-    store: Datastore, *, model: ModelLike, tokenizer: TokenizerLike = None, device: DeviceLike = None
-) -> Datastore:
+def reencoded(store: Datastore, *, model: ModelLike) -> Datastore:
     """The same rows for another model, at the same layers where it has them, so that no layers are compared."""
-    encoder = load_encoder(model, earlier=store.contents.info, tokenizer=tokenizer, device=device)
+    encoder = load_encoder(model, earlier=store.contents.info)
     contents, _, cache = fitting.build_alike(store.contents, encoder)
     cache.discard_checkpoints()
     return Datastore(contents, encoder=encoder)

@@ -26,6 +26,7 @@ from knn_pipeline.search.index import Index
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.rows import Rows, label_cells, model_labelled_column
 from knn_pipeline.tables import Data, LabelMerger, Table
+from knn_pipeline.text import KnownLabels, clean_name
 from knn_pipeline.types import IndexChoice
 from knn_pipeline.voting.row_votes import calibrated
 
@@ -59,7 +60,7 @@ def one_label_set(contents: DatastoreContents, name: str | None, holding: Iterab
         )
     sets = contents.choose(name)
     for label in map(str, holding if len(sets) > 1 else ()):
-        if not (having := [one for one in contents.choose(None) if _spelling(label, one.name, one.labels)]):
+        if not (having := [one for one in contents.choose(None) if KnownLabels(one.labels.names).find(label)]):
             raise _unknown(label, "This datastore", [known for one in sets for known in one.labels.names])
         sets = [one for one in sets if one in having]
     if len(sets) != 1:
@@ -67,11 +68,6 @@ def one_label_set(contents: DatastoreContents, name: str | None, holding: Iterab
             f"This datastore has the label sets {list(contents.label_sets)}. Name one with label_set= (--label-set)."
         )
     return sets[0].name
-
-
-def _spelling(label: str, name: str, labels: Labels) -> str | None:
-    spelling = LabelMerger(name, labels.names).canonical(label)
-    return spelling if spelling in labels.names else None
 
 
 def _unknown(label: str, where: str, known: Sequence[str]) -> DatastoreError:
@@ -107,14 +103,14 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
         _notify_of_copies(contents.rows, gone, rows)
         indexes = _indexes_without(contents, gone, "exact" if measure else contents.info.index_choice)
 
-    # An empty edit follows quick ones, any of which may have removed a row.
-    settling = measure and edits == Edits()
-    removing = measure and bool(len(gone) or (settling and rows.next_id > len(rows)))
+    fit_all = measure and edits == Edits()
+    # An empty edit comes after edits without `measure`, which may have left the traces of rows that they removed.
+    removing = measure and bool(len(gone) or (fit_all and rows.next_id > len(rows)))
     label_sets, outdated, kept = {}, [], []
     for name, old in contents.label_sets.items():
         label_set = _carried_over(old, rows, indexes[old.index], null_labels[name])
         differs = bool(changed & {name, old.settings.fitted_to} or (old.quality and old.quality.stale))
-        if settling or (measure and differs):
+        if fit_all or (measure and differs):
             outdated.append(name)
         elif differs or name in edits.names or name in edits.labels:
             held_out = _calibration_rows_left(label_set, old, contents.rows, rows)
@@ -167,11 +163,11 @@ def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator
 def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | None) -> tuple[Rows, str | None]:
     """All names change at once, so two can be swapped. The null label follows its rows."""
     labels = rows.labels(name)
-    stored, changes = LabelMerger(name, labels.names), {}
+    stored, changes = KnownLabels(labels.names), {}
     for old, new in names.items():
-        if (spelling := stored.canonical(str(old))) not in labels.names:
+        if (spelling := stored.find(old)) is None:
             raise _unknown(str(old), repr(name), labels.names)
-        if not isinstance(new, str) or not stored.canonical(new):
+        if not isinstance(new, str) or not clean_name(new):
             raise KnnPipelineError(f"Expected a new name for the label {old!r}, and got {new!r}.")
         changes[spelling] = new
     merge = LabelMerger(name, [label for label in labels.names if label not in changes])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from knn_pipeline.building.asking import prompt_of
-from knn_pipeline.building.holdout import KeySource, Pool, Space, Split, split_rows
+from knn_pipeline.building.holdout import KeySource, KeySpace, Split, TuningRows, split_rows
 from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.building.models import load_encoder, notify_of_missing_hypothesis
 from knn_pipeline.building.passages import passage_representations, with_passages, with_passages_relabelled
@@ -54,8 +54,8 @@ class _Fitting:
 
     sweep: Sweep
     split: Split
-    pool: Pool
-    spaces: Sequence[Space] = ()
+    pool: TuningRows
+    spaces: Sequence[KeySpace] = ()
     quality: Quality | None = None
 
     @property
@@ -147,7 +147,7 @@ def build(
 def build_alike(contents: DatastoreContents, encoder: Encoder) -> Fitted:
     """The same rows for another model, keyed at the same places if it has as many layers as those need."""
     spaces = {
-        name: Space.of(label_set.settings)
+        name: KeySpace.of(label_set.settings)
         for name, label_set in contents.label_sets.items()
         if all(part.layer <= encoder.num_layers for part in label_set.settings.representations)
     }
@@ -185,7 +185,7 @@ def _fit(
     info: BuildConfig,
     requests: Mapping[str, Request],
     null_labels: Mapping[str, str],
-    spaces: Mapping[str, Space] | None = None,
+    spaces: Mapping[str, KeySpace] | None = None,
     known: KeyCache | None = None,
 ) -> Fitted:
     """`spaces` holds, for some label sets, the keys to use in place of choosing any."""
@@ -207,9 +207,10 @@ def _fit(
     for_passages = {name for request in requests.values() for name in passage_representations(request, encoder)}
     cache.encode(samples, sorted({*compared, *for_passages}), predict=True)
     for plan in plans:
-        _narrow(plan, sample_rows, cache.rows, info)
+        _shortlist(plan, sample_rows, cache.rows, info)
     if cache.precision != asked and _representations(plans) != compared and len(samples) < len(cache.rows) // 2:
-        # Low layers are the delicate ones. Once they are ruled out, they need not slow the other rows down.
+        # 16-bit rounding changes the neighbours mostly at low layers. If the shortlist has dropped those, the rows
+        # outside the sample can be encoded in 16 bits after all.
         cache.precision = _precision(asked, _representations(plans), cache)
         if cache.precision == asked:
             logger.info(
@@ -219,7 +220,7 @@ def _fit(
 
     cache.encode(np.unique(np.concatenate([plan.answered() for plan in plans])), _representations(plans), predict=True)
     cache.encode(everything, _representations(plans), predict=False)
-    chosen = [_settle(plan) for plan in plans]
+    chosen = [_choose_settings(plan) for plan in plans]
 
     needed = {name for settings in chosen for name in settings.representations}
     keys = {name: cache.keys(name, everything).stored() for name in needed}
@@ -239,15 +240,15 @@ def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes:
 
     plans = []
     for old in (contents.label_sets[name] for name in names):
-        sweep = Sweep(old.requested, info.select_by, old.settings.representations, Space.of(old.settings))
+        sweep = Sweep(old.requested, info.select_by, old.settings.representations, KeySpace.of(old.settings))
         plan = _start(old.name, sweep, old.null_label, labels, rows, select, CPU, info)
         if old.settings.fitted_to not in (None, *plan.pool.projection_targets()):
-            plan.sweep = replace(sweep, space=Space(old.settings.representations, "lda", old.name))
+            plan.sweep = replace(sweep, space=KeySpace(old.settings.representations, "lda", old.name))
         plan.split = replace(plan.split, method="calibration rows")
         plan.spaces, plan.quality = plan.sweep.screen(plan.pool), old.quality
         plans.append(plan)
     earlier = [label_set.index for label_set in contents.label_sets.values() if reuse_indexes]
-    fitted = _label_sets(plans, [_settle(plan) for plan in plans], keys, rows, info, earlier)
+    fitted = _label_sets(plans, [_choose_settings(plan) for plan in plans], keys, rows, info, earlier)
     fitted = {name: replace(one, passages=contents.label_sets[name].passages) for name, one in fitted.items()}
     return with_passages_relabelled(replace(contents, label_sets={**contents.label_sets, **fitted}), names)
 
@@ -278,7 +279,7 @@ def _start(
         labels[name].labelled, rows.identity.unit_hashes, seed=info.seed, anything_to_fit=sweep.request.is_open
     )
     null_label = None if null_label is None else stored_spelling(null_label, name, labels[name])
-    pool = Pool(name, split.train[:_MOST_ROWS_TO_REFINE], labels, rows.identity, keys, device, null_label)
+    pool = TuningRows(name, split.train[:_MOST_ROWS_TO_REFINE], labels, rows.identity, keys, device, null_label)
     return _Fitting(sweep, split, pool)
 
 
@@ -291,7 +292,7 @@ def _representations(plans: list[_Fitting]) -> list[Representation]:
     return sorted({name for plan in plans for name in plan.representations})
 
 
-def _narrow(plan: _Fitting, sample_rows: int, rows: Rows, info: BuildConfig) -> None:
+def _shortlist(plan: _Fitting, sample_rows: int, rows: Rows, info: BuildConfig) -> None:
     """Cut the candidates down on the sample, before all rows are encoded. A small table is its own sample."""
     sweep = plan.sweep
     if len(sweep.candidates) > 1 and sweep.space is None:
@@ -306,7 +307,7 @@ def _narrow(plan: _Fitting, sample_rows: int, rows: Rows, info: BuildConfig) -> 
         plan.spaces = sweep.screen(plan.pool)
 
 
-def _settle(plan: _Fitting) -> Settings:
+def _choose_settings(plan: _Fitting) -> Settings:
     request = plan.sweep.request
     if not request.is_open and request.k and request.temperature:
         return plan.spaces[0].settings(request.k, request.temperature)
@@ -327,7 +328,7 @@ def _label_sets(
     for plan, settings in sorted(zip(plans, chosen, strict=True), key=lambda pair: -pair[1].k):
         parts, projection = (
             {name: keys[name] for name in settings.representations},
-            plan.pool.projection(Space.of(settings)),
+            plan.pool.projection(KeySpace.of(settings)),
         )
         index = next((index for index in indexes if index.holds(parts, projection)), None)
         if index is None:

@@ -32,7 +32,10 @@ _ROWS_FOR_A_ROUGH_WHITENING = 4_000
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Each part lists rows in a shuffled order that keeps a unit's rows next to each other."""
+    """Each part lists rows in a shuffled order that keeps a unit's rows next to each other.
+
+    `method` says how the quality is measured. After an edit that is on the "calibration rows", and `report` is unused.
+    """
 
     method: Literal["held-out", "cross-validation", "leave-one-out", "calibration rows"]
     train: Ids
@@ -49,15 +52,19 @@ def split_rows(rows: Ids, units: Ids, *, seed: int, anything_to_fit: bool) -> Sp
         scored = rows[: max(tenth, CROSS_VALIDATE_UP_TO_ROWS // 2)]
         return Split("leave-one-out", rows, scored, scored)
     held_out = max(tenth, min(len(rows) // 5, 400))
-    calibration, rest = _deal(rows, units, held_out)
+    calibration, rest = _take_units(rows, units, held_out)
     if len(rows) <= CROSS_VALIDATE_UP_TO_ROWS:
         return Split("cross-validation", rest, calibration, rows)
-    report, train = _deal(rest, units, held_out)
+    report, train = _take_units(rest, units, held_out)
     return Split("held-out", train, calibration, report)
 
 
 def shuffled(rows: Ids, units: Ids, seed: int) -> Ids:
-    """A huge unit goes last. Dealt early, it would stand in the way of all the small ones that could be held out."""
+    """The rows in a seeded order that keeps each unit together.
+
+    Held-out rows are taken from the front, in whole units. So a unit with over a quarter of the rows goes last, where
+    it cannot keep the small ones from being held out.
+    """
     _, members, sizes = np.unique(units[rows], return_inverse=True, return_counts=True)
     return rows[np.lexsort((scrambled(units[rows], seed), sizes[members] > len(rows) // 4))]
 
@@ -69,7 +76,7 @@ def folds(units: Ids, count: int = FOLDS) -> list[Ids]:
     return np.split(np.arange(len(units)), cuts[1:-1])
 
 
-def _deal(rows: Ids, units: Ids, wanted: int) -> tuple[Ids, Ids]:
+def _take_units(rows: Ids, units: Ids, wanted: int) -> tuple[Ids, Ids]:
     """Cut off whole units near to `wanted` rows, leaving two units and half of the rows at the least."""
     bounds = _bounds(units[rows])[1:-2]
     bounds = bounds[bounds <= len(rows) // 2]
@@ -81,7 +88,7 @@ def _bounds(units: Ids) -> Ids:
     return np.concatenate([[0], np.flatnonzero(units[1:] != units[:-1]) + 1, [len(units)]])
 
 
-class Space(NamedTuple):
+class KeySpace(NamedTuple):
     """The part of the settings that decides which rows are near each other."""
 
     representations: tuple[Representation, ...]
@@ -89,7 +96,7 @@ class Space(NamedTuple):
     fitted_to: str | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Space":
+    def of(cls, settings: Settings) -> "KeySpace":
         return cls(settings.representations, settings.projection, settings.fitted_to)
 
     def settings(self, k: int, temperature: float) -> Settings:
@@ -123,8 +130,10 @@ class _Whitened:
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
-    """Stored `rows` in the order of a `Split`. The other attributes cover all stored rows.
+class TuningRows:
+    """The pool of stored `rows` on which one label set is tuned, in the order of a `Split`.
+
+    The other attributes cover all stored rows.
 
     Attributes:
         label_sets: Every label set of the datastore, since a projection may be fitted to a finer one than `name`.
@@ -148,14 +157,14 @@ class Pool:
     def units(self) -> Ids:
         return self.identity.units[self.rows]
 
-    def of(self, rows: Ids) -> "Pool":
+    def of(self, rows: Ids) -> "TuningRows":
         return replace(self, rows=rows)
 
-    def sample(self, rows: Ids) -> "Pool":
-        """The pool of these rows, which with every part of it can give `rough_neighbors`."""
+    def sample(self, rows: Ids) -> "TuningRows":
+        """The pool of these rows. It and the pools made from it share one whitening, for `rough_neighbors`."""
         return replace(self, rows=rows, _whitened=_Whitened(np.sort(rows), self.keys))
 
-    def without_units_of(self, rows: Ids) -> "Pool":
+    def without_units_of(self, rows: Ids) -> "TuningRows":
         return self.of(self.rows[~np.isin(self.units, self.identity.units[rows])])
 
     def projection_targets(self) -> list[str]:
@@ -167,13 +176,13 @@ class Pool:
         )
         return list(dict.fromkeys([self.name, *finer]))
 
-    def _take(self, space: Space, rows: Ids) -> Vectors:
+    def _take(self, space: KeySpace, rows: Ids) -> Vectors:
         return self._keys(space, rows).take(np.arange(len(rows)))
 
-    def _keys(self, space: Space, rows: Ids) -> Keys:
+    def _keys(self, space: KeySpace, rows: Ids) -> Keys:
         return joined_keys([self.keys(name, rows) for name in space.representations])
 
-    def projection(self, space: Space) -> LinearMap | None:
+    def projection(self, space: KeySpace) -> LinearMap | None:
         if space.projection == "whiten":
             vectors = self._take(space, self.rows[:MOST_ROWS_FOR_WHITENING])
             return fit_whitening(vectors, len(space.representations))
@@ -182,7 +191,7 @@ class Pool:
         rows = self.rows[:MOST_ROWS_FOR_LDA]
         return fit_lda(self._take(space, rows), self.label_sets[space.fitted_to].ids[rows])
 
-    def neighbors(self, queries: Ids, space: Space, projection: LinearMap | None, k: int) -> Neighbors:
+    def neighbors(self, queries: Ids, space: KeySpace, projection: LinearMap | None, k: int) -> Neighbors:
         """For each stored row in `queries`, its nearest rows of the pool outside its own group and near-copies."""
         keys, vectors = self._keys(space, self.rows), self._take(space, queries)
         if projection is not None:
@@ -193,12 +202,12 @@ class Pool:
         search = ExactSearch(keys, self.identity[self.rows], self.device)
         return search.search(vectors, k, self.identity[queries], settle=False).among(self.rows)
 
-    def held_out_neighbors(self, count: int, space: Space, k: int) -> Neighbors:
+    def held_out_neighbors(self, count: int, space: KeySpace, k: int) -> Neighbors:
         """The neighbours of the pool's first `count` rows. A row never helps to fit the projection that it meets."""
         queries = self.rows[:count]
         if space.projection == "none":
             return self.neighbors(queries, space, None, k)
-        # Whitening needs few rows to come out much the same, and LDA all that it can get.
+        # A whitening fitted on half the rows is nearly that of all, so two folds do. LDA loses more, and gets five.
         folds_of_all = 2 if space.projection == "whiten" else FOLDS
         parts = []
         for fold in folds(self.units[:count], math.ceil(folds_of_all * len(queries) / len(self.rows))):
@@ -208,7 +217,7 @@ class Pool:
             )
         return Neighbors.joined(parts, min(k, len(self.rows)))
 
-    def rough_neighbors(self, count: int, space: Space, k: int) -> Neighbors:
+    def rough_neighbors(self, count: int, space: KeySpace, k: int) -> Neighbors:
         """`held_out_neighbors`, with one whitening of each representation for all folds and combinations."""
         if space.projection != "whiten" or self._whitened is None:
             return self.held_out_neighbors(count, space, k)

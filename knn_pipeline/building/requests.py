@@ -2,11 +2,12 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import ValidationError
 
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.options import PerSet
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.storage.manifest import Record, Request
 from knn_pipeline.tables import Table
@@ -14,11 +15,10 @@ from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
 
 if TYPE_CHECKING:
-    from knn_pipeline.encoder import Encoder
+    from knn_pipeline.models.interface import Embedder
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
-PerSet: TypeAlias = T | Mapping[str, T] | None
 _OPTION_OF_FIELD = {"index_choice": "index", "text_pair": "text_pair_column", "group": "group_column"}
 
 
@@ -66,7 +66,7 @@ def suggested_columns(table: Table) -> list[str]:
     return [name.removeprefix(SUGGESTED_PREFIX) for name in table.column_names if name.startswith(SUGGESTED_PREFIX)]
 
 
-def candidates(request: Request, encoder: "Encoder") -> list[Representation]:
+def candidates(request: Request, encoder: "Embedder") -> list[Representation]:
     """The representations that a request leaves open, deepest first: without evidence, the first is taken."""
     poolings = [request.pooling or encoder.default_pooling]
     # A language model is explained by its state at the end of the prompt, unless the user says otherwise.

@@ -100,8 +100,8 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
 
 def _check_other_columns(table: Table) -> None:
     """Corrections in a column that was renamed or added would be passed over without a word."""
-    own = {table.resolve(name) for name in (*_COLUMNS, "text_pair", "problem", "suggested") if table.has(name)}
-    others = [name for name in table.column_names if name not in own and any(table.shown(name))]
+    expected = {table.resolve(name) for name in (*_COLUMNS, "text_pair", "problem", "suggested") if table.has(name)}
+    others = [name for name in table.column_names if name not in expected and any(table.shown(name))]
     missing = [name for name in ("new_label", "remove") if not table.has(name)]
     if others and missing:
         raise DataError(

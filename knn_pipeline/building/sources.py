@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from knn_pipeline.building.reading import TableBatch, read_batches
-from knn_pipeline.building.requests import PerSet, merge_requests, no_label_column, per_set, suggested_columns
+from knn_pipeline.building.requests import merge_requests, no_label_column, per_set, suggested_columns
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
+from knn_pipeline.options import PerSet
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.manifest import Columns, Request

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.building.holdout import Pool, Space, folds, shuffled
+from knn_pipeline.building.holdout import KeySpace, TuningRows, folds, shuffled
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes, Scored
 from knn_pipeline.scoring.vote import Floats, Ids, labels_of, recalibrate, renumbered, vote
@@ -132,46 +132,48 @@ class Sweep:
     request: Request
     criterion: Criterion
     candidates: Sequence[Representation]
-    space: Space | None = None
+    space: KeySpace | None = None
     table: list[SweepRow] = field(default_factory=list)
 
-    def screen(self, pool: Pool, keep: int = SHORTLIST) -> list[Space]:
+    def screen(self, pool: TuningRows, keep: int = SHORTLIST) -> list[KeySpace]:
         """At most `keep` spaces that are worth a fine search."""
         if self.space is not None:
             return [self.space]
         kinds = self.request.projections
         singles = [
-            Space((candidate,), kinds[-1], pool.name if "lda" in kinds else None) for candidate in self.candidates
+            KeySpace((candidate,), kinds[-1], pool.name if "lda" in kinds else None) for candidate in self.candidates
         ]
         if not _tunable(pool):
             return [singles[0]._replace(projection=kinds[0])]
         if "whiten" not in kinds:
-            ranked = singles if len(singles) <= keep else [Space.of(t.settings) for t in self._ranked(pool, singles)]
+            ranked = singles if len(singles) <= keep else [KeySpace.of(t.settings) for t in self._ranked(pool, singles)]
             if "lda" not in kinds:
                 return ranked[:keep]
             return [space._replace(fitted_to=name) for space in ranked[:keep] for name in pool.projection_targets()]
         if len(singles) == 1:
             return [singles[0]._replace(projection=kind) for kind in kinds]
         whitened = self._ranked(pool, singles)
-        best = [Space.of(trial.settings) for trial in whitened[:SHORTLIST]]
+        best = [KeySpace.of(trial.settings) for trial in whitened[:SHORTLIST]]
         plain = self._ranked(pool, [space._replace(projection="none") for space in best] if "none" in kinds else [])
         joined = best[0] if self.request.layer else self._join(pool.of(pool.rows[:_ROWS_TO_JOIN_ON]), whitened)
         if keep == 1:
-            return [Space.of(plain[0].settings) if plain and plain[0].loss <= whitened[0].loss else joined]
-        return list(dict.fromkeys([*(Space.of(trial.settings) for trial in plain[:1]), best[0], joined]))
+            return [KeySpace.of(plain[0].settings) if plain and plain[0].loss <= whitened[0].loss else joined]
+        return list(dict.fromkeys([*(KeySpace.of(trial.settings) for trial in plain[:1]), best[0], joined]))
 
-    def refine(self, pool: Pool, spaces: Sequence[Space]) -> Settings:
+    def refine(self, pool: TuningRows, spaces: Sequence[KeySpace]) -> Settings:
         if not _tunable(pool):
             found = pool.neighbors(pool.rows[:100], spaces[0], pool.projection(spaces[0]), 32)
             return self._settings(spaces[0], self.request.k or DEFAULT_K, distance_scale(found.distances) / 4)
-        trials, held_out = min((self._climb(pool, space) for space in spaces), key=lambda found: found[0][0].loss)
+        trials, held_out = min(
+            (self._search_locally(pool, space) for space in spaces), key=lambda found: found[0][0].loss
+        )
         if not self._recalibrates(held_out):
             return trials[0].settings
         weight = {"null_weight": self._null_weight(pool, held_out, trials[0])}
         best = [trial.settings.model_copy(update=weight) for trial in trials[:_TRIALS_TO_RECALIBRATE]]
         return min((self._score(pool, held_out, settings, "recalibrate") for settings in best), key=_loss).settings
 
-    def _null_weight(self, pool: Pool, held_out: HeldOutVote, even: ScoredSettings) -> float:
+    def _null_weight(self, pool: TuningRows, held_out: HeldOutVote, even: ScoredSettings) -> float:
         """Rows with no reason lie among those of every reason, and so can draw more of the vote than is due."""
         if not held_out.is_null.any():
             return 1.0
@@ -179,7 +181,7 @@ class Sweep:
         best = min((self._score(pool, held_out, settings, "null weight") for settings in weighted), key=_loss)
         return best.settings.null_weight if _gains(best, even) else 1.0
 
-    def _ranked(self, pool: Pool, spaces: Sequence[Space], stage: str = "screen") -> list[ScoredSettings]:
+    def _ranked(self, pool: TuningRows, spaces: Sequence[KeySpace], stage: str = "screen") -> list[ScoredSettings]:
         """Each space's best trial on a coarse grid, best first."""
         k, best = self.request.k or _SCREEN_K, []
         for space in spaces:
@@ -189,20 +191,23 @@ class Sweep:
             best.append(min((self._score(pool, held_out, one, stage) for one in dict.fromkeys(settings)), key=_loss))
         return sorted(best, key=_loss)
 
-    def _join(self, pool: Pool, ranked: Sequence[ScoredSettings]) -> Space:
-        """Add to the best representation, one at a time, the one that helps most. Each round halves the field."""
+    def _join(self, pool: TuningRows, ranked: Sequence[ScoredSettings]) -> KeySpace:
+        """Add to the best representation, one at a time, the one that helps most.
+
+        Each round drops the worse half of the candidates that are left.
+        """
         by_place = {(trial.settings.layer, trial.settings.pooling): trial for trial in reversed(ranked)}
         first, *others = (trial.settings.representation for trial in sorted(by_place.values(), key=_loss))
-        (best,) = self._ranked(pool, [Space((first,), "whiten")], "join")
+        (best,) = self._ranked(pool, [KeySpace((first,), "whiten")], "join")
         while others and len(best.settings.representations) < MOST_JOINED:
-            spaces = [Space((*best.settings.representations, other), "whiten") for other in others]
+            spaces = [KeySpace((*best.settings.representations, other), "whiten") for other in others]
             winner, *rest = self._ranked(pool, spaces, "join")
             if not _gains(winner, best):
                 break
             best, others = winner, [trial.settings.joined[-1] for trial in rest[: max(3, len(rest) // 2)]]
-        return Space.of(best.settings)
+        return KeySpace.of(best.settings)
 
-    def _climb(self, pool: Pool, space: Space) -> tuple[list[ScoredSettings], HeldOutVote]:
+    def _search_locally(self, pool: TuningRows, space: KeySpace) -> tuple[list[ScoredSettings], HeldOutVote]:
         """Score a coarse grid of k and temperatures, and then the best point's neighbours until none is better."""
         ks = [self.request.k] if self.request.k else [k for k in KS if k == KS[0] or k < len(pool.rows)]
         steps = range(1) if self.request.temperature else _STEPS
@@ -222,10 +227,10 @@ class Sweep:
         return sorted(map(trial, points), key=_loss), held_out
 
     def _recalibrates(self, held_out: HeldOutVote) -> bool:
-        # A temperature that the user gave is a promise of the plain formula.
+        # A user who gives the temperature expects the paper's formula as it is, with no power or null weight.
         return self.request.temperature is None and len(held_out.true_labels) >= FEWEST_ROWS_TO_RECALIBRATE
 
-    def _score(self, pool: Pool, held_out: HeldOutVote, settings: Settings, stage: str) -> ScoredSettings:
+    def _score(self, pool: TuningRows, held_out: HeldOutVote, settings: Settings, stage: str) -> ScoredSettings:
         """Score settings together with the power that suits them.
 
         A high temperature gives near-equal votes, which score badly as they are. Sharpened by a high power they are
@@ -248,11 +253,11 @@ class Sweep:
         loss = -figures["accuracy"] if self.criterion == "accuracy" else figures[self.criterion.replace("-", "_")]
         return ScoredSettings((round(loss, 6), round(figures["brier"], 6), settings.k), settings)
 
-    def _settings(self, space: Space, k: int, temperature: float) -> Settings:
+    def _settings(self, space: KeySpace, k: int, temperature: float) -> Settings:
         return space.settings(k, self.request.temperature or float(f"{temperature:.3g}"))
 
 
-def _held_out(pool: Pool, found: Neighbors) -> HeldOutVote:
+def _held_out(pool: TuningRows, found: Neighbors) -> HeldOutVote:
     return HeldOutVote.of(found, pool.labels, pool.rows[: len(found.rows)], pool.null_label)
 
 
@@ -260,11 +265,11 @@ def _gains(trial: ScoredSettings, beside: ScoredSettings) -> bool:
     return trial.loss < beside.loss and trial.loss[1] < (1 - _LEAST_GAIN) * beside.loss[1]
 
 
-def _tunable(pool: Pool) -> bool:
+def _tunable(pool: TuningRows) -> bool:
     return len(pool.rows) >= FEWEST_ROWS_TO_TUNE and bool((pool.units != pool.units[0]).any())
 
 
-def cross_validate(sweep: Sweep, pool: Pool, rows: Rows, *, seed: int) -> Quality | None:
+def cross_validate(sweep: Sweep, pool: TuningRows, rows: Rows, *, seed: int) -> Quality | None:
     """Tune afresh without each fold, and score that fold. This measures the procedure, as one split could not."""
     parts = folds(pool.units)
     if len(pool.rows) < FEWEST_ROWS_TO_TUNE or len(parts) < 2:
@@ -273,7 +278,7 @@ def cross_validate(sweep: Sweep, pool: Pool, rows: Rows, *, seed: int) -> Qualit
     for fold in (pool.rows[positions] for positions in parts):
         others = pool.without_units_of(fold)
         settings = sweep.refine(others, sweep.screen(others))
-        space = Space.of(settings)
+        space = KeySpace.of(settings)
         found = pool.neighbors(fold, space, others.projection(space), settings.k)
         weights = pool.labels.weights(pool.null_label, settings.null_weight)
         probabilities = recalibrate(pool.labels.vote(*found, settings.temperature), settings.power, weights)

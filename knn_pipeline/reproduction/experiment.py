@@ -38,6 +38,7 @@ from knn_pipeline.reproduction.stages import Stages, write_json
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import write_table
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import DeviceLike, Representation, TextInput
 
 _QUICK_PAIRS = 40
@@ -264,10 +265,10 @@ def _assess(encoder: Encoder, cola_dev: pa.Table, corpus: Corpus) -> dict[str, A
 
 def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
     """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
-    classes = [name.lower() for name in encoder.head.names]
+    name = KnownLabels(encoder.head.names).find(LABELS[1])
     logits = encoder.predict(inputs_of(rows)).logits
     assert logits is not None
-    return np.asarray(logits.argmax(axis=1) == (classes.index(LABELS[1]) if LABELS[1] in classes else 1))
+    return np.asarray(logits.argmax(axis=1) == (1 if name is None else encoder.head.names.index(name)))
 
 
 def _build_store(name: str, corpus: Corpus, encoder: Encoder, known: KeyCache | None, *, seed: int) -> Datastore:

@@ -31,12 +31,10 @@ def interval(
     *,
     groups: NDArray[Any] | None = None,
     seed: int = 0,
-    level: float = 0.95,
-    count: int = RESAMPLES,
 ) -> tuple[float, float]:
-    """The interval of `statistic(row_indexes)`. Resamples on which it is NaN are passed over."""
-    values = [statistic(rows) for rows in resamples(n, groups=groups, seed=seed, count=count)]
-    low, high = np.nanquantile(values, [(1 - level) / 2, (1 + level) / 2])
+    """The 95% interval of `statistic(row_indexes)`. Resamples on which it is NaN are passed over."""
+    values = [statistic(rows) for rows in resamples(n, groups=groups, seed=seed)]
+    low, high = np.nanquantile(values, [0.025, 0.975])
     return float(low), float(high)
 
 

@@ -26,8 +26,8 @@ def nonconformity(probabilities: Floats, frequencies: Floats) -> Floats:
 
 def true_label_scores(scores: Floats, labels: Ids) -> Floats:
     """Each row's lowest score over its own labels: a set covers a row when it holds any one of them."""
-    own = np.take_along_axis(scores, np.maximum(labels, 0), axis=1)
-    return np.asarray(np.where(labels >= 0, own, np.inf).min(axis=1))
+    of_labels = np.take_along_axis(scores, np.maximum(labels, 0), axis=1)
+    return np.asarray(np.where(labels >= 0, of_labels, np.inf).min(axis=1))
 
 
 def mean_distance(distances: Floats) -> Floats:

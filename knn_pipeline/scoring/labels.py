@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised, vote
+from knn_pipeline.scoring.vote import Floats, Ids, label_shares, labels_of, normalised, vote
 
 RARE_BELOW = 5
 
@@ -45,8 +45,7 @@ class Labels:
 
     def vote(self, neighbors: Ids, distances: Floats, temperature: float) -> Floats:
         """The plain vote of the (n, k) rows in `neighbors`, where −1 stands for none."""
-        labels = np.where(neighbors[:, :, None] >= 0, self.ids[neighbors], -1)
-        return vote(distances, labels, len(self.names), temperature)
+        return vote(distances, labels_of(neighbors, self.ids), len(self.names), temperature)
 
     def weights(self, null_label: str | None, null_weight: float) -> Floats:
         """What a vote for each label counts."""

@@ -14,6 +14,7 @@ from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
 
 # A vote gives exactly 0 to labels with no neighbour, which would make every log loss infinite.
 LOG_LOSS_FLOOR = 1e-6
+_DRAWS = 200
 _WORST_LOG_LOSS = float(-np.log(LOG_LOSS_FLOOR))
 
 
@@ -59,12 +60,12 @@ class Outcomes:
         The top label is correct when it is any of the row's labels. The Brier score and the log loss are taken
         against an equal share for each of them.
         """
-        own, shares = probability_of(probabilities, labels), label_shares(labels)
+        given, shares = probability_of(probabilities, labels), label_shares(labels)
         return cls(
             confidence=probabilities.max(axis=1),
             correct=(labels == probabilities.argmax(axis=1)[:, None]).any(axis=1),
-            brier=np.einsum("ij,ij->i", probabilities, probabilities) + (shares * (shares - 2 * own)).sum(axis=1),
-            log_loss=-(shares * np.log(np.maximum(own, LOG_LOSS_FLOOR))).sum(axis=1),
+            brier=np.einsum("ij,ij->i", probabilities, probabilities) + (shares * (shares - 2 * given)).sum(axis=1),
+            log_loss=-(shares * np.log(np.maximum(given, LOG_LOSS_FLOOR))).sum(axis=1),
             agrees=np.full(len(labels), np.nan) if agrees is None else agrees,
         )
 
@@ -149,10 +150,10 @@ class Scored:
         }
 
 
-def ece_if_calibrated(confidences: Floats, *, seed: int = 0, draws: int = 200) -> float:
+def ece_if_calibrated(confidences: Floats, *, seed: int = 0) -> float:
     """The mean ECE that chance alone gives a perfectly calibrated predictor with these confidences."""
     random = np.random.default_rng(seed)
-    right = (random.random(len(confidences)) < confidences for _ in range(draws))
+    right = (random.random(len(confidences)) < confidences for _ in range(_DRAWS))
     return float(np.mean([expected_calibration_error(confidences, correct) for correct in right]))
 
 

@@ -178,7 +178,10 @@ class ExactSearch:
         return EqualKeys.among(self.keys, self._identity)
 
     def _without_surplus_copies(self, k: int) -> "tuple[Ids, ExactSearch] | None":
-        """Thousands of equal keys tie for every place, and all but the first few lose."""
+        """A search, with its rows, that leaves out copies of a key beyond those that can be among k neighbours.
+
+        Thousands of equal keys would tie for every place, and make `_settle` widen its search to all of them.
+        """
         most = 1 << max(k - 1, 31).bit_length()
         if most not in self._thinned:
             rows, search = self._equal_keys.voters(most), None

@@ -21,7 +21,8 @@ from knn_pipeline.search.exact import ExactSearch, rerank
 from knn_pipeline.search.keys import Keys, Vectors
 
 FLAT_TAG, GRAPH_TAG, _GRAPH_POINTS_TAG = b"IxF2", b"IHNs", b"IxSQ"
-# A graph finds its own nodes a little more easily than new inputs, hence a target above 0.99.
+# Recall is measured with stored points as queries, which is a little easier than with new inputs. This target leaves
+# room for new inputs to reach 0.99.
 TARGET_RECALL = 0.997
 _BREADTHS = (64, 96, 128, 192, 256, 384, 512)
 _NARROWEST_UP_TO_ROWS = 100_000

@@ -39,7 +39,7 @@ def plain_form(text: str) -> str:
     Numbers and emoji count, and so does punctuation in a text that has nothing else.
     """
     folded = unicodedata.normalize("NFKD", _LINE_BREAK_TAG.sub(" ", html.unescape(text))).casefold()
-    # The mark keeps "1.5" from "15".
+    # A "|" after each run of digits keeps "1.5" and "15" apart once the punctuation is gone.
     return _DIGITS.sub(r"\g<0>|", folded).translate(_LETTERS) or "".join(folded.split())
 
 

@@ -202,7 +202,7 @@ class Searcher:
         return found
 
     def _exactly(self, queries: Vectors, k: int, own: RowIdentity | None) -> Neighbors:
-        """Stored copies of one text ask the same question, which is answered once."""
+        """Queries with an equal key, plain form and group have the same neighbours, and are searched for once."""
         if own is None or len(queries) < 2:
             return self._exact.search(queries, k, own).among(self._rows)
         asker = RowIdentity(own.texts, own.groups, pair_hashes(own.forms, own.groups))

@@ -142,7 +142,8 @@ def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes)
             for path in created:
                 path.unlink(missing_ok=True)
         raise
-    # The old files outlive the old card, so a stop between the two renames leaves `load_dataset` whole rows too.
+    # `load_dataset` reads the files that the card lists. The old ones are deleted only after the card is replaced, so
+    # it finds a whole table wherever a save is stopped.
     next_card.replace(folder / CARD)
     _sync(folder)
     _remove_stale(folder, keep=files, earlier=earlier)
@@ -175,7 +176,7 @@ def _stale(folder: Path, keep: Collection[str], earlier: bytes) -> Iterator[Path
         name = path.relative_to(folder).as_posix()
         unlisted = name not in keep and re.fullmatch(FILE_PATTERN, name) and path.is_file()
         with suppress(OSError):
-            # The `datasets` library has named its shards in the same form, but not by their content.
+            # A user's shard from the `datasets` library can match the pattern too, but its name is not its hash.
             ours = unlisted and (f'"{name}"'.encode() in earlier or path.stem.endswith(Blob.mapped(path).sha256[:16]))
             if ours or path.name.startswith(TEMPORARY_PREFIX):
                 yield path
@@ -203,7 +204,10 @@ def _mark_verified(path: Path, sha256: str) -> None:
 
 
 def _receipt(path: Path, sha256: str) -> Path:
-    """Receipts lie in the user's cache, where a datastore's author cannot put one. Any write to the file voids it."""
+    """An empty file whose existence says that `path` has been hashed. Any write to `path` changes its name.
+
+    It lies in the user's cache, where a datastore's author cannot put one.
+    """
     status = path.stat()
     key = (sha256, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return cache_folder() / "verified" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from knn_pipeline import Datastore, load
-from knn_pipeline.building.holdout import Space
+from knn_pipeline.building.holdout import KeySpace
 from knn_pipeline.building.tuning import Sweep
 from knn_pipeline.storage.manifest import FORMAT_VERSION
 from knn_pipeline.types import Representation
@@ -27,7 +27,7 @@ JOINED = (Representation(2, "ffn_input", "mean"), Representation(1, "ffn_output"
 
 def joining():
     """While this is entered, tuning chooses joined keys, which on a tiny model it seldom would."""
-    return mock.patch.object(Sweep, "screen", lambda *_: [Space(JOINED, "whiten")])
+    return mock.patch.object(Sweep, "screen", lambda *_: [KeySpace(JOINED, "whiten")])
 
 
 @torch.no_grad()
