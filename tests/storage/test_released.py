@@ -44,6 +44,7 @@ def test_it_opens_whole_and_explains_as_it_did(folder, tmp_path):
 def test_it_takes_new_rows_and_is_tuned_again(folder):
     store = Datastore.from_pretrained(folder)
     store.add([{"text": "nobody can answer", "second": "", "reason": "support"}], **formula_model())
+    assert not store.label_sets["reason"]["quality"]["stale"]  # These were saved with stale figures.
     store.tune()
     nearest = load(store)("nobody can answer")["explanations"]["reason"]["neighbors"][0]
     assert (nearest["id"], nearest["label"]) == (64, "support")
