@@ -5,7 +5,6 @@ import json
 import logging
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast, get_args, overload
@@ -30,19 +29,20 @@ from knn_pipeline.encoder.loading import load_model_and_tokenizer
 from knn_pipeline.encoder.tokens import Truncation
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.example import example_datastore
-from knn_pipeline.explaining.explainer import WINDOW, Explainer, Options
+from knn_pipeline.explaining.explainer import WINDOW, Explainer
 from knn_pipeline.explaining.inputs import One, is_one, many, text_input
 from knn_pipeline.explaining.results import Result, WhatIf
 from knn_pipeline.explaining.what_if import what_if
 from knn_pipeline.hub.pipelines import open_saved, push_pipeline, save_pipeline, saved_with
 from knn_pipeline.hub.upload import Pushed, Session
+from knn_pipeline.options import PipelineOptions, keywords, options_of
 from knn_pipeline.progress import progress
 from knn_pipeline.registration import EXAMPLE_MODEL, TASK
 from knn_pipeline.types import DeviceLike, ModelLike, TextInput, check_number
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = [field.name for field in fields(Options)]
+_OPTIONS = list(keywords(PipelineOptions))
 _TOKENIZER_OPTIONS = ["max_length", "truncation", "padding"]
 _ZERO_SHOT_OPTIONS = ["candidate_labels", "hypothesis_template", "multi_label"]
 _CONSTRUCTOR_OPTIONS = ["datastore", "datastore_revision", "datastore_token", "cache_dir"]
@@ -95,7 +95,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
             self._forward_params: dict[str, Any] = self._sanitize_parameters(**saved.options)[1] | self._forward_params
         store = as_datastore(self._default_datastore() if datastore is None else datastore, **hub_options)
         self._join(store, encoder)
-        self._explainer.contents.choose(self._options({}).label_sets)
+        self._explainer.contents.choose(self._options({})["label_sets"])
         self._explainer_for({})
 
     @property
@@ -132,7 +132,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
             add: A reason of which up to five stored passages are put in, one in each edit.
             label_set: Needed only where several label sets have these reasons.
         """
-        one, precision = self.preprocess(text), self._options({}).precision
+        one, precision = self.preprocess(text), self._options({})["precision"]
         return what_if(explainer_of(self), one, remove=remove, add=add, label_set=label_set, precision=precision)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -229,7 +229,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
     def _given(self, of_call: Mapping[str, Any]) -> dict[str, Any]:
         return {"batch_size": self._batch_size} | self._forward_params | self._sanitize_parameters(**of_call)[1]
 
-    def _options(self, of_call: Mapping[str, Any]) -> Options:
+    def _options(self, of_call: Mapping[str, Any]) -> PipelineOptions:
         given, encoder = self._given(of_call), self._explainer.encoder
         _check_zero_shot(given, encoder)
         if given.get("top_k", 1) is None:
@@ -237,7 +237,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         if isinstance(function := given.get("function_to_apply"), str):
             name = getattr(function, "value", function).lower()
             given["function_to_apply"] = None if name == "default" else name
-        return Options(**{name: given[name] for name in _OPTIONS if name in given})
+        return options_of(PipelineOptions, given)
 
     def _new_encoder(self) -> Encoder:
         return Encoder(self.model, cast(PreTrainedTokenizerBase, self.tokenizer))

@@ -2,16 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Unpack
+from typing import Any, Unpack
 
 import pyarrow as pa
 
 from knn_pipeline.analysis.stream import TableStream, open_explainer
 from knn_pipeline.datastore import Datastore, Location
-from knn_pipeline.explaining.explainer import Explainer, Options, Result
+from knn_pipeline.explaining.explainer import Explainer, Result
 from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Word
 from knn_pipeline.explaining.wording import passage_example, passage_reason, sentence
 from knn_pipeline.options import Evidence, ExplainTableOptions, with_options
@@ -101,11 +101,10 @@ def explain_table(
 
 
 def explain_rows(
-    data: Data, explainer: Explainer, options: Options, *, text_column: str | None, text_pair_column: str | None
+    data: Data, explainer: Explainer, options: Mapping[str, Any]
 ) -> Iterator[tuple[TextInput, Result] | None]:
-    """Each row's input and result, in order. A row without text gets None."""
-    columns = {"text_column": text_column, "text_pair_column": text_pair_column}
-    for batch in TableStream(data, explainer, vars(options) | columns).every_row():
+    """Each row's input and result, in order. A row without text gets None. The options are `explain_table`'s."""
+    for batch in TableStream(data, explainer, options).every_row():
         yield from batch.results_by_row()
 
 

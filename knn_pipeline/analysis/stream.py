@@ -16,7 +16,6 @@ from knn_pipeline.building.reading import TableBatch, overridden, read_batches
 from knn_pipeline.datastore import Datastore, Location
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
-from knn_pipeline.explaining.options import Options
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Encoded, Encoder
@@ -122,7 +121,7 @@ class Batch(TableBatch):
                 run.contents,
                 one,
                 one.index.keys_of(run.encoded.vectors),
-                explainer.vote(one, run.encoded, own=self.identity, k=options.k, temperature=options.temperature),
+                explainer.vote(one, run.encoded, own=self.identity, k=options["k"], temperature=options["temperature"]),
                 explainer.weighing(one, run, own=self.identity),
             )
             for one in run.label_sets
@@ -182,8 +181,8 @@ class TableStream:
         batch_rows: int | None = None,
     ) -> None:
         self.explainer, self.encoder = (model, model.encoder) if isinstance(model, Explainer) else (None, model)
-        self.options = Options(**options_of(PipelineOptions, options))
-        self.label_sets = self.explainer.contents.choose(self.options.label_sets) if self.explainer else []
+        self.options = options_of(PipelineOptions, options)
+        self.label_sets = self.explainer.contents.choose(self.options["label_sets"]) if self.explainer else []
         column, head = options.get("gold_column"), self.encoder.head
         self.gold = gold_labels(column, head, options.get("label_map"), tolerance=options.get("tolerance"))
         self.columns, named = columns_of(options, self.explainer.contents.info.columns if self.explainer else None)
@@ -231,10 +230,14 @@ class TableStream:
     def encode(self, inputs: Sequence[TextInput]) -> Encoded:
         """Run a model that has no datastore. The first inputs decide whether "fast" keeps its vectors' neighbours."""
         if not self.vectors:
-            return self.encoder.predict(inputs, batch_size=self.options.batch_size)
+            return self.encoder.predict(inputs, batch_size=self.options["batch_size"])
         if self._precision is None:
-            self._precision = self.encoder.resolve_precision(self.options.precision, inputs[:_PROBE_ROWS], self.vectors)
-        return self.encoder.encode(inputs, self.vectors, precision=self._precision, batch_size=self.options.batch_size)
+            self._precision = self.encoder.resolve_precision(
+                self.options["precision"], inputs[:_PROBE_ROWS], self.vectors
+            )
+        return self.encoder.encode(
+            inputs, self.vectors, precision=self._precision, batch_size=self.options["batch_size"]
+        )
 
     @property
     def _activity(self) -> str:

@@ -15,6 +15,7 @@ from knn_pipeline.options import (
     EvaluateOptions,
     ExplainOptions,
     Overwrite,
+    PipelineOptions,
     StoredColumns,
     StoredModel,
     WhatIfOptions,
@@ -61,7 +62,6 @@ def explain(
     check_first(options, data, datastore=ENCODED if datastore is None else datastore, outputs=[output])
     explainer = _open_explainer(datastore, options)
     from knn_pipeline.analysis.explain_table import explain_rows
-    from knn_pipeline.explaining.options import Options
     from knn_pipeline.explaining.results import Result
     from knn_pipeline.views.explanation import print_explanation
     from knn_pipeline.views.terminal import console, plain, print_json
@@ -75,9 +75,9 @@ def explain(
     explained: Iterable[tuple[TextInput, Result] | None]
     if data is None:
         inputs = [_typed_input(text, text_pair) for text in texts or ()]
-        explained = zip(inputs, explainer.explain(inputs, Options(**explaining)), strict=True)
+        explained = zip(inputs, explainer.explain(inputs, options_of(PipelineOptions, options)), strict=True)
     else:
-        explained = explain_rows(data, explainer, Options(**explaining), **columns)
+        explained = explain_rows(data, explainer, options)
     for row in explained:
         if as_json:
             print_json(dict.fromkeys(Result.__annotations__) if row is None else row[1], indent=None)

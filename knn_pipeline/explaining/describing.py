@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.explaining.options import Options
 from knn_pipeline.explaining.results import FIELDS, Effect, Explanation, LabelScore, Neighbor, Passage
 from knn_pipeline.explaining.results import Span as SpanDict
 from knn_pipeline.explaining.weighing import Weighing
+from knn_pipeline.options import PipelineOptions
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
@@ -28,19 +28,19 @@ def describe(
     *,
     against: NDArray[np.bool_],
     texts: Ids,
-    options: Options,
+    options: PipelineOptions,
 ) -> list[Explanation]:
     """One label set's explanation of each input. `texts` holds the inputs' hashes."""
     labels, rows, count = label_set.labels, votes.neighbors.rows, len(texts)
-    admitted = prediction_sets(label_set, votes, options.coverage)
+    admitted = prediction_sets(label_set, votes, options["coverage"])
     flags = {
         "low_support": np.zeros(count, bool) if votes.support is None else votes.support < LOW_SUPPORT,
         "exact_match": ((label_set.identity.texts[rows] == texts[:, None]) & (rows >= 0)).any(axis=1),
         "rare_label": labels.rare[votes.probabilities.argmax(axis=1)],
-        "few_neighbors": (rows >= 0).sum(axis=1) < (options.k or label_set.settings.k),
+        "few_neighbors": (rows >= 0).sum(axis=1) < (options["k"] or label_set.settings.k),
         "against_prediction": against,
     }
-    passages = None if weighing is None else describe_passages(contents, label_set, weighing, options.max_neighbors)
+    passages = None if weighing is None else describe_passages(contents, label_set, weighing, options["max_neighbors"])
     if passages is not None and votes.support is not None:
         # Passages are compared mostly along the directions that tell labels apart, where foreign text looks ordinary.
         for i in np.flatnonzero(flags["low_support"]).tolist():
@@ -48,7 +48,7 @@ def describe(
                 if passage["support"] is not None:
                     passage["support"] = min(passage["support"], float(votes.support[i]))
     explanations = list[Explanation]()
-    for i, neighbors in enumerate(describe_neighbors(contents, label_set, votes, options.max_neighbors)):
+    for i, neighbors in enumerate(describe_neighbors(contents, label_set, votes, options["max_neighbors"])):
         order = np.argsort(-votes.probabilities[i], kind="stable")
         scores = _scores(labels.names, votes.probabilities[i], order)
         reasons = [entry for entry in scores if entry["label"] != label_set.null_label]

@@ -13,10 +13,10 @@ from knn_pipeline.encoder.predictions import predictions
 from knn_pipeline.explaining.ablation import Ablation, CutInputs, Run, ablate, word_effects
 from knn_pipeline.explaining.describing import describe
 from knn_pipeline.explaining.describing import describe_neighbors as describe_neighbors
-from knn_pipeline.explaining.options import Options as Options
 from knn_pipeline.explaining.results import FIELDS, Explanation, Word
 from knn_pipeline.explaining.results import Result as Result
 from knn_pipeline.explaining.weighing import Weighing
+from knn_pipeline.options import PipelineOptions
 from knn_pipeline.search.identity import RowIdentity, text_hashes
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.passages import Span
@@ -66,21 +66,25 @@ class Explainer:
     def contents(self) -> DatastoreContents:
         return contents_of(self.store)
 
-    def explain(self, inputs: Sequence[TextInput], options: Options, *, own: RowIdentity | None = None) -> list[Result]:
+    def explain(
+        self, inputs: Sequence[TextInput], options: PipelineOptions, *, own: RowIdentity | None = None
+    ) -> list[Result]:
         """The pipeline's result for each input. Pass about `WINDOW` inputs at a time.
 
         Args:
             own: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
         """
-        self.contents.choose(options.label_sets)
+        self.contents.choose(options["label_sets"])
         return self.results(self.run(inputs, options), options, own=own) if inputs else []
 
-    def run(self, inputs: Sequence[TextInput], options: Options, *, also: Sequence[Representation] = ()) -> ModelPass:
+    def run(
+        self, inputs: Sequence[TextInput], options: PipelineOptions, *, also: Sequence[Representation] = ()
+    ) -> ModelPass:
         """Run the model on the inputs and on their passages. It `also` gives the inputs' vectors at these places."""
         contents = self.contents
-        label_sets = contents.choose(options.label_sets)
-        run = self._runner(label_sets, options.precision, options.batch_size)
-        weighs = options.evidence != "none" and self.encoder.head.kind != "generation"
+        label_sets = contents.choose(options["label_sets"])
+        run = self._runner(label_sets, options["precision"], options["batch_size"])
+        weighs = options["evidence"] != "none" and self.encoder.head.kind != "generation"
         encoded = run(inputs, sorted({*_representations(label_sets, passages=weighs), *also}))
         ablation = self._ablate(contents, inputs, encoded, label_sets, run) if weighs else None
         return ModelPass(contents, label_sets, inputs, encoded, ablation)
@@ -89,14 +93,14 @@ class Explainer:
         """One label set's effects and presences, if the pass measured effects."""
         return ran.ablation and self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, own)
 
-    def results(self, ran: ModelPass, options: Options, *, own: RowIdentity | None = None) -> list[Result]:
+    def results(self, ran: ModelPass, options: PipelineOptions, *, own: RowIdentity | None = None) -> list[Result]:
         """The pipeline's result for each input of a pass."""
         contents, label_sets, inputs = ran.contents, ran.label_sets, ran.inputs
         encoded, ablation = ran.encoded, ran.ablation
-        head, run = self.encoder.head, self._runner(label_sets, options.precision, options.batch_size)
+        head, run = self.encoder.head, self._runner(label_sets, options["precision"], options["batch_size"])
         explanations: dict[str, list[Explanation]] = {}
         for label_set in label_sets:
-            votes = self.vote(label_set, encoded, own=own, k=options.k, temperature=options.temperature)
+            votes = self.vote(label_set, encoded, own=own, k=options["k"], temperature=options["temperature"])
             weighing = self.weighing(label_set, ran, own=own)
             if weighing is None:
                 top = votes.probabilities.argmax(axis=1)
@@ -106,9 +110,9 @@ class Explainer:
             explanations[label_set.name] = describe(
                 contents, label_set, votes, weighing, against=against, texts=text_hashes(inputs), options=options
             )
-        words = word_effects(ablation, encoded, head, run) if ablation and options.evidence == "words" else None
+        words = word_effects(ablation, encoded, head, run) if ablation and options["evidence"] == "words" else None
 
-        said = predictions(encoded, head, top_k=options.top_k, function_to_apply=options.function_to_apply)
+        said = predictions(encoded, head, top_k=options["top_k"], function_to_apply=options["function_to_apply"])
         return [
             {
                 **said[i],

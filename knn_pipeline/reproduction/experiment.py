@@ -28,9 +28,16 @@ from knn_pipeline.corpora.cola import LABELS, load_cola
 from knn_pipeline.datastore import Datastore
 from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.errors import KnnPipelineError, ModelError
-from knn_pipeline.explaining.explainer import Explainer, Options
+from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.options import BuildOptions, Location, ReproduceOptions, options_of, with_options
+from knn_pipeline.options import (
+    BuildOptions,
+    Location,
+    PipelineOptions,
+    ReproduceOptions,
+    options_of,
+    with_options,
+)
 from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
 from knn_pipeline.reproduction.grid import Grid, GridTable, ablations, by_setting, measure_rules, transfer
@@ -294,7 +301,9 @@ def _measure_store(
     reporting, explainer = corpus.held_out.filter(corpus.reporting), Explainer(store, encoder)
     figures = evaluate(reporting, datastore=store, model=encoder, seed=seed)
     support = _support(explainer, reporting, cola_dev)
-    explained = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], Options(max_neighbors=0))
+    explained = explainer.explain(
+        [TextInput(text) for text in paper.CASE_STUDIES], options_of(PipelineOptions, {"max_neighbors": 0})
+    )
     for name, label_set in store.label_sets.items():
         cases = {
             text: {entry["label"]: entry["score"] for entry in result["explanations"][name]["labels"][:4]}

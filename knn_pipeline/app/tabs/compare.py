@@ -7,10 +7,11 @@ from knn_pipeline.app.messages import explain_failure
 from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.explaining.explainer import Explainer, Options
+from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.explaining.wording import sentence_pieces
 from knn_pipeline.limits import MAX_K
+from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 
@@ -36,7 +37,7 @@ def compare(visit: Visit, a: str, b: str, a_pair: str = "", b_pair: str = "") ->
 
 
 def comparison_panel(explainer: Explainer, a: TextInput, b: TextInput) -> str:
-    results = explainer.explain([a, b], Options(max_neighbors=MAX_K))
+    results = explainer.explain([a, b], options_of(PipelineOptions, {"max_neighbors": MAX_K}))
     sections = []
     for name in explainer.contents.label_sets:
         sides = [result["explanations"][name] for result in results]

@@ -11,11 +11,11 @@ from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.results import Row
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.explaining.options import Options
 from knn_pipeline.explaining.results import Effect, Explanation, Neighbor
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.explaining.wording import sentence_pieces
 from knn_pipeline.limits import MAX_K
+from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import effects
@@ -123,7 +123,7 @@ def explanation_panel(
                 "fields": effects.segments(one, explanation["passages"] or []),
                 "reasons": reasons,
                 "examples": [_examples_of(explanation, reason["label"]) for reason in reasons],
-                "as_tuned": options.k is None and options.temperature is None,
+                "as_tuned": options["k"] is None and options["temperature"] is None,
             }
         )
     return fragment(
@@ -163,13 +163,14 @@ def _examples_of(explanation: Explanation, reason: str) -> list[Neighbor]:
     return list(distinct.values())[:_LISTED_EXAMPLES]
 
 
-def _options(label_set: LabelSet, k: Any = None, temperature: float | None = None) -> Options:
+def _options(label_set: LabelSet, k: Any = None, temperature: float | None = None) -> PipelineOptions:
     settings = label_set.settings
-    return Options(
-        k=None if k == settings.k else k,
-        temperature=None if temperature == _rounded(settings.temperature) else temperature,
-        max_neighbors=MAX_K,
-    )
+    given = {
+        "k": None if k == settings.k else k,
+        "temperature": None if temperature == _rounded(settings.temperature) else temperature,
+        "max_neighbors": MAX_K,
+    }
+    return options_of(PipelineOptions, given)
 
 
 def _sliders(label_set: LabelSet, k: float | None = None, temperature: float | None = None) -> tuple[Slider, Slider]:

@@ -14,9 +14,9 @@ from knn_pipeline.app.work.checks import check_of, open_doubts
 from knn_pipeline.app.work.results import Row, TableResults
 from knn_pipeline.app.work.state import Label, Remove, Rename, Skip
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.explaining.options import Options
 from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.explaining.wording import passage_reason
+from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.text import clean_name, clean_text, fold
 from knn_pipeline.types import TextInput
@@ -158,7 +158,7 @@ def _next_card(visit: Visit, results: TableResults, group: int | None) -> str:
         return fragment("label", "finished", stale=results.store_version != workspace.store_version, **shared)
     (place, why), explainer = waiting[0], workspace.for_table(workspace.at_hand)
     row = results.rows[place]
-    (result,) = explainer.explain([row.input], Options(label_sets=[name]))
+    (result,) = explainer.explain([row.input], options_of(PipelineOptions, {"label_sets": [name]}))
     explanation = result["explanations"][name]
     return fragment(
         "label",

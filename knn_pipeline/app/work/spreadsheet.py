@@ -9,7 +9,7 @@ import pyarrow as pa
 from knn_pipeline.analysis.explain_table import explain_rows
 from knn_pipeline.app.work.results import Named
 from knn_pipeline.app.work.state import Columns
-from knn_pipeline.explaining.explainer import Explainer, Options
+from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.tables import Table, TableWriter
@@ -18,8 +18,8 @@ from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 
 def write_spreadsheet(table: Table, path: Path, explainer: Explainer, columns: Columns) -> None:
     """The reasons are those that Explore lists. Rows without text keep their place, and get blank cells."""
-    options = Options(max_neighbors=0)
-    explained = explain_rows(table, explainer, options, text_column=columns.text, text_pair_column=columns.pair)
+    options = {"max_neighbors": 0, "text_column": columns.text, "text_pair_column": columns.pair}
+    explained = explain_rows(table, explainer, options)
     rows = [_cells(one[1]) if one else {} for one in explained]
     names = list(dict.fromkeys(name for row in rows for name in row))
     prefix = _free_prefix(names, table.column_names)
