@@ -11,7 +11,7 @@ from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.registration import register_tasks
 
 if TYPE_CHECKING:
-    from knn_pipeline.analysis.audit.knn import audit as audit
+    from knn_pipeline.analysis.audit.auditing import audit as audit
     from knn_pipeline.analysis.callback import ErrorsByReasonCallback as ErrorsByReasonCallback
     from knn_pipeline.analysis.comparison import compare_models as compare_models
     from knn_pipeline.analysis.comparison import compare_reports as compare_reports
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from knn_pipeline.reproduction import reproduce as reproduce
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
     from knn_pipeline.tables import TableSource as TableSource
-    from knn_pipeline.training import train_classifier as train_classifier
+    from knn_pipeline.training.classifier import train_classifier as train_classifier
     from knn_pipeline.views.explanation import show as show
     from knn_pipeline.views.results import save_report as save_report
 
@@ -49,7 +49,7 @@ _EXPORTS = {
     "KnnExplanationPipeline": "pipeline",
     "SentenceClassifier": "encoder",
     "TableSource": "tables",
-    "audit": "analysis.audit.knn",
+    "audit": "analysis.audit.auditing",
     "check_datastore": "analysis.report.checking",
     "compare_models": "analysis.comparison",
     "compare_reports": "analysis.comparison",
@@ -69,7 +69,7 @@ _EXPORTS = {
     "select": "analysis.selection",
     "serve": "app",
     "show": "views.explanation",
-    "train_classifier": "training",
+    "train_classifier": "training.classifier",
 }
 __all__ = ["KnnPipelineError"]
 __all__ += _EXPORTS

@@ -4,30 +4,31 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.heat_maps import HeatMap, heat_maps
-from knn_pipeline.analysis.audit.importance import Evidence, Importance, Method, measure_importance
-from knn_pipeline.analysis.audit.noise import Noise, embedding_rms
-from knn_pipeline.analysis.audit.occlusion import RANKINGS, Ranking, occlude
-from knn_pipeline.analysis.audit.options import NOISE_LEVELS, RATIOS, AuditOptions
+from knn_pipeline.analysis.audit.importance import (
+    HeatMap,
+    Importance,
+    Method,
+    Occlusions,
+    heat_maps,
+    measure_importance,
+)
 from knn_pipeline.analysis.audit.robustness import DRAWS, Damage, Robustness, measure_robustness
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate
-from knn_pipeline.analysis.audit.tokens import PaddedTokens
-from knn_pipeline.analysis.audit.verdicts import CAVEAT
-from knn_pipeline.rationales.attribution import rank_tokens
+from knn_pipeline.analysis.audit.settings import AuditSettings
+from knn_pipeline.analysis.audit.tokens import RANKINGS, Noise, PaddedTokens, Ranking, embedding_rms, occlude
+from knn_pipeline.analysis.audit.verdicts import CAVEAT, Bootstrap, Estimate
+from knn_pipeline.options import RationaleAuditOptions, with_options
 from knn_pipeline.rationales.evaluation import is_right
-from knn_pipeline.rationales.examples import Example, copy_groups
+from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, sample
 from knn_pipeline.rationales.generation import Unparsable, unparsable, with_rationales
 from knn_pipeline.rationales.models import ModelSet, ModelSources
+from knn_pipeline.rationales.occlusion import Retrainer, Retraining, rank_tokens
 from knn_pipeline.rationales.prompts import Answer
-from knn_pipeline.rationales.reading import read_examples, sample
-from knn_pipeline.rationales.retraining import Retrainer, Retraining
 from knn_pipeline.tables import Data
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class RationaleAudit:
     """
 
     rows: int
-    options: AuditOptions
+    options: AuditSettings
     judged_by: Literal["simulator", "wording"]
     simulator_sensitivity: float
     robustness: Robustness
@@ -73,39 +74,25 @@ class RationaleAudit:
     caveat: str = CAVEAT
 
 
+@with_options
 @torch.inference_mode(False)
 def audit(
-    data: Data,
-    *,
-    models: ModelSources,
-    max_rows: int = 1_000,
-    noise_levels: Sequence[float] = NOISE_LEVELS,
-    ratios: Sequence[float] = RATIOS,
-    retrain: Retraining | bool = False,
-    seed: int = 0,
-    batch_size: int | None = None,
-    device: str | None = None,
-    cache: str | Path | None = None,
+    data: Data, *, models: ModelSources, retrain: Retraining | bool = False, **options: Unpack[RationaleAuditOptions]
 ) -> RationaleAudit:
     """Test robustness equivalence and feature importance agreement on rows with gold labels.
 
     Args:
         data: Rows that the models were not trained on. Of a public data set, the test rows are read.
         models: I→OR is audited; IR→O and I→O measure the quality of its rationales.
-        max_rows: A longer table is sampled down to this many rows.
-        noise_levels: Standard deviations of the noise, as multiples of the embeddings' root mean square.
-        ratios: The shares of each input's tokens to occlude.
-        retrain: Whether to run ROAR, or how. Without it, tokens are occluded at inference only.
-        cache: A folder that keeps each stage, so that a rerun resumes. ROAR always keeps its own, if need be in
-            the package's cache.
+        retrain: Whether to run ROAR, or how. Without it, tokens are occluded at inference only. ROAR keeps its stages
+            in `cache`, or else in the package's cache.
     """
-    options = AuditOptions(max_rows=max_rows, noise_levels=tuple(noise_levels), ratios=tuple(ratios), seed=seed)
-    found = ModelSet(models, device=device, batch_size=batch_size, cache=cache)
+    settings, found = AuditSettings.of(options, options["seed"]), ModelSet(models, options, options["cache"])
     found.require("i-or", "ir-o", "i-o")
     examples = read_examples(data, found.task, split="test", labels=True, rationales=False)
     request = Retraining() if retrain is True else retrain
-    retrainer = Retrainer(request, data, found, options) if request else None
-    auditor = _Auditor(found, sample(examples, options.max_rows, options.seed), options)
+    retrainer = Retrainer(request, data, found, settings) if request else None
+    auditor = _RationaleAuditor(found, sample(examples, settings.max_rows, settings.seed), settings)
     result = auditor.at_inference()
     if retrainer is None:
         return result
@@ -114,7 +101,7 @@ def audit(
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Generated:
     """What I→OR wrote for every row, and what the simulator made of the rationales."""
 
     answers: list[Answer]
@@ -125,8 +112,8 @@ class _Pass:
         return [answer.label for answer in self.answers]
 
 
-class _Auditor:
-    def __init__(self, models: ModelSet, examples: Sequence[Example], options: AuditOptions) -> None:
+class _RationaleAuditor:
+    def __init__(self, models: ModelSet, examples: Sequence[Example], options: AuditSettings) -> None:
         self.joint, self.simulator = models["i-or"], models["ir-o"]
         self.examples, self.options = examples, options
         self.bootstrap = Bootstrap(len(examples), groups=copy_groups(examples), seed=options.seed)
@@ -139,10 +126,10 @@ class _Auditor:
         self.sensitivity = float(_differ(swapped, self.clean.simulated).mean())
         self.by_simulator = self.sensitivity >= MIN_SENSITIVITY
 
-    def read(self, outputs: NDArray[np.int32]) -> _Pass:
+    def read(self, outputs: NDArray[np.int32]) -> _Generated:
         answers = self.joint.answers(outputs, self.examples, self.sources)
         given = with_rationales(self.examples, [answer.rationale for answer in answers])
-        return _Pass(answers, self.simulator.labels(given))
+        return _Generated(answers, self.simulator.labels(given))
 
     def at_inference(self) -> RationaleAudit:
         levels, rms = self.options.noise_levels, embedding_rms(self.joint.embeddings)
@@ -174,7 +161,7 @@ class _Auditor:
                 "occlusion at inference",
             ),
             importance_at_inference=None,
-            heat_maps=heat_maps(self.scores, self.sources, self.joint.tokenizer, shown),
+            heat_maps=heat_maps(self.scores, self.sources, self.joint.vocabulary, shown),
             unparsable=unparsable(self.clean.answers),
         )
 
@@ -186,7 +173,7 @@ class _Auditor:
     ) -> Importance:
         logger.info("Feature importance, by %s", method)
         damage: Mapping[Ranking, Damage] = {ranking: self.occluded(write, ranking, ratios) for ranking in RANKINGS}
-        evidence = Evidence(scores=self.scores, damage=damage)
+        evidence = Occlusions(scores=self.scores, damage=damage)
         return measure_importance(
             evidence, None, tokens=self.sources, ratios=ratios, bootstrap=self.bootstrap, method=method
         )
@@ -197,27 +184,27 @@ class _Auditor:
         ranking: Ranking,
         ratios: Sequence[float],
     ) -> Damage:
-        inputs = (occlude(self.sources, self.scores[ranking], ratio, self.joint.tokenizer) for ratio in ratios)
+        inputs = (occlude(self.sources, self.scores[ranking], ratio, self.joint.vocabulary) for ratio in ratios)
         passes = (self.read(write(tokens, ranking, ratio)) for tokens, ratio in zip(inputs, ratios, strict=True))
         losses = np.array([self.losses(one) for one in passes])
         return Damage(losses[:, 0], losses[:, 1])
 
-    def changes(self, other: _Pass) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def changes(self, other: _Generated) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Whether each row's label, and its rationale, differ from the clean ones."""
         rationale = _differ(other.simulated, self.clean.simulated) if self.by_simulator else self.rewording(other)
         return _differ(other.labels, self.clean.labels), rationale
 
-    def losses(self, other: _Pass) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def losses(self, other: _Generated) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each row's loss of label accuracy, and of rationale quality."""
         accuracy = is_right(self.clean.labels, self.examples) - is_right(other.labels, self.examples)
         quality = is_right(self.clean.simulated, self.examples) - is_right(other.simulated, self.examples)
         return accuracy, quality if self.by_simulator else self.rewording(other)
 
-    def rewording(self, other: _Pass) -> NDArray[np.float64]:
+    def rewording(self, other: _Generated) -> NDArray[np.float64]:
         pairs = zip(self.clean.answers, other.answers, strict=True)
         return np.array([1 - word_overlap(clean.rationale or "", new.rationale or "") for clean, new in pairs])
 
-    def quality(self, level: float, rms: float, draws: Sequence[_Pass]) -> QualityPoint:
+    def quality(self, level: float, rms: float, draws: Sequence[_Generated]) -> QualityPoint:
         simulated = np.mean([is_right(draw.simulated, self.examples) for draw in draws], axis=0)
         return QualityPoint(
             level=level,

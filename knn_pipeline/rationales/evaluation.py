@@ -4,15 +4,16 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.options import sample_rows
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate
+from knn_pipeline.analysis.audit.settings import sample_rows
+from knn_pipeline.analysis.audit.verdicts import Bootstrap, Estimate
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.rationales.examples import Example, copy_groups, squeeze
+from knn_pipeline.options import RationaleEvaluateOptions, with_options
+from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, squeeze
 from knn_pipeline.rationales.generation import (
     Unparsable,
     answer_in_two_steps,
@@ -22,9 +23,7 @@ from knn_pipeline.rationales.generation import (
 )
 from knn_pipeline.rationales.models import ModelSet, ModelSources
 from knn_pipeline.rationales.prompts import Answer
-from knn_pipeline.rationales.reading import read_examples
 from knn_pipeline.tables import Data, read_table
-from knn_pipeline.types import check_number
 
 logger = logging.getLogger(__name__)
 
@@ -75,16 +74,13 @@ class Evaluation:
     unparsable: dict[str, Unparsable]
 
 
+@with_options
 def evaluate(
     data: Data,
     *,
     models: ModelSources,
     others: Mapping[str, Data] | None = None,
-    max_rows: int | None = None,
-    seed: int = 0,
-    batch_size: int | None = None,
-    device: str | None = None,
-    cache: str | Path | None = None,
+    **options: Unpack[RationaleEvaluateOptions],
 ) -> Evaluation:
     """Score labels and rationales on a table with gold ones. Of a public data set, the test rows are read.
 
@@ -92,15 +88,11 @@ def evaluate(
         models: I→O, R→O and IR→O are needed. I→OR and I→R are scored if they are there.
         others: Other systems' output by name: tables with `rationale`, and optionally `label`. Their rows are
             matched to those of `data` by `id`, or else by position.
-        max_rows: A longer table is sampled down to this many rows.
-        cache: A folder that keeps what was generated, for a rerun.
     """
-    check_number("max_rows", max_rows, whole=True, least=1)
-    check_number("seed", seed, whole=True, least=0)
-    found = ModelSet(models, device=device, batch_size=batch_size, cache=cache)
+    found, seed = ModelSet(models, options, options["cache"]), options["seed"]
     found.require("i-o", "r-o", "ir-o")
     every = read_examples(data, found.task, split="test", labels=True, rationales=True)
-    rows = sample_rows(len(every), max_rows, seed)
+    rows = sample_rows(len(every), options["max_rows"], seed)
     examples = [every[row] for row in rows]
     systems = {name: _read_system(name, table, every, rows) for name, table in (others or {}).items()}
     own: dict[str, list[Answer]] = {}

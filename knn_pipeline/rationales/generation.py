@@ -4,19 +4,16 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Unpack
 
-from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.rationales.examples import Example
+from knn_pipeline.options import RationaleGenerateOptions, with_options
+from knn_pipeline.rationales.examples import Example, read_examples
 from knn_pipeline.rationales.models import ModelSet, ModelSources
 from knn_pipeline.rationales.prompts import Answer, Problem, find_problem
-from knn_pipeline.rationales.reading import read_examples
 from knn_pipeline.rationales.seq2seq import RationaleModel
 from knn_pipeline.tables import Data
 
 logger = logging.getLogger(__name__)
-
-System = Literal["joint", "pipeline"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,23 +25,14 @@ class Unparsable:
     examples: tuple[str, ...]
 
 
-def generate(
-    data: Data,
-    *,
-    models: ModelSources,
-    system: System = "joint",
-    batch_size: int | None = None,
-    device: str | None = None,
-) -> list[Answer]:
+@with_options
+def generate(data: Data, *, models: ModelSources, **options: Unpack[RationaleGenerateOptions]) -> list[Answer]:
     """One answer for each row, in order. Of a public data set, the test rows are read.
 
     Args:
         models: A folder written by `train`, single models' folders or Hub ids, or a list of these.
-        system: "joint" asks I→OR. "pipeline" asks I→R for the rationale, and then R→O for the label.
     """
-    if system not in ("joint", "pipeline"):
-        raise KnnPipelineError(f"system (--system) must be 'joint' or 'pipeline', but got {system!r}.")
-    found = ModelSet(models, device=device, batch_size=batch_size)
+    found, system = ModelSet(models, options), options["system"]
     found.require(*(("i-or",) if system == "joint" else ("i-r", "r-o")))
     examples = read_examples(data, found.task, split="test", labels=False, rationales=False)
     if system == "joint":

@@ -10,10 +10,10 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig, Pr
 from knn_pipeline.encoder.loading import choose_device, load_tokenizer, loading_errors
 from knn_pipeline.errors import ModelError
 from knn_pipeline.files.drafts import check_writable
+from knn_pipeline.options import Generating, Location, Role
 from knn_pipeline.rationales.examples import Task
-from knn_pipeline.rationales.prompts import ROLES, Role, arrow
+from knn_pipeline.rationales.prompts import ROLES, arrow
 from knn_pipeline.rationales.seq2seq import RationaleModel
-from knn_pipeline.types import check_number
 
 CONFIG_KEY = "rationales"
 
@@ -86,15 +86,11 @@ def from_network(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *
 class ModelSet:
     """The models of one task, each loaded when first asked for."""
 
-    def __init__(
-        self, sources: ModelSources, *, device: str | None, batch_size: int | None, cache: str | Path | None = None
-    ) -> None:
-        check_number("batch_size", batch_size, whole=True, least=1)
-        self.device = choose_device(device)
+    def __init__(self, sources: ModelSources, options: Generating, cache: Location | None = None) -> None:
+        self.device, self._batch_size = choose_device(options["device"]), options["batch_size"]
         self.cache = None if cache is None else Path(cache)
         if self.cache:
             check_writable(self.cache, "--cache")
-        self._batch_size = batch_size
         self._places: dict[Role, str] = {}
         self._loaded: dict[Role, RationaleModel] = {}
         self.records: dict[Role, TrainingRecord] = {}

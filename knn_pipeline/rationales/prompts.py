@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from knn_pipeline.options import Role
 from knn_pipeline.rationales.examples import Example
 
-Role = Literal["i-o", "i-r", "i-or", "r-o", "ir-o"]
 ROLES: dict[Role, str] = {
     "i-or": "reads the input and writes the label, then the rationale",
     "i-o": "reads the input and writes the label",

@@ -1,24 +1,22 @@
 """The whole experiment of Wiegreffe, Marasović and Smith (EMNLP 2021) on one data set."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from knn_pipeline.analysis.audit.options import NOISE_LEVELS, RATIOS, AuditOptions, checked_ratios
-from knn_pipeline.analysis.audit.statistics import Estimate
+from knn_pipeline.analysis.audit.settings import AuditSettings
+from knn_pipeline.analysis.audit.verdicts import Estimate
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import write_text
+from knn_pipeline.options import Location, RationaleReproduceOptions, TrainingOptions, with_options
 from knn_pipeline.rationales.auditing import RationaleAudit, audit
 from knn_pipeline.rationales.evaluation import Evaluation, evaluate
-from knn_pipeline.rationales.examples import PublicSet
-from knn_pipeline.rationales.fitting import TrainingOptions
-from knn_pipeline.rationales.reading import PUBLIC_TASKS, read_examples, whole_public_set
-from knn_pipeline.rationales.retraining import Retraining
+from knn_pipeline.rationales.examples import PUBLIC_TASKS, PublicSet, read_examples, whole_public_set
+from knn_pipeline.rationales.occlusion import Retraining
 from knn_pipeline.rationales.training import TrainedModel, train
 from knn_pipeline.tables import Data
-from knn_pipeline.types import check_number
 
 # For t5-base, from secondary sources: the paper's own tables were not at hand.
 _REPORTED: dict[PublicSet, dict[str, str]] = {
@@ -31,7 +29,7 @@ _FILES = ("training.json", "evaluation.json", "results.json", "audit.html")
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReportedFinding:
     """One finding, as reported (None if we know of no figure) and as measured here."""
 
     measure: str
@@ -45,24 +43,17 @@ class Reproduction:
     models: list[TrainedModel]
     evaluation: Evaluation
     audit: RationaleAudit
-    comparison: list[Comparison]
+    comparison: list[ReportedFinding]
 
 
+@with_options
 def reproduce(
     data: Data,
     *,
-    out: str | Path,
-    model: str | Path = "google-t5/t5-base",
+    out: Location,
     training: TrainingOptions | None = None,
-    max_rows: int = 1_000,
-    noise_levels: Sequence[float] = NOISE_LEVELS,
-    ratios: Sequence[float] = RATIOS,
-    retrain_ratios: Sequence[float] | None = None,
-    max_test_rows: int | None = None,
-    batch_size: int | None = None,
-    device: str | None = None,
-    overwrite: bool = False,
     on_result: Callable[[Reproduction], object] | None = None,
+    **options: Unpack[RationaleReproduceOptions],
 ) -> Reproduction:
     """Train the five models, evaluate them and run both tests. A rerun resumes where this one stopped.
 
@@ -71,9 +62,6 @@ def reproduce(
     Args:
         data: "esnli", "cose" or "cose-v1.11" for the Hub's copy, or a folder with one of them.
         training: Its seed serves every stage.
-        max_rows: Of the audit, as are `noise_levels` and `ratios`.
-        retrain_ratios: The ratios of ROAR. By default `ratios`; with none, there is no ROAR.
-        batch_size: Of inference.
         on_result: Called with the results before ROAR, which takes longest, and again after it.
     """
     if (dataset := whole_public_set(data)) is None:
@@ -82,12 +70,9 @@ def reproduce(
             "other data, use `rationales train`, `evaluate` and `audit`."
         )
     seed, folder = (training or TrainingOptions()).seed, Path(out)
-    auditing = AuditOptions(max_rows=max_rows, noise_levels=tuple(noise_levels), ratios=tuple(ratios), seed=seed)
-    ratios = ratios if retrain_ratios is None else retrain_ratios
-    stages: list[Retraining | bool] = [False]
-    stages += [Retraining(ratios=checked_ratios(ratios, "retrain_ratios (--retrain-ratio)"))] if ratios else []
-    check_number("max_test_rows", max_test_rows, whole=True, least=1)
-    check_number("batch_size", batch_size, whole=True, least=1)
+    settings, overwrite = AuditSettings.of(options, seed), options["overwrite"]
+    ratios = settings.ratios if options["retrain_ratios"] is None else options["retrain_ratios"]
+    stages: list[Retraining | bool] = [False, Retraining(ratios=ratios)] if ratios else [False]
     taken = [name for name in _FILES if (folder / name).exists()]
     if taken and not overwrite and not (folder / "models" / "i-or").is_dir():
         raise KnnPipelineError(
@@ -97,13 +82,14 @@ def reproduce(
     # A missing test split should show before the training, not after it.
     read_examples(data, PUBLIC_TASKS[dataset], split="test", labels=True, rationales=True)
 
-    trained = train(data, model=model, out=folder / "models", options=training, device=device, overwrite=overwrite)
+    models, device = folder / "models", options["device"]
+    trained = train(data, model=options["model"], out=models, options=training, device=device, overwrite=overwrite)
     _write([asdict(one) for one in trained], folder / "training.json")
-    shared: dict[str, Any] = {"batch_size": batch_size, "device": device, "cache": folder / "cache"}
-    evaluation = evaluate(data, models=folder / "models", max_rows=max_test_rows, seed=seed, **shared)
+    shared: dict[str, Any] = {"batch_size": options["batch_size"], "device": device, "cache": folder / "cache"}
+    evaluation = evaluate(data, models=models, max_rows=options["max_test_rows"], seed=seed, **shared)
     _write(asdict(evaluation), folder / "evaluation.json")
     for retrain in stages:  # the second stage finds the work of the first in the cache
-        audited = audit(data, models=folder / "models", retrain=retrain, **asdict(auditing), **shared)
+        audited = audit(data, models=models, retrain=retrain, **asdict(settings), **shared)
         comparison = _compare(dataset, evaluation, audited)
         result = Reproduction(
             dataset=dataset, models=trained, evaluation=evaluation, audit=audited, comparison=comparison
@@ -122,23 +108,23 @@ def _points(share: Estimate) -> str:
     return f"{100 * share.value:.1f} [{100 * share.low:.1f}, {100 * share.high:.1f}]"
 
 
-def _compare(dataset: PublicSet, evaluation: Evaluation, audited: RationaleAudit) -> list[Comparison]:
+def _compare(dataset: PublicSet, evaluation: Evaluation, audited: RationaleAudit) -> list[ReportedFinding]:
     reported, scores, curve = _REPORTED[dataset], evaluation.rationales, audited.quality_curve
     falls = [index for index, point in enumerate(curve) if point.accuracy.value < HOLDS * curve[0].accuracy.value]
     held = curve[falls[0] - 1 if falls else -1]
     verdicts = [test.verdict.outcome if test.verdict else "" for test in (audited.robustness, audited.importance)]
     return [
-        Comparison("Accuracy of I→OR", None, _points(evaluation.accuracy["joint"])),
-        Comparison("I→OR minus the pipeline", "above 0", _points(evaluation.joint_advantage["pipeline"])),
-        Comparison("I→OR minus I→O", "a little under 0", _points(evaluation.joint_advantage["i-o"])),
-        Comparison("R→O on I→OR's rationales", reported.get("joint"), _points(scores["joint"].indicative)),
-        Comparison("R→O on I→R's rationales", reported.get("pipeline"), _points(scores["pipeline"].indicative)),
-        Comparison("Sufficiency gap", reported.get("gap"), _points(evaluation.sufficiency_gap)),
-        Comparison(
+        ReportedFinding("Accuracy of I→OR", None, _points(evaluation.accuracy["joint"])),
+        ReportedFinding("I→OR minus the pipeline", "above 0", _points(evaluation.joint_advantage["pipeline"])),
+        ReportedFinding("I→OR minus I→O", "a little under 0", _points(evaluation.joint_advantage["i-o"])),
+        ReportedFinding("R→O on I→OR's rationales", reported.get("joint"), _points(scores["joint"].indicative)),
+        ReportedFinding("R→O on I→R's rationales", reported.get("pipeline"), _points(scores["pipeline"].indicative)),
+        ReportedFinding("Sufficiency gap", reported.get("gap"), _points(evaluation.sufficiency_gap)),
+        ReportedFinding(
             "Accuracy holds up to σ² (the scale is the checkpoint's own)",
             reported.get("holds"),
             f"{held.variance:.3g}{'' if falls else ' or more'} (σ = {held.level:g} × RMS)",
         ),
-        Comparison("Robustness equivalence", "associated", verdicts[0]),
-        Comparison(f"Feature importance agreement ({audited.importance.method})", "associated", verdicts[1]),
+        ReportedFinding("Robustness equivalence", "associated", verdicts[0]),
+        ReportedFinding(f"Feature importance agreement ({audited.importance.method})", "associated", verdicts[1]),
     ]

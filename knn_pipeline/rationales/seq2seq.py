@@ -1,8 +1,9 @@
-"""One of the five models: from examples to tokens, and from tokens to text."""
+"""One of the five models: from examples to tokens, and from tokens to text, which a folder can keep for a rerun."""
 
+import hashlib
 import logging
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,16 +15,16 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from knn_pipeline.analysis.audit.noise import NO_NOISE, Noise
-from knn_pipeline.analysis.audit.tokens import PaddedTokens
+from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens
 from knn_pipeline.encoder.precision import has_bfloat16
 from knn_pipeline.encoder.tokens import TokenBatch
+from knn_pipeline.encoder.variants import Vocabulary
+from knn_pipeline.files.drafts import replacing
+from knn_pipeline.options import Role
 from knn_pipeline.progress import progress
-from knn_pipeline.rationales.cache import cached, digest
 from knn_pipeline.rationales.examples import Example, Task, squeeze
 from knn_pipeline.rationales.prompts import (
     Answer,
-    Role,
     arrow,
     find_problem,
     source_spans,
@@ -70,6 +71,10 @@ class RationaleModel:
     def embeddings(self) -> torch.nn.Module:
         module: torch.nn.Module = self.network.get_encoder().get_input_embeddings()
         return module
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer)
 
     @property
     def rows_per_batch(self) -> int:
@@ -218,3 +223,32 @@ class RationaleModel:
             next((label for label in allowed[row] if written[label] == text), text) if row in strange else text
             for row, text in enumerate(texts)
         ]
+
+
+def digest(*parts: object) -> str:
+    """A hash of tensors, arrays and values with a stable `repr`."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        array = part.detach().cpu().numpy() if isinstance(part, torch.Tensor) else part
+        if isinstance(array, np.ndarray):
+            hasher.update(repr(array.shape).encode() + array.tobytes())
+        else:
+            hasher.update(repr(part).encode())
+    return hasher.hexdigest()[:24]
+
+
+def cached(folder: Path | None, stage: str, key: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """A stage's result from disk, or else `compute()`, stored. `key` is a digest of all that the stage depends on.
+
+    With no folder nothing is kept.
+    """
+    if folder is None:
+        return compute()
+    path = folder / f"{stage}-{key}.npy"
+    try:
+        result: NDArray[Any] = np.load(path)
+    except (OSError, ValueError, EOFError):  # missing or damaged: either way it can be computed again
+        result = compute()
+        with replacing(path) as partial:
+            np.save(partial, result)
+    return result

@@ -1,32 +1,51 @@
-"""Fine-tuning the five models, each from the same checkpoint."""
+"""Fine-tuning the five models, each from the same checkpoint, and saving each with its card."""
 
 import logging
+import math
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from itertools import compress
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import GenerationConfig
 
+from knn_pipeline import cards
+from knn_pipeline.analysis.audit.tokens import PaddedTokens
+from knn_pipeline.corpora import cose, esnli
 from knn_pipeline.encoder.loading import choose_device
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.files.drafts import check_writable, replacing, write_errors
-from knn_pipeline.rationales.cache import digest
-from knn_pipeline.rationales.card import model_card
-from knn_pipeline.rationales.examples import Example, Task, copy_groups
-from knn_pipeline.rationales.fitting import Pairs, TrainingOptions, fit
+from knn_pipeline.options import RationaleTrainOptions, Role, TrainingOptions, with_options
+from knn_pipeline.rationales.examples import (
+    Example,
+    Task,
+    copy_groups,
+    has_validation_split,
+    read_examples,
+    read_task,
+    sample,
+)
 from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, load_checkpoint, load_config
-from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, Role, arrow
-from knn_pipeline.rationales.reading import has_validation_split, read_examples, read_task, sample
-from knn_pipeline.rationales.seq2seq import RationaleModel
+from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, source_text, target_text
+from knn_pipeline.rationales.seq2seq import RationaleModel, digest
 from knn_pipeline.tables import Data
-from knn_pipeline.training.loop import work_folder
+from knn_pipeline.training.loop import EarlyStopping, TrainingSteps, run, work_folder
 
 logger = logging.getLogger(__name__)
+
+WARM_UP = 0.05
+_DATASETS = {
+    "esnli": (esnli.HUB_ID, "e-SNLI (Camburu, Rocktäschel, Lukasiewicz and Blunsom, NeurIPS 2018)"),
+    "cose": (cose.HUB_ID, "CoS-E v1.0 (Rajani, McCann, Xiong and Socher, ACL 2019)"),
+    "cose-v1.11": (cose.HUB_ID, "CoS-E v1.11 (Rajani, McCann, Xiong and Socher, ACL 2019)"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +61,7 @@ class TrainedModel:
     reused: bool
 
 
+@with_options
 @torch.inference_mode(False)
 def train(
     data: Data,
@@ -49,14 +69,8 @@ def train(
     model: str | Path,
     out: str | Path,
     validation: Data | None = None,
-    input_columns: Sequence[str] = (),
-    label_column: str | None = None,
-    rationale_column: str | None = None,
-    choices_column: str | None = None,
-    roles: Sequence[Role] = tuple(ROLES),
     options: TrainingOptions | None = None,
-    device: str | None = None,
-    overwrite: bool = False,
+    **keywords: Unpack[RationaleTrainOptions],
 ) -> list[TrainedModel]:
     """Fine-tune a sequence-to-sequence checkpoint once for each role, into `out/<role>`.
 
@@ -66,27 +80,23 @@ def train(
         data: "esnli", "cose" or "cose-v1.11" for the Hub's copy; a folder or file with one of them; or any table.
         model: The checkpoint's folder or Hub id.
         validation: The rows to stop on. By default e-SNLI's dev rows, or else rows held out of `data`.
-        input_columns: By default `input`, beside the columns `label`, `rationale` and, if it is there, `choices`.
-        overwrite: Whether to replace models in `out` that were trained on other data or with other options.
+        options: How each model is fine-tuned.
     """
-    options = options or TrainingOptions()
-    if not roles or any(role not in ROLES for role in roles):
-        raise KnnPipelineError(f"roles (--role) must be among {', '.join(ROLES)}, but got {list(roles)}.")
-    task, examples = read_task(
-        data,
-        input_columns=input_columns,
-        label_column=label_column,
-        rationale_column=rationale_column,
-        choices_column=choices_column,
-    )
+    options, overwrite = options or TrainingOptions(), keywords["overwrite"]
+    roles: Sequence[Role] = np.atleast_1d(keywords["roles"]).tolist()
+    if not roles:
+        raise KnnPipelineError(f"Expected roles= (--role) to name some of {', '.join(ROLES)}, but it is empty.")
+    task, examples = read_task(data, **keywords)
     learn, stop = training_rows(data, examples, validation, task, options)
     base = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
-    job = _Job(base, task, learn, stop, options, choose_device(device), digest(base, task, learn, stop, options))
+    setup = _TrainingSetup(
+        base, task, learn, stop, options, choose_device(keywords["device"]), digest(base, task, learn, stop, options)
+    )
     folders = {role: Path(out, role) for role in roles}
-    finished = {role: _finished(folder, job.key, overwrite) for role, folder in folders.items()}
+    finished = {role: _finished(folder, setup.key, overwrite) for role, folder in folders.items()}
     check_writable(Path(out), "--out")
     return [
-        _summary(folder, finished[role] or _train_one(job, role, folder), reused=bool(finished[role]))
+        _summary(folder, finished[role] or _train_one(setup, role, folder), reused=bool(finished[role]))
         for role, folder in folders.items()
     ]
 
@@ -133,7 +143,7 @@ def untrained(base: str, role: Role, task: Task, options: TrainingOptions, devic
 
 
 @dataclass(frozen=True)
-class _Job:
+class _TrainingSetup:
     base: str
     task: Task
     learn: list[Example]
@@ -144,7 +154,7 @@ class _Job:
 
 
 def _finished(folder: Path, key: str, overwrite: bool) -> TrainingRecord | None:
-    """The record of the model in `folder`, if this very job made it."""
+    """The record of the model in `folder`, if it was trained on these very rows with these options."""
     if not folder.exists():
         return None
     try:
@@ -163,28 +173,28 @@ def _finished(folder: Path, key: str, overwrite: bool) -> TrainingRecord | None:
     )
 
 
-def _train_one(job: _Job, role: Role, folder: Path) -> TrainingRecord:
-    logger.info("Training %s on %d rows", arrow(role), len(job.learn))
+def _train_one(setup: _TrainingSetup, role: Role, folder: Path) -> TrainingRecord:
+    logger.info("Training %s on %d rows", arrow(role), len(setup.learn))
     started = time.monotonic()
-    model, rows = untrained(job.base, role, job.task, job.options, job.device), [*job.learn, *job.stop]
+    model, rows = untrained(setup.base, role, setup.task, setup.options, setup.device), [*setup.learn, *setup.stop]
     _check_labels(model, rows)
-    pairs = Pairs(model.sources(rows), model.targets(rows), len(job.learn))
-    work = work_folder(folder.with_name(f".{role}"), job.key)
-    losses = fit(model, pairs, job.options, work)
+    pairs = Pairs(model.sources(rows), model.targets(rows), len(setup.learn))
+    work = work_folder(folder.with_name(f".{role}"), setup.key)
+    losses = fit(model, pairs, setup.options, work)
     # Some room beyond the longest target, for labels and rationales that training did not show.
     model = replace(model, max_new_tokens=min(model.max_new_tokens, int(pairs.targets.lengths.max()) + 4))
     record: TrainingRecord = {
         "role": role,
-        "task": asdict(job.task),
+        "task": asdict(setup.task),
         "max_length": model.max_length,
         "max_new_tokens": model.max_new_tokens,
-        "base_model": job.base,
-        "options": asdict(job.options),
-        "train_rows": len(job.learn),
-        "validation_rows": len(job.stop),
+        "base_model": setup.base,
+        "options": asdict(setup.options),
+        "train_rows": len(setup.learn),
+        "validation_rows": len(setup.stop),
         "losses": losses,
         "seconds": round(time.monotonic() - started, 1),
-        "key": job.key,
+        "key": setup.key,
     }
     _save(model, record, folder)
     shutil.rmtree(work)
@@ -222,4 +232,102 @@ def _summary(folder: Path, record: TrainingRecord, *, reused: bool) -> TrainedMo
         losses=tuple(record["losses"]),
         seconds=record["seconds"],
         reused=reused,
+    )
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Sources with their targets: the first `train_rows` to learn from, and the rest to stop on."""
+
+    sources: PaddedTokens
+    targets: PaddedTokens
+    train_rows: int
+
+
+def fit(model: RationaleModel, pairs: Pairs, options: TrainingOptions, work: Path) -> list[float]:
+    """Train in place, with checkpoints in `work`. Returns the validation loss after each epoch."""
+    per_epoch = math.ceil(pairs.train_rows / options.batch_size)
+    total = per_epoch * options.epochs
+    batches = lru_cache(1)(lambda epoch: _epoch_batches(pairs, options, epoch))
+
+    def loss(step: int) -> torch.Tensor:
+        # Seeded by the step, so that dropout after a resume is what it would have been, on any device.
+        seed = int(np.random.SeedSequence([options.seed, step]).generate_state(1)[0])
+        (torch.default_generator.manual_seed if model.device.type == "cpu" else torch.manual_seed)(seed)
+        return _loss(model, pairs, batches(step // per_epoch)[step % per_epoch])
+
+    plan = TrainingSteps(
+        steps=total,
+        loss=loss,
+        learning_rate=options.learning_rate,
+        schedule=lambda step: min((step + 1) / math.ceil(WARM_UP * total), 1 - step / total),
+    )
+    stopping = EarlyStopping(
+        model.network,
+        lambda: _validation_loss(model, pairs, options.batch_size),
+        epoch_steps=per_epoch,
+        patience=options.patience,
+    )
+    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+        run(model.network, plan, work, f"Training {arrow(model.role)}", [stopping])
+    return stopping.losses
+
+
+def _epoch_batches(pairs: Pairs, options: TrainingOptions, epoch: int) -> list[NDArray[np.int64]]:
+    """Shuffled batches of rows of similar length, which need little padding."""
+    generator = np.random.default_rng([options.seed, epoch])
+    order, size = generator.permutation(pairs.train_rows), options.batch_size
+    # Targets count only coarsely: a bare label's exact length would sort the batches by label.
+    lengths = (pairs.sources.lengths[order], pairs.targets.lengths[order] // 12)
+    order = order[np.lexsort((*lengths, np.arange(len(order)) // (32 * size)))]
+    return [order[start : start + size] for start in generator.permutation(np.arange(0, len(order), size))]
+
+
+def _loss(model: RationaleModel, pairs: Pairs, rows: NDArray[np.int64]) -> torch.Tensor:
+    target = pairs.targets.take(rows, model.device)
+    labels = target["input_ids"].masked_fill(target["attention_mask"] == 0, -100)
+    with model.arithmetic():
+        loss: torch.Tensor = model.network(
+            **pairs.sources.take(rows, model.device), labels=labels, use_cache=False
+        ).loss
+    return loss
+
+
+def _validation_loss(model: RationaleModel, pairs: Pairs, batch_size: int) -> float:
+    """Cross-entropy per target token."""
+    held_out, lengths = np.arange(pairs.train_rows, len(pairs.sources)), pairs.targets.lengths
+    batches = np.array_split(held_out, math.ceil(len(held_out) / batch_size))
+    sums = [_loss(model, pairs, rows).float() * int(lengths[rows].sum()) for rows in batches]
+    return float(torch.stack(sums).sum()) / int(lengths[held_out].sum())
+
+
+def model_card(model: RationaleModel, record: TrainingRecord) -> str:
+    """The card shows the form of the prompt, and none of the user's rows or paths."""
+    task, base = model.task, Path(record["base_model"])
+    hub_dataset, credit = _DATASETS.get(task.dataset or "", (None, None))
+    metadata = {
+        "library_name": "transformers",
+        "base_model": None if base.is_absolute() else record["base_model"],
+        "datasets": hub_dataset and [hub_dataset],
+        "tags": ["knn-pipeline", "free-text-rationales", *(["self-rationalization"] if model.role == "i-or" else [])],
+    }
+    form = Example(
+        id="",
+        inputs=dict.fromkeys(task.input_columns, "..."),
+        choices=("...", "...") if task.choices_column else (),
+        label="LABEL",
+        rationale="RATIONALE",
+    )
+    return cards.render(
+        "rationale_model.md",
+        metadata,
+        marked=False,
+        name=arrow(model.role),
+        job=ROLES[model.role],
+        base=metadata["base_model"] or base.name,
+        credit=credit,
+        source=source_text(model.role, form),
+        target=target_text(model.role, form),
+        pipeline_input={**form.inputs, **({task.choices_column: list(form.choices)} if task.choices_column else {})},
+        record=record,
     )

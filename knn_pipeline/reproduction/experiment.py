@@ -103,7 +103,7 @@ def _digest(value: object) -> str:
 
 
 def _train(folder: Path, options: ReproduceOptions) -> dict[str, Any]:
-    from knn_pipeline.training import train_classifier
+    from knn_pipeline.training.classifier import train_classifier
 
     rows = load_cola(options["cola"], split="train")
     if options["quick"]:

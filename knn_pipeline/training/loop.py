@@ -1,6 +1,7 @@
 """The one training loop: `Trainer` over numbered steps, with timed checkpoints that resume exactly."""
 
 import logging
+import math
 import os
 import shutil
 import time
@@ -21,10 +22,11 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 120.0
 _COMPLETE = "complete"
+_BEST_FILE = "early_stopping.pt"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class TrainingSteps:
     """A run of AdamW. The caller draws each step's rows from its number, so a resumed run sees the same rows.
 
     Attributes:
@@ -41,7 +43,7 @@ class Plan:
 
 
 def run(
-    model: PreTrainedModel, plan: Plan, work: Path, description: str, callbacks: Sequence[TrainerCallback] = ()
+    model: PreTrainedModel, plan: TrainingSteps, work: Path, description: str, callbacks: Sequence[TrainerCallback] = ()
 ) -> TrainerState:
     """Train in place on the model's device, from the last checkpoint in `work`, which the caller deletes afterwards."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -93,7 +95,7 @@ def work_folder(stem: Path, key: str) -> Path:
     return work
 
 
-def checkpoint_folder(args: TrainingArguments, state: TrainerState) -> Path:
+def _checkpoint_folder(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(str(args.output_dir), f"checkpoint-{state.global_step}")
 
 
@@ -114,7 +116,7 @@ class _Arguments(TrainingArguments):
 
 class _StepTrainer(Trainer):
     def __init__(
-        self, model: PreTrainedModel, args: TrainingArguments, plan: Plan, callbacks: list[TrainerCallback]
+        self, model: PreTrainedModel, args: TrainingArguments, plan: TrainingSteps, callbacks: list[TrainerCallback]
     ) -> None:
         steps: Any = range(plan.steps)
         super().__init__(model, args, lambda numbers: {"step": numbers[0]}, steps, callbacks=callbacks)
@@ -147,8 +149,56 @@ class _Checkpoints(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """The earlier checkpoint goes only once this one is marked as whole."""
-        folder = checkpoint_folder(args, state)
+        folder = _checkpoint_folder(args, state)
         (folder / _COMPLETE).touch()
         for earlier in set(folder.parent.glob("checkpoint-*")) - {folder}:
             shutil.rmtree(earlier)
         self._saved_at = time.monotonic()
+
+
+class EarlyStopping(TrainerCallback):
+    """Stops after `patience` epochs without a lower validation loss, and leaves the model with its best weights.
+
+    The callback of transformers needs a whole checkpoint after each epoch. This one keeps the best weights in memory.
+
+    Attributes:
+        losses: The validation loss after each epoch.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, validation_loss: Callable[[], float], *, epoch_steps: int, patience: int
+    ) -> None:
+        self._model, self._validation_loss = model, validation_loss
+        self._epoch_steps, self._patience = epoch_steps, patience
+        self._best: list[torch.Tensor] = []
+        self.losses: list[float] = []
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if state.global_step:
+            self.losses, self._best = torch.load(_checkpoint_folder(args, state) / _BEST_FILE, "cpu", weights_only=True)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if state.global_step % self._epoch_steps:
+            return
+        self._model.eval()
+        with torch.no_grad():
+            loss = self._validation_loss()
+        if not math.isfinite(loss):
+            raise ModelError(
+                f"Training diverged: the validation loss is {loss}. Lower learning_rate= (--learning-rate)."
+            )
+        if loss < min(self.losses, default=math.inf):
+            self._best = [weight.detach().clone() for weight in self._model.parameters()]
+        self.losses.append(loss)
+        logger.info("Epoch %d, step %d: validation loss %.4f", len(self.losses), state.global_step, loss)
+        if len(self.losses) - 1 - self.losses.index(min(self.losses)) >= self._patience:
+            control.should_training_stop = True
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        torch.save((self.losses, self._best), _checkpoint_folder(args, state) / _BEST_FILE)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        for weight, best in zip(self._model.parameters(), self._best, strict=True):
+            weight.detach().copy_(best)

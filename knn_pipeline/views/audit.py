@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from knn_pipeline.analysis.audit.effects.edited import EditTest
-from knn_pipeline.analysis.audit.effects.replacing import Replacement
-from knn_pipeline.analysis.audit.heat_maps import HeatMap
-from knn_pipeline.analysis.audit.importance import Importance
-from knn_pipeline.analysis.audit.results import Control, LabelSetAudit
+from knn_pipeline.analysis.audit.auditing import Control, LabelSetAudit
+from knn_pipeline.analysis.audit.edits import EditTest
+from knn_pipeline.analysis.audit.importance import HeatMap, Importance
+from knn_pipeline.analysis.audit.replacing import Replacement
 from knn_pipeline.analysis.audit.robustness import Robustness
-from knn_pipeline.analysis.audit.statistics import Estimate
-from knn_pipeline.analysis.audit.verdicts import CAVEAT, RULE
+from knn_pipeline.analysis.audit.verdicts import CAVEAT, RULE, Estimate
 from knn_pipeline.views.blocks import (
     Block,
     Blocks,

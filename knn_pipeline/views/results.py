@@ -55,7 +55,7 @@ def deliver(view: View, *, as_json: bool, out: Path | None = None, notice: str |
 def view_of(result: Any, *, saved: Path | None = None) -> View:
     """The view of a result that has a page. `saved` is where it is written, for next steps that read it back."""
     # Imported here, because every command uses this module and the audits' views load torch.
-    from knn_pipeline.analysis.audit.results import LabelSetAudit
+    from knn_pipeline.analysis.audit.auditing import LabelSetAudit
     from knn_pipeline.analysis.comparison import Comparison
     from knn_pipeline.analysis.discovery.results import Discovery
     from knn_pipeline.analysis.report.check_results import Check

@@ -54,7 +54,7 @@ def test_other_models_are_refused(models, base):
 
 
 def test_unparsable_output_is_kept_and_counted(models):
-    joint = ModelSet(models, device="cpu", batch_size=None)["i-or"]
+    joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
     texts = ["one explanation: first", "one first", "explanation: first", "one explanation:", "red explanation: first"]
     examples = [Example(id="", inputs={"input": "red"})] * 5
     answers = joint.answers(

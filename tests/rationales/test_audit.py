@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from knn_pipeline import KnnPipelineError, rationales, save_report
-from knn_pipeline.rationales import retraining
-from knn_pipeline.rationales.attribution import output_spans, rank_tokens
+from knn_pipeline.rationales import occlusion
 from knn_pipeline.rationales.examples import input_examples
 from knn_pipeline.rationales.models import ModelSet
+from knn_pipeline.rationales.occlusion import output_spans, rank_tokens
 from tests.analysis.audit.differences import finite_difference_norms
 from tests.rationales import world
 
@@ -58,13 +58,13 @@ def test_wording_judges_where_the_simulator_ignores_rationales(base, models, sep
 
 @pytest.mark.slow
 def test_retraining(models, tmp_path, monkeypatch):
-    trained_on, fit = [], retraining.fit
+    trained_on, fit = [], occlusion.fit
 
     def watched(model, pairs, *rest):
         trained_on.append(pairs.sources.columns["input_ids"] == model.tokenizer.mask_token_id)
         return fit(model, pairs, *rest)
 
-    monkeypatch.setattr(retraining, "fit", watched)
+    monkeypatch.setattr(occlusion, "fit", watched)
     request = rationales.Retraining(data=world.table("shared", 1000), ratios=[0.3])
     found = rationales.audit(ROWS, models=models, retrain=request, cache=tmp_path, **SIZES)
     assert (found.importance.method, found.importance.verdict.outcome) == ("remove and retrain", "associated")
@@ -80,7 +80,7 @@ def test_retraining_needs_training_rows(models):
 
 
 def test_attributions_match_finite_differences(models):
-    joint = ModelSet(models, device="cpu", batch_size=None)["i-or"]
+    joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
     joint.network.double()
     sources = joint.sources(input_examples(["red w1 cat", ROWS[0]["input"]], joint.task))
     scores, written = rank_tokens(joint, sources, 0), torch.from_numpy(joint.generate(sources)[0, :4]).long()
@@ -97,7 +97,7 @@ def test_attributions_match_finite_differences(models):
 
 
 def test_spans_leave_out_the_separator(models):
-    joint = ModelSet(models, device="cpu", batch_size=None)["i-or"]
+    joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
     texts = ["[PAD] one two explanation: first explanation:", "[PAD] one first", "[PAD]"]
     spans = output_spans(joint, np.array(joint.tokenizer(texts, padding=True)["input_ids"]))
     assert [[np.flatnonzero(row).tolist() for row in span] for span in spans] == [[[0, 1], [0], []], [[3, 4], [1], []]]

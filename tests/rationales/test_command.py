@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.cli.app import app
-from knn_pipeline.rationales import fitting
+from knn_pipeline.rationales import training
 from knn_pipeline.rationales.examples import Example
 from knn_pipeline.rationales.generation import Unparsable
 from knn_pipeline.rationales.models import ModelSet
@@ -78,7 +78,7 @@ def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path
     assert "62.0" in shown and "remove and retrain" in shown
     assert {path.name for path in out.glob("*.*")} == {"training.json", "evaluation.json", "results.json", "audit.html"}
     first = json.loads((out / "results.json").read_text())
-    monkeypatch.delattr(fitting, "run")
+    monkeypatch.delattr(training, "run")
     monkeypatch.delattr(RationaleModel, "_generate")
     again = json.loads(run(*command, "--json"))
     assert all(again[part] == first[part] for part in ("evaluation", "audit", "comparison"))
@@ -98,7 +98,7 @@ def test_reproduce_leaves_files_that_it_did_not_write(base, tmp_path):
 
 def test_a_long_input_does_not_push_out_the_rationale(models):
     rows = [row | {"input": " ".join([row["input"]] * 200)} for row in world.table("test", 6)]
-    simulator = ModelSet(models, device="cpu", batch_size=None)["ir-o"]
+    simulator = ModelSet(models, {"device": "cpu", "batch_size": None})["ir-o"]
     examples = [Example(id="", inputs={"input": row["input"]}, rationale=row["rationale"]) for row in rows]
     sources = simulator.sources(examples)
     assert sources.truncated.all() and (sources.lengths == simulator.max_length).all()

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from knn_pipeline import KnnPipelineError, rationales
-from knn_pipeline.rationales import fitting, seq2seq
-from knn_pipeline.rationales.reading import read_task
+from knn_pipeline.rationales import seq2seq, training
+from knn_pipeline.rationales.examples import read_task
 from knn_pipeline.rationales.training import training_rows
 from knn_pipeline.training import loop
 from tests.rationales import world
@@ -90,7 +90,7 @@ def test_early_stopping_keeps_the_best_epoch(base, tmp_path, monkeypatch):
         seen.append(model.network.shared.weight.detach().clone())
         return next(losses)
 
-    monkeypatch.setattr(fitting, "_validation_loss", scripted)
+    monkeypatch.setattr(training, "_validation_loss", scripted)
     assert train(base, tmp_path, epochs=9, patience=2).losses == (3.0, 1.0, 2.0, 1.5)
     assert torch.equal(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "i-or").shared.weight, seen[1])
 

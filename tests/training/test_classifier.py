@@ -12,10 +12,11 @@ from transformers import pipeline
 from typer.testing import CliRunner
 
 from knn_pipeline.cli.app import app
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.tables import write_table
-from knn_pipeline.training import classifier, loop, train_classifier
+from knn_pipeline.training import classifier, loop
+from knn_pipeline.training.classifier import train_classifier
 from tests.tiny_models import save_tiny, tiny_classifier
 
 MOODS = {"good": "positive", "bad": "negative", "late": "007"}
@@ -47,7 +48,7 @@ def test_it_learns_and_saves_an_ordinary_model(base, tmp_path, device):
     result = train_classifier(TRAIN, model=base, out=tmp_path / "out", eval_data=rows, **options)
     classify = pipeline("text-classification", model=result.folder, device="cpu")
     assert [said["label"] for said in classify([row["text"] for row in rows])] == [row["label"] for row in HELD_OUT]
-    assert result.labels == Encoder.load(result.folder).task_labels == ("007", "negative", "positive")
+    assert result.labels == TransformersModel.load(result.folder).head.names == ("007", "negative", "positive")
     assert (result.accuracy, result.majority_accuracy) == (11 / 12, 5 / 12)
     assert result.matthews_correlation == pytest.approx((11 * 12 - 48) / ((144 - 48) * (144 - 50)) ** 0.5)
     card = ModelCard.load(tmp_path / "out" / "README.md")
@@ -145,13 +146,13 @@ def test_a_folder_that_training_did_not_write_is_never_replaced(base):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's list of mapped files")
 def test_a_model_that_replaces_its_own_base_has_let_go_of_the_file(base, tmp_path, monkeypatch):
     out = train_classifier(TRAIN, model=base, out=tmp_path / "out", **QUICK).folder
-    mapped, save = [], classifier.save
+    mapped, save = [], classifier._save
 
     def watched(*arguments, **options):
         mapped.append(out in Path("/proc/self/maps").read_text())
         save(*arguments, **options)
 
-    monkeypatch.setattr(classifier, "save", watched)
+    monkeypatch.setattr(classifier, "_save", watched)
     with torch.inference_mode():
         train_classifier(TRAIN, model=out, out=out, overwrite=True, **QUICK)
     assert mapped == [False]

@@ -1,5 +1,6 @@
-"""Is an explanation about the model? The two tests of Wiegreffe, Marasović and Smith (EMNLP 2021).
+"""Is an explanation about the model?
 
-`noise`, `attribution`, `occlusion`, `statistics`, `verdicts`, `robustness` and `importance` know only of a prediction
-and an explanation. `knn` applies them to a datastore, and `knn_pipeline.rationales` to free-text rationales.
+The two tests of labels are those of Wiegreffe, Marasović and Smith (EMNLP 2021); the two of effects are ours.
+`tokens`, `verdicts`, `robustness` and `importance` know only of a prediction and an explanation. `auditing` applies
+them to a datastore, and `knn_pipeline.rationales` to free-text rationales.
 """

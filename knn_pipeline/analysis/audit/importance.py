@@ -1,4 +1,4 @@
-"""Test 2, feature importance agreement: do prediction and explanation rest on the same input tokens?"""
+"""Feature importance agreement: do prediction and explanation rest on the same input tokens?"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import rankdata
 
-from knn_pipeline.analysis.audit.occlusion import Ranking
 from knn_pipeline.analysis.audit.robustness import Damage
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, Samples, estimate, rank_correlation, top_overlap
-from knn_pipeline.analysis.audit.tokens import PaddedTokens
-from knn_pipeline.analysis.audit.verdicts import Check, Verdict, check, decide
+from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, top_tokens
+from knn_pipeline.analysis.audit.verdicts import Bootstrap, Check, Estimate, Samples, Verdict, check, decide, estimate
+from knn_pipeline.encoder.variants import Vocabulary
 
 MARGIN = 0.02
 _RULE = (
@@ -21,10 +21,12 @@ _RULE = (
 )
 
 Method = Literal["occlusion at inference", "remove and retrain"]
+HEAT_MAPS = 8
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class Occlusions:
     """Each ranking's token scores, (rows, width), and the damage from hiding its top tokens, (ratios, rows)."""
 
     scores: Mapping[Ranking, NDArray[np.float32]]
@@ -43,7 +45,7 @@ class OcclusionPoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Importance:
-    """The outcome of the second test.
+    """The outcome of the test with hidden tokens.
 
     Attributes:
         verdict: None where this is itself the control.
@@ -84,7 +86,7 @@ class _Effects:
         return (self.prediction_on_prediction + self.explanation_on_explanation) / 2
 
 
-def _effects(evidence: Evidence, bootstrap: Bootstrap, ratios: slice = slice(None)) -> _Effects:
+def _effects(evidence: Occlusions, bootstrap: Bootstrap, ratios: slice = slice(None)) -> _Effects:
     """Averaged over these of the ratios."""
     chance = evidence.damage["random"]
     excesses = [
@@ -118,7 +120,7 @@ def _cross_checks(effects: _Effects) -> list[Check]:
     ]
 
 
-def _specificity_check(evidence: Evidence, control: tuple[str, Evidence] | None, bootstrap: Bootstrap) -> Check:
+def _specificity_check(evidence: Occlusions, shuffled: Occlusions | None, bootstrap: Bootstrap) -> Check:
     """Whether the cross effects are more than a shared encoder brings about.
 
     Such an encoder lends some gradient to every token that either output uses. So even where the two rest on separate
@@ -126,19 +128,19 @@ def _specificity_check(evidence: Evidence, control: tuple[str, Evidence] | None,
     smallest ratio do the rankings have to choose.
     """
     effects = _effects(evidence, bootstrap, slice(1))
-    if control is None:
+    if shuffled is None:
         claim = "the tokens that matter most to the prediction or the explanation matter over half as much to the other"
         excess, margin = effects.cross - effects.own / 2, 0.0
     else:
-        claim = f"prediction and explanation rest on the same few tokens more than they do {control[0]}"
-        excess, margin = effects.cross - _effects(control[1], bootstrap, slice(1)).cross, MARGIN
+        claim = "prediction and explanation rest on the same few tokens more than they do with shuffled labels"
+        excess, margin = effects.cross - _effects(shuffled, bootstrap, slice(1)).cross, MARGIN
     doubt = _unless_valid(effects.prediction_on_prediction, effects.explanation_on_explanation)
     return check(claim, estimate(excess), margin=margin, cannot_fail=doubt)
 
 
 def measure_importance(
-    evidence: Evidence,
-    control: tuple[str, Evidence] | None,
+    evidence: Occlusions,
+    shuffled: Occlusions | None,
     *,
     tokens: PaddedTokens,
     ratios: Sequence[float],
@@ -146,10 +148,10 @@ def measure_importance(
     method: Method = "occlusion at inference",
     judged: bool = True,
 ) -> Importance:
-    """Judge cross-occlusion against random occlusion, and against a control if there is one."""
+    """Judge cross-occlusion against random occlusion, and against `shuffled` labels where there are any."""
     scores, content = evidence.scores, tokens.content
     effects = _effects(evidence, bootstrap)
-    checks = [*_cross_checks(effects), _specificity_check(evidence, control, bootstrap)]
+    checks = [*_cross_checks(effects), _specificity_check(evidence, shuffled, bootstrap)]
 
     def overlap(other: Ranking) -> Estimate:
         shares = [top_overlap(scores["prediction"], scores[other], content, ratio) for ratio in ratios]
@@ -175,3 +177,75 @@ def measure_importance(
             for index, ratio in enumerate(ratios)
         ),
     )
+
+
+def rank_correlation(
+    first: NDArray[np.floating], second: NDArray[np.floating], content: NDArray[np.bool_]
+) -> NDArray[np.float64]:
+    """Spearman's ρ over each row's content tokens, (rows, width) to (rows,); 0 where either ranking is flat."""
+    middle = (content.sum(axis=1, keepdims=True) + 1) / 2
+    a, b = ((rankdata(np.where(content, scores, np.inf), axis=1) - middle) * content for scores in (first, second))
+    scale = np.sqrt((a * a).sum(axis=1) * (b * b).sum(axis=1))
+    correlation: NDArray[np.float64] = (a * b).sum(axis=1) / np.where(scale > 0, scale, 1)
+    return correlation
+
+
+def top_overlap(
+    first: NDArray[np.floating], second: NDArray[np.floating], content: NDArray[np.bool_], ratio: float
+) -> NDArray[np.float64]:
+    """The share of each row's top tokens that the two rankings have in common."""
+    a, b = top_tokens(first, content, ratio), top_tokens(second, content, ratio)
+    overlap: NDArray[np.float64] = (a & b).sum(axis=1) / np.maximum(1, a.sum(axis=1))
+    return overlap
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatMap:
+    """One input's content tokens with both attributions, each scaled so that its largest is 1.
+
+    Tokens that share the bytes of one character are joined, and get the largest of their scores.
+    """
+
+    prediction: str
+    explanation: str
+    tokens: tuple[str, ...]
+    prediction_scores: tuple[float, ...]
+    explanation_scores: tuple[float, ...]
+
+
+def heat_maps(
+    scores: Mapping[Ranking, NDArray[np.float32]],
+    tokens: PaddedTokens,
+    vocabulary: Vocabulary,
+    outputs: Sequence[tuple[str, str]],
+) -> tuple[HeatMap, ...]:
+    """Evenly spaced rows, so that none is picked for its looks. `outputs` holds each row's two answers."""
+
+    def heat_map(row: int) -> HeatMap:
+        content = tokens.content[row]
+        pieces = _whole_characters(tokens.columns["input_ids"][row].numpy()[content].tolist(), vocabulary)
+
+        def scaled(ranking: Ranking) -> tuple[float, ...]:
+            values = np.array([scores[ranking][row, content][where].max() for _, where in pieces])
+            return tuple(round(float(value), 3) for value in values / (values.max(initial=0) or 1))
+
+        return HeatMap(
+            prediction=outputs[row][0],
+            explanation=outputs[row][1],
+            tokens=tuple(text for text, _ in pieces),
+            prediction_scores=scaled("prediction"),
+            explanation_scores=scaled("explanation"),
+        )
+
+    return tuple(map(heat_map, np.unique(np.linspace(0, len(tokens) - 1, HEAT_MAPS).astype(int)).tolist()))
+
+
+def _whole_characters(ids: list[int], vocabulary: Vocabulary) -> list[tuple[str, slice]]:
+    """The shortest runs of tokens that end on a whole character. What truncation left of a last one is dropped."""
+    pieces, start = [], 0
+    for end in range(1, len(ids) + 1):
+        text = vocabulary.decode(ids[start:end])
+        if not text.endswith(_INCOMPLETE) or (end == len(ids) and (text := text.rstrip(_INCOMPLETE))):
+            pieces.append((text.strip(), slice(start, end)))
+            start = end
+    return pieces

@@ -1,4 +1,4 @@
-"""Runs a model on perturbed tokens, for its outputs, its vectors and their gradients."""
+"""What turns perturbed tokens into outputs, vectors and gradients: a model, or TF-IDF as a control."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import csr_array, vstack
 
-from knn_pipeline.analysis.audit.attribution import attribute
-from knn_pipeline.analysis.audit.noise import NO_NOISE, Noise, embedding_rms
-from knn_pipeline.analysis.audit.tokens import PaddedTokens
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.encoder.loading import without_wrapper
+from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens, attribute, embedding_rms, tokenize
+from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.encoder.tokens import TokenBatch
+from knn_pipeline.encoder.variants import Vocabulary, token_embeddings
 from knn_pipeline.errors import ModelError
+from knn_pipeline.models.interface import Embeddings
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -24,10 +24,11 @@ from knn_pipeline.types import Representation, TextInput
 
 Outputs = NDArray[np.float32]
 """(rows, outputs) logits. For a model that generates freely, one column with the id of its first token."""
+TFIDF_TERMS = 4_096
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelOutputs:
     """One pass over the inputs."""
 
     outputs: Outputs
@@ -42,7 +43,7 @@ def changed(head: Head, clean: Outputs, other: Outputs) -> Floats:
 
 
 class ModelReader:
-    """Rankings often hide the same tokens, so rows without noise are remembered and never run twice.
+    """Runs a model on tokens. Different rankings often hide the same tokens, so a row without noise is run only once.
 
     Args:
         predicts: Without it the outputs have no columns, and each pass stops at the last layer that is read.
@@ -50,7 +51,7 @@ class ModelReader:
 
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: TransformersModel,
         representations: Sequence[Representation],
         batch_size: int | None,
         *,
@@ -63,18 +64,18 @@ class ModelReader:
 
     @property
     def embeddings(self) -> torch.nn.Module:
-        return without_wrapper(self.encoder.model).get_input_embeddings()
+        return token_embeddings(self.encoder)
 
     @cached_property
     def rms(self) -> float:
         return embedding_rms(self.embeddings)
 
-    def read(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Reading:
+    def read(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> ModelOutputs:
         if noise.std:
             return self._run(tokens, self.representations, noise)
         digests = self._remember(tokens, self.representations)
         vectors = {r: np.array([self._vectors[digest][r] for digest in digests]) for r in self.representations}
-        return Reading(np.array([self._outputs[digest] for digest in digests]), vectors)
+        return ModelOutputs(np.array([self._outputs[digest] for digest in digests]), vectors)
 
     def vectors(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> dict[Representation, Vectors]:
         return self.read(tokens, noise).vectors
@@ -82,8 +83,8 @@ class ModelReader:
     def outputs(self, tokens: PaddedTokens) -> Outputs:
         return np.array([self._outputs[digest] for digest in self._remember(tokens, ())])
 
-    def encode(self, inputs: Sequence[TextInput]) -> dict[Representation, Vectors]:
-        return self.encoder.encode(inputs, self.representations, predict=False, batch_size=self.batch_size).vectors
+    def encode(self, inputs: Sequence[TextInput]) -> Embeddings:
+        return self.encoder.embed(inputs, self.representations, batch_size=self.batch_size)
 
     def _remember(self, tokens: PaddedTokens, wanted: Sequence[Representation]) -> list[bytes]:
         """Run the rows that are not known yet, and return every row's digest."""
@@ -96,7 +97,7 @@ class ModelReader:
         return digests
 
     @torch.no_grad()
-    def _run(self, tokens: PaddedTokens, wanted: Sequence[Representation], noise: Noise) -> Reading:
+    def _run(self, tokens: PaddedTokens, wanted: Sequence[Representation], noise: Noise) -> ModelOutputs:
         order, outputs, parts = [], [], []
         generates = self._predicts and self.encoder.head.kind == "generation"
         with progress("Encoding", len(tokens)) as advance:
@@ -109,7 +110,7 @@ class ModelReader:
                 advance(len(rows))
         back = np.argsort(np.concatenate(order))
         joined = {r: torch.cat([part[r] for part in parts]).cpu().numpy()[back] for r in wanted}
-        reading = Reading(torch.cat(outputs).cpu().numpy()[back], joined)
+        reading = ModelOutputs(torch.cat(outputs).cpu().numpy()[back], joined)
         if not all(np.isfinite(table).all() for table in (reading.outputs, *joined.values())):
             raise ModelError("The model computed NaN or infinity. Use float32, or lower noise_levels (--noise-level).")
         return reading
@@ -144,3 +145,44 @@ class ModelReader:
 def _digests(tokens: PaddedTokens) -> list[bytes]:
     rows = np.concatenate([column.numpy() for column in tokens.columns.values()], axis=1)
     return [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in rows]
+
+
+class TfidfReader:
+    """Unit-length TF-IDF vectors over the commonest of the model's own tokens. It knows nothing else of the model."""
+
+    def __init__(
+        self, encoder: TransformersModel, stored: Sequence[TextInput], representations: Sequence[Representation]
+    ) -> None:
+        self._encoder, self._representations, self._size = encoder, representations, len(Vocabulary.of(encoder))
+        parts = (tokenize(encoder, stored[start : start + 2048]) for start in range(0, len(stored), 2048))
+        counts = vstack([self._counts(part) for part in parts])
+        rows_with = np.asarray((counts > 0).sum(axis=0)).ravel()
+        self._terms = np.argsort(-rows_with, kind="stable")[: max(1, min(TFIDF_TERMS, np.count_nonzero(rows_with)))]
+        self._idf = (1 + np.log((1 + len(stored)) / (1 + rows_with[self._terms]))).astype(np.float32)
+        self.keys = self._vectors(counts)
+
+    def _counts(self, tokens: PaddedTokens) -> csr_array:
+        ids = tokens.columns["input_ids"].numpy()[tokens.content]
+        places = (np.nonzero(tokens.content)[0], ids)
+        return csr_array((np.ones(len(ids), np.float32), places), shape=(len(tokens), self._size))
+
+    def _vectors(self, counts: csr_array) -> Vectors:
+        weights = counts[:, self._terms].toarray() * self._idf
+        return np.asarray(weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1e-12), np.float32)
+
+    def vectors(self, tokens: PaddedTokens) -> dict[Representation, Vectors]:
+        """One vector serves for every representation."""
+        return dict.fromkeys(self._representations, self._vectors(self._counts(tokens)))
+
+    def encode(self, inputs: Sequence[TextInput]) -> dict[Representation, Vectors]:
+        return self.vectors(tokenize(self._encoder, inputs))
+
+    def vector_scores(
+        self, tokens: PaddedTokens, wanted: Sequence[Representation], gradients: Sequence[Vectors]
+    ) -> NDArray[np.float32]:
+        """The size of the gradient with respect to each token's count, holding the vector's length fixed."""
+        column = np.full(self._size, -1)
+        column[self._terms] = np.arange(len(self._terms))
+        columns = column[tokens.columns["input_ids"].numpy()]
+        sizes = np.take_along_axis(np.abs(np.stack(gradients)) * self._idf, np.maximum(columns, 0)[None], axis=2)
+        return np.asarray(sizes * (columns >= 0), np.float32)

@@ -1,13 +1,21 @@
-"""Test 1, robustness equivalence: under growing noise, do prediction and explanation hold and fail together?"""
+"""Robustness equivalence: under growing noise, do prediction and explanation hold and fail together?"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, Samples, comovement, estimate
-from knn_pipeline.analysis.audit.verdicts import MIN_CHANGED_ROWS, Verdict, check, decide
+from knn_pipeline.analysis.audit.verdicts import (
+    MIN_CHANGED_ROWS,
+    Bootstrap,
+    Estimate,
+    Samples,
+    Verdict,
+    check,
+    decide,
+    estimate,
+)
 
 MARGIN = 0.1
 DRAWS = 2
@@ -33,7 +41,7 @@ class NoisePoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Robustness:
-    """The outcome of the first test.
+    """The outcome of the test with noise.
 
     Attributes:
         correlation: Of "the prediction changed" with "the explanation changed", within noise levels.
@@ -115,7 +123,9 @@ def measure_robustness(
 def _correlations(damage: Damage, bootstrap: Bootstrap) -> tuple[Samples, Samples]:
     """Under the same draw, and under separate draws."""
     same, crossed = damage.explanation, damage.explanation[:, ::-1]
-    return comovement(damage.prediction, same, bootstrap), comovement(damage.prediction, crossed, bootstrap)
+    return within_level_correlation(damage.prediction, same, bootstrap), within_level_correlation(
+        damage.prediction, crossed, bootstrap
+    )
 
 
 def halfway(levels: Sequence[float], changed: Sequence[float]) -> float | None:
@@ -126,3 +136,18 @@ def halfway(levels: Sequence[float], changed: Sequence[float]) -> float | None:
         return None
     after = next(index for index, y in enumerate(ys) if y >= half)
     return float(np.interp(half, ys[after - 1 : after + 1], xs[after - 1 : after + 1]))
+
+
+def within_level_correlation(first: ArrayLike, second: ArrayLike, bootstrap: Bootstrap) -> Samples:
+    """The correlation of two (levels, draws, rows) arrays within levels, from -1 to 1; 0 if either never varies.
+
+    Across levels any two things that noise breaks would correlate. Within a level they do so only if they break on
+    the same rows. Variances are pooled over the levels, so breaking at different levels lowers the figure too.
+    """
+    a, b = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
+    mean_a, mean_b, mean_ab, mean_aa, mean_bb = bootstrap.means(np.mean([a, b, a * b, a * a, b * b], axis=2))
+    covariance = (mean_ab - mean_a * mean_b).sum(axis=0)
+    variances = np.array([(mean_aa - mean_a**2).sum(axis=0), (mean_bb - mean_b**2).sum(axis=0)])
+    varies = (variances > 1e-6).all(axis=0)  # the means are summed in float32
+    correlation: Samples = np.where(varies, covariance / np.sqrt(np.where(varies, variances.prod(axis=0), 1)), 0.0)
+    return correlation.clip(-1, 1)

@@ -1,17 +1,26 @@
-"""Inputs that are tokenized once, so that every perturbed pass over them is array work."""
+"""Tokenized inputs and the three things done to them: adding noise, taking gradients, and hiding tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.encoder.runner import batch_tokens
 from knn_pipeline.encoder.tokens import TokenBatch
+from knn_pipeline.encoder.variants import Vocabulary
+from knn_pipeline.progress import progress
 from knn_pipeline.types import TextInput
+
+Targets = Callable[[NDArray[np.int64], TokenBatch], Sequence[torch.Tensor]]
+"""Runs the model on a batch, given its row indexes too, and returns scores to explain, each of shape (batch,)."""
+Ranking = Literal["prediction", "explanation", "random"]
+RANKINGS: tuple[Ranking, ...] = ("prediction", "explanation", "random")
 
 
 @dataclass(frozen=True)
@@ -57,13 +66,110 @@ class PaddedTokens:
         columns = {name: column[torch.from_numpy(rows)] for name, column in self.columns.items()}
         return replace(self, columns=columns, content=self.content[rows], truncated=self.truncated[rows])
 
-    def replaced(self, where: NDArray[np.bool_], token_id: int) -> Self:
-        """A copy with `token_id` at the marked positions."""
-        input_ids = self.columns["input_ids"].masked_fill(torch.from_numpy(where), token_id)
-        return replace(self, columns={**self.columns, "input_ids": input_ids})
 
-
-def tokenize(encoder: Encoder, inputs: Sequence[TextInput]) -> PaddedTokens:
+def tokenize(encoder: TransformersModel, inputs: Sequence[TextInput]) -> PaddedTokens:
     columns = {name: column.cpu() for name, column in encoder.tokenize(inputs).items()}
     truncated = columns["attention_mask"].sum(dim=1) >= encoder.max_length
     return PaddedTokens(columns, (columns["special_tokens_mask"] == 0).numpy(), truncated.numpy())
+
+
+@contextmanager
+def intercepted(embeddings: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Pass the next output of `embeddings` in this thread through `change`.
+
+    Only the next, because a decoder may share its encoder's module. Only in this thread, because a server may be
+    explaining with the same model.
+    """
+    waiting = {threading.get_ident()}
+
+    def hook(_module: torch.nn.Module, _inputs: object, output: torch.Tensor) -> torch.Tensor:
+        if threading.get_ident() not in waiting:
+            return output
+        waiting.clear()
+        return change(output)
+
+    with embeddings.register_forward_hook(hook):
+        yield
+
+
+@dataclass(frozen=True)
+class Noise:
+    """One draw of N(0, std²) for a pass over many batches. Equal seeds give equal draws, up to the scale."""
+
+    std: float
+    seed: tuple[int, ...]
+
+    def added_to(self, embeddings: torch.nn.Module, batch_number: int) -> AbstractContextManager[None]:
+        """A context for the forward pass of one batch."""
+
+        def add(clean: torch.Tensor) -> torch.Tensor:
+            seed = int(np.random.SeedSequence([*self.seed, batch_number]).generate_state(1)[0])
+            generator = torch.Generator(clean.device).manual_seed(seed)
+            draw = torch.randn(clean.shape, generator=generator, device=clean.device)
+            return (clean + self.std * draw).to(clean.dtype)
+
+        return intercepted(embeddings, add) if self.std else nullcontext()
+
+
+NO_NOISE = Noise(0.0, ())
+
+
+@torch.no_grad()
+def embedding_rms(embeddings: torch.nn.Module) -> float:
+    """The root mean square over the vocabulary, of what the module returns: some scale their table."""
+    table = next(embeddings.parameters())
+    parts = torch.split(torch.arange(len(table), device=table.device), 16_384)
+    squares = torch.cat([embeddings(ids[None])[0].float().square().mean(dim=-1) for ids in parts])
+    return float(squares.mean().sqrt())
+
+
+def attribute(
+    embeddings: torch.nn.Module, tokens: PaddedTokens, targets: Targets, *, batch_size: int | None
+) -> NDArray[np.float32]:
+    """Attributions of shape (targets, rows, width), from one forward pass and one backward pass a target."""
+    device = next(embeddings.parameters()).device
+    parts = []
+    with progress("Attributing", len(tokens)) as advance:
+        for rows, batch in tokens.batches(batch_size, device):
+            parts.append((rows, _gradient_norms(embeddings, targets, rows, batch)))
+            advance(len(rows))
+    scores = np.zeros((len(parts[0][1]), *tokens.content.shape), dtype=np.float32)
+    for rows, norms in parts:
+        scores[:, rows, : norms.shape[-1]] = norms
+    return scores
+
+
+def _gradient_norms(
+    embeddings: torch.nn.Module, targets: Targets, rows: NDArray[np.int64], batch: TokenBatch
+) -> NDArray[np.float32]:
+    leaves = []
+
+    def watch(output: torch.Tensor) -> torch.Tensor:
+        leaves.append(output.detach().requires_grad_())
+        return leaves[0].clone()  # some models add the positions in place
+
+    with torch.enable_grad(), intercepted(embeddings, watch):
+        # Rows do not interact, so the gradient of a sum over the batch holds each row's own.
+        gradients = [torch.autograd.grad(score.sum(), leaves, retain_graph=True)[0] for score in targets(rows, batch)]
+    norms = torch.stack(gradients).float().abs().sum(dim=-1)
+    return norms[..., : batch["input_ids"].shape[1]].cpu().numpy()
+
+
+def top_tokens(scores: NDArray[np.floating], content: NDArray[np.bool_], ratio: float) -> NDArray[np.bool_]:
+    """Mark the best `ratio` of each row's content tokens: rounded, but at least one. All shapes are (rows, width)."""
+    counts = np.maximum(1, np.floor(ratio * content.sum(axis=1) + 0.5))
+    order = np.argsort(np.where(content, -scores, np.inf), axis=1, kind="stable")
+    marked: NDArray[np.bool_] = content & (np.argsort(order, axis=1) < counts[:, None])
+    return marked
+
+
+def random_scores(tokens: PaddedTokens, seed: int) -> NDArray[np.float32]:
+    """A ranking that knows nothing: the baseline of every occlusion."""
+    return np.random.default_rng([seed, 1]).random(tokens.content.shape, dtype=np.float32)
+
+
+def occlude(tokens: PaddedTokens, scores: NDArray[np.floating], ratio: float, vocabulary: Vocabulary) -> PaddedTokens:
+    """A copy in which the best `ratio` of each row's content tokens are hidden."""
+    hidden = torch.from_numpy(top_tokens(scores, tokens.content, ratio))
+    input_ids = tokens.columns["input_ids"].masked_fill(hidden, vocabulary.mask_id)
+    return replace(tokens, columns={**tokens.columns, "input_ids": input_ids})

@@ -1,11 +1,16 @@
-"""From intervals to a verdict in plain words."""
+"""From measured rows to figures with intervals, and from those to a verdict in plain words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from knn_pipeline.analysis.audit.statistics import Estimate
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
+from knn_pipeline.scoring.bootstrap import RESAMPLES, mean_interval, resamples
+
+Samples = NDArray[np.float64]
+"""A statistic along the last axis: first on the rows as they are, then on each resample."""
 MIN_UNITS = 30
 """Percentile intervals from fewer independent rows than this are too narrow to trust."""
 MIN_CHANGED_ROWS = 10
@@ -22,6 +27,55 @@ CAVEAT = (
 )
 
 Outcome = Literal["associated", "not associated", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure with its 95% bootstrap interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def estimate(samples: Samples) -> Estimate:
+    low, high = np.quantile(samples[1:], [0.025, 0.975])
+    return Estimate(float(samples[0]), float(low), float(high))
+
+
+class Bootstrap:
+    """One fixed set of resamples of the rows, or of their groups.
+
+    Whatever is computed from the same instance is paired: a difference of samples is the samples of the difference.
+    """
+
+    def __init__(self, rows: int, *, groups: NDArray[np.int64] | None = None, seed: int = 0) -> None:
+        self.groups, self._seed = np.arange(rows) if groups is None else groups, seed
+        self.units = len(np.unique(self.groups))
+        self._counts = np.ones((1 + RESAMPLES, rows), dtype=np.float32)
+        for counts, drawn in zip(self._counts[1:], resamples(rows, groups=groups, seed=seed), strict=True):
+            counts[:] = np.bincount(drawn, minlength=rows)
+        self._totals = self._counts.sum(axis=1, dtype=np.float64)
+
+    def means(self, values: ArrayLike) -> Samples:
+        """(..., rows) to (..., 1 + RESAMPLES)."""
+        means: Samples = (np.asarray(values, dtype=np.float32) @ self._counts.T) / self._totals
+        return means
+
+    def means_where(self, values: ArrayLike, weights: ArrayLike) -> Samples:
+        """The weighted mean of (rows,) values; 0 where no row has any weight."""
+        totals, counts = self.means([np.multiply(values, weights), np.asarray(weights)])
+        return np.asarray(totals / np.where(counts > 0, counts, 1))
+
+    def mean(self, values: ArrayLike) -> Estimate:
+        return estimate(self.means(values))
+
+    def share(self, hits: ArrayLike, where: NDArray[np.bool_] | None = None) -> Estimate:
+        """The mean of values from 0 to 1, with an interval that has some width even where they are all the same."""
+        kept = slice(None) if where is None else where
+        if not len(values := np.asarray(hits, np.float64)[kept]):
+            return Estimate(0.0, 0.0, 1.0)
+        return Estimate(float(values.mean()), *mean_interval(values, groups=self.groups[kept], seed=self._seed))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from knn_pipeline.analysis.audit.embeddings import intercepted
+from knn_pipeline.analysis.audit.tokens import intercepted
 
 
 @torch.no_grad()

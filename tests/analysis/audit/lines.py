@@ -1,4 +1,4 @@
-"""Texts that have a line with a colour and a line with an animal. The classifier decides by the colour."""
+"""AblatedTexts that have a line with a colour and a line with an animal. The classifier decides by the colour."""
 
 import numpy as np
 

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from knn_pipeline.analysis.audit.effects.edited import Hits, measure_edits
-from knn_pipeline.analysis.audit.effects.replacing import Changes, measure_replacement
-from knn_pipeline.analysis.audit.importance import Evidence, measure_importance
-from knn_pipeline.analysis.audit.occlusion import RANKINGS
+from knn_pipeline.analysis.audit.edits import EditsByReason, measure_edits
+from knn_pipeline.analysis.audit.importance import Occlusions, measure_importance
+from knn_pipeline.analysis.audit.replacing import Changes, measure_replacement
 from knn_pipeline.analysis.audit.robustness import Damage, measure_robustness
-from knn_pipeline.analysis.audit.statistics import Bootstrap
-from knn_pipeline.analysis.audit.tokens import PaddedTokens
+from knn_pipeline.analysis.audit.tokens import RANKINGS, PaddedTokens
+from knn_pipeline.analysis.audit.verdicts import Bootstrap
 
 RATES = np.array([0.1, 0.4, 0.8])[:, None, None]
 TRIALS = 100
@@ -68,12 +67,10 @@ def test_importance_is_associated_by_chance_no_more_often_than_it_says(rows):
         damage = {
             r: Damage(*1.0 * (generator.random((2, 1, rows)) < (0.1 if r == "random" else 0.6))) for r in RANKINGS
         }
-        return Evidence(scores={ranking: generator.random((rows, 4)) for ranking in RANKINGS}, damage=damage)
+        return Occlusions(scores={ranking: generator.random((rows, 4)) for ranking in RANKINGS}, damage=damage)
 
     verdicts = [
-        measure_importance(
-            evidence(), ("shuffled", evidence()), tokens=tokens, ratios=[0.2], bootstrap=bootstrap
-        ).verdict
+        measure_importance(evidence(), evidence(), tokens=tokens, ratios=[0.2], bootstrap=bootstrap).verdict
         for _ in range(TRIALS)
     ]
     assert sum(verdict.checks[0].result == "passed" for verdict in verdicts) > 0.9 * TRIALS
@@ -100,7 +97,9 @@ def test_edits_are_associated_by_chance_no_more_often_than_it_says():
 
     def verdict():
         changed = 1.0 * (generator.random(160) < generator.random(80)[sources])
-        hits, shuffled = (Hits.of(generator.integers(2, size=(n, 80)), sources, reasons, opposed) for n in (1, 20))
+        hits, shuffled = (
+            EditsByReason.of(generator.integers(2, size=(n, 80)), sources, reasons, opposed) for n in (1, 20)
+        )
         return measure_edits(changed, np.ones(160), hits, shuffled, bootstrap, judged=True).verdict
 
     verdicts = [verdict() for _ in range(TRIALS)]

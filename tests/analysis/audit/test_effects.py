@@ -4,11 +4,12 @@ from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import KnnPipelineError
-from knn_pipeline.analysis.audit.effects.edited import Hits, read_edits
-from knn_pipeline.analysis.audit.effects.replacing import _of_equal_length
+from knn_pipeline.analysis.audit.edits import EditsByReason, read_edits
+from knn_pipeline.analysis.audit.replacing import _of_equal_length
+from knn_pipeline.analysis.audit.settings import AuditSettings
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore import contents_of
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.errors import ModelError
 from knn_pipeline.tables import write_table
 from knn_pipeline.types import TextInput
@@ -78,7 +79,7 @@ def test_other_text_is_as_long_as_the_reasons_to_the_end_of_a_word():
 
 def test_edits_without_a_reason_a_first_reason_or_the_predictions_side_do_not_count():
     reasons, opposed = np.array([[0, 1], [2, -1], [-1, -1], [0, -1], [3, -1]]), np.tile(np.arange(4) == 3, (5, 1))
-    hits = Hits.of(np.array([[1, -1], [2, -1]]), np.array([0, 0, 0, 1, 0]), reasons, opposed)
+    hits = EditsByReason.of(np.array([[1, -1], [2, -1]]), np.array([0, 0, 0, 1, 0]), reasons, opposed)
     assert hits.first.tolist() == hits.other.tolist() == [0.5, 0.5, 0, 0, 0]
 
 
@@ -98,7 +99,13 @@ def test_bad_edits(store, change, message):
 def test_edits_that_change_nothing_are_left_out_with_a_warning(store, caplog):
     table, contents = edits(rows(3, 1)), contents_of(store)
     table[0]["edited_text"], table[1]["edited_text"], table[4]["edited_text"] = None, table[1]["text"], ""
-    found = read_edits(table, contents.info.columns, [], contents.choose("reason"), max_rows=9, seed=0)
+    found = read_edits(
+        table,
+        contents.info.columns,
+        [],
+        contents.choose("reason"),
+        AuditSettings(max_rows=9, noise_levels=(), ratios=(), seed=0),
+    )
     names = contents.label_sets["reason"].labels.names
     assert [
         {"text": found.inputs[source].text, "edited_text": edited.text, "reason": names[reason]}
@@ -111,7 +118,7 @@ def test_without_gradients_the_effects_are_still_tested(store, audits, monkeypat
     def refuse(*_, **__):
         raise ModelError("This model's prediction has no gradient.")
 
-    monkeypatch.setattr(Encoder, "forward", refuse)
+    monkeypatch.setattr(TransformersModel, "forward", refuse)
     found = knn_pipeline.audit(rows(120, 1), datastore=store, label_sets=["reason"], **QUICK)
     assert (found["reason"].robustness, found["reason"].effects) == (None, audits["reason"].effects)
     assert "were not run. This model&#39;s prediction has no gradient." in page_of(found)

@@ -5,11 +5,10 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
-from knn_pipeline.analysis.audit.noise import Noise, embedding_rms
 from knn_pipeline.analysis.audit.readers import ModelReader
-from knn_pipeline.analysis.audit.tokens import tokenize
+from knn_pipeline.analysis.audit.tokens import Noise, embedding_rms, tokenize
 from knn_pipeline.analysis.audit.voting import Voter
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.search.exact import ExactSearch
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.search.index import LinearMap
@@ -24,7 +23,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def reader():
-    return ModelReader(Encoder(*tiny_classifier()), [WANTED], batch_size=2)
+    return ModelReader(TransformersModel(*tiny_classifier()), [WANTED], batch_size=2)
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import knn_pipeline
-from knn_pipeline.analysis.audit.heat_maps import heat_maps
+from knn_pipeline.analysis.audit.importance import heat_maps
 from knn_pipeline.analysis.audit.readers import ModelReader, changed
-from knn_pipeline.analysis.audit.tokens import PaddedTokens, tokenize
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.analysis.audit.tokens import PaddedTokens, occlude, random_scores, tokenize
+from knn_pipeline.encoder.encoder import TransformersModel
+from knn_pipeline.encoder.variants import Vocabulary
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.types import Representation, TextInput
 from tests.analysis.audit import classifier, lines
@@ -34,7 +35,7 @@ def test_what_counts_as_a_changed_prediction():
 )
 def test_other_heads_tell_the_two_label_sets_apart(model_folder, problem, outputs):
     """The colour logits lie near 0 and 1, so less 0.5 they serve as independent decisions."""
-    encoder = Encoder.load(model_folder, device="cpu")
+    encoder = TransformersModel.load(model_folder, device="cpu")
     config = copy.deepcopy(encoder.model.config)
     config.num_labels, config.problem_type = outputs, problem
     model, weights = type(encoder.model)(config).eval(), encoder.model.state_dict()
@@ -58,7 +59,7 @@ def test_inference_mode_changes_nothing(model_folder, store):
     rows = classifier.rows(10, 2)
     expected = knn_pipeline.audit(rows, datastore=store, **QUICK)
     with torch.inference_mode():
-        encoder = Encoder.load(model_folder, device="cpu")
+        encoder = TransformersModel.load(model_folder, device="cpu")
         model = copy.deepcopy(encoder.model)
         assert all(weight.is_inference() for weight in model.parameters())
         made_inside = classifier.datastore(model, 0, tokenizer=encoder.tokenizer)
@@ -73,15 +74,16 @@ def test_heat_maps_show_whole_characters():
     ids = tokenizer("a😀é好😀", return_tensors="pt")["input_ids"][:, :-1]  # cut in the middle of the last character
     scores = np.array([[1, 0, 4, 0, 0, 2, 0, 0, 0, 3, 9, 9, 9]], np.float32)
     tokens = PaddedTokens({"input_ids": ids}, np.ones(ids.shape, bool), np.ones(1, bool))
-    [found] = heat_maps({"prediction": scores, "explanation": scores}, tokens, tokenizer, [("", "")])
+    [found] = heat_maps({"prediction": scores, "explanation": scores}, tokens, Vocabulary(tokenizer), [("", "")])
     assert (found.tokens, found.prediction_scores) == (("a", "😀", "é", "好"), (0.25, 1, 0.5, 0.75))
 
 
 def test_remembered_and_shortened_passes_equal_the_models_own():
     model, tokenizer = tiny_classifier()
-    encoder, wanted = Encoder(model.eval(), tokenizer), Representation(1, "ffn_output", "mean")
+    encoder, wanted = TransformersModel(model.eval(), tokenizer), Representation(1, "ffn_output", "mean")
     tokens = tokenize(encoder, [TextInput(text) for text in SENTENCES])
-    hidden = tokens.replaced(tokens.content & (np.arange(len(tokens)) % 2 == 0)[:, None], tokenizer.unk_token_id)
+    hidden = occlude(tokens, random_scores(tokens, 0), 0.5, Vocabulary(tokenizer))
+    hidden.columns["input_ids"][1::2] = tokens.columns["input_ids"][1::2]
     reader, control = ModelReader(encoder, [wanted], None), ModelReader(encoder, [wanted], 4, predicts=False)
     for asked in (tokens, hidden):
         ids, mask = asked.columns["input_ids"], asked.columns["attention_mask"]

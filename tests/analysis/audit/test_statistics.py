@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.stats import spearmanr
 
-from knn_pipeline.analysis.audit.occlusion import top_tokens
-from knn_pipeline.analysis.audit.robustness import Damage, halfway, measure_robustness
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, comovement, rank_correlation, top_overlap
-from knn_pipeline.analysis.audit.verdicts import check, decide
+from knn_pipeline.analysis.audit.importance import rank_correlation, top_overlap
+from knn_pipeline.analysis.audit.robustness import Damage, halfway, measure_robustness, within_level_correlation
+from knn_pipeline.analysis.audit.tokens import top_tokens
+from knn_pipeline.analysis.audit.verdicts import Bootstrap, Estimate, check, decide
 from knn_pipeline.scoring.bootstrap import interval
 
 
@@ -22,8 +22,8 @@ def test_comovement_is_the_correlation_once_each_level_is_centred():
     a = generator.random((3, 2, 50)) + np.arange(3)[:, None, None]
     b = a + generator.random(a.shape)
     centred = [(x - x.mean(axis=(1, 2), keepdims=True)).ravel() for x in (a, b)]
-    assert comovement(a, b, Bootstrap(50))[0] == pytest.approx(np.corrcoef(*centred)[0, 1], abs=1e-4)
-    assert not comovement(a, np.ones_like(a), Bootstrap(50)).any()
+    assert within_level_correlation(a, b, Bootstrap(50))[0] == pytest.approx(np.corrcoef(*centred)[0, 1], abs=1e-4)
+    assert not within_level_correlation(a, np.ones_like(a), Bootstrap(50)).any()
 
 
 def changes(generator, rates, rows=400):

@@ -1,4 +1,4 @@
-"""Test 4: of the edits that people made, do those that took out the first reason change the prediction most often?"""
+"""A test of effects: do people's edits change the prediction most often when they took out the first reason?"""
 
 import logging
 from collections.abc import Sequence
@@ -9,9 +9,18 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.options import sample_rows
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, Samples, estimate
-from knn_pipeline.analysis.audit.verdicts import MIN_CHANGED_ROWS, MIN_UNITS, Verdict, check, decide
+from knn_pipeline.analysis.audit.settings import AuditSettings, sample_rows
+from knn_pipeline.analysis.audit.verdicts import (
+    MIN_CHANGED_ROWS,
+    MIN_UNITS,
+    Bootstrap,
+    Estimate,
+    Samples,
+    Verdict,
+    check,
+    decide,
+    estimate,
+)
 from knn_pipeline.building.reading import read_batches
 from knn_pipeline.errors import DataError
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -57,7 +66,7 @@ class Edits:
 
 @dataclass(frozen=True, kw_only=True)
 class EditTest:
-    """The outcome of the fourth test.
+    """The outcome of the test with people's edits.
 
     Attributes:
         verdict: None where this is itself the control.
@@ -81,9 +90,9 @@ class EditTest:
 
 
 def read_edits(
-    data: Data, columns: Columns, required: Sequence[str], label_sets: Sequence[LabelSet], *, max_rows: int, seed: int
+    data: Data, columns: Columns, required: Sequence[str], label_sets: Sequence[LabelSet], settings: AuditSettings
 ) -> Edits:
-    """The edits of at most `max_rows` texts. Label sets without a column in the table get no such test."""
+    """The edits of at most `settings.max_rows` texts. Label sets without a column in the table get no such test."""
     names = [label_set.name for label_set in label_sets]
     before, after, identities = [], [], []
     typed: dict[str, list[tuple[str, ...]]] = {name: [] for name in names}
@@ -112,7 +121,7 @@ def read_edits(
         logger.warning("Edits left out because their %r is blank or the same as the text: %d.", EDITED_TEXT, idle)
     own = RowIdentity.joined(identities)
     _, firsts, sources = np.unique(own.texts[differing], return_index=True, return_inverse=True)
-    chosen = sample_rows(len(firsts), max_rows, seed)
+    chosen = sample_rows(len(firsts), settings.max_rows, settings.seed)
     is_kept = np.isin(sources, chosen)
     starts, kept = differing[firsts[chosen]], differing[is_kept]
     return Edits(
@@ -135,14 +144,14 @@ def _label_ids(label_set: LabelSet, typed: Sequence[Sequence[str]]) -> Ids:
 
 
 @dataclass(frozen=True)
-class Hits:
+class EditsByReason:
     """For each edit, the share of labellings in which it took out the first reason, and in which it took another."""
 
     first: Floats
     other: Floats
 
     @classmethod
-    def of(cls, first_reasons: Ids, sources: Ids, reasons: Ids, opposed: NDArray[np.bool_]) -> "Hits":
+    def of(cls, first_reasons: Ids, sources: Ids, reasons: Ids, opposed: NDArray[np.bool_]) -> "EditsByReason":
         """`first_reasons` is (labellings, inputs), with −1 for none.
 
         `opposed` is (edits, labels). Taking out a reason that goes with another answer seldom changes the prediction.
@@ -158,7 +167,7 @@ class Hits:
 
 
 def measure_edits(
-    changed: Floats, words: Floats, hits: Hits, shuffled: Hits, bootstrap: Bootstrap, *, judged: bool
+    changed: Floats, words: Floats, hits: EditsByReason, shuffled: EditsByReason, bootstrap: Bootstrap, *, judged: bool
 ) -> EditTest:
     """`changed` says for each edit whether the prediction changed, and `words` how large the edit was."""
     difference = hits.difference(changed, bootstrap)

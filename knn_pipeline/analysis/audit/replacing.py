@@ -1,4 +1,4 @@
-"""Test 3: replace the first reason's passages by stored text, and see whether the prediction changes.
+"""A test of effects: replace the first reason's passages by stored text, and see whether the prediction changes.
 
 Whatever the labels mean, the first reason tends to sit on the passage that counts most, so almost any edit there moves
 the model. Its name is tested by a second edit of the same passages, with text from a stored row that has the reason.
@@ -7,31 +7,125 @@ are like the passage, and have the reason because they named it.
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.effects.reasons import FirstReasons, Texts
-from knn_pipeline.analysis.audit.statistics import Bootstrap, Estimate, Samples, estimate
-from knn_pipeline.analysis.audit.verdicts import MIN_CHANGED_ROWS, MIN_UNITS, Verdict, check, decide
+from knn_pipeline.analysis.audit.readers import ModelReader, Outputs, TfidfReader, changed
+from knn_pipeline.analysis.audit.verdicts import (
+    MIN_CHANGED_ROWS,
+    MIN_UNITS,
+    Bootstrap,
+    Estimate,
+    Samples,
+    Verdict,
+    check,
+    decide,
+    estimate,
+)
+from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.explaining.weighing import Weighing
+from knn_pipeline.models.interface import Embeddings, Encoded
+from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares
-from knn_pipeline.storage.contents import DatastoreContents
+from knn_pipeline.search.exact import Neighbors
+from knn_pipeline.search.identity import RowIdentity
+from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.passages import Span
 from knn_pipeline.types import TextInput
 from knn_pipeline.voting.passages import cuts_at_commas
+from knn_pipeline.voting.presence import any_passage
 from knn_pipeline.voting.rewriting import as_sentence, replaced
 from knn_pipeline.voting.splitting import split
 
+NEAREST_LEFT_OUT = 5
 MARGIN = 0.05
 DRAWS = 2
 _REST_OF_WORD = re.compile(r"\S{0,20}(?=\s|$)")
 
 
+class AblatedTexts:
+    """Inputs with their passages' effects, as in any explanation, and what the model makes of edits of them."""
+
+    def __init__(
+        self,
+        explainer: Explainer,
+        inputs: Sequence[TextInput],
+        encoded: Encoded,
+        own: RowIdentity,
+        label_sets: Sequence[LabelSet],
+        batch_size: int | None,
+    ) -> None:
+        assert encoded.logits is not None
+        weighings = explainer.weigh(inputs, encoded, label_sets, own=own, batch_size=batch_size)
+        head = explainer.encoder.head
+        self.weighings = {name: _signed_for_the_answer(one, head, encoded.logits) for name, one in weighings.items()}
+        self.cut, self.own = self.weighings[label_sets[0].name].ablation.cut, own
+        self._encoder, self._clean, self._batch_size = explainer.encoder, encoded.logits, batch_size
+        self._known: dict[TextInput, Outputs] = {}
+        self._keyed: dict[object, Embeddings] = {}
+
+    def changed(self, sources: Ids, edits: Sequence[TextInput | None]) -> Floats:
+        """For each edit of the input at its position in `sources`: 1 if the prediction changed, and NaN for None."""
+        if new := [one for one in dict.fromkeys(edits) if one is not None and one not in self._known]:
+            logits = self._encoder.predict(new, batch_size=self._batch_size).logits
+            assert logits is not None
+            self._known.update(zip(new, logits, strict=True))
+        clean = self._clean[sources]
+        after = np.array([row if one is None else self._known[one] for one, row in zip(edits, clean, strict=True)])
+        return np.where([one is None for one in edits], np.nan, changed(self._encoder.head, clean, after))
+
+    def passage_vectors(self, reader: ModelReader | TfidfReader) -> Embeddings:
+        """A control's vectors for each passage alone. Those of the last control are kept for the other label sets."""
+        if reader not in self._keyed:
+            self._keyed = {reader: reader.encode(self.cut.alone)}
+        return self._keyed[reader]
+
+
+def _signed_for_the_answer(weighing: Weighing, head: Head, logits: Outputs) -> Weighing:
+    """A sigmoid head that says no rests on what lowers its score most, and a regression on what moves it most."""
+    effects = weighing.ablation.effects
+    if head.kind == "softmax" or effects is None:
+        return weighing
+    says_no = logits.max(axis=1)[weighing.ablation.cut.owners] <= 0
+    turned = np.abs(effects) if head.kind == "regression" else np.where(says_no, -effects, effects)
+    return replace(weighing, ablation=replace(weighing.ablation, effects=turned))
+
+
+def with_votes(weighing: Weighing, probabilities: Floats, neighbors: Neighbors) -> Weighing:
+    """The same passages with the same effects, under other votes."""
+    owners, count = weighing.ablation.cut.owners, len(weighing.presence)
+    votes = replace(weighing.votes, probabilities=probabilities, neighbors=neighbors)
+    return replace(weighing, votes=votes, presence=any_passage(probabilities, owners, count, weighing.null))
+
+
+@dataclass(frozen=True)
+class FirstReasons:
+    """Each input's first reason.
+
+    Attributes:
+        labels_of: The (rows, m) labels of some stored rows, as the input at a position sees them.
+    """
+
+    weighing: Weighing
+    labels_of: Callable[[Ids, int], Ids]
+
+    def passages(self, i: int) -> list[int]:
+        """Those that `what_if` would take out, the one with most votes first."""
+        reason = int(self.weighing.first[i])
+        return self.weighing.holding(i, reason) if reason >= 0 else []
+
+    def nearest(self, i: int) -> Ids:
+        """The stored rows nearest to the input's passages."""
+        start, end = self.weighing.ablation.cut.starts[i : i + 2]
+        return self.weighing.votes.neighbors.rows[start:end, :NEAREST_LEFT_OUT].ravel()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Replacement:
-    """The outcome of the third test. Each figure is a share of the edits that changed the prediction.
+    """The outcome of replacing the first reason. Each figure is a share of the edits that changed the prediction.
 
     Attributes:
         verdict: None where this is itself the control.
@@ -70,7 +164,7 @@ class Changes:
 class Replacer:
     """Makes the edits. All controls share its random numbers, so equal first reasons get equal edits."""
 
-    def __init__(self, texts: Texts, contents: DatastoreContents, seed: int) -> None:
+    def __init__(self, texts: AblatedTexts, contents: DatastoreContents, seed: int) -> None:
         self.texts, self.seed, self._contents = texts, seed, contents
         self._stored: dict[int, list[list[str]]] = {}
         inputs, rows = contents.rows.identity.matches(texts.own)
@@ -93,12 +187,13 @@ class Replacer:
         """One edit of each kind, in the order of `Changes`."""
         one, spans = self.texts.cut.inputs[i], self.texts.cut.spans[i]
         generator = np.random.default_rng([self.seed, 6, i, draw])
-        # The winner of a race is drawn in proportion to its weight, and seldom changes with the rows left out.
+        # The largest weight over an exponential draw picks a row in proportion to its weight. Unlike `choice`, it
+        # mostly picks the same row when a control leaves out a few other rows, so their edits stay comparable.
         without, having = pool[(weights / generator.exponential(size=len(pool))).argmax(axis=1)].tolist()
         place = generator.random()
 
         def edit(row: int, positions: Sequence[int], rest: str = "") -> TextInput:
-            """The passage is drawn blind to its inferred labels, which follow the model's own clusters."""
+            """Any passage of the row may be drawn. Choosing by its inferred label would favour the model's clusters."""
             passages = self._passages_of(row)[spans[positions[0]].field]
             texts = dict.fromkeys(positions, "") | {positions[0]: passages[int(place * len(passages))]}
             return replaced(one, spans, texts | {positions[-1]: f"{texts[positions[-1]]} {rest}".strip()})

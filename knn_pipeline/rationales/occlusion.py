@@ -1,0 +1,136 @@
+"""Ranking an I→OR model's input tokens by gradient, and retraining it with the highest ranked hidden."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from knn_pipeline.analysis.audit.settings import AuditSettings, ascending
+from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, Targets, attribute, occlude, random_scores
+from knn_pipeline.encoder.tokens import TokenBatch
+from knn_pipeline.errors import DataError
+from knn_pipeline.files.paths import cache_folder
+from knn_pipeline.options import RationaleReproduceOptions, TrainingOptions, options_of
+from knn_pipeline.rationales.examples import read_examples, whole_public_set
+from knn_pipeline.rationales.models import ModelSet, load_config
+from knn_pipeline.rationales.prompts import SEPARATOR
+from knn_pipeline.rationales.seq2seq import RationaleModel, cached, digest
+from knn_pipeline.rationales.training import Pairs, fit, training_rows, untrained
+from knn_pipeline.tables import Data
+
+logger = logging.getLogger(__name__)
+
+
+def rank_tokens(joint: RationaleModel, sources: PaddedTokens, seed: int) -> dict[Ranking, NDArray[np.float32]]:
+    """Token scores, (rows, width), for the label, for the rationale, and at random. Gradients are in float32."""
+    outputs = joint.generate(sources)
+
+    def compute() -> NDArray[np.float32]:
+        joint.network.eval()
+        # A backward pass keeps every layer's activations and every position's logits.
+        batch_size = max(1, joint.rows_per_batch // 4)
+        return attribute(joint.embeddings, sources, decoded_logits(joint, outputs), batch_size=batch_size)
+
+    key = digest(joint.fingerprint(), sources.columns["input_ids"], outputs)
+    label, rationale = cached(joint.cache, "attribution", key, compute)
+    return {"prediction": label, "explanation": rationale, "random": random_scores(sources, seed)}
+
+
+def decoded_logits(joint: RationaleModel, outputs: NDArray[np.int32]) -> Targets:
+    """The sums of the decoded tokens' logits over the label and over the rationale, by teacher forcing."""
+    spans = output_spans(joint, outputs)
+
+    def targets(rows: NDArray[np.int64], batch: TokenBatch) -> list[torch.Tensor]:
+        width = 1 + int(np.flatnonzero(spans[:, rows].any(axis=(0, 1))).max(initial=0))
+        written = torch.from_numpy(outputs[rows, : width + 1]).long().to(joint.device)
+        logits = joint.network(**batch, decoder_input_ids=written[:, :-1], use_cache=False).logits
+        chosen = logits.gather(-1, written[:, 1:, None])[..., 0]
+        return list((chosen * torch.from_numpy(spans[:, rows, :width]).to(joint.device)).sum(dim=-1))
+
+    return targets
+
+
+def output_spans(joint: RationaleModel, outputs: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """(2, rows, steps): which generated tokens are the label, and which the rationale.
+
+    The separator and special tokens are neither. Without a separator, the first token is taken for the label.
+    """
+    before, both = joint.tokenizer(text_target=["a", f"a {SEPARATOR}"], add_special_tokens=False)["input_ids"]
+    separator, written = both[len(before) :], outputs[:, 1:]
+    ordinary = ~np.isin(written, joint.tokenizer.all_special_ids)
+    padded = np.pad(written, ((0, 0), (0, len(separator))), constant_values=-1)
+    matches = (np.lib.stride_tricks.sliding_window_view(padded, len(separator), axis=1) == separator).all(axis=-1)
+    found = matches.any(axis=1, keepdims=True)
+    label_end = np.where(found, matches.argmax(axis=1, keepdims=True), ordinary.argmax(axis=1, keepdims=True) + 1)
+    steps = np.arange(written.shape[1])
+    return np.stack([ordinary & (steps < label_end), ordinary & (steps >= label_end + found * len(separator))])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retraining:
+    """What ROAR needs. It trains three models for each ratio, with the options that I→OR was trained with.
+
+    Attributes:
+        data: The training rows. By default the train split of the public data set that is audited.
+        ratios: By default those of the audit.
+        base_model: The checkpoint to start from. By default the one that I→OR's config names.
+    """
+
+    data: Data | None = None
+    ratios: Sequence[float] | None = None
+    base_model: str | Path | None = None
+
+
+class Retrainer:
+    """Remove and retrain (ROAR; Hooker and others, 2019), for the I→OR model.
+
+    A model can fail on occluded inputs just because it has never seen their like. One that was trained on them cannot.
+    The data and the checkpoint are checked at once, so that a mistake shows before the long work.
+    """
+
+    def __init__(self, request: Retraining, data: Data, models: ModelSet, audit: AuditSettings) -> None:
+        if request.data is None and not whole_public_set(data):
+            raise DataError("Retraining needs the training rows. Give them as Retraining(data=...) (--train-data).")
+        checked = options_of(RationaleReproduceOptions, {"retrain_ratios": request.ratios})["retrain_ratios"]
+        self.ratios = ascending(checked or audit.ratios, "ratios= (--retrain-ratio)")
+        record, source = models.records["i-or"], data if request.data is None else request.data
+        self._joint, self._seed = models["i-or"], audit.seed
+        self._base = str(request.base_model or record["base_model"])
+        load_config(self._base)
+        self._options = TrainingOptions(**record["options"])
+        self._folder = models.cache or cache_folder() / "rationales"
+        examples = read_examples(source, models.task, split="train", labels=True, rationales=True)
+        self._learn, self._stop = training_rows(source, examples, None, models.task, self._options)
+        self._prepared: tuple[Pairs, dict[Ranking, NDArray[np.float32]]] | None = None
+
+    def outputs(self, occluded: PaddedTokens, ranking: Ranking, ratio: float) -> NDArray[np.int32]:
+        """What a model writes for these occluded inputs, once trained on rows that were occluded in the same way."""
+        pairs, scores = self._prepare()
+        pairs = replace(pairs, sources=occlude(pairs.sources, scores[ranking], ratio, self._joint.vocabulary))
+        ids = (tokens.columns["input_ids"] for tokens in (pairs.sources, pairs.targets, occluded))
+        key = digest(self._base, self._options, *ids)
+        work = self._folder / f"retraining-{key}"
+
+        def compute() -> NDArray[np.int32]:
+            logger.info("Retraining without %.0f%% of the tokens (%s ranking)", 100 * ratio, ranking)
+            fresh = untrained(self._base, "i-or", self._joint.task, self._options, self._joint.device)
+            model = replace(self._joint, network=fresh.network, cache=None)
+            fit(model, pairs, self._options, work)
+            return model.generate(occluded)
+
+        outputs = cached(self._folder, "retrained", key, compute)
+        shutil.rmtree(work, ignore_errors=True)
+        return outputs
+
+    def _prepare(self) -> tuple[Pairs, dict[Ranking, NDArray[np.float32]]]:
+        if self._prepared is None:
+            rows = [*self._learn, *self._stop]
+            logger.info("Attributing %d training rows", len(rows))
+            pairs = Pairs(self._joint.sources(rows, mark_content=True), self._joint.targets(rows), len(self._learn))
+            self._prepared = pairs, rank_tokens(self._joint, pairs.sources, self._seed + 1)
+        return self._prepared
