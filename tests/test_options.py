@@ -7,8 +7,19 @@ from typing import Unpack
 import numpy as np
 import pytest
 
+import knn_pipeline
 from knn_pipeline import KnnPipelineError
-from knn_pipeline.options import AuditOptions, BuildOptions, ExplainOptions, ReportOptions, options_of, with_options
+from knn_pipeline.options import (
+    AuditOptions,
+    BuildOptions,
+    Explaining,
+    ExplainOptions,
+    ReportOptions,
+    keywords,
+    options_of,
+    with_options,
+)
+from tests.released.interface import verbs
 
 
 @with_options
@@ -64,3 +75,14 @@ def test_settings_by_label_set_and_lists_pass():
     given = {"k": {"reason": "auto", "mood": 3}, "layer": "auto", "temperature": 2}
     assert given.items() <= options_of(BuildOptions, given).items()
     assert options_of(AuditOptions, {"ratios": iter([0.5])})["ratios"] == (0.5,)
+
+
+@pytest.mark.parametrize(
+    ("verb", "function"),
+    [("explain", "explain_table"), ("evaluate", "evaluate"), ("report", "report"), ("compare", "compare_models")],
+)
+def test_an_option_of_explaining_is_a_keyword_and_a_flag_of_each_verb_that_explains(verb, function):
+    declared = keywords(Explaining)
+    assert "precision" in declared
+    assert declared.keys() <= inspect.signature(getattr(knn_pipeline, function)).parameters.keys()
+    assert {one.flag for one in declared.values() if one.flag} <= verbs()[verb].keys()

@@ -117,7 +117,7 @@ def check_models(*names: Location | None) -> None:
 
 
 def keep_apart(inputs: Mapping[str, Iterable[Location | None]], outputs: Mapping[str, Location | None]) -> None:
-    """Not even --overwrite lets an output replace an input, or the other output."""
+    """Refuse an output that would replace an input or another output, even with --overwrite. The keys are flags."""
     named = [(os.fspath(name), flag) for flag, names in inputs.items() for name in names if name]
     taken = {Path(name).resolve(): flag for name, flag in named if len(name) < 1_000}
     for flag, path in outputs.items():
@@ -126,7 +126,7 @@ def keep_apart(inputs: Mapping[str, Iterable[Location | None]], outputs: Mapping
 
 
 def local_manifest(datastore: str | Path) -> "Manifest | None":
-    """None for a datastore on the Hub."""
+    """The manifest of a datastore's folder, or None if the datastore is on the Hub."""
     folder = os.path.expanduser(datastore)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if not os.path.exists(folder) and is_hub_id(datastore, with_owner=True):  # noqa: PTH110
         return None
@@ -158,6 +158,7 @@ def _check_label(label: str, manifest: "Manifest") -> None:
 
 
 def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence[str]) -> "Table | None":
+    """The first rows of a local file, or None where they cannot be read quickly, or could not be read again."""
     from knn_pipeline.tables import preview_table
     from knn_pipeline.tables.reader import names_dataset
     from knn_pipeline.tables.source import suffix_format

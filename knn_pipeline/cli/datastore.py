@@ -133,7 +133,8 @@ def edit(
     manifest = local_manifest(datastore)
     known = {label for one in manifest.label_sets.values() for label in one.labels} if manifest else ()
     names = _new_names(rename or [], known)
-    # A removal that was killed is run again to delete the files that it left, even if its renames are made by now.
+    # If a removal was killed, the user runs the same command again to delete the files that it left. Its labels may
+    # have been renamed by then, so their old names are not checked here.
     labels = () if remove or sheet else names
     check_first(options, datastore=datastore, labels=labels)
     check_tables(sheet)
@@ -173,7 +174,7 @@ def edit(
 
 
 def _new_names(values: list[str], labels: Collection[str]) -> dict[str, str]:
-    """A label may hold "=" itself, so each value is cut where the part before is a label."""
+    """Parse each OLD=NEW. A label may itself hold "=", so the cut is made where the part before it is a known label."""
     names: dict[str, str] = {}
     for value in values:
         cuts = [i for i, character in enumerate(value) if character == "="]

@@ -122,14 +122,12 @@ def evaluate(
     from knn_pipeline.views.quality import print_evaluation
     from knn_pipeline.views.terminal import print_json
 
-    if options["batch_size"] is None:
-        del options["batch_size"]
     results = knn_pipeline.evaluate(read(data), datastore=datastore, **options)
     (print_json if as_json else print_evaluation)(results)
 
 
 def _open_explainer(datastore: str | None, options: StoredModel) -> "Explainer":
-    """For a datastore, or for the built-in example."""
+    """The explainer of a datastore, or without one that of the built-in example."""
     if datastore is None and (model := options["model"]) is not None:
         raise KnnPipelineError(
             f"--model needs a --datastore. Build one: knn-explain build DATA --model {model} --label-column C --out DIR"
