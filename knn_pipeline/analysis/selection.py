@@ -412,5 +412,7 @@ def _write(writer: TableWriter, pool: Table, covered: Sequence[Covered]) -> None
     arrow = pool.arrow.select([name for name in pool.column_names if name != SELECTED_FOR]).take(positions)
     typed = {name: [cells[row] for row in positions] for name, cells in pool.cells().items() if isinstance(cells, list)}
     names = [part.name for part in covered for _ in part.rows]
+    table = Table(arrow, originals=typed)
+    table.delimiter = pool.delimiter
     with writer:
-        writer.write(Table(arrow, originals=typed), added={SELECTED_FOR: names})
+        writer.write(table, added={SELECTED_FOR: names})

@@ -45,5 +45,6 @@ def test_a_saved_discovery_still_selects_rows_of_its_group(tmp_path, monkeypatch
     trained(tmp_path / "model", FAULT)
     pool = reviews(120, seed=5)
     for saved in sorted((FIXTURES / "discoveries").glob("*.gz")):
-        selection = knn_pipeline.select(pool, discovery=unzipped(saved, tmp_path), group=1, rows=10)
+        found = unzipped(saved, tmp_path)
+        selection = knn_pipeline.select(pool, discovery=found, group=1, rows=10, exclude=reviews(180, seed=2))
         assert Counter(pool[row]["reason"] for row in selection.rows) == {FAULT: 10}

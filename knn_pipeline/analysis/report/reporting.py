@@ -162,6 +162,7 @@ def _write_to_label(writer: TableWriter, tallies: Sequence[Tally], contents: Dat
     first = [name for name in (stored.text, stored.text_pair, *contents.label_sets) if name]
     cells = {name: [row.get(name) for row in rows] for name in [*first, *(key for row in rows for key in row)]}
     cells |= {name: [None] * len(rows) for name in contents.label_sets}
+    cells.setdefault("selected_for", ["unlike the stored rows"] * len(rows))
     with writer:
         writer.write(pa.table({name: to_arrow(column) for name, column in cells.items()}))
     return len(rows)

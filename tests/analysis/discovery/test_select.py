@@ -155,3 +155,9 @@ def test_without_a_record_of_that_table_it_must_be_named(
 def test_a_pool_that_is_all_excluded_is_refused_before_the_model_is_loaded(by_reason):
     with pytest.raises(KnnPipelineError, match="Every row"):
         by_reason(reason="price", exclude=POOL, model="./no such model")
+
+
+def test_the_selection_keeps_the_pools_delimiter(by_reason, tmp_path):
+    (tmp_path / "pool.csv").write_text("\n".join(["text;number", *(f"{row['text']};1" for row in POOL)]))
+    by_reason(tmp_path / "pool.csv", reason="price", rows=3, out=tmp_path / "rows.csv")
+    assert (tmp_path / "rows.csv").read_text("utf-8-sig").startswith("text;number;selected_for")
