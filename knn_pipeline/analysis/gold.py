@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.scoring.heads import Answer, Head, Predictions, default_tolerance, name_key
+from knn_pipeline.scoring.heads import Answer, Head, Predictions, default_tolerance
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.tables import Table
 from knn_pipeline.tables.cells import cell_text
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.labels import items_of
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import check_number
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ class GoldLabels:
         check_number("tolerance", tolerance, least=0)
         self.column, self.head, self.tolerance = column, head, tolerance
         self._spellings = _spellings(head)
-        self._mapped = {name_key(value): self._target(value, name) for value, name in (label_map or {}).items()}
+        self._spelt = KnownLabels(self._spellings)
+        self._mapped = {str(value): self._target(value, name) for value, name in (label_map or {}).items()}
+        self._mapped_values = KnownLabels(self._mapped)
 
     def read(self, table: Table) -> list[Answer | None]:
         """Each row's gold answer in the model's spelling, or None where it has none."""
@@ -69,7 +72,7 @@ class GoldLabels:
     def unmatched(self, table: Table) -> list[str]:
         """The distinct gold values that `read` would refuse for matching no class, in the order of their rows."""
         values = dict.fromkeys(value for row in self._values(table) for value in row or ())
-        return [value for value in values if name_key(value) not in self._mapped and self._classes(value) is None]
+        return [value for value in values if self._mapped_values.find(value) is None and self._classes(value) is None]
 
     def _values(self, table: Table) -> Sequence[tuple[str, ...] | None]:
         if self.head.kind == "regression":
@@ -90,8 +93,8 @@ class GoldLabels:
         return tuple(names) or None
 
     def _match(self, value: str) -> tuple[str, ...] | None:
-        if name_key(value) in self._mapped:
-            return self._mapped[name_key(value)]
+        if (key := self._mapped_values.find(value)) is not None:
+            return self._mapped[key]
         if (found := self._classes(value)) is not None:
             return found
         value, single = value[:60], self.head.kind == "sigmoid" and len(self.head.names) == 1
@@ -113,7 +116,7 @@ class GoldLabels:
     def _known(self, value: str) -> tuple[str, ...] | None:
         if self.head.kind in ("generation", "regression") or value in self.head.names:
             return (value,)
-        return self._spellings.get(name_key(value))
+        return None if (key := self._spelt.find(value)) is None else self._spellings[key]
 
     def _target(self, value: Any, name: Any) -> tuple[str, ...] | None:
         if name is None or name == "":
@@ -126,7 +129,7 @@ class GoldLabels:
         return found
 
     def _numbers(self, cell: list[Any]) -> Answer | None:
-        mapped = [self._mapped.get(name_key(item), (item,)) for item in cell]
+        mapped = [(item,) if (key := self._mapped_values.find(item)) is None else self._mapped[key] for item in cell]
         if not mapped or None in mapped:
             return None
         try:
@@ -171,8 +174,8 @@ def gold_labels(
 
 
 def _spellings(head: Head) -> dict[str, tuple[str, ...]]:
-    spellings: dict[str, tuple[str, ...]] = {name_key(name): (name,) for name in head.names}
+    spellings: dict[str, tuple[str, ...]] = {name: (name,) for name in head.names}
     if head.kind == "sigmoid" and len(head.names) == 1:
-        return spellings | dict.fromkeys(_YES, head.names) | dict.fromkeys((*_NO, name_key(head.name(()))), ())
+        return spellings | dict.fromkeys(_YES, head.names) | dict.fromkeys((*_NO, head.name(())), ())
     # These names are positions themselves. With any others, a table's numbering need not be the model's.
     return {str(i): (name,) for i, name in enumerate(head.names) if name == f"LABEL_{i}"} | spellings

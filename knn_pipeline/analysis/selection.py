@@ -38,7 +38,7 @@ from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_table
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.source import suffix_format
-from knn_pipeline.text import fold
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import (
     ModelLike,
     TextInput,
@@ -177,13 +177,12 @@ def _as_rows(inputs: Sequence[TextInput]) -> TableBatch:
 
 
 def _parts(reason: str, known: Sequence[str]) -> list[str]:
-    return [reason] if fold(reason) in map(fold, known) else reason.split(AND)
+    return [reason] if KnownLabels(known).find(reason) is not None else reason.split(AND)
 
 
 def _place(name: str, known: Sequence[str], option: str) -> int:
-    folded = [fold(one) for one in known]
-    if fold(name) in folded:
-        return known.index(name) if name in known else folded.index(fold(name))
+    if (found := KnownLabels(known).find(name)) is not None:
+        return known.index(found)
     close = difflib.get_close_matches(name, known, n=1)
     by_number = f", or its number from 1 to {len(known)}" if option == "group" else ""
     raise KnnPipelineError(

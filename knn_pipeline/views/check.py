@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from knn_pipeline.analysis.report.check_results import Check, Copies, LabelSetCheck
+from knn_pipeline.analysis.report.results import Check, Copies, LabelSetCheck
 from knn_pipeline.views.blocks import (
     Block,
     Blocks,

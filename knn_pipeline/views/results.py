@@ -58,8 +58,7 @@ def view_of(result: Any, *, saved: Path | None = None) -> View:
     from knn_pipeline.analysis.audit.auditing import LabelSetAudit
     from knn_pipeline.analysis.comparison import Comparison
     from knn_pipeline.analysis.discovery.results import Discovery
-    from knn_pipeline.analysis.report.check_results import Check
-    from knn_pipeline.analysis.report.results import Report
+    from knn_pipeline.analysis.report.results import Check, Report
     from knn_pipeline.rationales.auditing import RationaleAudit
     from knn_pipeline.rationales.reproduction import Reproduction
     from knn_pipeline.views import audit, check, comparison, discovery, rationales, report, reproduction

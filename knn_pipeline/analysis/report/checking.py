@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from knn_pipeline.analysis.report.check_results import Check, Confusion, Copies, LabelCheck, LabelSetCheck, Suspect
 from knn_pipeline.analysis.report.examples import excerpt, nearest_voters, stored_rows
+from knn_pipeline.analysis.report.results import Check, Confusion, Copies, LabelCheck, LabelSetCheck, Suspect
 from knn_pipeline.building.sheet import sheet_row
 from knn_pipeline.datastore import Datastore, as_datastore
 from knn_pipeline.encoder.loading import choose_device

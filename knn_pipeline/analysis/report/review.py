@@ -15,11 +15,12 @@ from knn_pipeline.analysis.report.results import Example, OutputErrors
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.building.projections import fit_whitening
 from knn_pipeline.models.interface import Predictor
-from knn_pipeline.scoring.heads import Head, name_key
+from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
 from knn_pipeline.search.index import LinearMap
 from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.storage.rows import Rows
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import TextInput
 
 UNCERTAINTY_WEIGHT = 0.1
@@ -162,9 +163,9 @@ def _classes_of_labels(
     They only say whether the names can be trusted, and stand in for a name that cannot.
     """
     labels = label_set.labels
-    spellings = {name_key(name): i for name, i in classes.items()}
+    spellings = KnownLabels(classes)
     is_reason = np.array([name != label_set.null_label for name in labels.names])
-    namesakes = np.array([spellings.get(name_key(name), -1) for name in labels.names])
+    namesakes = np.array([-1 if (found := spellings.find(name)) is None else classes[found] for name in labels.names])
     certain = np.eye(len(classes))
     if (namesakes >= 0).all():
         return np.asarray(certain[namesakes])

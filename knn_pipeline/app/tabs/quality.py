@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from knn_pipeline.analysis.report.check_results import LabelCheck, LabelSetCheck
+from knn_pipeline.analysis.report.results import LabelCheck, LabelSetCheck
 from knn_pipeline.app.replies import fragment
 from knn_pipeline.app.visit import Visit
 from knn_pipeline.app.work.checks import check_of, open_doubts

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from knn_pipeline.analysis.report.check_results import Copies, LabelSetCheck, Suspect
 from knn_pipeline.analysis.report.checking import check_datastore
+from knn_pipeline.analysis.report.results import Copies, LabelSetCheck, Suspect
 from knn_pipeline.datastore import Datastore
 from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.types import TextInput

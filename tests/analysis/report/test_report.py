@@ -142,7 +142,8 @@ def test_uncovered_inputs_are_grouped_and_can_be_labelled_and_added(build, found
 
     todo = read_table(tmp_path / "todo.csv")
     texts = todo.texts("review")
-    assert (todo.column_names, todo.labels("reason"), result.to_label_rows) == (["review", "reason"], [()] * 10, 10)
+    assert todo.column_names == ["review", "reason", "selected_for"]
+    assert (todo.labels("reason"), result.to_label_rows) == ([()] * 10, 10)
     assert any(text[0].isdigit() for text in texts) and any(text[0] in "!?;" for text in texts)
     write_table([{"review": text, "reason": "noise"} for text in texts[:8]], tmp_path / "done.csv")
     store.add(tmp_path / "done.csv")
