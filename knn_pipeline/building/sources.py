@@ -221,7 +221,7 @@ def with_background(
     return appended(rows, ordinary.without(known), label_sets)
 
 
-def _with_null_label(cells: list[tuple[str, ...]], null_label: str) -> list[tuple[str, ...]]:
+def _with_null_label(cells: Sequence[tuple[str, ...]], null_label: str) -> list[tuple[str, ...]]:
     """In a sheet with suggestions, "no reason" stands for the null label, whoever typed it and however."""
     no_reason = KnownLabels([BACKGROUND_LABEL])
     return [tuple(null_label if no_reason.find(label) else label for label in cell) for cell in cells]
