@@ -53,7 +53,7 @@ def discover(
     from knn_pipeline.views.results import deliver
 
     found = knn_pipeline.discover(read(data), model=model, **options)
-    notice = to_label and f"Wrote {found.to_label_rows:,} rows to label to {to_label}."
+    notice = f"Wrote {found.to_label_rows:,} rows to label to {to_label}." if to_label else None
     deliver(discovery_view(found, saved=out, sheet=to_label), as_json=as_json, out=out, notice=notice)
 
 

@@ -67,7 +67,8 @@ class Reader:
 
         named = (text.partition("=") for text in self.one_hot or ())
         one_hot = {name: [label.strip() for label in labels.split(",")] for name, _, labels in named}
-        return TableSource(location, **vars(self) | {"one_hot": one_hot or None})
+        chosen: dict[str, Any] = vars(self) | {"one_hot": one_hot or None}
+        return TableSource(location, **chosen)
 
 
 def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
@@ -76,7 +77,8 @@ def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
     The options are those of its `**options: Unpack[Group]`, and of each parameter whose type is a dataclass of options,
     such as `Reader`. Its other parameters are Typer's own.
     """
-    own, groups, catch_all = [], {}, ""
+    own, catch_all = [], ""
+    groups: dict[str, Any] = {}
     for parameter in inspect.signature(verb).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
             catch_all = parameter.name
