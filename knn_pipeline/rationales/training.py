@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from knn_pipeline.corpora import cose, esnli
 from knn_pipeline.encoder.loading import choose_device
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.files.drafts import check_writable, replacing, write_errors
-from knn_pipeline.options import RationaleTrainOptions, Role, TrainingOptions, with_options
+from knn_pipeline.options import Location, RationaleTrainOptions, Role, TrainingOptions, with_options
 from knn_pipeline.rationales.examples import (
     Example,
     Task,
@@ -66,8 +67,8 @@ class TrainedModel:
 def train(
     data: Data,
     *,
-    model: str | Path,
-    out: str | Path,
+    model: Location,
+    out: Location,
     validation: Data | None = None,
     options: TrainingOptions | None = None,
     **keywords: Unpack[RationaleTrainOptions],
@@ -88,7 +89,7 @@ def train(
         raise KnnPipelineError(f"Expected roles= (--role) to name some of {', '.join(ROLES)}, but it is empty.")
     task, examples = read_task(data, **keywords)
     learn, stop = training_rows(data, examples, validation, task, options)
-    base = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
+    base = str(Path(model).resolve()) if Path(model).is_dir() else os.fspath(model)
     setup = _TrainingSetup(
         base, task, learn, stop, options, choose_device(keywords["device"]), digest(base, task, learn, stop, options)
     )

@@ -208,7 +208,7 @@ def _class_names(rows: LabelledTexts, held_out: LabelledTexts, column: str) -> l
 
 def _unseen(evaluation: LabelledTexts, training: LabelledTexts) -> LabelledTexts:
     """The evaluation rows that are no copy or near-copy of a training row. The others would flatter the model."""
-    is_seen = np.isin(*(form_hashes([one for one, _ in side]) for side in (evaluation, training)))
+    is_seen = np.isin(form_hashes([one for one, _ in evaluation]), form_hashes([one for one, _ in training]))
     if evaluation and is_seen.all():
         raise DataError(
             "Expected eval_data= (--eval-data) to hold rows that the model is not trained on, but all of its texts "

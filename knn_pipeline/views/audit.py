@@ -311,7 +311,7 @@ def importance_details(test: Importance, terms: Terms) -> Blocks:
 
 def heat_map_section(maps: Sequence[HeatMap], terms: Terms) -> Section:
     def line(name: str, answer: str, tokens: Sequence[str], scores: Sequence[float], tone: Tone) -> Inline:
-        shaded = [[Shaded(token, score, tone), " "] for token, score in zip(tokens, scores, strict=True)]
+        shaded: Inline = [[Shaded(token, score, tone), " "] for token, score in zip(tokens, scores, strict=True)]
         return Span(
             [Span(f"{name.capitalize()} ", "muted"), Span(shorten(answer, 300), "bold"), Span(shaded, "below")], "below"
         )

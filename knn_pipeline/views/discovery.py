@@ -109,7 +109,11 @@ def _group(found: Discovery, group: Group, rank: int) -> Section:
         if others
         else None,
     ]
-    size = [f"{_group_size(found, group)} ", Span(share(group.rate.value), "bold"), f" ({interval(group.rate)})."]
+    size: Inline = [
+        f"{_group_size(found, group)} ",
+        Span(share(group.rate.value), "bold"),
+        f" ({interval(group.rate)}).",
+    ]
     return Section(
         [Span(f"{rank}. ", "muted"), Span(group.name)],
         [Paragraph(size), Items([typical, Section("", beside)], abreast=True)],

@@ -275,13 +275,15 @@ def _coverage(found: Coverage | None, commands: bool) -> Iterator[Block]:
 
 def _quote(one: Example, label: str | None = None) -> Quote:
     """With a `label`, also the stored text that its passage with that label is like, or else its nearest rows."""
-    pair = [Span(" ‖ ", "muted"), _marked(one, "text_pair")] if one.text_pair else ""
-    text, about = [_marked(one, "text"), pair], [f"Row {one.row:,} · ", Span(shorten(_answer(one), 240))]
+    pair: Inline = [Span(" ‖ ", "muted"), _marked(one, "text_pair")] if one.text_pair else ""
+    text: Inline = [_marked(one, "text"), pair]
+    about: Inline = [f"Row {one.row:,} · ", Span(shorten(_answer(one), 240))]
     if label is None:
-        nearest = [] if one.passages else [[" · like ", tags(row.labels[:1])] for row in one.neighbors[:1]]
+        nearest: Inline = [] if one.passages else [[" · like ", tags(row.labels[:1])] for row in one.neighbors[:1]]
         return Quote(text, [about, nearest])
     like = next((passage.like for passage in one.passages if passage.like and passage.label == label), None)
-    similar = [("like", [Span(like), " ", tags([label])])] if like else similar_rows(one.neighbors)
+    stored: Inline = [Span(like), " ", tags([label])]
+    similar = [("like", stored)] if like else similar_rows(one.neighbors)
     return Quote(text, [about, f" · {share(one.score)} present"], similar)
 
 
@@ -294,8 +296,8 @@ def _marked(one: Example, field: str) -> Span:
         side = side_of(passage.effect, largest)
         parts += [text[end : passage.start], Mark(shorten(text[passage.start : passage.end], 400), side)]
         if side != "neither":
-            reason = [Span(passage.label), ", "] if passage.label else ""
-            note = "not read" if passage.effect is None else [reason, f"{passage.effect:+.1f}"]
+            reason: Inline = [Span(passage.label), ", "] if passage.label else ""
+            note: Inline = "not read" if passage.effect is None else [reason, f"{passage.effect:+.1f}"]
             parts.append(Span(["(", note, ")"], "passage-note"))
         end = passage.end
     return Span([*parts, text[end:]])

@@ -54,24 +54,24 @@ def deliver(view: View, *, as_json: bool, out: Path | None = None, notice: str |
 
 def view_of(result: Any, *, saved: Path | None = None) -> View:
     """The view of a result that has a page. `saved` is where it is written, for next steps that read it back."""
-    # Imported here, because every command uses this module and the audits' views load torch.
+    # The views are imported as they are needed: every command uses this module, and those of the audits load torch.
+    from knn_pipeline.views import check, comparison, discovery, report
+
+    match getattr(result, "kind", None):
+        case "report":
+            return report.report_view(result)
+        case "comparison":
+            return comparison.comparison_view(result)
+        case "check":
+            return check.check_view(result)
+        case "discovery":
+            return discovery.discovery_view(result, saved=saved)
     from knn_pipeline.analysis.audit.auditing import LabelSetAudit
-    from knn_pipeline.analysis.comparison import Comparison
-    from knn_pipeline.analysis.discovery.results import Discovery
-    from knn_pipeline.analysis.report.results import Check, Report
     from knn_pipeline.rationales.auditing import RationaleAudit
     from knn_pipeline.rationales.reproduction import Reproduction
-    from knn_pipeline.views import audit, check, comparison, discovery, rationales, report, reproduction
+    from knn_pipeline.views import audit, rationales, reproduction
 
     match result:
-        case Report():
-            return report.report_view(result)
-        case Comparison():
-            return comparison.comparison_view(result)
-        case Check():
-            return check.check_view(result)
-        case Discovery():
-            return discovery.discovery_view(result, saved=saved)
         case RationaleAudit():
             return rationales.audit_view(result)
         case Reproduction():

@@ -121,8 +121,8 @@ def _parts(blocks: Blocks) -> Iterator[RenderableType | None]:
             case Section(title=title, aside=aside):
                 if title:
                     yield None
-                    style = "bold underline" if block.style == "part" else "bold"
-                    yield _line(title, style) + _line(["  ", aside] if aside else "")
+                    weight = "bold underline" if block.style == "part" else "bold"
+                    yield _line(title, weight) + _line(["  ", aside] if aside else "")
                 yield from _parts(block.blocks)
 
 
