@@ -76,7 +76,10 @@ def _overview(report: Report, commands: bool) -> Iterator[Block]:
             "Each is significantly associated with errors, after correcting for the number of reasons and pairs tested."
         )
         cards = [_finding(report, found, rank) for rank, found in enumerate(report.findings, 1)]
-        yield Section(count(len(cards), "finding"), [Items(cards, most=25)], [about, marks])
+        table = _findings_table(report.findings) if len(cards) > 1 else None
+        yield Section(
+            count(len(cards), "finding"), [table, Items(cards, most=25, page_only=bool(table))], [about, marks]
+        )
         marks = ""
     if commands and report.next_command:
         yield Steps([Step(_next_step(report), report.next_command)])
@@ -107,6 +110,14 @@ def _tiles(report: Report) -> Iterator[tuple[Inline, str]]:
         yield low, f"of rows are unlike any stored row; {percent(coverage.expected)} is usual"
     if report.check and (check := report.check.label_sets[name]).checked:
         yield share(check.accuracy), "of stored rows get the right reason when the other rows explain them"
+
+
+def _findings_table(findings: Sequence[Finding]) -> Table:
+    rows: list[list[Inline]] = [
+        [_subject(one), figure(one.error_rate), share(one.other_error_rate.value), round(one.rows), round(one.errors)]
+        for one in findings
+    ]
+    return Table(["Findings", "Error rate", "On other rows", "Rows", "Errors"], rows, most=25)
 
 
 def _finding(report: Report, found: Finding, rank: int) -> Section:
