@@ -1,17 +1,16 @@
-"""The web app. Only its other modules import Gradio, which is optional."""
+"""The web app. Gradio is slow to import, so only a call of `serve` loads it."""
 
 import logging
 import os
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from knn_pipeline.datastore import Datastore, Location
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.options import Location, ServeOptions, StoredModel, options_of, with_options
 from knn_pipeline.pipeline import load
 from knn_pipeline.storage.destination import holds_datastore
-from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
 
 if TYPE_CHECKING:
     import gradio
@@ -19,48 +18,32 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@with_options
 def serve(
     datastore: Datastore | Location | None = None,
     *,
-    revision: str | None = None,
-    model: "ModelLike | None" = None,
-    tokenizer: TokenizerLike = None,
-    device: DeviceLike = None,
-    host: str | None = "127.0.0.1",
-    port: int | None = None,
-    allow_build: bool = True,
-    allow_edit: bool = False,
-    workspace: Location | None = None,
     auth: tuple[str, str] | Sequence[tuple[str, str]] | None = None,
     block: bool = True,
+    **options: Unpack[ServeOptions],
 ) -> "gradio.Blocks":
     """Run the web app for a datastore, or for the built-in example.
 
     Args:
-        revision: Of a datastore on the Hub.
-        model: Where the datastore's model is now, if it has moved.
-        host: The address to listen on. None leaves the choice to `GRADIO_SERVER_NAME`.
-        port: By default `GRADIO_SERVER_PORT`, or else the first free one from 7860.
-        allow_build: Whether visitors may make a datastore of their own, by building one or by correcting a copy.
-        allow_edit: Whether they may save their corrections to the served datastore, which must be a folder.
-        workspace: The folder that keeps their work. By default each datastore has one under
-            `~/.local/share/knn_pipeline/workspaces`. On a Space the default is a temporary folder.
         auth: A user's name and password, or several such pairs. The page and its routes then need a login.
         block: Whether to serve until interrupted. Otherwise the app runs, at its `local_url`, until its `close()`.
     """
-    if find_spec("gradio") is None:
-        raise KnnPipelineError("The web app needs Gradio. Install it: pip install 'gradio>=6.34,<7'")
-    if datastore is None and (model is not None or revision is not None):
+    revision, workspace, allow_edit = options["revision"], options["workspace"], options["allow_edit"]
+    if datastore is None and (options["model"] is not None or revision is not None):
         raise KnnPipelineError(
             "A model or a revision needs a datastore (--datastore, KNN_DATASTORE). Build one with\n"
             "  knn-explain build DATA --model MODEL --label-column COLUMN --out STORE"
         )
     from knn_pipeline.app.page import Page, is_loopback
-    from knn_pipeline.app.site import Site
-    from knn_pipeline.app.work.workspaces import default_root
+    from knn_pipeline.app.site import Website
+    from knn_pipeline.app.work.workspace import default_root
 
     on_a_space = "SPACE_ID" in os.environ
-    host = host or os.environ.get("GRADIO_SERVER_NAME") or "127.0.0.1"
+    host = options["host"] or os.environ.get("GRADIO_SERVER_NAME") or "127.0.0.1"
     users, is_local = _users(auth), is_loopback(host) and not on_a_space
     if allow_edit and not is_local and not users:
         raise KnnPipelineError(
@@ -70,11 +53,13 @@ def serve(
     if not (is_local or users or on_a_space):
         logger.warning("Anyone who reaches %s can read the stored examples. auth= (--auth) adds a login.", host)
     editable = _folder_of(datastore) if allow_edit else None
-    pipeline = load(datastore, revision=revision, model=model, tokenizer=tokenizer, device=device)
-    site = Site(pipeline=pipeline, is_example=datastore is None, allow_build=allow_build, editable=editable)
+    pipeline = load(datastore, revision=revision, **options_of(StoredModel, options))
+    site = Website(
+        pipeline=pipeline, is_example=datastore is None, allow_build=options["allow_build"], editable=editable
+    )
     folder = Path(workspace).expanduser() if workspace else None if on_a_space else default_root(site)
     page = Page(site, workspace=folder, for_owner=is_local)
-    page.listen(host=host, port=port, auth=users)
+    page.listen(host=host, port=options["port"], auth=users)
     if folder is not None:
         logger.info("Work is kept in %s", folder)
     print(f"The app is running at {page.local_url}", flush=True)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.cards import merged, render
-from knn_pipeline.datastore import Datastore, Location, as_datastore, encoder_for
+from knn_pipeline.datastore import Datastore, as_datastore, encoder_for
 from knn_pipeline.errors import DataError, HubError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.hub.datastores import datastore_commit, datastore_destination
@@ -29,6 +29,7 @@ from knn_pipeline.hub.upload import (
     scratch_folder,
     visibility,
 )
+from knn_pipeline.options import Location
 from knn_pipeline.pipeline import load
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.storage.manifest import CARD

@@ -22,10 +22,10 @@ import gradio as gr
 from knn_pipeline import limits
 from knn_pipeline.app.replies import Reply
 from knn_pipeline.app.routes import add_routes
-from knn_pipeline.app.server import Request, Server
-from knn_pipeline.app.site import Site
-from knn_pipeline.app.visit import Files
-from knn_pipeline.app.work.workspaces import Visitor
+from knn_pipeline.app.server import PageRequest, Server
+from knn_pipeline.app.site import Website
+from knn_pipeline.app.visit import Transfers
+from knn_pipeline.app.work.workspace import Visitor
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.drafts import check_writable
 
@@ -38,17 +38,17 @@ _PROXY_HEADERS = {"forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-
 class Page(gr.Blocks):
     """`for_owner` lets every browser on this machine share one workspace, whatever the port of the day."""
 
-    def __init__(self, site: Site, *, workspace: Path | None = None, for_owner: bool = False) -> None:
+    def __init__(self, site: Website, *, workspace: Path | None = None, for_owner: bool = False) -> None:
         cleaning = (_SWEEP_SECONDS, _KEEP_SECONDS)
         super().__init__(title="Ask the model why", analytics_enabled=False, delete_cache=cleaning)
         self._for_owner, self._waiting = for_owner, 0
 
         async def act(body: dict[str, Any], http: gr.Request) -> dict[str, Any]:
-            return asdict(await self._answer(Request.model_validate(body), http))
+            return asdict(await self._answer(PageRequest.model_validate(body), http))
 
         with ExitStack() as opened:
             self._transfers = opened.enter_context(_transfer_folder())
-            self.answering = Server(site, Files(Path(self._transfers), self._offer), workspace)
+            self.answering = Server(site, Transfers(Path(self._transfers), self._offer), workspace)
             opened.callback(self.answering.close)
             self._threads = ThreadPoolExecutor(_THREADS)
             opened.callback(self._threads.shutdown, cancel_futures=True)
@@ -106,7 +106,7 @@ class Page(gr.Blocks):
         with self._opened:
             super().close(verbose)
 
-    async def _answer(self, request: Request, http: gr.Request) -> Reply:
+    async def _answer(self, request: PageRequest, http: gr.Request) -> Reply:
         if self._waiting >= limits.MAX_APP_QUEUE:
             return Reply(error="Too many visitors are waiting. Try again in a minute.")
         visitor = Visitor("browser", request.secret)

@@ -9,8 +9,8 @@ import gradio as gr
 from gradio.events import api
 
 from knn_pipeline import limits
-from knn_pipeline.app.messages import explain_failure, without_flags
-from knn_pipeline.app.site import Site
+from knn_pipeline.app.replies import explain_failure, without_flags
+from knn_pipeline.app.site import Website
 from knn_pipeline.app.work.jobs import Jobs
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.types import TextInput
@@ -19,7 +19,7 @@ MAX_BATCH_INPUTS = 256
 MAX_BATCH_CHARACTERS = 10 * limits.MAX_APP_CHARACTERS
 
 
-def add_routes(site: Site, jobs: Jobs) -> None:
+def add_routes(site: Website, jobs: Jobs) -> None:
     def explain(text: str, text_pair: str | None = None) -> dict[str, Any]:
         """The model's prediction for a text or a pair, with its reasons and nearest examples."""
         with _raised_to_caller(), jobs.giving_way():
@@ -47,7 +47,7 @@ def add_routes(site: Site, jobs: Jobs) -> None:
     api(explain_batch, api_name="explain_batch", concurrency_limit=1)
 
 
-def _batch(site: Site, texts: list[str], text_pairs: list[str | None] | None) -> list[TextInput]:
+def _batch(site: Website, texts: list[str], text_pairs: list[str | None] | None) -> list[TextInput]:
     if not isinstance(texts, list):
         raise DataError(f"Expected a list of texts, and got {texts!r:.100}. For one text, call /explain.")
     if len(texts) > MAX_BATCH_INPUTS:

@@ -8,13 +8,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from knn_pipeline.app.messages import explain_failure
-from knn_pipeline.app.replies import Reply, fragment
-from knn_pipeline.app.site import Site, public_name
+from knn_pipeline.app.replies import Reply, explain_failure, fragment
+from knn_pipeline.app.site import Website, public_name
 from knn_pipeline.app.tabs import compare, data, explain, explore, label, quality
-from knn_pipeline.app.visit import ACTIONS, Files, Visit, action
+from knn_pipeline.app.visit import ACTIONS, Transfers, Visit, action
 from knn_pipeline.app.work.jobs import Jobs
-from knn_pipeline.app.work.workspaces import Visitor, Workspaces
+from knn_pipeline.app.work.workspace import Visitor, Workspaces
 from knn_pipeline.errors import KnnPipelineError
 
 TABS: dict[str, Callable[..., str]] = {
@@ -25,12 +24,12 @@ TABS: dict[str, Callable[..., str]] = {
     "label": label.draw,
     "quality": quality.draw,
 }
-# These leave the running job alone, since they ask after it.
-_LIGHT = ("watch", "cancel")
+# Other actions pause the running job while they are answered. These only ask about it or stop it, and do not.
+_ABOUT_THE_JOB = ("watch", "cancel")
 
 
-class Request(BaseModel):
-    """`secret` is made by the browser and stays in its storage."""
+class PageRequest(BaseModel):
+    """What the page's script sends. `secret` tells browsers apart: each makes its own, and keeps it in its storage."""
 
     secret: str = Field(pattern=r"^[0-9a-f]{32}$")
     action: str
@@ -39,7 +38,7 @@ class Request(BaseModel):
 
 
 class Server:
-    def __init__(self, site: Site, files: Files, workspace: Path | None = None) -> None:
+    def __init__(self, site: Website, files: Transfers, workspace: Path | None = None) -> None:
         self.site, self.files, self.jobs = site, files, Jobs()
         self.workspaces = Workspaces(site, workspace)
 
@@ -55,11 +54,13 @@ class Server:
             version=visit.workspace.version,
         )
 
-    def answer(self, visitor: Visitor, request: Request) -> Reply:
+    def answer(self, visitor: Visitor, request: PageRequest) -> Reply:
         visit = Visit(self.workspaces.of(visitor), self.jobs, self.files, request.seen)
-        with nullcontext() if request.action in _LIGHT else self.jobs.giving_way():
+        with nullcontext() if request.action in _ABOUT_THE_JOB else self.jobs.giving_way():
             try:
-                reply = _call(visit, request)
+                if request.action not in ACTIONS:
+                    raise KnnPipelineError("This page is older than its server. Reload it.")
+                reply = ACTIONS[request.action](visit, **request.data)
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 reply = Reply(error=explain_failure(error))
             try:
@@ -90,16 +91,6 @@ class Server:
             days=self.workspaces.days_kept(visitor.kind),
             any_work=visit.workspace.folder.exists(),
         )
-
-
-def _call(visit: Visit, request: Request) -> Reply:
-    if (known := ACTIONS.get(request.action)) is None:
-        raise KnnPipelineError("This page is older than its server. Reload it.")
-    if not known.changes:
-        return known.call(visit, **request.data)
-    with visit.workspace.lock:
-        visit.check_idle()
-        return known.call(visit, **request.data)
 
 
 def _facts(visit: Visit) -> str:

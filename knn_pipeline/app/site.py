@@ -24,7 +24,7 @@ _EXAMPLES = [
 
 
 @dataclass(kw_only=True)
-class Site:
+class Website:
     """
     Attributes:
         allow_build: Whether a visitor may make a datastore of their own, by building or by correcting.

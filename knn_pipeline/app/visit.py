@@ -9,17 +9,20 @@ from typing import TypeVar
 
 from pydantic import ConfigDict, validate_call
 
-from knn_pipeline.app.replies import Reply
-from knn_pipeline.app.site import Site
-from knn_pipeline.app.work.jobs import Job, Jobs, Work
+from knn_pipeline.app.replies import Reply, notices
+from knn_pipeline.app.site import Website
+from knn_pipeline.app.work.jobs import Job, Jobs
+from knn_pipeline.app.work.state import Edit
 from knn_pipeline.app.work.workspace import Workspace
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 
+T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., Reply])
 
 
 @dataclass(frozen=True)
-class Files:
+class Transfers:
     """Gradio's folder of uploads, and its call that makes a file downloadable and returns the address."""
 
     uploads: Path
@@ -41,23 +44,43 @@ class Files:
 class Visit:
     """One request. `seen` is the version of the work that the visitor's open tab was drawn for."""
 
-    def __init__(self, workspace: Workspace, jobs: Jobs, files: Files, seen: str | None = None) -> None:
+    def __init__(self, workspace: Workspace, jobs: Jobs, files: Transfers, seen: str | None = None) -> None:
         self.workspace, self.jobs, self.files, self.seen = workspace, jobs, files, seen
 
     @property
-    def site(self) -> Site:
+    def site(self) -> Website:
         return self.workspace.site
 
-    def start(self, title: str, work: Work, *, cause: str) -> Reply:
-        """Run `work` as the visitor's one job. Its failure will be shown beside the form whose id is `cause`."""
+    def start(self, title: str, work: Callable[[], T], keep: Callable[[T], Reply], *, cause: str) -> Reply:
+        """Start the visitor's one job. Its failure will be shown beside the form whose id is `cause`."""
         job = Job(title, cause)
-        self.jobs.start(job, work)
+        self.jobs.start(job, work, keep)
         self.workspace.job = job
         return Reply()
 
-    def check_idle(self) -> None:
-        if (job := self.workspace.job) and job.outcome is None:
-            raise KnnPipelineError(f"“{job.title}” is under way. Wait for it, or cancel it at the top of the page.")
+    def start_download(self, title: str, name: str, write: Callable[[Path], object], *, cause: str) -> Reply:
+        """Write a file of this `name` in a job, and then hand it to the browser."""
+
+        def work() -> Reply:
+            with notices() as messages:
+                address = self.files.send(name, write)
+            return Reply(download=address, notice="\n".join(messages) or None)
+
+        return self.start(title, work, lambda reply: reply, cause=cause)
+
+    def start_datastore(self, title: str, make: Callable[[], Datastore], edit: Edit, *, said: str, cause: str) -> Reply:
+        """Make a datastore in a job, and keep it as the result of `edit`. `said` follows the count of its rows."""
+
+        def work() -> tuple[Datastore, list[str]]:
+            with notices() as messages:
+                return make(), messages
+
+        def keep(made: tuple[Datastore, list[str]]) -> Reply:
+            store, messages = made
+            self.workspace.edit(edit, store)
+            return Reply(notice="\n".join([f"Your datastore has {len(store):,} rows{said}", *messages]), cause=cause)
+
+        return self.start(title, work, keep, cause=cause)
 
     def check_allowed(self, *, building: bool = False) -> None:
         if not (self.site.allow_build if building else self.site.allow_label):
@@ -69,23 +92,27 @@ class Visit:
             raise KnnPipelineError("Your work was changed in another window. This is how it stands now: choose again.")
 
 
-@dataclass(frozen=True)
-class Action:
-    """`call` takes a `Visit` and the request's fields. One that `changes` the work is refused during a job."""
-
-    call: Callable[..., Reply]
-    changes: bool
-
-
-ACTIONS: dict[str, Action] = {}
+ACTIONS: dict[str, Callable[..., Reply]] = {}
 
 
 def action(*, changes: bool = False) -> Callable[[Handler], Handler]:
-    """Let the page call a function by its name, with arguments that are checked against its annotations."""
+    """Let the page call a function by its name, with a `Visit` and with fields that its annotations check.
+
+    An action that `changes` the visitor's work holds its lock, and is refused while their job runs.
+    """
 
     def register(handler: Handler) -> Handler:
         checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(handler)
-        ACTIONS[handler.__name__] = Action(checked, changes)
+
+        def locked(visit: Visit, /, **fields: object) -> Reply:
+            with visit.workspace.lock:
+                if (job := visit.workspace.job) and job.outcome is None:
+                    raise KnnPipelineError(
+                        f"“{job.title}” is under way. Wait for it, or cancel it at the top of the page."
+                    )
+                return checked(visit, **fields)
+
+        ACTIONS[handler.__name__] = locked if changes else checked
         return handler
 
     return register

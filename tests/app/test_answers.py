@@ -8,7 +8,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.app.messages import in_page_terms, notices
+from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.tabs.compare import marked_words, moves
 from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.types import TextInput

@@ -14,7 +14,7 @@ from knn_pipeline.app.site import SAMPLE_TABLE
 from knn_pipeline.app.tabs.explore import Filter, matching
 from knn_pipeline.example import REVIEWS
 from knn_pipeline.search.identity import plain_form
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.views.report import finding_details
 from tests.app.conftest import write_csv
 from tests.app.visitors import Guest, labels_by_text
@@ -187,3 +187,10 @@ def test_the_sample_is_offered_with_the_example_and_is_not_stored_in_it(start):
     with SAMPLE_TABLE.open(encoding="utf-8") as file:
         assert chosen_texts(guest) == [row["review"] for row in csv.DictReader(file)]
     assert not {*map(plain_form, chosen_texts(guest))} & {*map(plain_form, read_table(REVIEWS).texts("text"))}
+
+
+def test_the_separator_of_the_chosen_column_is_detected(guest, tmp_path):
+    cells = {"It came late and broken.": "late;broken", "It came late.": "late", "It came broken.": "broken"}
+    write_table([{"text": text, "Tags / notes": cell} for text, cell in cells.items()], tmp_path / "in.csv")
+    guest.upload(tmp_path / "in.csv").do("use_reasons", column="Tags / notes", separator=None, null_label="", anew=True)
+    assert set(guest.datastore().label_sets["Tags / notes"]["labels"]) == {"late", "broken"}

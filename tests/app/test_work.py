@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import torch
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.app.replies import Reply, fragment
-from knn_pipeline.app.work.checks import check_of
+from knn_pipeline.app.tabs.quality import check_of
 from knn_pipeline.app.work.jobs import Job, Jobs
 from tests.app.conftest import MISLABELLED, TEXT
 from tests.app.visitors import Guest, labels_by_text, words
@@ -178,8 +180,8 @@ def test_a_job_stands_still_for_a_quick_request_and_stops_when_cancelled():
             steps.append(torch.zeros(1))
             began.set()
 
-    jobs.start(job, endless)
-    jobs.start(waiting, lambda: lambda: Reply(notice="done"))
+    jobs.start(job, endless, lambda _: Reply())
+    jobs.start(waiting, lambda: "done", lambda said: Reply(notice=said))
     began.wait()
     with jobs.giving_way():
         before = len(steps)
@@ -190,3 +192,16 @@ def test_a_job_stands_still_for_a_quick_request_and_stops_when_cancelled():
     while waiting.outcome is None:
         time.sleep(0.01)
     assert (job.outcome.notice, waiting.outcome.notice) == ("Cancelled. Nothing was changed.", "done")
+
+
+def test_a_workspace_of_the_release_opens_whole(start, store, tmp_path):
+    """Commit 4b2b1b8 wrote it: an explained table, two labels, a skip, a removal and a new name."""
+    released = Path(__file__).parents[1] / "fixtures" / "workspace-4b2b1b8"
+    work = shutil.copytree(released, tmp_path / "work")
+    next(work.iterdir()).touch()  # A browser's work goes 30 days after its last visit.
+    guest = Guest(start(work), "0" * 32)
+    assert "It was three days late." in guest.reads("explore") and "new.csv" in guest.reads("data")
+    assert "The hinge squeaks." in guest.reads("label")
+    kept = {text: one for text, one in labels_by_text(store).items() if text != MISLABELLED}
+    kept = {text: ["shipping"] if one == ["delivery"] else one for text, one in kept.items()}
+    assert labels_by_text(guest.datastore()) == kept | {"The lid came off.": ["falls apart"], TEXT: ["shipping"]}

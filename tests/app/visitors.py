@@ -10,8 +10,8 @@ import httpx
 
 from knn_pipeline import Datastore
 from knn_pipeline.app.replies import Reply
-from knn_pipeline.app.server import Request
-from knn_pipeline.app.work.workspaces import Visitor
+from knn_pipeline.app.server import PageRequest
+from knn_pipeline.app.work.workspace import Visitor
 from tests.views.hostile import Page
 
 
@@ -24,7 +24,7 @@ class Guest:
         return self.server.workspaces.of(Visitor("browser", self.secret))
 
     def send(self, action, **data):
-        request = Request(secret=self.secret, action=action, data=data, seen=self.seen)
+        request = PageRequest(secret=self.secret, action=action, data=data, seen=self.seen)
         reply = self.server.answer(Visitor("browser", self.secret), request)
         self.seen = reply.version
         return reply

@@ -3,17 +3,13 @@
 import re
 from difflib import SequenceMatcher
 
-from knn_pipeline.app.messages import explain_failure
-from knn_pipeline.app.replies import Reply, fragment
+from knn_pipeline.app.replies import Reply, explain_failure, fragment
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation
-from knn_pipeline.explaining.wording import sentence_pieces
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 
 _MOST_MOVES = 8
 _SMALLEST_SHARE = 0.005
@@ -32,26 +28,20 @@ def draw(visit: Visit, **typed: str) -> str:
 
 @action()
 def compare(visit: Visit, a: str, b: str, a_pair: str = "", b_pair: str = "") -> Reply:
-    sides = visit.site.checked(a, a_pair), visit.site.checked(b, b_pair)
-    return Reply(regions={"comparison": comparison_panel(visit.workspace.explainer, *sides)})
-
-
-def comparison_panel(explainer: Explainer, a: TextInput, b: TextInput) -> str:
-    results = explainer.explain([a, b], options_of(PipelineOptions, {"max_neighbors": MAX_K}))
+    explainer, inputs = visit.workspace.explainer, [visit.site.checked(a, a_pair), visit.site.checked(b, b_pair)]
+    results = explainer.explain(inputs, options_of(PipelineOptions, {"max_neighbors": MAX_K}))
     sections = []
     for name in explainer.contents.label_sets:
         sides = [result["explanations"][name] for result in results]
         voters = [{neighbor["id"] for neighbor in side["neighbors"]} for side in sides]
         sections.append({"name": name, "sides": sides, "moves": moves(*sides), "shared": len(voters[0] & voters[1])})
-    return fragment(
+    page = fragment(
         "compare",
         "comparison",
-        sentence_pieces=sentence_pieces,
-        sides=list(zip("AB", marked_words(a, b), results, strict=True)),
+        sides=list(zip("AB", marked_words(*inputs), results, strict=True)),
         sections=sections,
-        warnings=WARNINGS,
-        truncated=TRUNCATED,
     )
+    return Reply(regions={"comparison": page})
 
 
 def moves(a: Explanation, b: Explanation) -> list[tuple[str, float, float]]:

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated
@@ -11,16 +10,15 @@ from pydantic import Field
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.gold import GoldLabels
-from knn_pipeline.app.messages import in_page_terms, notices
-from knn_pipeline.app.replies import Reply, fragment
+from knn_pipeline.app.replies import Reply, fragment, in_page_terms
 from knn_pipeline.app.site import SAMPLE_TABLE
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work import uploads
 from knn_pipeline.app.work.editing import apply, copy_of
-from knn_pipeline.app.work.results import explain_upload
-from knn_pipeline.app.work.state import Columns, Label, Reading, Start, Upload
+from knn_pipeline.app.work.results import TableResults, explain_upload
+from knn_pipeline.app.work.state import ChosenColumns, Label, ReadOptions, Start, Upload
 from knn_pipeline.datastore import Datastore
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import DataError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.tables import Table
 from knn_pipeline.tables.labels import likely_separator
@@ -33,13 +31,13 @@ _MOST_VALUES_TO_MATCH = 30
 def needed(visit: Visit, tab: str) -> str:
     """What Explore and Label show until there are results."""
     upload = visit.workspace.state.upload
-    return fragment("data", "needed", upload=upload, tab=tab, limits=limits, sample=visit.site.is_example)
+    return fragment("data", "needed", upload=upload, tab=tab, sample=visit.site.is_example)
 
 
 def draw(visit: Visit) -> str:
     workspace, served = visit.workspace, visit.site.served
     if (upload := workspace.state.upload) is None:
-        return fragment("data", "empty", limits=limits, sample=visit.site.is_example)
+        return fragment("data", "empty", sample=visit.site.is_example)
     read = workspace.read_upload()
     found = read.preview
     forms, cells = "", {}
@@ -69,7 +67,6 @@ def draw(visit: Visit) -> str:
         notices=read.notices,
         cells=cells,
         forms=forms,
-        limits=limits,
         sample=visit.site.is_example and upload.name != SAMPLE_TABLE.name,
     )
 
@@ -80,7 +77,7 @@ def upload(visit: Visit, path: str, name: Annotated[str, Field(max_length=300)])
     suffixes = [one for one in PurePosixPath(name.lower()).suffixes[-2:] if re.fullmatch(r"\.[a-z0-9]{1,8}", one)]
     target = visit.workspace.new_path("upload", "".join(suffixes))
     visit.files.receive(path, target)
-    visit.workspace.set_upload(Upload(file=target.name, name=name))
+    visit.workspace.change(upload=Upload(file=target.name, name=name))
     return Reply(tab="data")
 
 
@@ -88,7 +85,7 @@ def upload(visit: Visit, path: str, name: Annotated[str, Field(max_length=300)])
 def use_sample(visit: Visit) -> Reply:
     target = visit.workspace.new_path("upload", SAMPLE_TABLE.suffix)
     shutil.copyfile(SAMPLE_TABLE, target)
-    visit.workspace.set_upload(Upload(file=target.name, name=SAMPLE_TABLE.name))
+    visit.workspace.change(upload=Upload(file=target.name, name=SAMPLE_TABLE.name))
     return Reply(tab="data")
 
 
@@ -100,10 +97,10 @@ def read_as(
     delimiter: str | None = None,
     encoding: str | None = None,
 ) -> Reply:
-    reading = Reading(sheet=sheet, header_row=header_row, delimiter=delimiter, encoding=encoding)
-    changed = _upload(visit).model_copy(update={"reading": reading, "columns": None, "results": None})
+    reading = ReadOptions(sheet=sheet, header_row=header_row, delimiter=delimiter, encoding=encoding)
+    changed = visit.workspace.upload.model_copy(update={"reading": reading, "columns": None, "results": None})
     visit.workspace.read_upload(changed)  # A choice that no file could have is not kept.
-    visit.workspace.set_upload(changed)
+    visit.workspace.change(upload=changed)
     return Reply()
 
 
@@ -120,9 +117,11 @@ def choose_columns(
     """`classes` says what each of the gold column's `values` means, where the model has other names."""
     same_gold = gold is not None and gold == visit.workspace.columns.gold
     label_map = {value: name for value, name in zip(values, classes, strict=True) if name is not None and same_gold}
-    columns = Columns(text=text, pair=pair, gold=gold, label_map=label_map, tolerance=tolerance if same_gold else None)
+    columns = ChosenColumns(
+        text=text, pair=pair, gold=gold, label_map=label_map, tolerance=tolerance if same_gold else None
+    )
     if columns != visit.workspace.columns:
-        visit.workspace.set_upload(_upload(visit).model_copy(update={"columns": columns, "results": None}))
+        visit.workspace.change(upload=visit.workspace.upload.model_copy(update={"columns": columns, "results": None}))
     return Reply()
 
 
@@ -132,23 +131,21 @@ def explain_rows(visit: Visit, cause: str, then: str) -> Reply:
     workspace = visit.workspace
     table, columns = workspace.table(), workspace.columns
     uploads.check_texts(table, columns, pairs=visit.site.takes_pairs)
-    version, history = workspace.store_version, workspace.state.history
-    seen = workspace.state.settled(workspace.label_set)
+    version, seen = workspace.store_version, workspace.state.settled(workspace.label_set)
 
-    def work() -> Callable[[], Reply]:
-        explainer = workspace.for_table(workspace.stores.after(history))
-        results = explain_upload(explainer, table, columns, seen=seen, store_version=version)
+    def work() -> TableResults:
+        return explain_upload(workspace.explainer, table, columns, seen=seen, store_version=version)
 
-        def keep() -> Reply:
-            with workspace.lock:
-                path = workspace.new_path("results", ".json")
-                write_text(path, results.model_dump_json())
-                workspace.set_upload(_upload(visit).model_copy(update={"columns": columns, "results": path.name}))
-            return Reply(tab=then or None)
+    def keep(results: TableResults) -> Reply:
+        with workspace.lock:
+            path = workspace.new_path("results", ".json")
+            write_text(path, results.model_dump_json())
+            workspace.change(
+                upload=visit.workspace.upload.model_copy(update={"columns": columns, "results": path.name})
+            )
+        return Reply(tab=then or None)
 
-        return keep
-
-    return visit.start(f"Explaining {table.name}", work, cause=cause)
+    return visit.start(f"Explaining {table.name}", work, keep, cause=cause)
 
 
 @action(changes=True)
@@ -168,36 +165,36 @@ def use_reasons(visit: Visit, column: str | None, separator: str | None, null_la
     rows = _labelled(table, columns, column, separator)
     current, edit = workspace.explainer.store, Label(label_set=workspace.label_set, rows=rows)
 
-    def work() -> Callable[[], Reply]:
-        with notices() as messages:
-            if anew:
-                store = Datastore.build(
-                    table,
-                    model=encoder,
-                    label_columns=[column],
-                    text_column=str(columns.text),
-                    text_pair_column=columns.pair,
-                    label_separator=separator,
-                    null_label=null_label.strip() or None,
-                    precision="exact",  # "fast" would keep a second copy of the weights.
-                    source=table.name,
-                )
-            else:
-                apply(store := copy_of(current, encoder), [edit], encoder)
+    def build() -> Datastore:
+        return Datastore.build(
+            table,
+            model=encoder,
+            label_columns=[column],
+            text_column=str(columns.text),
+            text_pair_column=columns.pair,
+            label_separator=separator,
+            null_label=null_label.strip() or None,
+            precision="exact",  # "fast" would keep a second copy of the weights.
+            source=table.name,
+        )
 
-        def keep() -> Reply:
-            workspace.edit(Start(kind="build") if anew else edit, store)
-            done = f"Your datastore has {len(store):,} rows, and every tab now explains by it. Download it under Label."
-            if detected:
-                done += f" Cells such as {detected[1]!r:.80} were split at {separator!r}."
-            return Reply(notice="\n".join([done, *messages]), cause="reasons-form")
+    def add() -> Datastore:
+        apply(store := copy_of(current, encoder), [edit], encoder)
+        return store
 
-        return keep
-
-    return visit.start("Building your datastore" if anew else "Adding rows", work, cause="reasons-form")
+    said = ", and every tab now explains by it. Download it under Label."
+    if detected:
+        said += f" Cells such as {detected[1]!r:.80} were split at {separator!r}."
+    if anew:
+        return visit.start_datastore(
+            "Building your datastore", build, Start(kind="build"), said=said, cause="reasons-form"
+        )
+    return visit.start_datastore("Adding rows", add, edit, said=said, cause="reasons-form")
 
 
-def _labelled(table: Table, columns: Columns, column: str, separator: str | None) -> list[tuple[TextInput, list[str]]]:
+def _labelled(
+    table: Table, columns: ChosenColumns, column: str, separator: str | None
+) -> list[tuple[TextInput, list[str]]]:
     pairs = table.texts(columns.pair) if columns.pair else [None] * len(table)
     cells = zip(table.texts(str(columns.text)), pairs, table.labels(column, separator=separator), strict=True)
     rows = [(TextInput(text, pair), list(labels)) for text, pair, labels in cells if text and labels]
@@ -217,9 +214,3 @@ def _unmatched(visit: Visit, table: Table, gold: str | None) -> list[str]:
         with suppress(DataError):  # It is reported when the table is explained.
             return GoldLabels(gold, head).unmatched(table)
     return []
-
-
-def _upload(visit: Visit) -> Upload:
-    if (upload := visit.workspace.state.upload) is None:
-        raise KnnPipelineError("There is no table yet. Upload one first.")
-    return upload

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from knn_pipeline.app.messages import explain_failure
-from knn_pipeline.app.replies import Reply, fragment
+from knn_pipeline.app.replies import Reply, explain_failure, fragment
 from knn_pipeline.app.visit import Visit, action
-from knn_pipeline.app.work.results import Row
+from knn_pipeline.app.work.results import ExplainedRow
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Effect, Explanation, Neighbor
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.explaining.wording import sentence_pieces
@@ -19,7 +17,6 @@ from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import effects
-from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 
 _MOST_REASONS, _LEAST_PRESENCE = 5, 0.15
 _LISTED_EXAMPLES = 4
@@ -40,7 +37,7 @@ def draw(
     k: Sequence[float] = (),
     temperature: Sequence[float] = (),
     tuned: str = "",
-    row: Row | None = None,
+    row: ExplainedRow | None = None,
 ) -> str:
     """The sliders keep their places only if the `tuned` values that they were drawn for still hold."""
     explainer = visit.workspace.explainer
@@ -91,29 +88,20 @@ def what_if(
 
 
 def _panel(
-    visit: Visit, one: TextInput, k: Sequence[float], temperature: Sequence[float], row: Row | None = None
-) -> str:
-    explainer = visit.workspace.explainer
-    return explanation_panel(explainer, one, k, temperature, row=row, can_label=visit.site.allow_label)
-
-
-def explanation_panel(
-    explainer: Explainer,
-    one: TextInput,
-    k: Sequence[float] = (),
-    temperature: Sequence[float] = (),
-    *,
-    row: Row | None = None,
-    can_label: bool = False,
+    visit: Visit, one: TextInput, k: Sequence[float], temperature: Sequence[float], row: ExplainedRow | None = None
 ) -> str:
     """`k` and `temperature` hold a value for each label set. Without them, the tuned values apply."""
+    explainer = visit.workspace.explainer
     label_sets = explainer.contents.choose(None)
-    asked = [_options(each, *k[i : i + 1], *temperature[i : i + 1]) for i, each in enumerate(label_sets)]
-    results = {options: explainer.explain([one], options)[0] for options in set(asked)}
+    asked = [_moved(each, *k[i : i + 1], *temperature[i : i + 1]) for i, each in enumerate(label_sets)]
+    results = {}
+    for moved in set(asked):
+        options = options_of(PipelineOptions, {"k": moved[0], "temperature": moved[1], "max_neighbors": MAX_K})
+        (results[moved],) = explainer.explain([one], options)
     sections = []
-    for label_set, options in zip(label_sets, asked, strict=True):
-        explanation = results[options]["explanations"][label_set.name]
-        pieces = sentence_pieces(results[options], explanation)
+    for label_set, moved in zip(label_sets, asked, strict=True):
+        explanation = results[moved]["explanations"][label_set.name]
+        pieces = sentence_pieces(results[moved], explanation)
         reasons = _listed(explanation, {piece.text for piece in pieces if piece.is_reason})
         sections.append(
             {
@@ -123,7 +111,7 @@ def explanation_panel(
                 "fields": effects.segments(one, explanation["passages"] or []),
                 "reasons": reasons,
                 "examples": [_examples_of(explanation, reason["label"]) for reason in reasons],
-                "as_tuned": options["k"] is None and options["temperature"] is None,
+                "as_tuned": moved == (None, None),
             }
         )
     return fragment(
@@ -134,10 +122,8 @@ def explanation_panel(
         kind=explainer.encoder.head.kind,
         sections=sections,
         row=row,
-        can_label=can_label,
+        can_label=visit.site.allow_label,
         listed=_LISTED_EXAMPLES,
-        warnings=WARNINGS,
-        truncated=TRUNCATED,
     )
 
 
@@ -163,14 +149,10 @@ def _examples_of(explanation: Explanation, reason: str) -> list[Neighbor]:
     return list(distinct.values())[:_LISTED_EXAMPLES]
 
 
-def _options(label_set: LabelSet, k: Any = None, temperature: float | None = None) -> PipelineOptions:
-    settings = label_set.settings
-    given = {
-        "k": None if k == settings.k else k,
-        "temperature": None if temperature == _rounded(settings.temperature) else temperature,
-        "max_neighbors": MAX_K,
-    }
-    return options_of(PipelineOptions, given)
+def _moved(label_set: LabelSet, k: float | None = None, temperature: float | None = None) -> tuple[float | None, ...]:
+    """The sliders' values, with None for one that stands at the tuned value."""
+    tuned = label_set.settings
+    return None if k == tuned.k else k, None if temperature == _rounded(tuned.temperature) else temperature
 
 
 def _sliders(label_set: LabelSet, k: float | None = None, temperature: float | None = None) -> tuple[Slider, Slider]:

@@ -1,7 +1,6 @@
 """The Explore tab: the table's rows with their filters, the map, the groups, and the downloads."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -9,12 +8,10 @@ from pydantic import Field
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.explain_table import explain_table
-from knn_pipeline.app.messages import notices
 from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.tabs import data, explain
 from knn_pipeline.app.visit import Visit, action
-from knn_pipeline.app.work.results import Named, TableResults
-from knn_pipeline.app.work.spreadsheet import write_spreadsheet
+from knn_pipeline.app.work.results import NamedReasons, TableResults, write_spreadsheet
 from knn_pipeline.app.work.state import Record
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.views.html import write_page
@@ -35,7 +32,7 @@ class Filter(Record):
     group: int | None = None
 
 
-class Count(NamedTuple):
+class ReasonCount(NamedTuple):
     """The rows whose answer names a reason, or with "" those that have none for their prediction."""
 
     reason: str
@@ -56,7 +53,6 @@ def draw(visit: Visit, **typed: Any) -> str:
         prediction=asked.prediction if asked.prediction in predictions else None,
         wrong=asked.wrong if has_gold else None,
     )
-    assert workspace.state.upload
     return fragment(
         "explore",
         "tab",
@@ -69,7 +65,7 @@ def draw(visit: Visit, **typed: Any) -> str:
         has_gold=has_gold,
         stale=results.store_version != workspace.store_version,
         label_sets=workspace.label_sets,
-        suffix=PurePosixPath(workspace.state.upload.file).suffix[1:],
+        suffix=PurePosixPath(workspace.upload.file).suffix[1:],
         listed=_rows(results, name, asked, 0),
     )
 
@@ -122,23 +118,18 @@ def download_report(visit: Visit, **_: object) -> Reply:
 def download_table(visit: Visit, suffix: Format, detailed: bool = False) -> Reply:
     """`detailed` asks for every column that `explain_table` writes."""
     workspace = visit.workspace
-    table, columns, history = workspace.table(), workspace.columns, workspace.state.history
+    table, columns = workspace.table(), workspace.columns
     _results(visit)
     stem = "".join(c if c.isalnum() or c in " -_" else "_" for c in PurePosixPath(table.name).stem[:60])
 
     def write(path: Path) -> None:
-        explainer = workspace.for_table(workspace.stores.after(history))
+        explainer = workspace.explainer
         if detailed:
             explain_table(table, path, datastore=explainer, text_column=columns.text, text_pair_column=columns.pair)
         else:
             write_spreadsheet(table, path, explainer, columns)
 
-    def work() -> Callable[[], Reply]:
-        with notices() as messages:
-            address = visit.files.send(f"{stem}-explained.{suffix}", write)
-        return lambda: Reply(download=address, notice="\n".join(messages) or None)
-
-    return visit.start("Writing your table", work, cause="download-form")
+    return visit.start_download("Writing your table", f"{stem}-explained.{suffix}", write, cause="download-form")
 
 
 def _rows(results: TableResults, label_set: str, asked: Filter, page: int) -> str:
@@ -163,15 +154,17 @@ def _rows(results: TableResults, label_set: str, asked: Filter, page: int) -> st
     )
 
 
-def _filed_under(named: Named) -> list[str]:
+def _filed_under(named: NamedReasons) -> list[str]:
     return [*(named.favouring or [""]), *named.opposing]
 
 
-def _counts(results: TableResults, label_set: str) -> list[Count]:
+def _counts(results: TableResults, label_set: str) -> list[ReasonCount]:
     """The commonest first, and the rows without a reason last."""
     rows = Counter(reason for row in results.rows for reason in _filed_under(row.reasons[label_set]))
     wrong = Counter(reason for row in results.rows if row.wrong for reason in _filed_under(row.reasons[label_set]))
-    return [Count(reason, rows[reason], wrong[reason]) for reason in sorted(rows, key=lambda r: (not r, -rows[r]))]
+    return [
+        ReasonCount(reason, rows[reason], wrong[reason]) for reason in sorted(rows, key=lambda r: (not r, -rows[r]))
+    ]
 
 
 def _colours(results: TableResults, label_set: str) -> dict[str | None, int]:

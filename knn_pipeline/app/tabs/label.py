@@ -1,6 +1,8 @@
-"""The Label tab: the rows most worth labelling, the reasons, and the stored rows that look wrong."""
+"""The Label tab: the rows most worth labelling, the reasons, the doubtful stored rows, and keeping the result."""
 
+import shutil
 from itertools import chain, repeat
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -9,21 +11,25 @@ from pydantic import Field
 from knn_pipeline import limits
 from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.tabs import data
+from knn_pipeline.app.tabs.quality import check_of, open_doubts
 from knn_pipeline.app.visit import Visit, action
-from knn_pipeline.app.work.checks import check_of, open_doubts
-from knn_pipeline.app.work.results import Row, TableResults
-from knn_pipeline.app.work.state import Label, Remove, Rename, Skip
+from knn_pipeline.app.work.editing import apply, as_rows, copy_of, open_saved
+from knn_pipeline.app.work.results import ExplainedRow, TableResults
+from knn_pipeline.app.work.state import Label, Measure, Remove, Rename, Skip, Start
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.explaining.wording import passage_reason
 from knn_pipeline.options import PipelineOptions, options_of
+from knn_pipeline.pipeline import load
 from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.text import clean_name, clean_text, fold
+from knn_pipeline.text import KnownLabels, clean_name, clean_text
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.effects import segments
 from knn_pipeline.voting.presence import FEWEST_ROWS
 
-# Less the letters of Skip, Undo, New and Multiple.
+# The keys that give reasons. S, U, N and M are left out, as they stand for Skip, Undo, New and Multiple.
 KEYS = "1234567890abcdefghijklopqrtvwxyz"
 _MOST_CHARACTERS_IN_A_NAME = 100
 _LISTED_SUSPECTS = 3
@@ -156,7 +162,7 @@ def _next_card(visit: Visit, results: TableResults, group: int | None) -> str:
     shared = {"groups": results.groups, "group": group}
     if not waiting:
         return fragment("label", "finished", stale=results.store_version != workspace.store_version, **shared)
-    (place, why), explainer = waiting[0], workspace.for_table(workspace.at_hand)
+    (place, why), explainer = waiting[0], Explainer(workspace.at_hand, visit.site.served.encoder)
     row = results.rows[place]
     (result,) = explainer.explain([row.input], options_of(PipelineOptions, {"label_sets": [name]}))
     explanation = result["explanations"][name]
@@ -186,7 +192,7 @@ def _suggested(explanation: Explanation, label_set: LabelSet) -> list[str]:
     return held or list(marked)[:1]
 
 
-def _table_row(visit: Visit, row: int) -> Row:
+def _table_row(visit: Visit, row: int) -> ExplainedRow:
     visit.check_allowed()
     visit.check_current()
     assert visit.workspace.results is not None
@@ -202,8 +208,8 @@ def _label(visit: Visit, one: TextInput, typed: list[str], label_set: str | None
 
 def _checked_names(visit: Visit, typed: list[str], names: list[str], replacing: str = "") -> list[str]:
     """A name that differs from one of `names` only in case or spacing is that one, unless it is `replacing` it."""
-    known = {fold(name): name for name in names if name != replacing}
-    chosen = [one if one in names else known.get(fold(one), clean_name(clean_text(one))) for one in typed]
+    known = KnownLabels(name for name in names if name != replacing)
+    chosen = [one if one in names else known.find(one) or clean_name(clean_text(one)) for one in typed]
     if not all(chosen) or not chosen:
         raise DataError("Choose a reason, or type a new one.")
     new = set(chosen) - set(names)
@@ -213,3 +219,70 @@ def _checked_names(visit: Visit, typed: list[str], names: list[str], replacing: 
     if new and not replacing and len(names) >= served + limits.MAX_APP_LABELS:
         raise DataError(f"You may add {limits.MAX_APP_LABELS} reasons here. Merge some first.")
     return list(dict.fromkeys(chosen))
+
+
+@action(changes=True)
+def go_back_to_served(visit: Visit) -> Reply:
+    visit.workspace.edit(Start(kind="reset"))
+    return Reply()
+
+
+@action(changes=True)
+def download_datastore(visit: Visit) -> Reply:
+    visit.check_allowed()
+
+    def write(path: Path) -> None:
+        encoder = visit.site.served.encoder
+        apply(store := copy_of(visit.workspace.explainer.store, encoder), [Measure()], encoder)
+        store.save_pretrained(path.parent / "datastore")
+        shutil.make_archive(str(path.with_suffix("")), "zip", root_dir=path.parent, base_dir="datastore")
+
+    return visit.start_download("Measuring and packing your datastore", "datastore.zip", write, cause="keep")
+
+
+@action(changes=True)
+def build_from_labels(visit: Visit) -> Reply:
+    """A datastore of the rows that the visitor labelled, without the served ones."""
+    visit.check_allowed(building=True)
+    workspace, name = visit.workspace, visit.workspace.label_set
+
+    def build() -> Datastore:
+        current, texts = workspace.explainer.store, workspace.state.labelled(name)
+        contents = current.contents
+        label_set, stored = contents.label_sets[name], zip(texts, contents.rows.ids_with_text(texts), strict=True)
+        # A row may have been removed since, or its reason renamed.
+        own = {one: label_set.labels.names_of(contents.rows.positions(np.array(ids))[0]) for one, ids in stored if ids}
+        return Datastore.build(
+            as_rows(current, name, own.items()),
+            model=visit.site.served.encoder,
+            label_columns=[name],
+            text_column=contents.info.columns.text,
+            text_pair_column=contents.info.columns.text_pair,
+            null_label=label_set.null_label if any(label_set.null_label in one for one in own.values()) else None,
+            precision="exact",
+            source="Rows labelled on the page",
+        )
+
+    return visit.start_datastore("Building your datastore", build, Start(kind="build"), said=".", cause="keep")
+
+
+@action(changes=True)
+def save_to_served(visit: Visit) -> Reply:
+    """The steps are taken again on the folder as it is now, so that nobody else's saved work is lost."""
+    site, workspace = visit.site, visit.workspace
+    if (folder := site.editable) is None or workspace.state.is_built:
+        raise KnnPipelineError("The owner of this page has not allowed that.")
+    encoder, edits = site.served.encoder, [edit for edit in workspace.state.edits if not isinstance(edit, Measure)]
+
+    def work() -> Datastore:
+        store = open_saved(folder, encoder)
+        apply(store, [*edits, Measure()], encoder)
+        return store
+
+    def keep(store: Datastore) -> Reply:
+        store.save_pretrained(folder)  # Refused if another program has changed the folder meanwhile.
+        site.pipeline = load(store, model=encoder)
+        workspace.edit(Start(kind="save"))
+        return Reply(notice="Saved. The served datastore now has your corrections, for everyone.", cause="keep")
+
+    return visit.start("Saving to the served datastore", work, keep, cause="keep")

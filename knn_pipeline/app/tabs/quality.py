@@ -1,26 +1,35 @@
-"""The Quality tab: whether to trust the reasons, in words, and the figures behind that."""
+"""The Quality tab: whether to trust the reasons, in words, and the datastore's check of itself behind that."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
+from weakref import WeakKeyDictionary
 
-from knn_pipeline.analysis.report.results import LabelCheck, LabelSetCheck
+import numpy as np
+
+from knn_pipeline.analysis.report.checking import check_datastore
+from knn_pipeline.analysis.report.results import Copies, LabelCheck, LabelSetCheck, Suspect
 from knn_pipeline.app.replies import fragment
 from knn_pipeline.app.visit import Visit
-from knn_pipeline.app.work.checks import check_of, open_doubts
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.scoring.labels import RARE_BELOW
 from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.views import charts, quality
+from knn_pipeline.types import TextInput
+from knn_pipeline.views import quality
 
 Trust = Literal["high", "fair", "low", "none", "unknown"]
 
-# The lower end of the accuracy's interval has to reach these.
+# Trust is high or fair where the lower end of the accuracy's interval reaches these.
 _HIGH, _FAIR = 0.8, 0.55
 _WEAK_BY = 0.1
 _NAMED = 3
+CHECKED_ROWS = 3_000
+# A check is kept for as long as its label set is unchanged, so all visitors share that of the served datastore.
+_CHECKS: WeakKeyDictionary[LabelSet, LabelSetCheck] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Assessment:
     """`confused` holds pairs of reasons, and `weak` those that most need more rows."""
 
     trust: Trust
@@ -41,18 +50,17 @@ def draw(visit: Visit) -> str:
         merged=[name for name in checks if state.has_merged(name)],
         info=explainer.contents.info,
         can_label=visit.site.allow_label,
-        charts=charts,
         words=quality,
     )
 
 
-def verdict(label_set: LabelSet, check: LabelSetCheck) -> Verdict:
+def verdict(label_set: LabelSet, check: LabelSetCheck) -> Assessment:
     """Where the reasons do no better than a guess, no reason is worse than another, and so none is named."""
     measured = label_set.quality
     if measured is None or check.accuracy is None or (interval := measured.intervals["accuracy"]) is None:
-        return Verdict("unknown", [], [])
+        return Assessment("unknown", [], [])
     if interval[0] <= measured.baseline.accuracy:
-        return Verdict("none", [], [])
+        return Assessment("none", [], [])
     behind = check.accuracy - _WEAK_BY
     weak = [
         one for one in check.labels if one.rows < RARE_BELOW or (one.accuracy is not None and one.accuracy < behind)
@@ -62,4 +70,22 @@ def verdict(label_set: LabelSet, check: LabelSetCheck) -> Verdict:
     ]
     confused = [(pair.first, pair.second) for pair in check.confusions[:2]]
     confused = confused or [(one.label, one.taken_for) for one in weak if one.taken_for and one.rows >= RARE_BELOW][:1]
-    return Verdict("high" if interval[0] >= _HIGH else "fair" if interval[0] >= _FAIR else "low", confused, weak)
+    return Assessment("high" if interval[0] >= _HIGH else "fair" if interval[0] >= _FAIR else "low", confused, weak)
+
+
+def check_of(store: Datastore, name: str) -> LabelSetCheck:
+    label_set = store.contents.label_sets[name]
+    if label_set not in _CHECKS:
+        _CHECKS[label_set] = check_datastore(store, label_sets=[name], max_rows=CHECKED_ROWS).label_sets[name]
+    return _CHECKS[label_set]
+
+
+def open_doubts(store: Datastore, name: str, settled: Collection[TextInput]) -> tuple[list[Suspect], list[Copies]]:
+    """The check's suspects and conflicts, less those that a visitor has `settled`."""
+    check, rows = check_of(store, name), store.contents.rows
+
+    def is_open(row: int) -> bool:
+        return rows.inputs(rows.positions(np.array([row])))[0] not in settled
+
+    suspects = [one for one in check.suspects if is_open(one.row.id)]
+    return suspects, [one for one in check.conflicts if is_open(one.ids[0])]

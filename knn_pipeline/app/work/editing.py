@@ -1,18 +1,92 @@
-"""The steps of a visitor's history as calls to a datastore."""
+"""The datastore that a visitor's history leads to. A label is written down at once, and taken in when it is needed."""
 
+import threading
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
-from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip
+from knn_pipeline.app.site import Website
+from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip, Start
 from knn_pipeline.building.editing import Edits
 from knn_pipeline.datastore import Datastore, apply_edits, attach_encoder
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.types import TextInput
 
+_KEPT = 4
+
+
+class _Cached(NamedTuple):
+    """The datastore after the first `steps` of a history.
+
+    A history changes only at its end. So if the very object `last` is still at that place, all earlier steps are too.
+    """
+
+    served_version: str
+    steps: int
+    last: Edit
+    store: Datastore
+
+
+class DatastoreCache:
+    """Keeps the last few in memory, so that a step or an undo starts from the nearest."""
+
+    def __init__(self, site: Website, folder: Path) -> None:
+        self._site, self._folder = site, folder
+        self._made: deque[_Cached] = deque(maxlen=_KEPT)
+        self._making = threading.Lock()
+
+    def after(self, history: Sequence[Edit]) -> Datastore:
+        """With every step taken. That refits the datastore, which takes seconds for some thousand rows."""
+        version, encoder = self._site.version, self._site.served.encoder
+        store, waiting = self._nearest(history)
+        if all(isinstance(edit, Skip) for edit in waiting):
+            return store
+        with self._making:
+            store, waiting = self._nearest(history)
+            if waiting:
+                store = copy_of(store, encoder)
+                apply(store, waiting, encoder)
+                self._made.append(_Cached(version, len(history), history[-1], store))
+            return store
+
+    def at_hand(self, history: Sequence[Edit]) -> tuple[Datastore, list[Label]]:
+        """The latest that needs no waiting for, if there is one, and the labels that it has not taken in."""
+        store, waiting = self._nearest(history)
+        if all(isinstance(edit, Label | Skip) for edit in waiting):
+            return store, [edit for edit in waiting if isinstance(edit, Label)]
+        return self.after(history), []
+
+    def keep(self, history: Sequence[Edit], store: Datastore) -> None:
+        self._made.append(_Cached(self._site.version, len(history), history[-1], store))
+
+    def _nearest(self, history: Sequence[Edit]) -> tuple[Datastore, Sequence[Edit]]:
+        start = origin(history)
+        fitting = [
+            made
+            for made in self._made.copy()
+            if made.served_version == self._site.version
+            and start <= made.steps <= len(history)
+            and history[made.steps - 1] is made.last
+        ]
+        if fitting:
+            latest = max(fitting, key=lambda made: made.steps)
+            return latest.store, history[latest.steps :]
+        if not start or (snapshot := history[start - 1].snapshot) is None:
+            return self._site.served.store, history[start:]
+        store = open_saved(self._folder / snapshot, self._site.served.encoder)
+        self.keep(history[:start], store)
+        return store, history[start:]
+
+
+def origin(history: Sequence[Edit]) -> int:
+    """The number of steps up to the last one that saved its datastore or started afresh. Replaying begins there."""
+    return max((n + 1 for n, edit in enumerate(history) if edit.snapshot or isinstance(edit, Start)), default=0)
+
 
 def copy_of(store: Datastore, encoder: Encoder) -> Datastore:
-    """It costs nothing, since a change gives a datastore new contents and leaves the old ones alone."""
+    """A datastore that can be edited apart from `store`. They share their contents, which an edit never mutates."""
     return Datastore(store.contents, encoder=encoder)
 
 

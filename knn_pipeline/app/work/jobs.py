@@ -5,13 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
 from knn_pipeline import limits
-from knn_pipeline.app.messages import explain_failure
-from knn_pipeline.app.replies import Reply
+from knn_pipeline.app.replies import Reply, explain_failure
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.progress import listening
 
@@ -20,8 +19,7 @@ from knn_pipeline.progress import listening
 _LONGEST_PAUSE_SECONDS = 2.0
 _TURN_SECONDS = 0.2
 
-# The work can be cancelled at any point, so it must keep nothing. It returns the step that does, which is never cut.
-Work = Callable[[], Callable[[], Reply]]
+T = TypeVar("T")
 
 
 class _Cancelled(BaseException):
@@ -48,12 +46,13 @@ class Jobs:
         self._line: list[Job] = []
         self._quick_requests = 0
 
-    def start(self, job: Job, work: Work) -> None:
+    def start(self, job: Job, work: Callable[[], T], keep: Callable[[T], Reply]) -> None:
+        """`work` can be cancelled at any point, so it must store nothing. `keep` stores its result, and runs whole."""
         with self._changed:
             if len(self._line) >= limits.MAX_APP_QUEUE:
                 raise KnnPipelineError("Too many visitors are waiting. Try again in a few minutes.")
             # The thread waits for this lock. If it cannot start, the job must not be in the line.
-            threading.Thread(target=self._run, args=(job, work), daemon=True).start()
+            threading.Thread(target=self._run, args=(job, work, keep), daemon=True).start()
             self._line.append(job)
 
     def ahead_of(self, job: Job) -> int:
@@ -91,16 +90,16 @@ class Jobs:
         with self._changed:
             return self._changed.wait_for(lambda: job.cancelled or not self._quick_requests, _LONGEST_PAUSE_SECONDS)
 
-    def _run(self, job: Job, work: Work) -> None:
+    def _run(self, job: Job, work: Callable[[], T], keep: Callable[[T], Reply]) -> None:
         with self._changed:
             self._changed.wait_for(lambda: job.cancelled or self._line[0] is job)
         try:
-            checkpoints = _Checkpoints(self, job)
-            checkpoints.check()
-            with listening(checkpoints.report), checkpoints:
-                finish = work()
-            checkpoints.check()
-            outcome = finish()
+            interruptions = _Interruptions(self, job)
+            interruptions.check()
+            with listening(interruptions.report), interruptions:
+                result = work()
+            interruptions.check()
+            outcome = keep(result)
         except _Cancelled:
             outcome = Reply(notice="Cancelled. Nothing was changed.")
         except BaseException as error:  # A panic in a Rust library is no `Exception`.
@@ -111,7 +110,7 @@ class Jobs:
             self._changed.notify_all()
 
 
-class _Checkpoints(TorchFunctionMode):
+class _Interruptions(TorchFunctionMode):
     """Lets a job pause or stop before each of its thread's tensor operations. A whole batch would take too long."""
 
     def __init__(self, jobs: Jobs, job: Job) -> None:

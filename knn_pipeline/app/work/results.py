@@ -1,26 +1,31 @@
-"""What the library makes of an uploaded table, in the form in which it is saved and shown."""
+"""What the library makes of an uploaded table, as it is saved, shown and downloaded."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import count
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.labelling import next_rows
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, Embedding, main_directions, map_of, representations_of
+from knn_pipeline.analysis.explain_table import explain_rows
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
-from knn_pipeline.app.messages import in_page_terms, notices
+from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.site import public_name
-from knn_pipeline.app.work.state import Columns, Record
+from knn_pipeline.app.work.state import ChosenColumns, Record
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation, Result
-from knn_pipeline.explaining.wording import sentence_pieces
+from knn_pipeline.explaining.wording import sentence, sentence_pieces
 from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.tables import Table
+from knn_pipeline.tables import Table, TableWriter
 from knn_pipeline.types import TextInput
+from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.html import view_html
 from knn_pipeline.views.report import finding_details, headline, report_view, title
 
@@ -28,7 +33,7 @@ _STEP_ROWS = 32
 _ROWS_TO_LABEL = 100
 
 
-class Named(Record):
+class NamedReasons(Record):
     """The reasons that an answer's sentence names: those for the prediction, strongest first, and those against."""
 
     favouring: list[str]
@@ -36,7 +41,7 @@ class Named(Record):
     unsure: bool
 
     @classmethod
-    def of(cls, result: Result, explanation: Explanation) -> "Named":
+    def of(cls, result: Result, explanation: Explanation) -> "NamedReasons":
         names = [piece.text for piece in sentence_pieces(result, explanation) if piece.is_reason]
         effects = [one for one in explanation["effects"] or () if one["label"] in names]
         against = {one["label"] for one in effects if one["effect"] < 0}
@@ -51,7 +56,7 @@ class Named(Record):
         return self.favouring[0] if self.favouring else None
 
 
-class Row(Record):
+class ExplainedRow(Record):
     """A row that has a text. `number` is where its author finds it, and `reasons` goes by label set."""
 
     number: int
@@ -59,12 +64,12 @@ class Row(Record):
     prediction: str
     gold: str | None
     wrong: bool | None
-    reasons: dict[str, Named]
+    reasons: dict[str, NamedReasons]
     x: float
     y: float
 
 
-class Group(Record):
+class RowGroup(Record):
     """`rows` are places in `TableResults.rows`, most typical first. `rate` is of errors or, without gold, of doubt."""
 
     name: str
@@ -83,12 +88,12 @@ class TableResults(Record):
     """
 
     store_version: str
-    rows: list[Row]
+    rows: list[ExplainedRow]
     title: str
     headline: str
     causes: dict[str, list[str]]
     report: str
-    groups: list[Group]
+    groups: list[RowGroup]
     groups_by_errors: bool
     base_rate: float | None
     no_groups: str | None
@@ -101,7 +106,7 @@ class TableResults(Record):
 
 
 def explain_upload(
-    explainer: Explainer, table: Table, columns: Columns, *, seen: Collection[TextInput], store_version: str
+    explainer: Explainer, table: Table, columns: ChosenColumns, *, seen: Collection[TextInput], store_version: str
 ) -> TableResults:
     """The model goes over the table once. The rows that a visitor has `seen` are not offered to label."""
     options = {
@@ -132,13 +137,15 @@ def explain_upload(
         places = map_of(main_directions(embedded.points)).round(4).tolist()
     place_of = {position: place for place, position in enumerate(whole.positions)}
     rows = [
-        Row(
+        ExplainedRow(
             number=table.row_number(position),
             input=whole.inputs[place],
             prediction=embedded.predictions[place],
             gold=embedded.gold[place],
             wrong=None if math.isnan(embedded.errors[place]) else bool(embedded.errors[place]),
-            reasons={name: Named.of(results[place], one) for name, one in results[place]["explanations"].items()},
+            reasons={
+                name: NamedReasons.of(results[place], one) for name, one in results[place]["explanations"].items()
+            },
             x=places[place][0],
             y=places[place][1],
         )
@@ -158,7 +165,7 @@ def explain_upload(
         },
         report=view_html(report_view(summary.model_copy(update=unlocated), commands=False)),
         groups=[
-            Group(name=group.name, rows=[place_of[position] for position in group.rows], rate=group.rate.value)
+            RowGroup(name=group.name, rows=[place_of[position] for position in group.rows], rate=group.rate.value)
             for group in (found.groups if found else ())
         ],
         groups_by_errors=found is not None and found.grouped_by == "errors",
@@ -184,3 +191,39 @@ def _to_label(
     strangeness = np.array([0 if one["support"] is None else 1 - one["support"] for one in votes])
     chosen = next_rows(table, doubt, strangeness, _ROWS_TO_LABEL, leave_out=leave_out)
     return [(place_of[one.position], one.why) for one in chosen]
+
+
+def write_spreadsheet(table: Table, path: Path, explainer: Explainer, columns: ChosenColumns) -> None:
+    """The reasons are those that Explore lists. Rows without text keep their place, and get blank cells."""
+    options = {"max_neighbors": 0, "text_column": columns.text, "text_pair_column": columns.pair}
+    explained = explain_rows(table, explainer, options)
+    rows = [_cells(one[1]) if one else {} for one in explained]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    prefix = _free_prefix(names, table.column_names)
+    added = {
+        prefix + name: pa.array([row.get(name) for row in rows], pa.float64() if name == "score" else pa.string())
+        for name in names
+    }
+    with TableWriter(path) as writer:
+        writer.write(table, added=added)
+
+
+def _cells(result: Result) -> dict[str, str | float | None]:
+    cells: dict[str, str | float | None] = {"prediction": result["label"]}
+    for label_set, found in result["explanations"].items():
+        named = NamedReasons.of(result, found)
+        notes = [TRUNCATED] if result["truncated"] else []
+        notes += [WARNINGS.get(code, code) for code in found["warnings"]]
+        cells |= {
+            f"{label_set}_deciding": named.first,
+            f"{label_set}_against": "; ".join(named.opposing) or None,
+            f"{label_set}_why": sentence(result, found),
+            f"{label_set}_notes": " ".join(notes) or None,
+        }
+    return cells | {"score": result["score"]}
+
+
+def _free_prefix(names: Sequence[str], taken: Sequence[str]) -> str:
+    """A table that was downloaded here may be uploaded again."""
+    prefixes = (f"knn{number if number > 1 else ''}_" for number in count(1))
+    return next(prefix for prefix in prefixes if not any(prefix + name in taken for name in names))

@@ -18,8 +18,8 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Reading(Record):
-    """How to read a file. What is None is detected, and a `header_row` of 0 means that there is none."""
+class ReadOptions(Record):
+    """The options for reading a file. What is None is detected, and a `header_row` of 0 means that there is none."""
 
     sheet: str | None = None
     header_row: int | None = None
@@ -27,7 +27,7 @@ class Reading(Record):
     encoding: str | None = None
 
 
-class Columns(Record):
+class ChosenColumns(Record):
     """What a table's columns mean. `label_map` takes gold values to the model's classes, or to "" for unlabelled."""
 
     text: str | None = None
@@ -42,8 +42,8 @@ class Upload(Record):
 
     file: Name
     name: str
-    reading: Reading = Reading()
-    columns: Columns | None = None
+    reading: ReadOptions = ReadOptions()
+    columns: ChosenColumns | None = None
     results: Name | None = None
 
 
@@ -84,6 +84,8 @@ class Rename(Step):
 
 
 class Measure(Step):
+    """The datastore is tuned again. A download and a save end with this, and a release's history may hold it."""
+
     kind: Literal["measure"] = "measure"
 
 

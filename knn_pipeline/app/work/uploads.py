@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.gold import GoldLabels
-from knn_pipeline.app.messages import notices
-from knn_pipeline.app.work.state import Columns, Reading, Upload
+from knn_pipeline.app.replies import notices
+from knn_pipeline.app.work.state import ChosenColumns, ReadOptions, Upload
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.tables import Preview, Table, TableSource, preview_table
@@ -20,18 +20,18 @@ _REASON_NAMES = ("reason", "reasons", "why", "category", "topic")
 _SAMPLE_ROWS = 200
 
 
-class Read(NamedTuple):
+class ReadTable(NamedTuple):
     """`preview` holds the whole table or the problem with it, and either way how it was read."""
 
     file: str
-    reading: Reading
+    reading: ReadOptions
     preview: Preview
     notices: list[str]
 
 
-def read(upload: Upload, folder: Path, served: Explainer) -> Read:
+def read(upload: Upload, folder: Path, served: Explainer) -> ReadTable:
     with notices() as messages:
-        return Read(upload.file, upload.reading, _preview(upload, folder, served), messages)
+        return ReadTable(upload.file, upload.reading, _preview(upload, folder, served), messages)
 
 
 def _preview(upload: Upload, folder: Path, served: Explainer) -> Preview:
@@ -57,7 +57,7 @@ def _preview(upload: Upload, folder: Path, served: Explainer) -> Preview:
     return Preview(None, DataError(problem), found.layout)
 
 
-def check_texts(table: Table, columns: Columns, *, pairs: bool) -> None:
+def check_texts(table: Table, columns: ChosenColumns, *, pairs: bool) -> None:
     """Refuse a table without its texts, or with more text than the model can read while others wait."""
     if columns.text is None:
         raise DataError("Choose the column of texts.")
@@ -71,7 +71,7 @@ def check_texts(table: Table, columns: Columns, *, pairs: bool) -> None:
         )
 
 
-def likely_columns(table: Table, served: Explainer) -> Columns:
+def likely_columns(table: Table, served: Explainer) -> ChosenColumns:
     """Texts go by their column's name or else their length, and true answers by being the model's own classes."""
     sample, stored = table.slice(0, min(len(table), _SAMPLE_ROWS)), served.contents.info.columns
     names = [name for name in table.column_names if not name.startswith("knn_")] or table.column_names
@@ -80,7 +80,9 @@ def likely_columns(table: Table, served: Explainer) -> Columns:
     pair = _named(names, [stored.text_pair, *_PAIR_NAMES]) if stored.text_pair else None
     # A column of the model's own answers would pass for the truth, and show no error at all.
     others = [name for name in names if name not in (text, pair) and not {"pred", "mode"} & {fold(name)[:4]}]
-    return Columns(text=text, pair=pair, gold=next((name for name in others if _is_gold(sample, name, served)), None))
+    return ChosenColumns(
+        text=text, pair=pair, gold=next((name for name in others if _is_gold(sample, name, served)), None)
+    )
 
 
 def likely_reasons(table: Table, served: Explainer) -> str | None:

@@ -1,45 +1,65 @@
-"""One visitor's work. Every change is on the disk before the page shows it."""
+"""Visitors' work: where each one's lies, and for how long. Every change is on the disk before the page shows it."""
 
+import hashlib
+import logging
+import os
+import re
 import secrets
 import shutil
+import tempfile
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
+from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from knn_pipeline.app.site import Site
+from knn_pipeline.app.site import Website
 from knn_pipeline.app.work import uploads
+from knn_pipeline.app.work.editing import DatastoreCache, origin
 from knn_pipeline.app.work.jobs import Job
 from knn_pipeline.app.work.results import TableResults
-from knn_pipeline.app.work.state import Columns, Edit, Label, Rename, Skip, State, Upload
-from knn_pipeline.app.work.stores import Stores, origin
+from knn_pipeline.app.work.state import ChosenColumns, Edit, Label, Rename, Skip, State, Upload
 from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.files.drafts import replacing
+from knn_pipeline.files.drafts import check_writable, replacing
 from knn_pipeline.tables import Table
+
+logger = logging.getLogger(__name__)
 
 MAX_STEPS = 20_000
 _STATE = "state.json"
 _SNAPSHOTS_ON_DISK = 3
 
+MAX_BROWSERS = 200
+_DAYS_IN_TEMPORARY_FOLDER, _DAYS_FOR_A_BROWSER = 1, 30
+_SWEEP_SECONDS = 300
+_KEPT_IN_MEMORY = 4
+_FOLDER = re.compile(r"(owner|user|browser)-[0-9a-f]{32}")
+
+Kind = Literal["owner", "user", "browser"]
+
 
 class Workspace:
     """Hold `lock` from reading `state` until changing it. `admit` may refuse a folder that does not exist yet."""
 
-    def __init__(self, site: Site, folder: Path, *, admit: Callable[[Path], None] = lambda folder: None) -> None:
+    def __init__(self, site: Website, folder: Path, *, admit: Callable[[Path], None] = lambda folder: None) -> None:
         self.site, self.folder, self._admit = site, folder, admit
         self.lock = threading.RLock()
         self.job: Job | None = None
         self._forget()
 
     def _forget(self) -> None:
-        self.stores = Stores(self.site, self.folder)
+        self.stores = DatastoreCache(self.site, self.folder)
         self._results: tuple[str, TableResults] | None = None
-        self._read: uploads.Read | None = None
+        self._read: uploads.ReadTable | None = None
 
     @cached_property
     def state(self) -> State:
@@ -69,11 +89,8 @@ class Workspace:
 
     @property
     def at_hand(self) -> Datastore:
-        """The same without waiting, and so perhaps without the last few labels."""
+        """The visitor's datastore as far as it is made already. It may lack their last few labels."""
         return self.stores.at_hand(self.state.history)[0]
-
-    def for_table(self, store: Datastore) -> Explainer:
-        return Explainer(store, self.site.served.encoder)
 
     @property
     def label_sets(self) -> list[str]:
@@ -107,28 +124,33 @@ class Workspace:
             self._results = name, TableResults.model_validate_json((self.folder / name).read_bytes())
         return self._results[1]
 
+    @property
+    def upload(self) -> Upload:
+        if self.state.upload is None:
+            raise DataError("There is no table yet. Upload one first.")
+        return self.state.upload
+
     def table(self) -> Table:
         found = self.read_upload().preview
         if found.table is None:
             raise found.problem or AssertionError
         return found.table
 
-    def read_upload(self, upload: Upload | None = None) -> uploads.Read:
-        """The visitor's own, or how it would read as `upload`."""
-        if (upload := upload or self.state.upload) is None:
-            raise DataError("There is no table yet. Upload one first.")
+    def read_upload(self, upload: Upload | None = None) -> uploads.ReadTable:
+        """The visitor's table, read as they chose or as `upload` says. The last reading is kept."""
+        upload = upload or self.upload
         if (read := self._read) is None or (read.file, read.reading) != (upload.file, upload.reading):
             read = self._read = uploads.read(upload, self.folder, self.site.served)
         return read
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> ChosenColumns:
         """As the visitor has chosen them, or else as they look."""
         chosen = self.state.upload and self.state.upload.columns
         return chosen or uploads.likely_columns(self.table(), self.site.served)
 
     def new_path(self, kind: str, suffix: str = "") -> Path:
-        """For a file or folder that the next change will name. Otherwise that change deletes it."""
+        """A new name in the visitor's folder. The next `change` deletes the file unless the state then refers to it."""
         self._make_folder()
         return self.folder / f"{kind}-{secrets.token_hex(8)}{suffix}"
 
@@ -140,9 +162,6 @@ class Workspace:
                 draft.write_text(state.model_dump_json(), encoding="utf-8")
             self.state = state
             self._delete_unused()
-
-    def set_upload(self, upload: Upload) -> None:
-        self.change(upload=upload)
 
     def edit(self, edit: Edit, done: Datastore | None = None) -> None:
         """Take a step, unless it fails. `done` is its result if a job has made that already; it is then saved."""
@@ -198,3 +217,113 @@ class Workspace:
             for path in self.folder.glob(f"{kind}-*"):
                 if path.name not in used:
                     shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+class Visitor(NamedTuple):
+    """The server's owner on its own machine, a user who has logged in, or a browser with its secret as `name`."""
+
+    kind: Kind
+    name: str = ""
+
+
+class Workspaces:
+    """The folders under `root`, or under a temporary folder that goes when the server stops."""
+
+    def __init__(self, site: Website, root: Path | None) -> None:
+        self.site, self.lasting = site, root is not None
+        self._temporary = None if root else tempfile.TemporaryDirectory(prefix="knn-work-", ignore_cleanup_errors=True)
+        self.root = Path(self._temporary.name if self._temporary else root or "").resolve()
+        self._claim = _claimed(self.root)
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        # One object per folder, so that its lock holds. It lives while a request or a job uses it, or it is recent.
+        self._open: WeakValueDictionary[Path, Workspace] = WeakValueDictionary()
+        self._recent: deque[Workspace] = deque(maxlen=_KEPT_IN_MEMORY)
+        self.sweep()
+        threading.Thread(target=self._keep_sweeping, daemon=True).start()
+
+    def of(self, visitor: Visitor) -> Workspace:
+        """No folder is made until there is something to keep."""
+        digest = hashlib.sha256(visitor.name.encode(errors="replace")).hexdigest()
+        folder = self.root / f"{visitor.kind}-{digest[:32]}"
+        with self._lock:
+            workspace = self._open.get(folder) or Workspace(self.site, folder, admit=self._admit)
+            self._open[folder] = workspace
+            if folder.exists():
+                folder.touch()
+                if workspace in self._recent:
+                    self._recent.remove(workspace)
+                self._recent.append(workspace)
+        return workspace
+
+    def days_kept(self, kind: str) -> int | None:
+        """Counted from the last visit. None is for good."""
+        if not self.lasting:
+            return None if kind == "owner" else _DAYS_IN_TEMPORARY_FOLDER
+        return _DAYS_FOR_A_BROWSER if kind == "browser" else None
+
+    def sweep(self) -> None:
+        """Delete the work whose time is up."""
+        with self._lock:
+            for folder in self.root.iterdir():
+                named = _FOLDER.fullmatch(folder.name)
+                days = named and self.days_kept(named[1])
+                with suppress(FileNotFoundError):
+                    if days and time.time() - folder.stat().st_mtime > days * 86_400:
+                        if (workspace := self._open.pop(folder, None)) and workspace in self._recent:
+                            self._recent.remove(workspace)
+                        shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._claim.release()
+        if self._temporary:
+            self._temporary.cleanup()
+
+    def _admit(self, folder: Path) -> None:
+        if folder.name.startswith("browser-") and len(list(self.root.glob("browser-*"))) >= MAX_BROWSERS:
+            raise KnnPipelineError("The server keeps as many visitors' work as it has room for. Try again tomorrow.")
+
+    def _keep_sweeping(self) -> None:
+        while not self._closed.wait(_SWEEP_SECONDS):
+            self.sweep()
+
+
+def default_root(site: Website) -> Path:
+    """The datastore's own folder among the user's data. It is not in the cache, which may be deleted at any time.
+
+    A datastore is known by where it lies, so its work is still there after rows were added or corrected. A datastore
+    of another model or of other label sets is a different one even there, since the saved work would not fit it.
+    """
+    parent = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "knn_pipeline", "workspaces")
+    if site.is_example:
+        return parent / "example"
+    contents, location = site.served.contents, site.served.store.location
+    if location is None:
+        place = f"unsaved-{_short_hash(contents.rows.identity.texts.tobytes())}"
+    else:
+        path = Path(location).expanduser()
+        name = re.sub(r"[^\w-]", "_", path.resolve().name[:40])
+        place = f"{name}-{_short_hash(os.fsencode(path.resolve() if path.is_dir() else str(location).lower()))}"
+    kind = repr((contents.info.model.fingerprint, sorted(contents.label_sets), site.takes_pairs))
+    root = parent / f"{place}-{_short_hash(kind.encode())}"
+    for earlier in (one for one in parent.glob(f"{place}-*") if not root.exists() and any(one.glob("*/state.json"))):
+        logger.warning("The datastore had another model or other label sets before. That work stays in %s.", earlier)
+    return root
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _claimed(root: Path) -> FileLock:
+    check_writable(root, "--workspace")
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = FileLock(root / "server.lock", thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise KnnPipelineError(
+            f"Another server is using the workspace {root}. Use its page, stop it, or choose another "
+            "workspace= (--workspace)."
+        ) from None
+    return lock
