@@ -180,7 +180,8 @@ class TableStream:
         vectors: Sequence[Representation] = (),
         batch_rows: int | None = None,
     ) -> None:
-        self.explainer, self.encoder = (model, model.encoder) if isinstance(model, Explainer) else (None, model)
+        self.explainer = model if isinstance(model, Explainer) else None
+        self.encoder: Encoder = model.encoder if isinstance(model, Explainer) else model
         self.options = options_of(PipelineOptions, options)
         self.label_sets = self.explainer.contents.choose(self.options["label_sets"]) if self.explainer else []
         column, head = options.get("gold_column"), self.encoder.head

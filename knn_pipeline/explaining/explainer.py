@@ -91,7 +91,7 @@ class Explainer:
 
     def weighing(self, label_set: LabelSet, ran: ModelPass, *, own: RowIdentity | None = None) -> Weighing | None:
         """One label set's effects and presences, if the pass measured effects."""
-        return ran.ablation and self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, own)
+        return None if ran.ablation is None else self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, own)
 
     def results(self, ran: ModelPass, options: PipelineOptions, *, own: RowIdentity | None = None) -> list[Result]:
         """The pipeline's result for each input of a pass."""
