@@ -92,7 +92,7 @@ def explain_table(
     with writer:
         for batch in stream.every_row():
             added = _added_columns(batch.results_by_row(), names, options["evidence"])
-            headers = headers or _free_names(list(added), batch.table.arrow.column_names)
+            headers = headers or free_names(list(added), batch.table.arrow.column_names)
             writer.write(batch.table, added=dict(zip(headers, added.values(), strict=True)))
             rows += len(batch.table)
     return ExplainedTable(
@@ -139,7 +139,8 @@ def _cells(one: TextInput, result: Result) -> dict[str, object]:
     return cells
 
 
-def _free_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
+def free_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
+    """The new columns' names, with a prefix that keeps them apart from those of a table that was explained before."""
     prefixes = (f"knn{number if number > 1 else ''}_" for number in count(1))
     prefix = next(prefix for prefix in prefixes if not any(prefix + name in taken for name in names))
     if prefix != "knn_":

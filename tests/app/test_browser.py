@@ -45,7 +45,8 @@ def visit(browser):
         route.abort()
 
     def open_page(address, **options):
-        page = browser.new_page(reduced_motion="reduce", **options)
+        # As through a proxy, since all browsers on the server's own machine share their work.
+        page = browser.new_page(reduced_motion="reduce", extra_http_headers={"via": "1.1 proxy"}, **options)
         page.set_default_timeout(PATIENCE)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("dialog", lambda dialog: dialog.accept())

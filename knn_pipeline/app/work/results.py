@@ -1,9 +1,8 @@
 """What the library makes of an uploaded table, as it is saved, shown and downloaded."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.labelling import next_rows
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, Embedding, main_directions, map_of, representations_of
-from knn_pipeline.analysis.explain_table import explain_rows
+from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.app.replies import in_page_terms, notices
@@ -199,10 +198,9 @@ def write_spreadsheet(table: Table, path: Path, explainer: Explainer, columns: C
     explained = explain_rows(table, explainer, options)
     rows = [_cells(one[1]) if one else {} for one in explained]
     names = list(dict.fromkeys(name for row in rows for name in row))
-    prefix = _free_prefix(names, table.column_names)
     added = {
-        prefix + name: pa.array([row.get(name) for row in rows], pa.float64() if name == "score" else pa.string())
-        for name in names
+        header: pa.array([row.get(name) for row in rows], pa.float64() if name == "score" else pa.string())
+        for name, header in zip(names, free_names(names, table.column_names), strict=True)
     }
     with TableWriter(path) as writer:
         writer.write(table, added=added)
@@ -221,9 +219,3 @@ def _cells(result: Result) -> dict[str, str | float | None]:
             f"{label_set}_notes": " ".join(notes) or None,
         }
     return cells | {"score": result["score"]}
-
-
-def _free_prefix(names: Sequence[str], taken: Sequence[str]) -> str:
-    """A table that was downloaded here may be uploaded again."""
-    prefixes = (f"knn{number if number > 1 else ''}_" for number in count(1))
-    return next(prefix for prefix in prefixes if not any(prefix + name in taken for name in names))
