@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.goemotions import load_goemotions
 from knn_pipeline import Datastore, evaluate
 from knn_pipeline.corpora.blimp import ACCEPTABLE
-from knn_pipeline.datastore import contents_of, encoder_for
+from knn_pipeline.datastore import encoder_for
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.types import Projection, TextInput
 from knn_pipeline.views.terminal import print_json
@@ -34,7 +34,7 @@ def figures(store: Datastore, test: Any) -> dict[str, Any]:
 
 def probes(store: Datastore, train: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
     """The accuracy of a logistic regression on each vector that the keys hold, and on all of them together."""
-    places, inputs = contents_of(store).label_sets["category"].settings.representations, [*train["text"], *test["text"]]
+    places, inputs = store.contents.label_sets["category"].settings.representations, [*train["text"], *test["text"]]
     encoded = encoder_for(store).encode([TextInput(text) for text in inputs], places, predict=False)
     tables = {str(place): encoded.vectors[place] for place in places}
     if len(places) > 1:

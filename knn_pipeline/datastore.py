@@ -24,8 +24,16 @@ from knn_pipeline.hub.download import Published, download
 from knn_pipeline.hub.upload import Pushed, Session
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.options import AddOptions, BuildOptions, Settings, StoredModel, TuneOptions, options_of, with_options
-from knn_pipeline.options import Location as Location
+from knn_pipeline.options import (
+    AddOptions,
+    BuildOptions,
+    Location,
+    Settings,
+    StoredModel,
+    TuneOptions,
+    options_of,
+    with_options,
+)
 from knn_pipeline.search.index import check_index_choice
 from knn_pipeline.storage.contents import DatastoreContents, found_inside
 from knn_pipeline.storage.destination import check_destination, holds_datastore
@@ -303,20 +311,6 @@ def as_datastore(datastore: Datastore | Location, **hub_options: Any) -> Datasto
     if not isinstance(datastore, str | os.PathLike):
         raise DatastoreError(f"Expected a Datastore, a folder or a Hub id, and got a {type(datastore).__name__}.")
     return Datastore.from_pretrained(datastore, **hub_options)
-
-
-def contents_of(store: Datastore) -> DatastoreContents:
-    return store.contents
-
-
-def location_of(store: Datastore) -> str | None:
-    """The folder or Hub id that holds the datastore as it is now, if one does."""
-    return store.location
-
-
-def published_of(store: Datastore) -> Published | None:
-    """The commit on the Hub that holds the datastore as it is now, if it came from one or was pushed."""
-    return store.published
 
 
 def encoder_for(

@@ -19,10 +19,7 @@ from knn_pipeline.datastore import (
     Location,
     as_datastore,
     attach_encoder,
-    contents_of,
     encoder_for,
-    location_of,
-    published_of,
 )
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.encoder.loading import load_model_and_tokenizer
@@ -153,12 +150,12 @@ class KnnExplanationPipeline(transformers.Pipeline):
             remote_code: Add a shim for `pipeline(model=FOLDER, trust_remote_code=True)`, which needs no import.
             kwargs: For the model's own `save_pretrained`.
         """
-        published = published_of(self.datastore)
+        published = self.datastore.published
         save_pipeline(
             Path(save_directory).expanduser(),
             self._explainer.contents,
             explainer_of(self).encoder,
-            published=published if published and published.repo_id == location_of(self.datastore) else None,
+            published=published if published and published.repo_id == self.datastore.location else None,
             options=self._options_to_save(),
             remote_code=remote_code,
             **kwargs,
@@ -189,7 +186,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
             repo_id,
             self._explainer.contents,
             explainer_of(self).encoder,
-            published=published_of(self.datastore),
+            published=self.datastore.published,
             datastore_id=datastore_id,
             options=self._options_to_save(),
             remote_code=remote_code,
@@ -243,7 +240,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         return Encoder(self.model, cast(PreTrainedTokenizerBase, self.tokenizer))
 
     def _join(self, store: Datastore, encoder: Encoder) -> None:
-        encoder = configured(encoder, contents_of(store).info)
+        encoder = configured(encoder, store.contents.info)
         attach_encoder(store, encoder)
         self._explainer = Explainer(store, encoder)
         self._other_cuts: dict[tuple[int, Truncation], Explainer] = {}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from benchmarks.speed.timing import race
 from benchmarks.speed.workload import Workload
-from knn_pipeline.datastore import Datastore, contents_of
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.search.exact import ExactSearch
 from knn_pipeline.search.index import Index
@@ -52,7 +52,7 @@ def large(work: Workload) -> dict[str, Any]:
         before, opened = _private_megabytes(), []
         for _ in range(1 + work.options.rounds):
             started = time.perf_counter()
-            label_set = contents_of(Datastore.from_pretrained(folder)).label_sets[name]
+            label_set = Datastore.from_pretrained(folder).contents.label_sets[name]
             label_set.search(queries[:1], K)
             opened.append(time.perf_counter() - started)
         result |= {

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from knn_pipeline.corpora.blimp import load_blimp
-from knn_pipeline.datastore import Datastore, contents_of
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.pipeline import explainer_of, load
 from knn_pipeline.search.keys import joined_vectors
 from knn_pipeline.types import Precision, Representation, TextInput
@@ -21,7 +21,7 @@ class Workload:
     def __init__(self, options: Namespace) -> None:
         self.options = options
         store = Datastore.from_pretrained(options.datastore)
-        self.contents = contents_of(store)
+        self.contents = store.contents
         self.label_set = self.contents.choose(options.label_set)[0]
         self.representation = self.label_set.index.representation
         self.explain = load(

@@ -16,10 +16,11 @@ from knn_pipeline.analysis.gold import GoldLabels
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.building.models import load_encoder
 from knn_pipeline.building.reading import TableBatch
-from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of
+from knn_pipeline.datastore import Datastore, as_datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import Location
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.tables import Data, Table, read_table
 from knn_pipeline.types import ModelLike, TokenizerLike, check_number
@@ -82,7 +83,7 @@ class ErrorsByReasonCallback(TrainerCallback):
             raise KnnPipelineError("The trainer has no processing_class. Give the model's tokenizer as tokenizer=.")
         is_object = model is not None and not isinstance(model, str | os.PathLike)
         self._open = partial(Explainer.open, self._store, model=model, tokenizer=self._tokenizer if is_object else None)
-        self._info, self._min_rows = contents_of(self._store).info, min_rows
+        self._info, self._min_rows = self._store.contents.info, min_rows
         self._gold_column, self._label_map, self._tolerance = gold_column, label_map or {}, tolerance
         columns = {"text_column": text_column, "text_pair_column": text_pair_column}
         self._options = {**columns, "label_sets": label_sets, "precision": "fast"}

@@ -27,12 +27,12 @@ from knn_pipeline.analysis.results import (
 )
 from knn_pipeline.analysis.stream import TableStream, can_be_read_only_once
 from knn_pipeline.building.models import load_encoder
-from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, location_of, reencoded
+from knn_pipeline.datastore import Datastore, as_datastore, reencoded
 from knn_pipeline.encoder import same_model
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.options import CompareOptions, Loading, options_of, with_options
+from knn_pipeline.options import CompareOptions, Loading, Location, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.identity import pair_hashes
 from knn_pipeline.tables import Data
@@ -249,7 +249,7 @@ def compare_models(
             "gold_column= (--gold-column) and no label set, or add datastore= (--datastore) to compare by reason."
         )
     store = None if datastore is None else as_datastore(datastore)
-    info = None if store is None else contents_of(store).info
+    info = None if store is None else store.contents.info
     # Both models are loaded and given gold now, so that a mistake with the second does not wait for the first's work.
     encoders = [load_encoder(model, earlier=info, **options_of(Loading, options)) for model in (before, after)]
     for encoder in encoders:
@@ -262,14 +262,14 @@ def compare_models(
         reporter = Reporter(stream, {**options, "review_rows": 0})
         for batch in stream:
             reporter.add(batch)
-        where = {"model": encoder.identity.id, "datastore": None if store is None else location_of(store)}
+        where = {"model": encoder.identity.id, "datastore": None if store is None else store.location}
         return reporter.report().model_copy(update=where)
 
     return compare_reports(*map(judged, encoders))
 
 
 def _explainer(store: Datastore, encoder: Encoder) -> Explainer:
-    if same_model(contents_of(store).info.model, encoder.identity):
+    if same_model(store.contents.info.model, encoder.identity):
         return Explainer.open(store, model=encoder)
     logger.info("Encoding the datastore's rows for %s", encoder.identity.id or "the other model")
     return Explainer(reencoded(store, model=encoder), encoder)

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.analysis.stream import Batch, Reasons, TableStream, open_explainer
-from knn_pipeline.datastore import Datastore, Location
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.options import EvaluateOptions, with_options
+from knn_pipeline.options import EvaluateOptions, Location, with_options
 from knn_pipeline.scoring.bootstrap import interval, mean_interval
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.labels import probability_of

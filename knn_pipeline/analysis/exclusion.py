@@ -85,7 +85,7 @@ class Source(NamedTuple):
 def sources_of_datastore(contents: DatastoreContents) -> list[Source]:
     rows = contents.rows
     stored, columns = rows.inputs(np.arange(len(rows))), rows.table.column_names
-    sources = [Source("the datastore", stored, rows.identity.forms)]
+    sources = [Source("the datastore", stored, rows.identity.plain_forms)]
     if SOURCE_TABLE in columns and SOURCE_TABLE not in (*contents.info.columns.fields, *contents.label_sets):
         cells = rows.table[SOURCE_TABLE].cast(pa.string()).to_pylist()
         for source in filter(None, dict.fromkeys(cells)):
@@ -105,7 +105,7 @@ def excluded_hashes(pool: TableBatch, sources: Sequence[Source], named: Sequence
     for source in sources:
         if source.hashes is None:
             known = form_hashes(source.known)
-            overlaps = np.isin(known, pool.identity.forms).any() and not np.isin(known, excluded).any()
+            overlaps = np.isin(known, pool.identity.plain_forms).any() and not np.isin(known, excluded).any()
             if overlaps or (source.certain and not named):
                 raise DataError(
                     f"{pool.table.name} {'holds' if overlaps else 'may hold'} rows of {source.name}, which must stay "

@@ -10,11 +10,11 @@ from typing import Any, Unpack
 import pyarrow as pa
 
 from knn_pipeline.analysis.stream import TableStream, open_explainer
-from knn_pipeline.datastore import Datastore, Location
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.explaining.explainer import Explainer, Result
 from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Word
 from knn_pipeline.explaining.wording import passage_example, passage_reason, sentence
-from knn_pipeline.options import Evidence, ExplainTableOptions, with_options
+from knn_pipeline.options import Evidence, ExplainTableOptions, Location, with_options
 from knn_pipeline.tables import Data, TableWriter
 from knn_pipeline.types import TextInput
 

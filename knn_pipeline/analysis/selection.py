@@ -27,10 +27,10 @@ from knn_pipeline.analysis.results import Record
 from knn_pipeline.analysis.stream import columns_of, read_all
 from knn_pipeline.building.models import load_encoder
 from knn_pipeline.building.reading import TableBatch
-from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, encoder_for, location_of
+from knn_pipeline.datastore import Datastore, as_datastore, encoder_for
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.options import Encoding, SelectOptions, StoredModel, options_of, with_options
+from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
@@ -251,10 +251,10 @@ def select(
 
     store = None if datastore is None else as_datastore(datastore)
     if store is not None:
-        chosen = chosen_label_set(contents_of(store), label_set, reasons)
+        chosen = chosen_label_set(store.contents, label_set, reasons)
         rank = partial(reason_targets, label_set=chosen, reasons=chosen_reasons(chosen, reasons))
-        usual, load = contents_of(store).info.columns, partial(encoder_for, store)
-        sources = sources_of_datastore(contents_of(store))
+        usual, load = store.contents.info.columns, partial(encoder_for, store)
+        sources = sources_of_datastore(store.contents)
     else:
         assert discovery is not None
         found = discovery if isinstance(discovery, Discovery) else Discovery.read(discovery)
@@ -266,7 +266,7 @@ def select(
     columns, required = columns_of(options, usual)
     candidates = read_all(pool, columns, required)
     named = [one for table in _tables(exclude) for one in _evaluation_inputs(table, columns, usual)]
-    is_copy = np.isin(candidates.identity.forms, excluded_hashes(candidates, sources, named))
+    is_copy = np.isin(candidates.identity.plain_forms, excluded_hashes(candidates, sources, named))
     copies, free = [candidates.inputs[row] for row in np.flatnonzero(is_copy)], np.flatnonzero(~is_copy).tolist()
     if not free:
         raise _nothing_left(candidates.table, sources)
@@ -301,7 +301,7 @@ def select(
         kept_out=[source.name for source in sources if source.hashes is not None],
         near_copies=len(copies) + sum(picker.leaks.values()),
         model=encoder.identity.id,
-        datastore=None if store is None else location_of(store),
+        datastore=None if store is None else store.location,
     )
 
 

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from knn_pipeline.analysis.gold import GoldLabels, gold_labels
 from knn_pipeline.building.reading import TableBatch, overridden, read_batches
-from knn_pipeline.datastore import Datastore, Location
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Encoded, Encoder
-from knn_pipeline.options import PipelineOptions, StoredModel, options_of
+from knn_pipeline.options import Location, PipelineOptions, StoredModel, options_of
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Answer, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -121,8 +121,10 @@ class Batch(TableBatch):
                 run.contents,
                 one,
                 one.index.keys_of(run.encoded.vectors),
-                explainer.vote(one, run.encoded, own=self.identity, k=options["k"], temperature=options["temperature"]),
-                explainer.weighing(one, run, own=self.identity),
+                explainer.vote(
+                    one, run.encoded, leave_out=self.identity, k=options["k"], temperature=options["temperature"]
+                ),
+                explainer.weighing(one, run, leave_out=self.identity),
             )
             for one in run.label_sets
         ]

@@ -197,7 +197,7 @@ def _check(rows: Rows, contents: DatastoreContents) -> None:
 
 
 def _notify_of_copies(before: Rows, gone: Ids, after: Rows) -> None:
-    if len(copies := after.ids[np.isin(after.identity.forms, before.identity.forms[gone])]):
+    if len(copies := after.ids[np.isin(after.identity.plain_forms, before.identity.plain_forms[gone])]):
         logger.warning("Copies or near-copies of removed rows are still stored, with the ids %.300s.", copies.tolist())
 
 
@@ -248,7 +248,7 @@ def add_rows(contents: DatastoreContents, more: Rows, encoder: Encoder) -> Datas
 def _extend(contents: DatastoreContents, cache: KeyCache) -> DatastoreContents:
     """`cache.rows` start with the rows of `contents`. Only the others are encoded."""
     new, old_sets = np.arange(len(contents.rows), len(cache.rows)), contents.label_sets.values()
-    if repeated := int(np.isin(cache.rows.identity.forms[new], contents.rows.identity.forms).sum()):
+    if repeated := int(np.isin(cache.rows.identity.plain_forms[new], contents.rows.identity.plain_forms).sum()):
         logger.warning(
             "%d of the %d new rows are copies or near-copies of stored ones. Both are kept.", repeated, len(new)
         )

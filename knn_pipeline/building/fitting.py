@@ -33,7 +33,7 @@ from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.search.index import Index
 from knn_pipeline.search.keys import Keys, StoredKeys
 from knn_pipeline.storage.contents import CPU, DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import BuildConfig, Columns, Quality, Request, Settings
+from knn_pipeline.storage.manifest import BuildConfig, Columns, Quality, RequestedSettings, Settings
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import Data
 from knn_pipeline.types import ModelLike, Precision, Representation
@@ -158,7 +158,9 @@ def build_alike(contents: DatastoreContents, encoder: Encoder) -> Fitted:
     return _fit(KeyCache(source.rows, encoder, info.precision), info, source.requests, source.null_labels, spaces)
 
 
-def tune(contents: DatastoreContents, encoder: Encoder, info: BuildConfig, requests: Mapping[str, Request]) -> Fitted:
+def tune(
+    contents: DatastoreContents, encoder: Encoder, info: BuildConfig, requests: Mapping[str, RequestedSettings]
+) -> Fitted:
     """Only what the stored keys and answers lack is encoded."""
     cache = KeyCache.of_datastore(contents, contents.rows, encoder)
     info = info.model_copy(update={"classes": encoder.head.names or None})
@@ -183,7 +185,7 @@ def _about(encoder: Encoder) -> dict[str, object]:
 def _fit(
     cache: KeyCache,
     info: BuildConfig,
-    requests: Mapping[str, Request],
+    requests: Mapping[str, RequestedSettings],
     null_labels: Mapping[str, str],
     spaces: Mapping[str, KeySpace] | None = None,
     known: KeyCache | None = None,
@@ -253,7 +255,7 @@ def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes:
     return with_passages_relabelled(replace(contents, label_sets={**contents.label_sets, **fitted}), names)
 
 
-def check_labels(name: str, labels: Labels, request: Request) -> None:
+def check_labels(name: str, labels: Labels, request: RequestedSettings) -> None:
     """Refuse a label set that cannot be fitted."""
     if len(labels.labelled) < 2:
         raise KnnPipelineError(

@@ -18,7 +18,7 @@ from knn_pipeline.search.identity import RowIdentity, scrambled
 from knn_pipeline.search.index import LinearMap
 from knn_pipeline.search.keys import Vectors
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import Request
+from knn_pipeline.storage.manifest import RequestedSettings
 from knn_pipeline.storage.passages import LabelledPassages, Passages, Span, passage_keys
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows
 from knn_pipeline.types import Representation, TextInput
@@ -36,7 +36,7 @@ _COMPONENTS = 128
 _PLAIN_SHARE = 0.98
 
 
-def passage_representations(request: Request, encoder: Encoder) -> list[Representation]:
+def passage_representations(request: RequestedSettings, encoder: Encoder) -> list[Representation]:
     """The first layer, which knows a passage's topic, the middle one, and the last two, which know its tone.
 
     A request that leaves nothing to tune gets its own representation alone, so that no row is encoded twice.

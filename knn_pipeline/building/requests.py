@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import PerSet
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.storage.manifest import Record, Request
+from knn_pipeline.storage.manifest import Record, RequestedSettings
 from knn_pipeline.tables import Table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
@@ -31,7 +31,7 @@ def per_set(option: str, value: PerSet[T], names: Sequence[str]) -> dict[str, T]
     return dict(value)
 
 
-def merge_requests(earlier: Mapping[str, Request], **options: object) -> dict[str, Request]:
+def merge_requests(earlier: Mapping[str, RequestedSettings], **options: object) -> dict[str, RequestedSettings]:
     """`earlier` with the options that are not None. The value "auto" hands a setting back to tuning."""
     given: dict[str, dict[str, object]] = {
         option: per_set(option, value, list(earlier)) for option, value in options.items()
@@ -40,7 +40,7 @@ def merge_requests(earlier: Mapping[str, Request], **options: object) -> dict[st
     for name, request in earlier.items():
         changes = {option: values[name] for option, values in given.items() if name in values}
         fixed = {option: None if value == "auto" else value for option, value in changes.items()}
-        requests[name] = validate_options(Request, **dict(request) | fixed)
+        requests[name] = validate_options(RequestedSettings, **dict(request) | fixed)
     return requests
 
 
@@ -66,7 +66,7 @@ def suggested_columns(table: Table) -> list[str]:
     return [name.removeprefix(SUGGESTED_PREFIX) for name in table.column_names if name.startswith(SUGGESTED_PREFIX)]
 
 
-def candidates(request: Request, encoder: "Embedder") -> list[Representation]:
+def candidates(request: RequestedSettings, encoder: "Embedder") -> list[Representation]:
     """The representations that a request leaves open, deepest first: without evidence, the first is taken."""
     poolings = [request.pooling or encoder.default_pooling]
     # A language model is explained by its state at the end of the prompt, unless the user says otherwise.

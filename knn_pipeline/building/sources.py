@@ -21,7 +21,7 @@ from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import Columns, Request
+from knn_pipeline.storage.manifest import Columns, RequestedSettings
 from knn_pipeline.storage.rows import TEXT, TEXT_PAIR, Rows, label_cells, model_labelled_column
 from knn_pipeline.tables import Data, LabelMerger, Table, TableSource, iter_table
 from knn_pipeline.tables.cells import to_arrow
@@ -47,7 +47,7 @@ class Source:
 
     rows: Rows
     columns: Columns
-    requests: dict[str, Request]
+    requests: dict[str, RequestedSettings]
     null_labels: dict[str, str] = field(default_factory=dict)
     name: str | None = None
 
@@ -67,7 +67,7 @@ class Source:
         named = per_set("null_label", null_label, label_columns)
         rows = read_rows(data, columns, mergers, required=[*required, *columns.fields], null_labels=named)
         _notify_of_one_hot_columns(rows, label_columns)
-        requests = dict.fromkeys(label_columns, Request())
+        requests = dict.fromkeys(label_columns, RequestedSettings())
         return cls(rows, columns, requests, suggested_null_labels(rows, label_columns), source_name)
 
     @classmethod
@@ -215,7 +215,7 @@ def with_background(
     """`rows` and then the ordinary rows of `data` under the null labels, less those that are labelled already."""
     mergers = {name: LabelMerger(name, rows.labels(name).names) for name in label_sets}
     ordinary = read_rows(data, columns, mergers, required=(), label_all=null_labels)
-    known = np.flatnonzero(np.isin(ordinary.identity.forms, rows.identity.forms))
+    known = np.flatnonzero(np.isin(ordinary.identity.plain_forms, rows.identity.plain_forms))
     if len(known):
         logger.warning("Skipped %s background row(s) whose text has a label already.", f"{len(known):,}")
     return appended(rows, ordinary.without(known), label_sets)

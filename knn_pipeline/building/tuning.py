@@ -21,7 +21,7 @@ from knn_pipeline.scoring.quality import Outcomes, Scored
 from knn_pipeline.scoring.vote import Floats, Ids, labels_of, recalibrate, renumbered, vote
 from knn_pipeline.search.exact import Neighbors
 from knn_pipeline.storage.contents import CPU, LabelSet
-from knn_pipeline.storage.manifest import Quality, Request, Settings
+from knn_pipeline.storage.manifest import Quality, RequestedSettings, Settings
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.types import Criterion, Representation
 from knn_pipeline.voting.row_votes import calibrated, leave_one_out
@@ -129,7 +129,7 @@ class Sweep:
         space: Keys to keep, in place of choosing any.
     """
 
-    request: Request
+    request: RequestedSettings
     criterion: Criterion
     candidates: Sequence[Representation]
     space: KeySpace | None = None

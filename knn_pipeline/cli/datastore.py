@@ -140,10 +140,10 @@ def edit(
     check_tables(sheet)
     from knn_pipeline.building.editing import Edits, one_label_set
     from knn_pipeline.building.sheet import read_sheet
-    from knn_pipeline.datastore import Datastore, apply_edits, contents_of
+    from knn_pipeline.datastore import Datastore, apply_edits
 
     with Datastore.edit(datastore) as store:
-        contents = contents_of(store)
+        contents = store.contents
         gone = bool(remove) and all(0 <= i < contents.rows.next_id and i not in contents.rows.ids for i in remove or ())
         if gone and sheet is None and all(new in known for new in names.values()):
             headline = f"This edit was made earlier, and no file holds those rows. {datastore} has {len(store):,} rows"

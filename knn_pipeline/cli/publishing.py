@@ -68,10 +68,10 @@ def push_datastore(
 ) -> None:
     """Publish a datastore as a dataset repository, in one commit."""
     _check(repo_id, datastore, model, dry_run)
-    from knn_pipeline.datastore import Datastore, contents_of
+    from knn_pipeline.datastore import Datastore
 
     store = Datastore.from_pretrained(datastore, revision=revision)
-    local = model or contents_of(store).info.model.id
+    local = model or store.contents.info.model.id
     if publish_model is None and not dry_run and local and Path(local).is_dir():
         offer = f"{repo_id}-model"
         if _ask(f"The datastore's model is only the local folder {local}. Publish it too, as {offer}?"):

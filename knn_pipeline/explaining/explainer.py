@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.building.fitting import PROBE_ROWS
-from knn_pipeline.datastore import Datastore, Location, as_datastore, contents_of, encoder_for
+from knn_pipeline.datastore import Datastore, as_datastore, encoder_for
 from knn_pipeline.encoder import Encoded, Encoder
 from knn_pipeline.encoder.predictions import predictions
 from knn_pipeline.explaining.ablation import Ablation, CutInputs, Run, ablate, word_effects
@@ -16,7 +16,7 @@ from knn_pipeline.explaining.describing import describe_neighbors as describe_ne
 from knn_pipeline.explaining.results import FIELDS, Explanation, Word
 from knn_pipeline.explaining.results import Result as Result
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.options import PipelineOptions
+from knn_pipeline.options import Location, PipelineOptions
 from knn_pipeline.search.identity import RowIdentity, text_hashes
 from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.storage.passages import Span
@@ -64,18 +64,18 @@ class Explainer:
 
     @property
     def contents(self) -> DatastoreContents:
-        return contents_of(self.store)
+        return self.store.contents
 
     def explain(
-        self, inputs: Sequence[TextInput], options: PipelineOptions, *, own: RowIdentity | None = None
+        self, inputs: Sequence[TextInput], options: PipelineOptions, *, leave_out: RowIdentity | None = None
     ) -> list[Result]:
         """The pipeline's result for each input. Pass about `WINDOW` inputs at a time.
 
         Args:
-            own: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
+            leave_out: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
         """
         self.contents.choose(options["label_sets"])
-        return self.results(self.run(inputs, options), options, own=own) if inputs else []
+        return self.results(self.run(inputs, options), options, leave_out=leave_out) if inputs else []
 
     def run(
         self, inputs: Sequence[TextInput], options: PipelineOptions, *, also: Sequence[Representation] = ()
@@ -89,19 +89,25 @@ class Explainer:
         ablation = self._ablate(contents, inputs, encoded, label_sets, run) if weighs else None
         return ModelPass(contents, label_sets, inputs, encoded, ablation)
 
-    def weighing(self, label_set: LabelSet, ran: ModelPass, *, own: RowIdentity | None = None) -> Weighing | None:
+    def weighing(self, label_set: LabelSet, ran: ModelPass, *, leave_out: RowIdentity | None = None) -> Weighing | None:
         """One label set's effects and presences, if the pass measured effects."""
-        return None if ran.ablation is None else self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, own)
+        return (
+            None if ran.ablation is None else self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, leave_out)
+        )
 
-    def results(self, ran: ModelPass, options: PipelineOptions, *, own: RowIdentity | None = None) -> list[Result]:
+    def results(
+        self, ran: ModelPass, options: PipelineOptions, *, leave_out: RowIdentity | None = None
+    ) -> list[Result]:
         """The pipeline's result for each input of a pass."""
         contents, label_sets, inputs = ran.contents, ran.label_sets, ran.inputs
         encoded, ablation = ran.encoded, ran.ablation
         head, run = self.encoder.head, self._runner(label_sets, options["precision"], options["batch_size"])
         explanations: dict[str, list[Explanation]] = {}
         for label_set in label_sets:
-            votes = self.vote(label_set, encoded, own=own, k=options["k"], temperature=options["temperature"])
-            weighing = self.weighing(label_set, ran, own=own)
+            votes = self.vote(
+                label_set, encoded, leave_out=leave_out, k=options["k"], temperature=options["temperature"]
+            )
+            weighing = self.weighing(label_set, ran, leave_out=leave_out)
             if weighing is None:
                 top = votes.probabilities.argmax(axis=1)
                 against = self._opposed(contents, label_set, encoded)[np.arange(len(top)), top]
@@ -139,13 +145,13 @@ class Explainer:
         label_set: LabelSet,
         encoded: Encoded,
         *,
-        own: RowIdentity | None = None,
+        leave_out: RowIdentity | None = None,
         k: int | None = None,
         temperature: float | None = None,
     ) -> Votes:
         """The vote of whole stored rows on the whole inputs."""
         keys = label_set.index.keys_of(encoded.vectors)
-        return vote(label_set, keys, own=own, k=k, temperature=temperature, device=self.encoder.device)
+        return vote(label_set, keys, leave_out=leave_out, k=k, temperature=temperature, device=self.encoder.device)
 
     def weigh(
         self,
@@ -153,14 +159,14 @@ class Explainer:
         encoded: Encoded,
         label_sets: Sequence[LabelSet],
         *,
-        own: RowIdentity | None = None,
+        leave_out: RowIdentity | None = None,
         precision: Precision = "exact",
         batch_size: int | None = None,
     ) -> dict[str, Weighing]:
         """Each label set's effects and presences, for inputs that `encode` has encoded for these label sets."""
         contents = self.contents
         ablation = self._ablate(contents, inputs, encoded, label_sets, self._runner(label_sets, precision, batch_size))
-        return {one.name: self._weigh(contents, one, ablation, encoded, own) for one in label_sets}
+        return {one.name: self._weigh(contents, one, ablation, encoded, leave_out) for one in label_sets}
 
     def _ablate(
         self,
@@ -189,13 +195,16 @@ class Explainer:
         label_set: LabelSet,
         ablation: Ablation,
         encoded: Encoded,
-        own: RowIdentity | None,
+        leave_out: RowIdentity | None,
     ) -> Weighing:
         owners, count = ablation.cut.owners, len(ablation.cut.inputs)
         votes = passage_vote.vote_on_passages(
-            label_set, ablation.vectors, own=None if own is None else own[owners], device=self.encoder.device
+            label_set,
+            ablation.vectors,
+            leave_out=None if leave_out is None else leave_out[owners],
+            device=self.encoder.device,
         )
-        whole = self.vote(label_set, encoded, own=own) if passage_vote.needs_whole_vote(label_set) else None
+        whole = self.vote(label_set, encoded, leave_out=leave_out) if passage_vote.needs_whole_vote(label_set) else None
         return Weighing(
             ablation=ablation,
             votes=votes,

@@ -320,7 +320,7 @@ def _support(explainer: Explainer, blimp: pa.Table, cola: pa.Table) -> dict[str,
     near, far = explainer.encode(inputs_of(blimp), label_sets), explainer.encode(inputs_of(cola), label_sets)
     found: dict[str, dict[str, float] | None] = {}
     for label_set in label_sets:
-        inside = explainer.vote(label_set, near, own=identity_of(blimp)).support
+        inside = explainer.vote(label_set, near, leave_out=identity_of(blimp)).support
         outside = explainer.vote(label_set, far).support
         found[label_set.name] = None
         if inside is not None and outside is not None:

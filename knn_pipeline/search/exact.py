@@ -84,11 +84,11 @@ def _smallest(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Ten
 class _Exclusion:
     """The stored rows that each query must not find: listed where they are few, and else compared chunk by chunk."""
 
-    def __init__(self, stored: RowIdentity, own: RowIdentity) -> None:
-        crowded = stored.count_matches(own) > _MOST_OWN_ROWS_TO_LIST
+    def __init__(self, stored: RowIdentity, leave_out: RowIdentity) -> None:
+        crowded = stored.count_matches(leave_out) > _MOST_OWN_ROWS_TO_LIST
         few, self._crowded = np.flatnonzero(~crowded), np.flatnonzero(crowded)
-        positions, self._rows = stored.matches(own[few])
-        self._queries, self._stored, self._own = few[positions], stored, own[self._crowded]
+        positions, self._rows = stored.matches(leave_out[few])
+        self._queries, self._stored, self._leave_out = few[positions], stored, leave_out[self._crowded]
 
     def apply(self, scores: torch.Tensor, start: int) -> None:
         """`scores` are those of all queries for the stored rows from `start` on."""
@@ -96,8 +96,10 @@ class _Exclusion:
         here = (self._rows >= start) & (self._rows < end)
         scores[torch.from_numpy(self._queries[here]), torch.from_numpy(self._rows[here] - start)] = torch.inf
         if len(self._crowded):
-            chunk, own = self._stored[start:end], self._own
-            mask = torch.from_numpy((own.forms[:, None] == chunk.forms) | (own.groups[:, None] == chunk.groups))
+            chunk, leave_out = self._stored[start:end], self._leave_out
+            mask = torch.from_numpy(
+                (leave_out.plain_forms[:, None] == chunk.plain_forms) | (leave_out.groups[:, None] == chunk.groups)
+            )
             crowded = torch.from_numpy(self._crowded)
             scores[crowded] = scores[crowded].masked_fill(mask.to(scores.device), torch.inf)
 
@@ -116,7 +118,7 @@ class EqualKeys:
     def among(cls, keys: Keys, identity: RowIdentity | None) -> "EqualKeys":
         hashes = np.concatenate([_rough_hashes(chunk) for chunk in keys.chunks()])
         if identity is not None:
-            hashes = pair_hashes(hashes, identity.forms)
+            hashes = pair_hashes(hashes, identity.plain_forms)
         _, firsts, members = np.unique(hashes, return_index=True, return_inverse=True)
         first = firsts[members]
         later = np.flatnonzero(first != np.arange(len(first)))
@@ -191,20 +193,22 @@ class ExactSearch:
             self._thinned[most] = None if search is None else (rows, search)
         return self._thinned[most]
 
-    def search(self, queries: Vectors, k: int, own: RowIdentity | None = None, *, settle: bool = True) -> Neighbors:
+    def search(
+        self, queries: Vectors, k: int, leave_out: RowIdentity | None = None, *, settle: bool = True
+    ) -> Neighbors:
         """The nearest min(k, len(keys)) rows to each query.
 
         Args:
-            own: The queries' identities. Rows with a query's own text, its near-copies or its group are left out.
+            leave_out: The queries' identities. Rows with a query's own text, its near-copies or its group are left out.
             settle: False keeps the products' distances and order, which are right only to rounding. That is far
                 cheaper at a large k, and good enough to compare settings.
         """
         k = min(k, len(self.keys))
         if thinned := self._without_surplus_copies(k):
-            return thinned[1].search(queries, k, own, settle=settle).among(thinned[0])
+            return thinned[1].search(queries, k, leave_out, settle=settle).among(thinned[0])
         find = self._settle if settle else self._propose
         blocks = (slice(start, start + QUERY_BLOCK) for start in range(0, len(queries), QUERY_BLOCK))
-        return Neighbors.joined((find(queries[b], k, None if own is None else own[b]) for b in blocks), k)
+        return Neighbors.joined((find(queries[b], k, None if leave_out is None else leave_out[b]) for b in blocks), k)
 
     def _centred(self, vectors: Vectors) -> torch.Tensor:
         return torch.tensor(vectors, device=self._device).to(self._dtype) - self._centre
@@ -213,9 +217,9 @@ class ExactSearch:
         for chunk in map(self._centred, self.keys.chunks(131_072 if self._device.type == "cuda" else 32_768)):
             yield chunk, torch.linalg.vector_norm(chunk, dim=1).square()
 
-    def _propose(self, queries: Vectors, count: int, own: RowIdentity | None) -> Neighbors:
+    def _propose(self, queries: Vectors, count: int, leave_out: RowIdentity | None) -> Neighbors:
         centred, start, total = self._centred(queries), 0, len(self.keys)
-        exclusion = None if own is None or self._identity is None else _Exclusion(self._identity, own)
+        exclusion = None if leave_out is None or self._identity is None else _Exclusion(self._identity, leave_out)
         best, rows = centred[:, :0], torch.empty((len(queries), 0), dtype=torch.int64, device=self._device)
         with torch.autocast(self._device.type, enabled=False):
             for chunk, norms in self._cached or self._chunks():
@@ -229,8 +233,10 @@ class ExactSearch:
         distances = (best + centred.square().sum(dim=1, keepdim=True)).clamp(min=0).cpu().double().numpy()
         return Neighbors(np.where(np.isfinite(distances), rows.cpu().numpy(), -1), distances)
 
-    def _settle(self, queries: Vectors, k: int, own: RowIdentity | None, spare: int = _SPARE_CANDIDATES) -> Neighbors:
-        proposed = self._propose(queries, min(k + spare, len(self.keys)), own)
+    def _settle(
+        self, queries: Vectors, k: int, leave_out: RowIdentity | None, spare: int = _SPARE_CANDIDATES
+    ) -> Neighbors:
+        proposed = self._propose(queries, min(k + spare, len(self.keys)), leave_out)
         found = rerank(self.keys, queries, proposed.rows, k)
         if k + spare >= len(self.keys):
             return found
@@ -241,6 +247,6 @@ class ExactSearch:
         error = (self.keys.dimension + 8) * torch.finfo(self._dtype).eps / 2 * reach**2
         unsure = np.flatnonzero(np.isfinite(last_candidate) & (last_candidate <= last_hit + error))
         if len(unsure):
-            again = self._settle(queries[unsure], k, None if own is None else own[unsure], spare * 8)
+            again = self._settle(queries[unsure], k, None if leave_out is None else leave_out[unsure], spare * 8)
             found.rows[unsure], found.distances[unsure] = again
         return found

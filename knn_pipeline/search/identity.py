@@ -61,42 +61,46 @@ def form_hashes(inputs: Sequence[TextInput]) -> Ids:
 class RowIdentity:
     """A 64-bit hash of each row's text, of its plain form and of its group.
 
-    A row without a group has its form's hash for that too. Without `forms`, only equal texts count as copies.
+    A row without a group has its form's hash for that too. Without `plain_forms`, only equal texts count as copies.
     """
 
     texts: Ids
     groups: Ids
-    forms: Ids
+    plain_forms: Ids
 
-    def __init__(self, texts: Ids, groups: Ids, forms: Ids | None = None) -> None:
-        vars(self).update(texts=texts, groups=groups, forms=texts if forms is None else forms)
+    def __init__(self, texts: Ids, groups: Ids, plain_forms: Ids | None = None) -> None:
+        vars(self).update(texts=texts, groups=groups, plain_forms=texts if plain_forms is None else plain_forms)
 
     @classmethod
     def of(cls, inputs: Sequence[TextInput], groups: Sequence[str | None] | None = None) -> "RowIdentity":
-        forms = form_hashes(inputs)
-        named = [None] * len(forms) if groups is None else groups
-        hashed = [_hash("group", group.strip()) if group else form for form, group in zip(forms, named, strict=True)]
-        return cls(text_hashes(inputs), np.array(hashed, np.int64), forms)
+        plain_forms = form_hashes(inputs)
+        named = [None] * len(plain_forms) if groups is None else groups
+        hashed = [
+            _hash("group", group.strip()) if group else form for form, group in zip(plain_forms, named, strict=True)
+        ]
+        return cls(text_hashes(inputs), np.array(hashed, np.int64), plain_forms)
 
     @classmethod
     def joined(cls, parts: Sequence["RowIdentity"]) -> "RowIdentity":
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("texts", "groups", "forms")))
+        return cls(
+            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("texts", "groups", "plain_forms"))
+        )
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def __getitem__(self, rows: Ids | slice) -> "RowIdentity":
-        return RowIdentity(self.texts[rows], self.groups[rows], self.forms[rows])
+        return RowIdentity(self.texts[rows], self.groups[rows], self.plain_forms[rows])
 
     @cached_property
     def _lookups(self) -> list[tuple[Ids, Ids]]:
-        orders = [np.argsort(hashes, kind="stable") for hashes in (self.forms, self.groups)]
-        return [(self.forms[orders[0]], orders[0]), (self.groups[orders[1]], orders[1])]
+        orders = [np.argsort(hashes, kind="stable") for hashes in (self.plain_forms, self.groups)]
+        return [(self.plain_forms[orders[0]], orders[0]), (self.groups[orders[1]], orders[1])]
 
     def _runs(self, others: "RowIdentity") -> list[tuple[Ids, Ids, Ids]]:
         """By form and by group: the rows in sorted order, and where each of `others` finds how many of its own."""
         runs = []
-        for (hashes, order), wanted in zip(self._lookups, (others.forms, others.groups), strict=True):
+        for (hashes, order), wanted in zip(self._lookups, (others.plain_forms, others.groups), strict=True):
             starts = np.searchsorted(hashes, wanted, side="left")
             runs.append((order, starts, np.searchsorted(hashes, wanted, side="right") - starts))
         return runs
@@ -115,12 +119,12 @@ class RowIdentity:
 
     @cached_property
     def _sorted_pairs(self) -> Ids:
-        return np.sort(pair_hashes(self.forms, self.groups))
+        return np.sort(pair_hashes(self.plain_forms, self.groups))
 
     def count_matches(self, others: "RowIdentity") -> Ids:
         """For each of `others`, how many rows here are its near-copies or of its group."""
         (_, _, by_form), (_, _, by_group) = self._runs(others)
-        both = pair_hashes(others.forms, others.groups)
+        both = pair_hashes(others.plain_forms, others.groups)
         twice = np.searchsorted(self._sorted_pairs, both, side="right") - np.searchsorted(self._sorted_pairs, both)
         return by_form + by_group - twice
 
@@ -130,16 +134,16 @@ class RowIdentity:
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        hashes, nodes = np.unique(np.concatenate([self.forms, self.groups]), return_inverse=True)
-        forms, groups = np.split(nodes, 2)
-        links = coo_array((np.ones(len(self), bool), (forms, groups)), shape=(len(hashes), len(hashes)))
-        return np.asarray(connected_components(links, directed=False)[1][forms], np.int64)
+        hashes, nodes = np.unique(np.concatenate([self.plain_forms, self.groups]), return_inverse=True)
+        plain_forms, groups = np.split(nodes, 2)
+        links = coo_array((np.ones(len(self), bool), (plain_forms, groups)), shape=(len(hashes), len(hashes)))
+        return np.asarray(connected_components(links, directed=False)[1][plain_forms], np.int64)
 
     @cached_property
     def unit_hashes(self) -> Ids:
         """Like `units`, but each unit's number comes from its own rows, and not from its place among the others."""
         lowest = np.full(len(self), np.iinfo(np.int64).max)
-        np.minimum.at(lowest, self.units, self.forms)
+        np.minimum.at(lowest, self.units, self.plain_forms)
         return lowest[self.units]
 
 

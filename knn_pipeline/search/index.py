@@ -173,39 +173,41 @@ class Searcher:
     def _exact(self) -> ExactSearch:
         return ExactSearch(self._points, self._identity if self._whole else self._identity[self._rows], self._device)
 
-    def search(self, vectors: Vectors, k: int, own: RowIdentity | None = None) -> Neighbors:
+    def search(self, vectors: Vectors, k: int, leave_out: RowIdentity | None = None) -> Neighbors:
         """The nearest min(k, rows) stored rows to the keys of inputs (`Index.keys_of`)."""
         queries, k = self._index.project(vectors), min(int(k), len(self._rows))
         if self._graph is None:
-            return self._exactly(queries, k, own)
+            return self._exactly(queries, k, leave_out)
         blocks = (slice(start, start + QUERY_BLOCK) for start in range(0, len(queries), QUERY_BLOCK))
         graph = self._graph
-        return Neighbors.joined((self._walk(graph, queries[b], k, None if own is None else own[b]) for b in blocks), k)
+        return Neighbors.joined(
+            (self._walk(graph, queries[b], k, None if leave_out is None else leave_out[b]) for b in blocks), k
+        )
 
-    def _walk(self, graph: Graph, queries: Vectors, k: int, own: RowIdentity | None) -> Neighbors:
+    def _walk(self, graph: Graph, queries: Vectors, k: int, leave_out: RowIdentity | None) -> Neighbors:
         found = Neighbors(np.full((len(queries), k), -1), np.full((len(queries), k), np.inf))
-        own_rows = np.zeros(len(queries), np.int64) if own is None else self._identity.count_matches(own)
+        own_rows = np.zeros(len(queries), np.int64) if leave_out is None else self._identity.count_matches(leave_out)
         walked = np.flatnonzero(own_rows <= _MOST_OWN_ROWS_FOR_GRAPH)
         if len(walked):
             count = candidates_for(k) + int(own_rows[walked].max())
             candidates = graph.propose(queries[walked] - self._index.centre, count, self._filter)
-            if own is not None:
-                (positions, rows), total = self._identity.matches(own[walked]), len(self._identity)
+            if leave_out is not None:
+                (positions, rows), total = self._identity.matches(leave_out[walked]), len(self._identity)
                 codes = np.arange(len(walked))[:, None] * total + candidates
                 candidates[np.isin(codes, positions * total + rows)] = -1
             found.rows[walked], found.distances[walked] = rerank(self._index.points, queries[walked], candidates, k)
         short = np.flatnonzero(found.rows[:, -1] < 0)
         if len(short):
             found.rows[short], found.distances[short] = self._exactly(
-                queries[short], k, None if own is None else own[short]
+                queries[short], k, None if leave_out is None else leave_out[short]
             )
         return found
 
-    def _exactly(self, queries: Vectors, k: int, own: RowIdentity | None) -> Neighbors:
+    def _exactly(self, queries: Vectors, k: int, leave_out: RowIdentity | None) -> Neighbors:
         """Queries with an equal key, plain form and group have the same neighbours, and are searched for once."""
-        if own is None or len(queries) < 2:
-            return self._exact.search(queries, k, own).among(self._rows)
-        asker = RowIdentity(own.texts, own.groups, pair_hashes(own.forms, own.groups))
+        if leave_out is None or len(queries) < 2:
+            return self._exact.search(queries, k, leave_out).among(self._rows)
+        asker = RowIdentity(leave_out.texts, leave_out.groups, pair_hashes(leave_out.plain_forms, leave_out.groups))
         distinct, copies = np.unique(EqualKeys.among(Keys([queries]), asker).first, return_inverse=True)
-        rows, distances = self._exact.search(queries[distinct], k, own[distinct]).among(self._rows)
+        rows, distances = self._exact.search(queries[distinct], k, leave_out[distinct]).among(self._rows)
         return Neighbors(rows[copies], distances[copies])

@@ -16,7 +16,7 @@ from knn_pipeline.search.exact import Neighbors
 from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.search.index import Index, Searcher
 from knn_pipeline.search.keys import StoredKeys, Vectors
-from knn_pipeline.storage.manifest import BuildConfig, Quality, Request, Settings
+from knn_pipeline.storage.manifest import BuildConfig, Quality, RequestedSettings, Settings
 from knn_pipeline.storage.passages import LabelledPassages
 from knn_pipeline.storage.rows import Rows
 from knn_pipeline.types import Representation
@@ -34,7 +34,7 @@ class LabelSet:
     null_label: str | None
     identity: RowIdentity
     index: Index
-    requested: Request
+    requested: RequestedSettings
     settings: Settings
     quality: Quality | None
     calibration: Calibration | None = None
@@ -42,12 +42,12 @@ class LabelSet:
     _searchers: dict[torch.device, Searcher] = field(default_factory=dict, init=False, repr=False)
 
     def search(
-        self, vectors: Vectors, k: int, *, own: RowIdentity | None = None, device: torch.device = CPU
+        self, vectors: Vectors, k: int, *, leave_out: RowIdentity | None = None, device: torch.device = CPU
     ) -> Neighbors:
-        """The nearest rows that have a label in this set, less an input's `own` near-copies and group."""
+        """The nearest rows that have a label in this set, less the near-copies and group of each of `leave_out`."""
         if device not in self._searchers:
             self._searchers[device] = Searcher(self.index, self.labels.labelled, self.identity, device)
-        return self._searchers[device].search(vectors, k, own)
+        return self._searchers[device].search(vectors, k, leave_out)
 
     @cached_property
     def label_weights(self) -> Floats:
@@ -69,8 +69,8 @@ class LabelSet:
     def conflicts(self) -> Ids:
         """The first row of each text that has a copy or near-copy with other labels."""
         rows = self.labels.labelled
-        rows = rows[np.argsort(self.identity.forms[rows], kind="stable")]
-        texts, labels = self.identity.forms[rows], np.sort(self.labels.ids[rows], axis=1)
+        rows = rows[np.argsort(self.identity.plain_forms[rows], kind="stable")]
+        texts, labels = self.identity.plain_forms[rows], np.sort(self.labels.ids[rows], axis=1)
         differs = (texts[1:] == texts[:-1]) & (labels[1:] != labels[:-1]).any(axis=1)
         return np.sort(rows[np.searchsorted(texts, np.unique(texts[1:][differs]))])
 

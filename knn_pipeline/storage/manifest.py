@@ -42,7 +42,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Request(Record):
+class RequestedSettings(Record):
     """The settings that the user gave for a label set. Those that are None are tuned."""
 
     layer: Annotated[int, Field(ge=1)] | None = None
@@ -149,7 +149,7 @@ class LabelSetRecord(Record):
     rare_labels: tuple[str, ...]
     conflicting_texts: Count
     model_labelled_rows: Count = 0
-    requested: Request
+    requested: RequestedSettings
     settings: Settings
     quality: Quality | None
     index: Count

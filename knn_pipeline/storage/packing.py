@@ -67,7 +67,11 @@ class _Files(dict[str, Blob]):
 def pack(contents: DatastoreContents) -> Packed:
     files, rows = _Files(), contents.rows
     indexes = list(dict.fromkeys(label_set.index for label_set in contents.label_sets.values()))
-    hashes = {"text_hash": rows.identity.texts, "form_hash": rows.identity.forms, "group_hash": rows.identity.groups}
+    hashes = {
+        "text_hash": rows.identity.texts,
+        "form_hash": rows.identity.plain_forms,
+        "group_hash": rows.identity.groups,
+    }
     state = hashes | {"id": rows.ids, "answer": rows.answers.ids}
     manifest = Manifest(
         **dict(contents.info),

@@ -38,7 +38,7 @@ def _table(label_set: LabelSet, answers: Answers) -> NDArray[np.bool_]:
     """
     labels, width = label_set.labels, len(answers.names) + 1
     rows = labels.labelled[answers.ids[labels.labelled] >= 0]
-    rows = rows[np.unique(label_set.identity.forms[rows], return_index=True)[1]]
+    rows = rows[np.unique(label_set.identity.plain_forms[rows], return_index=True)[1]]
     cells, slots = np.nonzero(labels.ids[rows] >= 0)
     counts = np.zeros((len(labels.names), width), np.int64)
     np.add.at(counts, (labels.ids[rows][cells, slots], answers.ids[rows][cells]), 1)

@@ -61,16 +61,18 @@ def vote_on_passages(
     label_set: LabelSet,
     vectors: Mapping[Representation, Vectors],
     *,
-    own: RowIdentity | None = None,
+    leave_out: RowIdentity | None = None,
     device: torch.device = CPU,
 ) -> PassageVotes:
-    """`own` holds the identity of each passage's input, to leave out its near-copies and its group."""
+    """`leave_out` holds the identity of each passage's input, to leave out its near-copies and its group."""
     stored = label_set.passages
     if stored is None:
-        return as_passage_votes(vote(label_set, label_set.index.keys_of(vectors), own=own, device=device))
+        return as_passage_votes(vote(label_set, label_set.index.keys_of(vectors), leave_out=leave_out, device=device))
     if stored not in _SEARCHES:
         _SEARCHES[stored] = ExactSearch(Keys([stored.points]), label_set.identity[stored.rows])
-    found = _SEARCHES[stored].search(stored.project(passage_keys(stored.encoded.whitening, vectors)), stored.k, own)
+    found = _SEARCHES[stored].search(
+        stored.project(passage_keys(stored.encoded.whitening, vectors)), stored.k, leave_out
+    )
     weights = neighbor_weights(found.distances, stored.temperature)
     support = None
     if len(stored.distances) >= FEWEST_CALIBRATION_ROWS:

@@ -45,13 +45,13 @@ def vote(
     label_set: LabelSet,
     vectors: Vectors,
     *,
-    own: RowIdentity | None = None,
+    leave_out: RowIdentity | None = None,
     k: int | None = None,
     temperature: float | None = None,
     device: torch.device = CPU,
 ) -> Votes:
     """Explain (n, hidden) vectors. Another k or temperature than the stored one gets the plain formula."""
-    found = label_set.search(vectors, max(k or 0, label_set.settings.k), own=own, device=device)
+    found = label_set.search(vectors, max(k or 0, label_set.settings.k), leave_out=leave_out, device=device)
     k, temperature = k or label_set.settings.k, temperature or label_set.settings.temperature
     as_tuned = (k, temperature) == (label_set.settings.k, label_set.settings.temperature)
     voters = found.nearest(k)
@@ -76,7 +76,7 @@ def prediction_sets(label_set: LabelSet, votes: Votes, coverage: float) -> NDArr
 
 def leave_one_out(label_set: LabelSet, rows: Ids, *, device: torch.device = CPU) -> Votes:
     """Explain stored rows by the store less their own group and duplicates."""
-    return vote(label_set, label_set.index.keys.take(rows), own=label_set.identity[rows], device=device)
+    return vote(label_set, label_set.index.keys.take(rows), leave_out=label_set.identity[rows], device=device)
 
 
 def calibrated(label_set: LabelSet, rows: Ids, *, device: torch.device = CPU) -> LabelSet:

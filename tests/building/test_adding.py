@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.building import editing, key_cache
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.files import blob
 from knn_pipeline.tables import write_table
 from tests.reviews import FIXED, reviews, texts
@@ -30,7 +29,7 @@ def test_the_calibration_rows_stay_within_their_cap_and_come_from_old_and_new(bu
     rows = reviews(500)
     store = build(rows[:50])
     store.add(rows[50:])
-    calibrating = contents_of(store).label_sets["reason"].calibration.rows
+    calibrating = store.contents.label_sets["reason"].calibration.rows
     assert len(set(calibrating)) == store.manifest["label_sets"]["reason"]["calibration_rows"] == 80
     assert 2 <= (calibrating < 50).sum() <= 16
 

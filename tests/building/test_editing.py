@@ -16,7 +16,7 @@ from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.building.editing import Edits
 from knn_pipeline.building.sheet import read_sheet, sheet_row
 from knn_pipeline.cli.datastore import edit
-from knn_pipeline.datastore import apply_edits, contents_of
+from knn_pipeline.datastore import apply_edits
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.storage import folder as folder_module
 from knn_pipeline.tables import TableWriter
@@ -42,7 +42,7 @@ def run(*arguments):
 
 
 def write_sheet(path, store, lines):
-    contents = contents_of(store)
+    contents = store.contents
     with TableWriter(path) as writer:
         writer.write(
             [sheet_row(contents, "reason", i, problem="suspect", suggested="price") | cells for i, cells in lines]
@@ -87,7 +87,7 @@ def test_a_removed_row_is_gone_from_every_file(bert_folder, tmp_path, request, p
     secret = {"text": "my password is hunter2", "reason": "leak"}
     options = FIXED | {"model": bert_folder, "label_columns": "reason", "projection": projection, "index": index}
     built = Datastore.build([secret, *reviews(40)], out=tmp_path, **options)
-    contents, fresh = contents_of(built), Datastore.build(reviews(40), **options)
+    contents, fresh = built.contents, Datastore.build(reviews(40), **options)
     index = contents.label_sets["reason"].index
     traces = [b"hunter2", b"leak", contents.rows.identity.texts[0].tobytes()]
     traces += [keys.take(np.array([0])).tobytes() for keys in (index.keys, index.points)]
@@ -98,7 +98,7 @@ def test_a_removed_row_is_gone_from_every_file(bert_folder, tmp_path, request, p
     assert not any(trace in data for trace in traces for data in files(tmp_path).values())
     assert "hunter2" not in str(pq.read_table(tmp_path / "data").to_pylist())
     # Nor does the projection remember it.
-    left, never = (contents_of(one).label_sets["reason"].index for one in (Datastore.from_pretrained(tmp_path), fresh))
+    left, never = (one.contents.label_sets["reason"].index for one in (Datastore.from_pretrained(tmp_path), fresh))
     np.testing.assert_allclose(*(np.abs(one.points.take(np.arange(40))) for one in (left, never)), atol=1e-2)
 
 
@@ -167,7 +167,7 @@ def test_a_plain_rename_keeps_the_figures_and_can_swap_names(store, no_model):
 
 
 def test_a_quick_edit_renews_the_figures_and_leaves_the_old_contents(store):
-    old = contents_of(store)
+    old = store.contents
     apply_edits(store, Edits(labels={"mood": {1: None}}, remove=[0]), measure=False)
     assert [one["quality"]["rows"] for one in store.label_sets.values()] == [149, 148]
     assert (len(old.rows), len(old.label_sets["mood"].labels.labelled)) == (150, 150)
@@ -194,10 +194,10 @@ def test_a_quick_edit_renews_the_figures_and_leaves_the_old_contents(store):
     ],
 )
 def test_a_bad_edit_is_refused_and_changes_nothing(store, change, message):
-    before = contents_of(store)
+    before = store.contents
     with pytest.raises(KnnPipelineError, match=message):
         change(store)
-    assert contents_of(store) is before
+    assert store.contents is before
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
@@ -258,10 +258,10 @@ def test_running_an_edit_again_deletes_what_a_stop_after_the_manifest_left(revie
 
 
 def test_a_sheet_is_read_with_its_headings_typed_as_words(store):
-    edits = read_sheet([{"ID": 5, "Label set": "reason", "New label": "odd", "Remove": ""}], contents_of(store))
+    edits = read_sheet([{"ID": 5, "Label set": "reason", "New label": "odd", "Remove": ""}], store.contents)
     assert edits == Edits(labels={"reason": {5: ("odd",)}}, remove=[])
     with pytest.raises(KnnPipelineError, match=r"columns 'id' and .*check --sheet"):
-        read_sheet(ROWS, contents_of(store))
+        read_sheet(ROWS, store.contents)
 
 
 def test_suggestions_are_marked_until_someone_confirms_them(bert_folder, tmp_path):

@@ -9,7 +9,6 @@ import pytest
 import knn_pipeline
 from knn_pipeline import Datastore, evaluate
 from knn_pipeline.building import holdout
-from knn_pipeline.datastore import contents_of
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import tiny_classifier
 
@@ -45,7 +44,7 @@ def test_near_copies_do_not_make_random_labels_look_right(build, monkeypatch, me
     quality = store.label_sets["reason"]["quality"]
     low, high = quality["intervals"]["accuracy"]
     assert (quality["method"], low < 0.25 < high < 0.6) == (method, True)
-    calibrating = contents_of(store).label_sets["reason"].calibration.rows
+    calibrating = store.contents.label_sets["reason"].calibration.rows
     assert set(np.bincount(calibrating % 150)) <= {0, 2}
 
     results = knn_pipeline.load(store)([row["text"] for row in fresh], evidence="none", max_neighbors=0)

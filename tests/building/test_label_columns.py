@@ -4,7 +4,6 @@ import pytest
 
 from knn_pipeline import Datastore
 from knn_pipeline.building.sheet import read_sheet
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.errors import DataError
 
 
@@ -51,4 +50,4 @@ def test_a_sheet_whose_column_was_renamed_is_refused(bert_folder):
     rows = [{"text": text, "reason": text[0]} for text in ("a one", "b one")]
     store = Datastore.build(rows, model=bert_folder, label_columns=["reason"], layer=1, k=1)
     with pytest.raises(DataError, match=r"no column 'remove', and has \['delete'\]"):
-        read_sheet({"id": [0, 1], "new_label": ["b", None], "delete": [None, "x"]}, contents_of(store))
+        read_sheet({"id": [0, 1], "new_label": ["b", None], "delete": [None, "x"]}, store.contents)

@@ -9,7 +9,6 @@ import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.building import fitting, holdout, tuning
 from knn_pipeline.building.tuning import HeldOutVote
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.scoring.vote import normalised
 from tests.reviews import FIXED, TOPICS, plain_vote, reviews, scores, texts
@@ -38,7 +37,7 @@ def test_calibration_and_reported_rows_have_no_say_in_the_settings(build, large_
     rows = [row | {"pair": row["number"] // 2} for row in reviews(count, noise=0.2)]
     options = {"group_column": "pair", "projection": projection} | (ONE_PLACE | {"k": 8} if count == 150 else {})
     honest = build(rows, **options)
-    label_set = contents_of(honest).label_sets["reason"]
+    label_set = honest.contents.label_sets["reason"]
     split = holdout.split_rows(np.arange(count), label_set.identity.unit_hashes, seed=0, anything_to_fit=True)
     assert label_set.calibration.rows.tolist() == split.calibration.tolist()
 

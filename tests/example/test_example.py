@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.example import REVIEWS, build_example, example_datastore
 from knn_pipeline.example.compact import read_compact, write_compact
 from knn_pipeline.explaining.wording import sentence
@@ -108,9 +107,9 @@ def built():
 
 
 def test_the_shipped_example_answers_as_a_new_build_does(explain, built):
-    shipped, advice = contents_of(explain.datastore), "run `make example`"
-    assert shipped.rows.table.equals(contents_of(built).rows.table), advice
-    assert shipped.info == contents_of(built).info, advice
+    shipped, advice = explain.datastore.contents, "run `make example`"
+    assert shipped.rows.table.equals(built.contents.rows.table), advice
+    assert shipped.info == built.contents.info, advice
     texts = read_table(Path(__file__).with_name("held_out_reviews.tsv")).texts("text")
     answers = [
         [result["explanations"]["reason"] for result in one(texts)] for one in (explain, knn_pipeline.load(built))
@@ -121,8 +120,8 @@ def test_the_shipped_example_answers_as_a_new_build_does(explain, built):
 
 
 def test_the_compact_form_only_rounds(built, tmp_path):
-    write_compact(contents_of(built), tmp_path)
-    exact, rounded = (one.label_sets["reason"] for one in (contents_of(built), read_compact(tmp_path)))
+    write_compact(built.contents, tmp_path)
+    exact, rounded = (one.label_sets["reason"] for one in (built.contents, read_compact(tmp_path)))
     assert (rounded.settings, rounded.quality) == (exact.settings, exact.quality)
     assert np.array_equal(rounded.passages.shares, exact.passages.shares)
     rows = np.arange(len(exact.index.points))

@@ -7,7 +7,6 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, load
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.explaining.ablation import ALONE_WEIGHT
 from knn_pipeline.explaining.wording import sentence, voting_text
@@ -76,7 +75,7 @@ def test_passages_are_named_by_stored_passages_whose_labels_were_inferred(explai
 
 
 def test_the_vote_on_a_passage_equals_brute_force(explain):
-    label_set = contents_of(explain.datastore).label_sets["reason"]
+    label_set = explain.datastore.contents.label_sets["reason"]
     stored, passage = label_set.passages, why(explain(SENTENCES[0], max_neighbors=99))["passages"][0]
     assert len(passage["neighbors"]) == stored.k
     text = voting_text(passage["neighbors"][0])
@@ -240,7 +239,7 @@ def test_passages_are_saved_and_follow_added_renamed_and_removed_rows(explain, t
     store.remove([0, 160])
     voters = why(opened("Support never price helpful.", max_neighbors=32))["passages"][0]["neighbors"]
     assert (voters[0]["label"], voting_text(voters[0])[:13]) == ("service", "Support never")
-    assert not {0, 160} & set(contents_of(store).label_sets["reason"].passages.encoded.ids.tolist())
+    assert not {0, 160} & set(store.contents.label_sets["reason"].passages.encoded.ids.tolist())
 
 
 def test_passages_that_do_not_fit_the_manifest_are_refused(explain, tmp_path):

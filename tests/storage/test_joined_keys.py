@@ -8,7 +8,6 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.types import TextInput
 from tests.reviews import brute_force, reviews, texts
@@ -39,7 +38,7 @@ def test_after_adding_and_removing_the_neighbours_are_those_of_brute_force(folde
 
     inputs = [TextInput(one) for one in (text, *(row["text"] for row in ROWS[1:] + more))]
     vectors = Encoder.load(bert_folder).encode(inputs, JOINED).vectors
-    whiten = contents_of(store).label_sets["reason"].index.projection
+    whiten = store.contents.label_sets["reason"].index.projection
     points = (np.hstack([vectors[one] for one in JOINED]) - whiten.centre) @ whiten.matrix
     points /= np.linalg.norm(points, axis=1, keepdims=True)
     (rows,), (distances,) = brute_force(points[1:], points[:1], 8)

@@ -119,7 +119,7 @@ class AuditInputs:
 
     encoder: Encoder
     encoded: Encoded
-    own: RowIdentity
+    identity: RowIdentity
     bootstrap: Bootstrap
     options: AuditSettings
     passes: PerturbedInputs | None
@@ -144,7 +144,7 @@ class LabelSetAuditor:
     def result(self) -> LabelSetAudit:
         label_set, audited = self.label_set, self._audited
         index, settings = label_set.index, label_set.settings
-        logger.info("Auditing %s on %d rows", label_set.name, len(audited.own))
+        logger.info("Auditing %s on %d rows", label_set.name, len(audited.identity))
         rows, passes = label_set.labels.labelled, audited.passes
         voter = self._voter(rows, index.points.select(rows), index.projection)
         found = voter.find(index.keys_of(audited.encoded.vectors))
@@ -167,9 +167,9 @@ class LabelSetAuditor:
             effects, by_chance = self._effects.own(), self._effects.shuffled()
         hits = self._shuffled_agreement(voter, found)
         return LabelSetAudit(
-            rows=len(audited.own),
+            rows=len(audited.identity),
             stored_rows=len(rows),
-            own_rows=int(label_set.identity[rows].count_matches(audited.own).sum()),
+            own_rows=int(label_set.identity[rows].count_matches(audited.identity).sum()),
             representation=" + ".join(map(str, index.representations)),
             projection=settings.projection,
             k=settings.k,
@@ -225,11 +225,11 @@ class LabelSetAuditor:
             projection=projection,
             labels=label_set.labels.ids[rows],
             n_labels=len(label_set.labels.names),
-            own=audited.own,
+            leave_out=audited.identity,
             k=label_set.settings.k,
             temperature=label_set.settings.temperature,
             shuffle=generator.permutation(len(rows)),
-            shifts=generator.integers(len(rows), size=len(audited.own)),
+            shifts=generator.integers(len(rows), size=len(audited.identity)),
         )
 
     def _fit_simulator(self, labels: Labels) -> Simulator | None:
@@ -307,7 +307,7 @@ def audit(
         )
     named = {"text": options["text_column"], "text_pair": options["text_pair_column"], "group": options["group_column"]}
     columns, required = overridden(contents.info.columns, **named)
-    inputs, own = _read_inputs(data, columns, required, settings)
+    inputs, identity = _read_inputs(data, columns, required, settings)
     by_people = None if edits is None else read_edits(edits, columns, required, chosen, settings)
     samples, skipped = sample_stored(chosen, options["control_rows"], seed), []
     if effects and encoder.head.kind == "generation":
@@ -331,17 +331,17 @@ def audit(
 
     encoded, replacer, edited = explainer.encode(inputs, chosen, batch_size=batch_size), None, None
     if effects:
-        replacer = Replacer(AblatedTexts(explainer, inputs, encoded, own, chosen, batch_size), contents, seed)
+        replacer = Replacer(AblatedTexts(explainer, inputs, encoded, identity, chosen, batch_size), contents, seed)
     if effects and by_people:
         before = explainer.encode(by_people.inputs, chosen, batch_size=batch_size)
-        texts = AblatedTexts(explainer, by_people.inputs, before, by_people.own, chosen, batch_size)
-        groups = by_people.own.units[by_people.sources]
+        texts = AblatedTexts(explainer, by_people.inputs, before, by_people.identity, chosen, batch_size)
+        groups = by_people.identity.units[by_people.sources]
         edited = EditedTexts(by_people, texts, Bootstrap(len(groups), groups=groups, seed=seed))
     audited = AuditInputs(
         encoder=encoder,
         encoded=encoded,
-        own=own,
-        bootstrap=Bootstrap(len(inputs), groups=own.units, seed=seed),
+        identity=identity,
+        bootstrap=Bootstrap(len(inputs), groups=identity.units, seed=seed),
         options=settings,
         passes=passes,
         replacer=replacer,

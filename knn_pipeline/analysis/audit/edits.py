@@ -41,13 +41,13 @@ class Edits:
     """A table of edits.
 
     Attributes:
-        inputs: The distinct texts before editing, and `own` their identities.
+        inputs: The distinct texts before editing, and `identity` their identities.
         sources: For each edit, its position in `inputs`.
         reasons: By label set, the (edits, m) ids of the labels that each edit took out, padded with −1.
     """
 
     inputs: list[TextInput]
-    own: RowIdentity
+    identity: RowIdentity
     sources: Ids
     edited: list[TextInput]
     reasons: dict[str, Ids]
@@ -119,14 +119,14 @@ def read_edits(
         )
     if idle := len(before) - len(differing):
         logger.warning("Edits left out because their %r is blank or the same as the text: %d.", EDITED_TEXT, idle)
-    own = RowIdentity.joined(identities)
-    _, firsts, sources = np.unique(own.texts[differing], return_index=True, return_inverse=True)
+    identity = RowIdentity.joined(identities)
+    _, firsts, sources = np.unique(identity.texts[differing], return_index=True, return_inverse=True)
     chosen = sample_rows(len(firsts), settings.max_rows, settings.seed)
     is_kept = np.isin(sources, chosen)
     starts, kept = differing[firsts[chosen]], differing[is_kept]
     return Edits(
         inputs=[before[row] for row in starts],
-        own=own[starts],
+        identity=identity[starts],
         sources=np.searchsorted(chosen, sources[is_kept]),
         edited=[after[row] for row in kept],
         reasons={label_set.name: _label_ids(label_set, typed[label_set.name])[kept] for label_set in named},

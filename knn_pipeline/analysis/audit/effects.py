@@ -73,7 +73,7 @@ class EffectTests:
         """The passages, keyed by `keys_of`, get their votes from the whole stored `rows` of `voter`."""
 
         def weigh(texts: AblatedTexts) -> Weighing:
-            passage_voter = replace(voter, own=texts.own[texts.cut.owners])
+            passage_voter = replace(voter, leave_out=texts.identity[texts.cut.owners])
             found = passage_voter.find(keys_of(texts))
             return with_votes(
                 texts.weighings[self._label_set.name], passage_voter.vote(found, "true"), found.among(rows)
@@ -117,7 +117,9 @@ class EffectTests:
     def _shuffled(self, texts: AblatedTexts, number: int) -> FirstReasons:
         """The same voters with the same weights. Each input sees a shuffle of the stored rows' labels of its own."""
         labelled, weighing = self._label_set.labels.labelled, texts.weighings[self._label_set.name]
-        shifts = np.random.default_rng([self._replacer.seed, 7, number]).integers(len(labelled), size=len(texts.own))
+        shifts = np.random.default_rng([self._replacer.seed, 7, number]).integers(
+            len(labelled), size=len(texts.identity)
+        )
         voter, neighbors = replace(self._voter, shifts=shifts), weighing.votes.neighbors
 
         def labels_of(rows: Ids, inputs: Ids) -> Ids:

@@ -54,15 +54,15 @@ class AblatedTexts:
         explainer: Explainer,
         inputs: Sequence[TextInput],
         encoded: Encoded,
-        own: RowIdentity,
+        identity: RowIdentity,
         label_sets: Sequence[LabelSet],
         batch_size: int | None,
     ) -> None:
         assert encoded.logits is not None
-        weighings = explainer.weigh(inputs, encoded, label_sets, own=own, batch_size=batch_size)
+        weighings = explainer.weigh(inputs, encoded, label_sets, leave_out=identity, batch_size=batch_size)
         head = explainer.encoder.head
         self.weighings = {name: _signed_for_the_answer(one, head, encoded.logits) for name, one in weighings.items()}
-        self.cut, self.own = self.weighings[label_sets[0].name].ablation.cut, own
+        self.cut, self.identity = self.weighings[label_sets[0].name].ablation.cut, identity
         self._encoder, self._clean, self._batch_size = explainer.encoder, encoded.logits, batch_size
         self._known: dict[TextInput, Outputs] = {}
         self._keyed: dict[object, Embeddings] = {}
@@ -167,12 +167,12 @@ class Replacer:
     def __init__(self, texts: AblatedTexts, contents: DatastoreContents, seed: int) -> None:
         self.texts, self.seed, self._contents = texts, seed, contents
         self._stored: dict[int, list[list[str]]] = {}
-        inputs, rows = contents.rows.identity.matches(texts.own)
-        self._copies = np.split(rows, np.searchsorted(inputs, np.arange(1, len(texts.own))))
+        inputs, rows = contents.rows.identity.matches(texts.identity)
+        self._copies = np.split(rows, np.searchsorted(inputs, np.arange(1, len(texts.identity))))
 
     def changes(self, reasons: FirstReasons, pool: Ids) -> Changes:
         """Stored text comes from the rows of `pool`."""
-        count, kinds = len(self.texts.own), len(fields(Changes))
+        count, kinds = len(self.texts.identity), len(fields(Changes))
         edits: list[TextInput | None] = []
         for i in range(count):
             own, weights = reasons.passages(i), _donor_weights(reasons, i, pool, self._copies[i])

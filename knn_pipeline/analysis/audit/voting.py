@@ -24,7 +24,7 @@ class Voter:
     Attributes:
         search: Over the (projected) keys of the labelled rows.
         labels: (stored rows, m) label ids, padded with −1.
-        own: The inputs' identities.
+        leave_out: The inputs' identities.
         shuffle: A permutation of the stored rows.
         shifts: (inputs,). For input i, row r has the shuffled labels of row `shuffle[(r + shifts[i]) % rows]`, so each
             input gets another permutation of the labels. One permutation for all could be lucky for all at once, and
@@ -35,7 +35,7 @@ class Voter:
     projection: LinearMap | None
     labels: Ids
     n_labels: int
-    own: RowIdentity
+    leave_out: RowIdentity
     k: int
     temperature: float
     shuffle: Ids
@@ -76,7 +76,7 @@ class Voter:
 
     def _search(self, vectors: Vectors, inputs: Ids, k: int) -> Neighbors:
         queries = vectors[inputs] if self.projection is None else self.projection(vectors[inputs])
-        return self.search.search(queries, k, self.own[inputs], settle=False)
+        return self.search.search(queries, k, self.leave_out[inputs], settle=False)
 
     def labels_of(self, rows: Ids, inputs: Ids, labelling: Labelling) -> Ids:
         """The (n, k, m) labels of (n, k) rows, as these n inputs see them."""

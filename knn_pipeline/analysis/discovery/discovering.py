@@ -118,7 +118,7 @@ def find_groups(table: EmbeddedTable, *, seed: int = 0) -> Discovery:
         uncertain_rate=None if has_gold else overall,
         uncertain_above=threshold,
         tried=tried,
-        text_hashes=record_of(table.identity.forms),
+        text_hashes=record_of(table.identity.plain_forms),
     )
 
 
@@ -140,7 +140,7 @@ def _describe(
 ) -> Group:
     rows, has_gold = _by_typicality(table, flagged, region.rows), table.gold_column is not None
     hits, others = rows[flagged[rows]], rows[~flagged[rows]]
-    distinct = hits[np.sort(np.unique(table.identity.forms[hits], return_index=True)[1])]
+    distinct = hits[np.sort(np.unique(table.identity.plain_forms[hits], return_index=True)[1])]
     words = vocabulary.telling_words([table.inputs[row] for row in distinct[:_WORD_SAMPLE]])
     confusions = Counter((table.gold[row], table.predictions[row]) for row in hits).most_common(_CONFUSIONS)
     held_out_rate = rate(flagged[region.held_out].sum(), len(region.held_out))
@@ -171,7 +171,7 @@ def _describe(
 def _by_typicality(table: EmbeddedTable, flagged: Mask, rows: Ids) -> Ids:
     """The flagged rows and then the others, each by closeness to the mean of the flagged ones."""
     hits = rows[flagged[rows]]
-    total = table.points[hits[np.unique(table.identity.forms[hits], return_index=True)[1]]].sum(axis=0)
+    total = table.points[hits[np.unique(table.identity.plain_forms[hits], return_index=True)[1]]].sum(axis=0)
     dots = (table.points @ total)[rows]
     closeness = np.where(flagged[rows], similarity_to_rest(dots, float(total @ total)), dots)
     return rows[np.lexsort((-closeness, ~flagged[rows]))]

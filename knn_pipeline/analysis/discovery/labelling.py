@@ -79,7 +79,7 @@ def next_rows(
         leave_out: Positions in the table that are labelled or were skipped. Their near-copies go with them.
     """
     worth = doubt + strangeness / 2 + (table.errors == 1) / 2
-    forms = table.identity.forms
+    forms = table.identity.plain_forms
     rows = table.distinct[~np.isin(forms[table.distinct], forms[table.rows_at(leave_out)])]
     rows = varied(table.points, rows[np.argsort(-worth[rows], kind="stable")[: _SHORTLIST * count]], count, seed=seed)
 
@@ -107,5 +107,5 @@ def sheet(table: EmbeddedTable, picked: Sequence[ToLabel]) -> pa.Table:
     if table.gold_column is not None:
         columns["gold"] = [table.gold[row] for row in rows]
     cells = {name: pa.array(values, pa.string()) for name, values in columns.items()}
-    source = remember(table.name, record_of(table.identity.forms))
+    source = remember(table.name, record_of(table.identity.plain_forms))
     return pa.table(cells | {"position": pa.array(table.positions[rows]), SOURCE_TABLE: pa.array([source] * len(rows))})

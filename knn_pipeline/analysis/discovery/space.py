@@ -63,7 +63,7 @@ class EmbeddedTable:
     @cached_property
     def distinct(self) -> Ids:
         """The first of each set of near-copies."""
-        return np.sort(np.unique(self.identity.forms, return_index=True)[1])
+        return np.sort(np.unique(self.identity.plain_forms, return_index=True)[1])
 
 
 class Embedding:

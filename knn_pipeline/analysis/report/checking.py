@@ -61,7 +61,7 @@ def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, d
     with progress(f"Checking {label_set.name!r}", len(rows)) as advance:
         for block in np.split(rows, range(_BLOCK_ROWS, len(rows), _BLOCK_ROWS)):
             keys, own = label_set.index.keys.take(block), labels.ids[block]
-            found = label_set.search(keys, label_set.settings.k, own=label_set.identity[block], device=device)
+            found = label_set.search(keys, label_set.settings.k, leave_out=label_set.identity[block], device=device)
             weights = neighbor_weights(found.distances, label_set.settings.temperature)
             votes = sparse_votes(label_set, found)
             tops.append(np.where(np.diff(votes.indptr) > 0, votes.argmax(axis=1), -1))
@@ -121,7 +121,7 @@ def _suspects(
 
 def _copies(label_set: LabelSet, stored: Rows) -> tuple[list[Copies], list[Copies]]:
     """The sets of near-copies whose labels differ, and those whose labels agree. The largest come first."""
-    labels, forms = label_set.labels, label_set.identity.forms
+    labels, forms = label_set.labels, label_set.identity.plain_forms
     _, kinds, sizes = np.unique(forms[labels.labelled], return_inverse=True, return_counts=True)
     sets: dict[int, list[int]] = {}
     for row in labels.labelled[sizes[kinds] > 1].tolist():

@@ -132,7 +132,9 @@ class TypicalInputs:
         # Unanimous votes differ only by rounding errors, which must not decide their order.
         scores = reasons.presence[:, label].round(9)
         ranks = scores, -reasons.votes.distance
-        self._kept[label].offer(rows, batch.identity.forms, ranks, lambda i: example(batch, reasons, i, scores[i]))
+        self._kept[label].offer(
+            rows, batch.identity.plain_forms, ranks, lambda i: example(batch, reasons, i, scores[i])
+        )
 
 
 @dataclass
@@ -160,7 +162,7 @@ class UncoveredSample:
         """Offer these `rows` of a batch. `pick` returns their `records`."""
         points = reasons.label_set.index.project(reasons.keys[rows])
         for i, point in zip(rows.tolist(), points, strict=True):
-            key = int(batch.identity.forms[i]) ^ self._salt
+            key = int(batch.identity.plain_forms[i]) ^ self._salt
             if key in self._entries:
                 self._entries[key].copies += 1
             elif len(self._heap) < SAMPLE_ROWS or key > self._heap[0]:

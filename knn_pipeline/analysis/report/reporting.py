@@ -16,10 +16,10 @@ from knn_pipeline.analysis.report.sample import KeptMistakes, Sample, outcomes_o
 from knn_pipeline.analysis.report.tally import Sums, Tally
 from knn_pipeline.analysis.results import column_flags, gold_flags
 from knn_pipeline.analysis.stream import Batch, TableStream, no_texts, open_explainer
-from knn_pipeline.datastore import Datastore, Location, location_of
+from knn_pipeline.datastore import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.options import ReportOptions, options_of, with_options
+from knn_pipeline.options import Location, ReportOptions, options_of, with_options
 from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, TableWriter
@@ -102,7 +102,7 @@ class Reporter:
         }
         return Report(
             data=stream.name,
-            datastore=location_of(stream.explainer.store) if stream.explainer else None,
+            datastore=stream.explainer.store.location if stream.explainer else None,
             model=stream.explainer.contents.info.model.id if stream.explainer else stream.encoder.identity.id,
             rows=round(total.rows),
             rows_without_text=stream.rows_without_text,

@@ -49,7 +49,7 @@ class ReviewLists:
         if not self._count:
             return
         explained = batch.reasons
-        forms, wrong, unlabelled = batch.identity.forms, np.flatnonzero(batch.wrong), np.isnan(batch.errors)
+        forms, wrong, unlabelled = batch.identity.plain_forms, np.flatnonzero(batch.wrong), np.isnan(batch.errors)
         if self._encoder.head.kind == "regression":
             far = np.abs(batch.misses)
             self.suspect_gold.offer(wrong, forms, [far], lambda i: example(batch, explained[0], i, far[i]))

@@ -52,7 +52,7 @@ class Sample:
         )
         if len(whole.rows) <= SAMPLE_ROWS:
             return whole
-        return whole[np.sort(np.lexsort((scrambled(whole.identity.forms), ~whole.has_gold))[:SAMPLE_ROWS])]
+        return whole[np.sort(np.lexsort((scrambled(whole.identity.plain_forms), ~whole.has_gold))[:SAMPLE_ROWS])]
 
     def __getitem__(self, kept: Ids) -> "Sample":
         return Sample(
@@ -111,7 +111,7 @@ class Sample:
 
     @cached_property
     def _forms(self) -> Ids:
-        return np.unique(self.identity.forms, return_inverse=True)[1]
+        return np.unique(self.identity.plain_forms, return_inverse=True)[1]
 
     @cached_property
     def _error_correlation(self) -> float:

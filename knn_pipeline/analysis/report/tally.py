@@ -146,7 +146,7 @@ class Tally:
         for column, cells_of_column in slices.items():
             self._slices[column].add((cell or (BLANK,) for cell in cells_of_column), values)
 
-        everyone, forms = np.ones(len(values), bool), batch.identity.forms
+        everyone, forms = np.ones(len(values), bool), batch.identity.plain_forms
         self._typical.add(batch, reasons, everyone)
         self._typical_errors.add(batch, reasons, batch.wrong)
         self.errors.offer(

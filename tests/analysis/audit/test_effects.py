@@ -8,7 +8,6 @@ from knn_pipeline.analysis.audit.edits import EditsByReason, read_edits
 from knn_pipeline.analysis.audit.replacing import _of_equal_length
 from knn_pipeline.analysis.audit.settings import AuditSettings
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.errors import ModelError
 from knn_pipeline.tables import write_table
@@ -97,7 +96,7 @@ def test_bad_edits(store, change, message):
 
 
 def test_edits_that_change_nothing_are_left_out_with_a_warning(store, caplog):
-    table, contents = edits(rows(3, 1)), contents_of(store)
+    table, contents = edits(rows(3, 1)), store.contents
     table[0]["edited_text"], table[1]["edited_text"], table[4]["edited_text"] = None, table[1]["text"], ""
     found = read_edits(
         table,

@@ -17,7 +17,6 @@ from knn_pipeline.analysis.discovery.results import Discovery
 from knn_pipeline.analysis.discovery.space import embed
 from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.encoder import Encoder
 from knn_pipeline.search.keys import joined_vectors
 from knn_pipeline.storage.manifest import Columns
@@ -91,12 +90,12 @@ def test_the_sheet_builds_as_it_is(found, rows, sheet, encoder):
     store = Datastore.build(sheet, model=encoder, **FIXED)
     assert store.label_sets["reason"]["null_label"] == "no reason"
     assert store.label_sets["reason"]["labels"] == Counter(suggestion for _, suggestion in cells if suggestion)
-    assert contents_of(store).rows.model_labelled("reason").all()
+    assert store.contents.rows.model_labelled("reason").all()
 
 
 def test_the_next_rows_to_label_are_those_that_the_datastore_lacks(encoder, seen, rows):
     known = [row for row in rows[:120] if row["reason"] != "nothing"]
-    (label_set,) = contents_of(Datastore.build(known, model=encoder, label_columns="reason", **FIXED)).choose(None)
+    (label_set,) = Datastore.build(known, model=encoder, label_columns="reason", **FIXED).contents.choose(None)
     keys = label_set.index.keys_of(encoder.encode(seen.inputs, label_set.index.representations).vectors)
     votes = vote(label_set, keys)
     picked = next_rows(

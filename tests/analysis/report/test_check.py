@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline.analysis.report.checking import sparse_votes
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore import contents_of
 from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.voting.row_votes import leave_one_out
 from tests.analysis.report.reviews import WORDS, reviews
@@ -50,7 +49,7 @@ def test_conflicts_confusable_labels_and_rare_labels(build):
 
 
 def test_sparse_votes_equal_the_plain_ones(store):
-    (label_set,) = contents_of(store).choose(None)
+    (label_set,) = store.contents.choose(None)
     settings = label_set.settings.model_copy(update={"power": 1.3, "null_weight": 0.5})
     label_set = replace(label_set, null_label="late", settings=settings)
     votes = leave_one_out(label_set, np.arange(50))

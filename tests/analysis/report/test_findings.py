@@ -35,7 +35,7 @@ def random_store(build):
 
 
 def sample_of(label_set, explainer, encoded, inputs, errors):
-    votes = explainer.vote(label_set, encoded, own=RowIdentity.of(inputs)).probabilities
+    votes = explainer.vote(label_set, encoded, leave_out=RowIdentity.of(inputs)).probabilities
     return Sample(RowIdentity.of(inputs), np.arange(len(inputs)), errors, sparse.csr_array(votes), votes.argmax(axis=1))
 
 
