@@ -19,9 +19,9 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 
 from benchmarks.speed.timing import hardware, race
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.encoder.precision import PROBE_ROWS, neighbors_hold
 from knn_pipeline.example import REVIEWS
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.precision import PROBE_ROWS, neighbors_hold
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.tables import read_table
 from knn_pipeline.types import Representation, TextInput
@@ -86,7 +86,7 @@ def session(path: Path):
 
 @torch.no_grad()
 def main(model: str = EXAMPLE_MODEL, rounds: int = 3) -> None:
-    encoder, reviews = Encoder.load(model), read_table(REVIEWS).texts("text")
+    encoder, reviews = TransformersModel.load(model), read_table(REVIEWS).texts("text")
     reviews = np.random.default_rng(0).permutation(reviews).tolist()
     texts = sorted(reviews[:PROBE_ROWS], key=lambda text: len(encoder.tokenizer.tokenize(text)))
 

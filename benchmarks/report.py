@@ -31,8 +31,8 @@ from sklearn.metrics import roc_auc_score
 import knn_pipeline
 from benchmarks.effects import cebab as cebab_data
 from benchmarks.goemotions import load_goemotions
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.example import REVIEWS, SETTINGS
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.tables import read_table
 from tests.analysis.report.reviews import FAULT, reviews, trained
@@ -105,7 +105,7 @@ def cebab(options, work):
 
 
 def random_tags(options, work):
-    model, named = Encoder.load(trained(work, FAULT)), 0
+    model, named = TransformersModel.load(trained(work, FAULT)), 0
     for seed in range(options.runs):
         draw, rows = random.Random(seed), reviews(180, seed=seed)
         tagged = [{"text": row["text"], "reason": draw.choice("abc")} for row in rows if row["reason"] == FAULT]

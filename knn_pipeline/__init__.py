@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from knn_pipeline.app import serve as serve
     from knn_pipeline.app.deploy import push_space as push_space
     from knn_pipeline.corpora.error_types import label_error_types as label_error_types
-    from knn_pipeline.datastore import Datastore as Datastore
-    from knn_pipeline.encoder import Architecture as Architecture
-    from knn_pipeline.encoder import SentenceClassifier as SentenceClassifier
-    from knn_pipeline.encoder import register_architecture as register_architecture
-    from knn_pipeline.hub.metric import ece_metric_path as ece_metric_path
-    from knn_pipeline.hub.metric import push_metric as push_metric
+    from knn_pipeline.datastore.hub.metric import ece_metric_path as ece_metric_path
+    from knn_pipeline.datastore.hub.metric import push_metric as push_metric
+    from knn_pipeline.datastore.store import Datastore as Datastore
+    from knn_pipeline.models.transformer.architectures import Architecture as Architecture
+    from knn_pipeline.models.transformer.architectures import register_architecture as register_architecture
+    from knn_pipeline.models.transformer.sentence_classifier import SentenceClassifier as SentenceClassifier
     from knn_pipeline.pipeline import KnnExplanationPipeline as KnnExplanationPipeline
     from knn_pipeline.pipeline import load as load
     from knn_pipeline.reproduction import reproduce as reproduce
@@ -43,26 +43,26 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so that importing the package does not load torch.
 _EXPORTS = {
-    "Architecture": "encoder",
-    "Datastore": "datastore",
+    "Architecture": "models.transformer.architectures",
+    "Datastore": "datastore.store",
     "ErrorsByReasonCallback": "analysis.callback",
     "KnnExplanationPipeline": "pipeline",
-    "SentenceClassifier": "encoder",
+    "SentenceClassifier": "models.transformer.sentence_classifier",
     "TableSource": "tables",
     "audit": "analysis.audit.auditing",
     "check_datastore": "analysis.report.checking",
     "compare_models": "analysis.comparison",
     "compare_reports": "analysis.comparison",
     "discover": "analysis.discovery.discovering",
-    "ece_metric_path": "hub.metric",
+    "ece_metric_path": "datastore.hub.metric",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
     "explain_table": "analysis.explain_table",
     "label_error_types": "corpora.error_types",
     "load": "pipeline",
-    "push_metric": "hub.metric",
+    "push_metric": "datastore.hub.metric",
     "push_space": "app.deploy",
-    "register_architecture": "encoder",
+    "register_architecture": "models.transformer.architectures",
     "report": "analysis.report.reporting",
     "reproduce": "reproduction",
     "save_report": "views.results",

@@ -15,7 +15,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Union, cast, get_args, get_origin
 
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.limits import MAX_K, MAX_NEW_TOKENS
 from knn_pipeline.types import (
     Criterion,
@@ -25,6 +25,7 @@ from knn_pipeline.types import (
     Pooling,
     Precision,
     Projection,
+    Prompt,
     Site,
     TokenizerLike,
     check_number,
@@ -670,3 +671,22 @@ class RationaleReproduceOptions(Perturbing, Generating, Overwrite, total=False):
         int | None,
         _running("Rows generated at once. By default 64, or 1,024 on CUDA.", least=1, flag="--inference-batch-size"),
     ]
+
+
+def prompt_of(options: NewModel) -> Prompt | None:
+    """How the options ask a language model or a zero-shot classifier, if any of them does."""
+    if isinstance(labels := options["candidate_labels"], str):
+        raise ModelError(f"Expected candidate_labels to be a list of answers, and got the text {labels!r}.")
+    given: dict[str, Any] = {
+        "template": options["prompt"],
+        "chat": options["chat"] or None,
+        "candidate_labels": tuple(labels) or None,
+        "max_new_tokens": options["max_new_tokens"],
+        "hypothesis_template": options["hypothesis_template"],
+        "multi_label": options["multi_label"] or None,
+    }
+    if not (given := {name: value for name, value in given.items() if value is not None}):
+        return None
+    prompt = Prompt(**given)
+    prompt.check()
+    return prompt

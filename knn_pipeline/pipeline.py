@@ -13,29 +13,29 @@ import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from knn_pipeline.building.models import configured
-from knn_pipeline.datastore import (
+from knn_pipeline.datastore.building.models import configured
+from knn_pipeline.datastore.hub.pipelines import open_saved, push_pipeline, save_pipeline, saved_with
+from knn_pipeline.datastore.hub.upload import Pushed, Session
+from knn_pipeline.datastore.store import (
     Datastore,
-    Location,
     as_datastore,
     attach_encoder,
     encoder_for,
 )
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.encoder.loading import load_model_and_tokenizer
-from knn_pipeline.encoder.tokens import Truncation
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.example import example_datastore
 from knn_pipeline.explaining.explainer import WINDOW, Explainer
 from knn_pipeline.explaining.inputs import One, is_one, many, text_input
 from knn_pipeline.explaining.results import Result, WhatIf
 from knn_pipeline.explaining.what_if import what_if
-from knn_pipeline.hub.pipelines import open_saved, push_pipeline, save_pipeline, saved_with
-from knn_pipeline.hub.upload import Pushed, Session
-from knn_pipeline.options import PipelineOptions, keywords, options_of
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.transformer.loading import load_model_and_tokenizer
+from knn_pipeline.models.transformer.model import TransformersModel, as_transformers
+from knn_pipeline.models.transformer.tokens import Truncation
+from knn_pipeline.options import Location, PipelineOptions, keywords, options_of
 from knn_pipeline.progress import progress
-from knn_pipeline.registration import EXAMPLE_MODEL, TASK
-from knn_pipeline.types import DeviceLike, ModelLike, TextInput, check_number
+from knn_pipeline.registration import EXAMPLE_MODEL
+from knn_pipeline.types import TASK, DeviceLike, ModelLike, TextInput, check_number
 
 logger = logging.getLogger(__name__)
 
@@ -236,8 +236,8 @@ class KnnExplanationPipeline(transformers.Pipeline):
             given["function_to_apply"] = None if name == "default" else name
         return options_of(PipelineOptions, given)
 
-    def _new_encoder(self) -> Encoder:
-        return Encoder(self.model, cast(PreTrainedTokenizerBase, self.tokenizer))
+    def _new_encoder(self) -> TransformersModel:
+        return TransformersModel(self.model, cast(PreTrainedTokenizerBase, self.tokenizer))
 
     def _join(self, store: Datastore, encoder: Encoder) -> None:
         encoder = configured(encoder, store.contents.info)
@@ -247,8 +247,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
 
     def _explainer_for(self, of_call: Mapping[str, Any]) -> Explainer:
         """The explainer of the model as it is now, which cuts inputs as the options ask."""
-        encoder = self._explainer.encoder
-        if encoder.model is not self.model or not encoder.is_current():
+        if not self._explainer.encoder.is_current(self.model):
             try:
                 self._join(self.datastore, self._new_encoder())
             except ModelError as error:
@@ -260,7 +259,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         if cut == (stored, "longest_first"):
             return explainer
         if cut not in cuts:
-            cuts[cut] = Explainer(explainer.store, explainer.encoder.cutting(*cut))
+            cuts[cut] = Explainer(explainer.store, as_transformers(explainer.encoder, "Another cut").cutting(*cut))
             if cut[0] != stored:
                 logger.warning("Inputs are cut at %d tokens, but the stored rows were cut at %d.", cut[0], stored)
         return cuts[cut]
@@ -352,10 +351,8 @@ def load(
     store = example_datastore() if datastore is None else as_datastore(datastore, revision=revision, **given)
     given |= {} if dtype is None else {"dtype": dtype}
     encoder = encoder_for(store, model=model, tokenizer=tokenizer, device=device, trust_pickle=trust_pickle, **given)
-    placed = None if getattr(encoder.model, "hf_device_map", None) else encoder.device
-    return KnnExplanationPipeline(
-        encoder.model, encoder.tokenizer, datastore=store, task=TASK, device=placed, **options
-    )
+    parts = as_transformers(encoder, "A pipeline").pipeline_arguments()
+    return KnnExplanationPipeline(**parts, datastore=store, task=TASK, **options)
 
 
 def explainer_of(pipeline: KnnExplanationPipeline) -> Explainer:

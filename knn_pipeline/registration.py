@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.types import TASK
 
-TASK = "knn-explanation"
 EXAMPLE_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EXAMPLE_COMMIT = "714eb0fa89d2f80546fda750413ed43d93601a13"  # the weights that encoded the example
 _PIPELINES = "transformers.pipelines"
@@ -20,7 +20,7 @@ class _ByArchitecture:
 
     @staticmethod
     def from_pretrained(name: str, **options: Any) -> Any:
-        from knn_pipeline.encoder import load_model
+        from knn_pipeline.models.transformer.loading import load_model
 
         try:
             return load_model(name, **options)

@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
-    from knn_pipeline.encoder import Encoder
-
 T = TypeVar("T")
 
 
@@ -24,8 +22,14 @@ class SetFitLike(Protocol):
     model_head: Any
 
 
+class Predicts(Protocol):
+    """One of the package's own predictors, or a scikit-learn estimator."""
+
+    def predict(self, inputs: Any, /) -> Any: ...
+
+
 # These are strings, so that naming them imports no torch.
-ModelLike: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | SetFitLike | Encoder"
+ModelLike: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | SetFitLike | Predicts"
 TokenizerLike: TypeAlias = "str | os.PathLike[str] | PreTrainedTokenizerBase | None"
 DeviceLike: TypeAlias = "str | int | torch.device | None"
 
@@ -36,6 +40,7 @@ Projection = Literal["none", "whiten", "lda"]
 Criterion = Literal["brier", "ece", "log-loss", "accuracy"]
 IndexChoice = Literal["auto", "exact", "graph"]
 
+TASK = "knn-explanation"
 # The null label of ordinary rows, unless the user names another.
 BACKGROUND_LABEL = "no reason"
 # In a table to build from, the column "suggested_X" fills the blank cells of the label column X.
@@ -47,6 +52,17 @@ class TextInput(NamedTuple):
 
     text: str
     text_pair: str | None = None
+
+
+class Span(NamedTuple):
+    """`input[field][start:end]`, where field 0 is the text and field 1 its pair."""
+
+    field: int
+    start: int
+    end: int
+
+    def of(self, one: TextInput) -> str:
+        return (one[self.field] or "")[self.start : self.end]
 
 
 @dataclass(frozen=True, order=True)

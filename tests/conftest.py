@@ -67,13 +67,13 @@ def reviews_copy(reviews_folder, tmp_path):
 @pytest.fixture
 def encoded_texts(monkeypatch):
     """Every text that an encoder is given from now on."""
-    from knn_pipeline.encoder import Encoder
+    from knn_pipeline.models.transformer.model import TransformersModel
 
-    seen, encode = [], Encoder.encode
+    seen, encode = [], TransformersModel.encode
 
     def spy(self, inputs, *arguments, **options):
         seen.extend(one.text for one in inputs)
         return encode(self, inputs, *arguments, **options)
 
-    monkeypatch.setattr(Encoder, "encode", spy)
+    monkeypatch.setattr(TransformersModel, "encode", spy)
     return seen

@@ -10,8 +10,8 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.building import key_cache, sources
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.datastore.building import key_cache, sources
+from knn_pipeline.models.transformer.model import TransformersModel
 from tests.reviews import FIXED, TOPICS, assert_close, reviews, scores, texts
 from tests.tiny_models import save_tiny, tiny_classifier
 
@@ -189,7 +189,7 @@ def test_a_model_that_was_trained_further_in_place_is_refused(build, tmp_path):
 def test_an_interrupted_build_resumes(build, monkeypatch, tmp_path, encoded_texts):
     monkeypatch.setitem(key_cache._PIECE_ROWS, "cpu", 10)
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path))
-    rows, encode = reviews(50), Encoder.encode
+    rows, encode = reviews(50), TransformersModel.encode
 
     def stop_at_30(*arguments, **options):
         if len(encoded_texts) >= 30:
@@ -197,7 +197,7 @@ def test_an_interrupted_build_resumes(build, monkeypatch, tmp_path, encoded_text
         return encode(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Encoder, "encode", stop_at_30)
+        patch.setattr(TransformersModel, "encode", stop_at_30)
         build(rows, device="cpu")
     build(rows, device="cpu", max_length=5)  # Another recipe takes nothing from the first.
     assert len(encoded_texts) == 30 + 50

@@ -5,7 +5,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.search import index
+from knn_pipeline.datastore.search import index
 from tests.reviews import FIXED, assert_close, reviews, scores, texts
 
 

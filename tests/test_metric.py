@@ -4,8 +4,8 @@ import evaluate
 import numpy as np
 import pytest
 
+from knn_pipeline.datastore.hub.metric import ece_metric_path, metric_files
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.hub.metric import ece_metric_path, metric_files
 from knn_pipeline.scoring.ece import expected_calibration_error
 
 ROWS, IDS = [[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]], [0, 1, 1]

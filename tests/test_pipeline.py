@@ -15,8 +15,8 @@ from transformers.pipelines.pt_utils import KeyDataset
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.encoder import load_model
 from knn_pipeline.explaining.results import Explanation
+from knn_pipeline.models.transformer.loading import load_model
 from tests.reviews import FIXED, assert_close, plain_vote, reviews, scores, texts
 from tests.tiny_models import SENTENCES, save_tiny, tiny_classifier, tiny_lm
 

@@ -14,7 +14,7 @@ from transformers import pipeline
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.encoder import load_model
+from knn_pipeline.models.transformer.loading import load_model
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import SENTENCES, tiny_classifier, tiny_tokenizer
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 from benchmarks.discovery import whole_way
 from benchmarks.discovery.finetuning import BASE
 from knn_pipeline import discover
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import TextInput
 
 
@@ -29,7 +29,7 @@ def growth(files, seeds):
     config = BertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128)
     model, rows = AutoModelForSequenceClassification.from_config(config), files.banking("train")
     model.classifier.bias.data[0] = 100
-    encoder = Encoder(model, AutoTokenizer.from_pretrained(BASE))
+    encoder = TransformersModel(model, AutoTokenizer.from_pretrained(BASE))
     for count in (1_000, 10_000, 100_000):
         draw = np.random.default_rng(seeds[0])
         table = rows.iloc[draw.integers(len(rows), size=count)].reset_index(drop=True)

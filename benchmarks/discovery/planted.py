@@ -12,9 +12,9 @@ from benchmarks.discovery import finetuning, whole_way
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.space import embed
 from knn_pipeline.analysis.stream import read_all
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.storage.manifest import Columns
 
 PLANTED, REST, SHOWN = 0.7, 0.08, 10
 FEWEST_OF_A_KIND, SMALLEST_CLUSTER = 40, 10
@@ -30,7 +30,7 @@ def embedded(files, name, model):
 
 
 def encoder_of(files, model):
-    return Encoder.load(EXAMPLE_MODEL) if model == "sentiment" else whole_way.first_model(files, 0)
+    return TransformersModel.load(EXAMPLE_MODEL) if model == "sentiment" else whole_way.first_model(files, 0)
 
 
 def with_errors(seen, wrong):

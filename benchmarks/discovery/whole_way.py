@@ -7,7 +7,7 @@ import pandas as pd
 
 from benchmarks.discovery.finetuning import Tuner
 from knn_pipeline import discover, select
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.models.transformer.model import TransformersModel
 
 TRAINING_SIZES, VALIDATION, POOL, ADDED = (2_500, 5_000), 2_500, 2_500, 200
 STARVED, ROWS_OF_A_STARVED = 3, 2
@@ -34,7 +34,7 @@ def starved_split(files, seed, size=TRAINING_SIZES[0]):
 def first_model(files, seed, size=TRAINING_SIZES[0]):
     tuner = tuner_of(files)
     model = files.cached(f"model-{seed}-{size}", lambda: tuner.train(starved_split(files, seed, size)[1], seed))
-    return Encoder(model, tuner.tokenizer)
+    return TransformersModel(model, tuner.tokenizer)
 
 
 def digest(*tables):

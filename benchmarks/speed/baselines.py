@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from benchmarks.speed.timing import race
-from knn_pipeline.encoder import Encoder
 from knn_pipeline.matmul import linear
+from knn_pipeline.models.interface import Encoder
 from knn_pipeline.types import TextInput
 
 BATCH = 32

@@ -16,8 +16,8 @@ from transformers import pipeline
 from benchmarks.speed import baselines
 from benchmarks.speed.timing import Race, race
 from benchmarks.speed.workload import Workload
-from knn_pipeline.datastore import Datastore
-from knn_pipeline.encoder.precision import fast_dtype
+from knn_pipeline.datastore.store import Datastore
+from knn_pipeline.models.transformer.precision import fast_dtype
 from knn_pipeline.scoring.ece import expected_calibration_error
 from knn_pipeline.types import Precision, TextInput
 

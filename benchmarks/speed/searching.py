@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from benchmarks.speed.timing import race
 from benchmarks.speed.workload import Workload
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.search.exact import ExactSearch
+from knn_pipeline.datastore.search.index import Index
+from knn_pipeline.datastore.search.keys import StoredKeys
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.destination import holds_datastore
+from knn_pipeline.datastore.storage.rows import Rows
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.search.exact import ExactSearch
-from knn_pipeline.search.index import Index
-from knn_pipeline.search.keys import StoredKeys
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.destination import holds_datastore
-from knn_pipeline.storage.rows import Rows
 
 K = 16
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from knn_pipeline.encoder.precision import has_bfloat16
+from knn_pipeline.models.transformer.precision import has_bfloat16
 
 
 @dataclass(frozen=True)

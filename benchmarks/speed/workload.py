@@ -9,9 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from knn_pipeline.corpora.blimp import load_blimp
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.search.keys import joined_vectors
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.pipeline import explainer_of, load
-from knn_pipeline.search.keys import joined_vectors
 from knn_pipeline.types import Precision, Representation, TextInput
 
 

@@ -14,9 +14,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from knn_pipeline.analysis.gold import GoldLabels
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
-from knn_pipeline.building.models import load_encoder
-from knn_pipeline.building.reading import TableBatch
-from knn_pipeline.datastore import Datastore, as_datastore
+from knn_pipeline.datastore.building.models import load_encoder
+from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.store import Datastore, as_datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder

@@ -26,15 +26,15 @@ from knn_pipeline.analysis.results import (
     read_saved,
 )
 from knn_pipeline.analysis.stream import TableStream, can_be_read_only_once
-from knn_pipeline.building.models import load_encoder
-from knn_pipeline.datastore import Datastore, as_datastore, reencoded
-from knn_pipeline.encoder import same_model
+from knn_pipeline.datastore.building.models import load_encoder
+from knn_pipeline.datastore.search.identity import pair_hashes
+from knn_pipeline.datastore.store import Datastore, as_datastore, reencoded
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.transformer.identity import same_model
 from knn_pipeline.options import CompareOptions, Loading, Location, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.identity import pair_hashes
 from knn_pipeline.tables import Data
 
 if TYPE_CHECKING:

@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.analysis.stream import Batch, Reasons, TableStream, open_explainer
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.store import Datastore
+from knn_pipeline.datastore.voting.presence import held_by
+from knn_pipeline.datastore.voting.row_votes import prediction_sets
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.options import EvaluateOptions, Location, with_options
@@ -18,10 +21,7 @@ from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.labels import probability_of
 from knn_pipeline.scoring.quality import Scored
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.tables import Data, LabelMerger
-from knn_pipeline.voting.presence import held_by
-from knn_pipeline.voting.row_votes import prediction_sets
 
 logger = logging.getLogger(__name__)
 

@@ -16,15 +16,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from knn_pipeline.building.reading import TableBatch
-from knn_pipeline.building.sources import SOURCE_TABLE
+from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.building.sources import SOURCE_TABLE
+from knn_pipeline.datastore.search.identity import form_hashes, plain_form
+from knn_pipeline.datastore.storage.contents import DatastoreContents
+from knn_pipeline.datastore.storage.rows import model_labelled_column
 from knn_pipeline.errors import DataError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.identity import form_hashes, plain_form
-from knn_pipeline.storage.contents import DatastoreContents
-from knn_pipeline.storage.rows import model_labelled_column
 from knn_pipeline.types import (
     TextInput,
     option_name,

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import pyarrow as pa
 
 from knn_pipeline.analysis.stream import TableStream, open_explainer
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.explaining.explainer import Explainer, Result
 from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Word
 from knn_pipeline.explaining.wording import passage_example, passage_reason, sentence

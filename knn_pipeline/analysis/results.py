@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.errors import DataError
 from knn_pipeline.options import Gold
-from knn_pipeline.storage.manifest import Columns
 
 if TYPE_CHECKING:
     import pandas as pd

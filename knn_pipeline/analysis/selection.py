@@ -25,16 +25,17 @@ from knn_pipeline.analysis.exclusion import (
 )
 from knn_pipeline.analysis.results import Record
 from knn_pipeline.analysis.stream import columns_of, read_all
-from knn_pipeline.building.models import load_encoder
-from knn_pipeline.building.reading import TableBatch
-from knn_pipeline.datastore import Datastore, as_datastore, encoder_for
+from knn_pipeline.datastore.building.models import load_encoder
+from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
+from knn_pipeline.datastore.voting.row_votes import vote
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_table
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.source import suffix_format
@@ -44,7 +45,6 @@ from knn_pipeline.types import (
     TextInput,
     option_name,
 )
-from knn_pipeline.voting.row_votes import vote
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.analysis.gold import GoldLabels, gold_labels
-from knn_pipeline.building.reading import TableBatch, overridden, read_batches
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.building.reading import TableBatch, overridden, read_batches
+from knn_pipeline.datastore.search.identity import scrambled
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.store import Datastore
+from knn_pipeline.datastore.voting.row_votes import Votes
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
 from knn_pipeline.explaining.results import Result
@@ -23,13 +28,8 @@ from knn_pipeline.options import Location, PipelineOptions, StoredModel, options
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Answer, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.identity import scrambled
-from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
 from knn_pipeline.types import Precision, Representation, TextInput
-from knn_pipeline.voting.row_votes import Votes
 
 _LEAST_TO_DECIDE = 0.2
 _PROBE_ROWS = 64

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.storage.destination import holds_datastore
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import Location, ServeOptions, StoredModel, options_of, with_options
 from knn_pipeline.pipeline import load
-from knn_pipeline.storage.destination import holds_datastore
 
 if TYPE_CHECKING:
     import gradio

@@ -11,14 +11,11 @@ from pydantic import ValidationError
 from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.cards import merged, render
-from knn_pipeline.datastore import Datastore, as_datastore, encoder_for
-from knn_pipeline.errors import DataError, HubError
-from knn_pipeline.files.blob import Blob
-from knn_pipeline.hub.datastores import datastore_commit, datastore_destination
-from knn_pipeline.hub.download import Published
-from knn_pipeline.hub.models import find_checkpoint, model_commit
-from knn_pipeline.hub.space_files import PACKAGE, space_files, space_metadata
-from knn_pipeline.hub.upload import (
+from knn_pipeline.datastore.hub.datastores import datastore_commit, datastore_destination
+from knn_pipeline.datastore.hub.download import Published
+from knn_pipeline.datastore.hub.models import find_checkpoint, model_commit
+from knn_pipeline.datastore.hub.space_files import PACKAGE, space_files, space_metadata
+from knn_pipeline.datastore.hub.upload import (
     Commit,
     Commits,
     Destination,
@@ -29,10 +26,13 @@ from knn_pipeline.hub.upload import (
     scratch_folder,
     visibility,
 )
+from knn_pipeline.datastore.storage.manifest import CARD
+from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
+from knn_pipeline.errors import DataError, HubError
+from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import Location
 from knn_pipeline.pipeline import load
 from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.storage.manifest import CARD
 from knn_pipeline.types import ModelIdentity, ModelLike, TokenizerLike
 from knn_pipeline.views.explanation import Input
 from knn_pipeline.views.static_space import static_pages

@@ -6,10 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from knn_pipeline import limits
+from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.pipeline import KnnExplanationPipeline, explainer_of
-from knn_pipeline.storage.contents import DatastoreContents
 from knn_pipeline.types import TextInput
 
 # Neither these model-written, model-labelled reviews nor the texts below are stored in the built-in example.

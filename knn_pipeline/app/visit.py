@@ -14,7 +14,7 @@ from knn_pipeline.app.site import Website
 from knn_pipeline.app.work.jobs import Job, Jobs
 from knn_pipeline.app.work.state import Edit
 from knn_pipeline.app.work.workspace import Workspace
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ def _launchable(verb: Callable[..., None]) -> Callable[..., None]:
         if os.environ.get("WORLD_SIZE", "1") == "1":  # A lone process checks its arguments before it imports torch.
             program()
             return
-        from knn_pipeline.encoder.processes import spread
+        from knn_pipeline.models.processes import spread
 
         spread(program)
 

@@ -18,10 +18,10 @@ from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.files.paths import check_model_location, check_target
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.limits import MAX_MANIFEST_BYTES
-from knn_pipeline.options import Location, NewModel
+from knn_pipeline.options import Location
 
 if TYPE_CHECKING:
-    from knn_pipeline.storage.manifest import Manifest
+    from knn_pipeline.datastore.storage.manifest import Manifest
     from knn_pipeline.tables import Table, TableSource
 
 _MOST_BYTES = 2**30
@@ -67,20 +67,6 @@ def check_first(
     if table is not None and (text_column or manifest or datastore is None):
         table.texts(text_column or next(filter(table.has, usual), usual[0]))
     return table
-
-
-def check_prompt(options: NewModel) -> None:
-    """Refuse a prompt or candidate labels that no model could be asked with."""
-    from knn_pipeline.building.asking import prompt_of
-
-    prompt_of(
-        options["prompt"],
-        options["chat"],
-        options["candidate_labels"],
-        options["max_new_tokens"],
-        options["hypothesis_template"],
-        options["multi_label"],
-    )
 
 
 def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -> None:
@@ -130,7 +116,7 @@ def local_manifest(datastore: str | Path) -> "Manifest | None":
     folder = os.path.expanduser(datastore)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if not os.path.exists(folder) and is_hub_id(datastore, with_owner=True):  # noqa: PTH110
         return None
-    from knn_pipeline.storage.manifest import MANIFEST, parse_manifest
+    from knn_pipeline.datastore.storage.manifest import MANIFEST, parse_manifest
 
     if not os.path.isfile(path := Path(folder, MANIFEST)):  # noqa: PTH113 (Path.is_file raises on a long name)
         raise DatastoreError(

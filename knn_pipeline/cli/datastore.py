@@ -14,17 +14,16 @@ from knn_pipeline.cli.checks import (
     check_first,
     check_labels,
     check_models,
-    check_prompt,
     check_tables,
     keep_apart,
     local_manifest,
 )
 from knn_pipeline.cli.flags import Json, Model, Overwrite, Reader, Table, with_flags
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.options import AddOptions, BuildOptions, LabelSet, Settings, TuneOptions, options_of
+from knn_pipeline.options import AddOptions, BuildOptions, LabelSet, Settings, TuneOptions, options_of, prompt_of
 
 if TYPE_CHECKING:
-    from knn_pipeline.datastore import Datastore
+    from knn_pipeline.datastore.store import Datastore
 
 Folder = Annotated[Path, typer.Option("--datastore", metavar="DIR", help="The datastore's folder.")]
 Sweep = Annotated[Path | None, typer.Option("--sweep", metavar="FILE", help="Write every setting tried to a table.")]
@@ -55,13 +54,13 @@ def build(
     **options: Unpack[BuildOptions],
 ) -> None:
     """Turn a labelled table into a tuned datastore for a model."""
-    from knn_pipeline.building.requests import no_label_column, per_set, suggested_columns
-    from knn_pipeline.storage.destination import check_destination, holds_datastore
+    from knn_pipeline.datastore.building.requests import no_label_column, per_set, suggested_columns
+    from knn_pipeline.datastore.storage.destination import check_destination, holds_datastore
 
     label_columns = options["label_columns"]
     for name, value in options_of(Settings, options).items() if label_columns else ():
         per_set(name, value, label_columns)
-    check_prompt(options)
+    prompt_of(options)
     keep_apart({"DATA": [data], "--background": [background]}, {"--sweep": sweep})
     check_tables(background)
     check_destination(out.expanduser(), overwrite=options["overwrite"])
@@ -138,9 +137,9 @@ def edit(
     labels = () if remove or sheet else names
     check_first(options, datastore=datastore, labels=labels)
     check_tables(sheet)
-    from knn_pipeline.building.editing import Edits, one_label_set
-    from knn_pipeline.building.sheet import read_sheet
-    from knn_pipeline.datastore import Datastore, apply_edits
+    from knn_pipeline.datastore.building.editing import Edits, one_label_set
+    from knn_pipeline.datastore.building.sheet import read_sheet
+    from knn_pipeline.datastore.store import Datastore, apply_edits
 
     with Datastore.edit(datastore) as store:
         contents = store.contents

@@ -11,7 +11,6 @@ import knn_pipeline
 from knn_pipeline.cli.checks import (
     check_first,
     check_models,
-    check_prompt,
     check_saved_results,
     check_tables,
     keep_apart,
@@ -30,6 +29,7 @@ from knn_pipeline.options import (
     StoredColumns,
     TrainOptions,
     keywords,
+    prompt_of,
 )
 
 
@@ -46,7 +46,7 @@ def discover(
     """Find the groups of rows on which a model errs. It needs no reasons and no datastore."""
     to_label = Path(options["to_label"]) if options["to_label"] else None
     keep_apart({"DATA": [data]}, {"--out": out, "--to-label": to_label})
-    check_prompt(options)
+    prompt_of(options)
     check_models(model)
     check_first(options, read(data), outputs=[to_label], page=out)
     from knn_pipeline.views.discovery import discovery_view

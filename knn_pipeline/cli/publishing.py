@@ -14,7 +14,7 @@ from knn_pipeline.cli.flags import Json, Store, StoreOrExample, with_flags
 from knn_pipeline.options import ServeOptions
 
 if TYPE_CHECKING:
-    from knn_pipeline.hub.upload import Pushed
+    from knn_pipeline.datastore.hub.upload import Pushed
 
 push = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositories are private unless --public.")
 
@@ -68,7 +68,7 @@ def push_datastore(
 ) -> None:
     """Publish a datastore as a dataset repository, in one commit."""
     _check(repo_id, datastore, model, dry_run)
-    from knn_pipeline.datastore import Datastore
+    from knn_pipeline.datastore.store import Datastore
 
     store = Datastore.from_pretrained(datastore, revision=revision)
     local = model or store.contents.info.model.id
@@ -164,7 +164,7 @@ def push_space(
 ) -> None:
     """Deploy the app as a Space, along with a local datastore and model. The app needs a paid plan; see --static."""
     _check(repo_id, datastore, model, dry_run)
-    from knn_pipeline.hub.upload import PlanError
+    from knn_pipeline.datastore.hub.upload import PlanError
 
     deploy = partial(
         knn_pipeline.push_space,
@@ -191,7 +191,7 @@ def push_space(
 def _check(repo_id: str, datastore: str | None, model: str | None, dry_run: bool) -> None:
     """Check the arguments and the login before a model is loaded or a question is asked."""
     check_first({"model": model}, datastore=datastore)
-    from knn_pipeline.hub.upload import check_repo_id, log_in
+    from knn_pipeline.datastore.hub.upload import check_repo_id, log_in
 
     check_repo_id(repo_id)
     if not dry_run:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from knn_pipeline.registration import EXAMPLE_COMMIT, EXAMPLE_MODEL
 
 if TYPE_CHECKING:
-    from knn_pipeline.datastore import Datastore
+    from knn_pipeline.datastore.store import Datastore
 
 REVIEWS = Path(__file__).with_name("reviews.tsv")
 ENCODED = Path(__file__).with_name("encoded")
@@ -20,7 +20,7 @@ SETTINGS: dict[str, Any] = {"site": "ffn_input", "pooling": "mean"}
 
 def example_datastore() -> "Datastore":
     """The example's datastore, as it ships. It is held in memory, so changing it changes no file."""
-    from knn_pipeline.datastore import Datastore
+    from knn_pipeline.datastore.store import Datastore
     from knn_pipeline.example.compact import read_compact
 
     return Datastore(read_compact(ENCODED))
@@ -28,7 +28,7 @@ def example_datastore() -> "Datastore":
 
 def build_example() -> "Datastore":
     """The example's datastore, built from its reviews."""
-    from knn_pipeline.datastore import Datastore
+    from knn_pipeline.datastore.store import Datastore
 
     return Datastore.build(
         REVIEWS,

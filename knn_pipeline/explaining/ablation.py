@@ -7,14 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from knn_pipeline.encoder import Encoded
+from knn_pipeline.cutting import alone, replaced, without, words
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.models.interface import Encoded
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.passages import Span
-from knn_pipeline.types import Representation, TextInput
-from knn_pipeline.voting.rewriting import alone, replaced, without
-from knn_pipeline.voting.splitting import words
+from knn_pipeline.types import Representation, Span, TextInput
 
 # Where two passages each suffice, taking either out changes next to nothing. What each does alone tells them apart.
 ALONE_WEIGHT = 0.12

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
+from knn_pipeline.datastore.voting.passage_votes import PassageVotes, as_passage_votes
+from knn_pipeline.datastore.voting.row_votes import Votes, prediction_sets
 from knn_pipeline.explaining.results import FIELDS, Effect, Explanation, LabelScore, Neighbor, Passage
 from knn_pipeline.explaining.results import Span as SpanDict
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.options import PipelineOptions
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.passages import Span
-from knn_pipeline.storage.rows import TEXT, TEXT_PAIR
-from knn_pipeline.voting.passages import PassageVotes, as_passage_votes
-from knn_pipeline.voting.row_votes import Votes, prediction_sets
+from knn_pipeline.types import Span
 
 _LEAST_SHARE = 0.25
 

@@ -6,26 +6,33 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.building.fitting import PROBE_ROWS
-from knn_pipeline.datastore import Datastore, as_datastore, encoder_for
-from knn_pipeline.encoder import Encoded, Encoder
-from knn_pipeline.encoder.predictions import predictions
+from knn_pipeline.cutting import part_read, split
+from knn_pipeline.datastore.building.fitting import PROBE_ROWS
+from knn_pipeline.datastore.search.identity import RowIdentity, text_hashes
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
+from knn_pipeline.datastore.voting import passage_votes as passage_vote
+from knn_pipeline.datastore.voting.against import opposed_reasons
+from knn_pipeline.datastore.voting.row_votes import Votes, vote
 from knn_pipeline.explaining.ablation import Ablation, CutInputs, Run, ablate, word_effects
 from knn_pipeline.explaining.describing import describe
 from knn_pipeline.explaining.describing import describe_neighbors as describe_neighbors
+from knn_pipeline.explaining.predictions import predictions
 from knn_pipeline.explaining.results import FIELDS, Explanation, Word
 from knn_pipeline.explaining.results import Result as Result
 from knn_pipeline.explaining.weighing import Weighing
+from knn_pipeline.models.interface import Encoded, Encoder
 from knn_pipeline.options import Location, PipelineOptions
-from knn_pipeline.search.identity import RowIdentity, text_hashes
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.passages import Span
-from knn_pipeline.types import DeviceLike, ModelLike, Precision, Representation, TextInput, TokenizerLike, check_choice
-from knn_pipeline.voting import passages as passage_vote
-from knn_pipeline.voting.against import opposed_reasons
-from knn_pipeline.voting.rewriting import part_read
-from knn_pipeline.voting.row_votes import Votes, vote
-from knn_pipeline.voting.splitting import split
+from knn_pipeline.types import (
+    DeviceLike,
+    ModelLike,
+    Precision,
+    Representation,
+    Span,
+    TextInput,
+    TokenizerLike,
+    check_choice,
+)
 
 WINDOW = 1_024
 

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from knn_pipeline.datastore.voting.passage_votes import PassageVotes
 from knn_pipeline.explaining.ablation import Ablation
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.voting.passages import PassageVotes
 
 LEAST_PRESENCE = 0.05
 LEAST_VOTE = 0.15

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from knn_pipeline.cutting import as_sentence, replaced
+from knn_pipeline.datastore.search.exact import ExactSearch
+from knn_pipeline.datastore.search.keys import Keys
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
-from knn_pipeline.search.exact import ExactSearch
-from knn_pipeline.search.keys import Keys
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.passages import Span
-from knn_pipeline.types import Precision, TextInput
-from knn_pipeline.voting.rewriting import as_sentence, replaced
+from knn_pipeline.types import Precision, Span, TextInput
 
 EDITS = 5
 _TYPICAL_SHARE = 0.5

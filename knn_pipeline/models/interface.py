@@ -38,7 +38,6 @@ class Encoded:
     labels: list[str] | None = None
     scores: list[float] | None = None
     logits: NDArray[np.float32] | None = None
-    probabilities: NDArray[np.float32] | None = None
     truncated: NDArray[np.bool_]
 
     @classmethod
@@ -112,8 +111,8 @@ class Predictor(ABC):
         assert logits is not None, "a model that generates its answer has no outputs to choose from"
         return self.head.log_odds(logits, targets)
 
-    def is_current(self) -> bool:
-        """False once the user's model has been changed in place, after which `configured` gives the new one."""
+    def is_current(self, given: object = None) -> bool:
+        """False if the user's model has been changed in place, or is not the `given` one."""
         return True
 
     def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from knn_pipeline.analysis.audit.settings import sample_rows
 from knn_pipeline.corpora import cose, esnli
+from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.errors import DataError
 from knn_pipeline.options import RationaleTrainOptions
-from knn_pipeline.search.identity import plain_form
 from knn_pipeline.tables import Data, Table, TableSource, read_table
 
 PublicSet = Literal["esnli", "cose", "cose-v1.11"]

@@ -7,9 +7,9 @@ from typing import Any, TypedDict, cast
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from knn_pipeline.encoder.loading import choose_device, load_tokenizer, loading_errors
 from knn_pipeline.errors import ModelError
 from knn_pipeline.files.drafts import check_writable
+from knn_pipeline.models.transformer.loading import choose_device, load_tokenizer, loading_errors
 from knn_pipeline.options import Generating, Location, Role
 from knn_pipeline.rationales.examples import Task
 from knn_pipeline.rationales.prompts import ROLES, arrow

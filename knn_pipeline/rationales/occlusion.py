@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from knn_pipeline.analysis.audit.settings import AuditSettings, ascending
 from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, Targets, attribute, occlude, random_scores
-from knn_pipeline.encoder.tokens import TokenBatch
 from knn_pipeline.errors import DataError
 from knn_pipeline.files.paths import cache_folder
+from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.options import RationaleReproduceOptions, TrainingOptions, options_of
 from knn_pipeline.rationales.examples import read_examples, whole_public_set
 from knn_pipeline.rationales.models import ModelSet, load_config

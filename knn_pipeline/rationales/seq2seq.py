@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens
-from knn_pipeline.encoder.precision import has_bfloat16
-from knn_pipeline.encoder.tokens import TokenBatch
-from knn_pipeline.encoder.variants import Vocabulary
 from knn_pipeline.files.drafts import replacing
+from knn_pipeline.models.transformer.precision import has_bfloat16
+from knn_pipeline.models.transformer.tokens import TokenBatch
+from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.options import Role
 from knn_pipeline.progress import progress
 from knn_pipeline.rationales.examples import Example, Task, squeeze

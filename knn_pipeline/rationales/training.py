@@ -20,9 +20,9 @@ from transformers import GenerationConfig
 from knn_pipeline import cards
 from knn_pipeline.analysis.audit.tokens import PaddedTokens
 from knn_pipeline.corpora import cose, esnli
-from knn_pipeline.encoder.loading import choose_device
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.files.drafts import check_writable, replacing, write_errors
+from knn_pipeline.models.transformer.loading import choose_device
 from knn_pipeline.options import Location, RationaleTrainOptions, Role, TrainingOptions, with_options
 from knn_pipeline.rationales.examples import (
     Example,

@@ -8,9 +8,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from knn_pipeline.corpora.blimp import NULL_LABELS
+from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.errors import DataError
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.types import TextInput
 
 

@@ -21,15 +21,16 @@ from scipy.stats import mannwhitneyu
 from sklearn.metrics import matthews_corrcoef
 
 from knn_pipeline.analysis.evaluation import evaluate
-from knn_pipeline.building.fitting import build
-from knn_pipeline.building.key_cache import KeyCache
 from knn_pipeline.corpora.blimp import NULL_LABELS, load_blimp
 from knn_pipeline.corpora.cola import LABELS, load_cola
-from knn_pipeline.datastore import Datastore
-from knn_pipeline.encoder.encoder import TransformersModel
+from knn_pipeline.datastore.building.fitting import build
+from knn_pipeline.datastore.building.key_cache import KeyCache
+from knn_pipeline.datastore.storage.rows import Rows
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.options import (
     BuildOptions,
     Location,
@@ -43,7 +44,6 @@ from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
 from knn_pipeline.reproduction.grid import Grid, GridTable, ablations, by_setting, measure_rules, transfer
 from knn_pipeline.reproduction.stages import Stages, write_json
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
-from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import write_table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import DeviceLike, Representation, TextInput

@@ -14,7 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from knn_pipeline.building.key_cache import KeyCache
+from knn_pipeline.datastore.building.key_cache import KeyCache
+from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
+from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.progress import progress
 from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, identity_of
@@ -22,8 +24,6 @@ from knn_pipeline.reproduction.paper import KS, TEMPERATURES, Setting
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Scored, Simulator
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.exact import ExactSearch, Neighbors
-from knn_pipeline.search.keys import Keys
 from knn_pipeline.types import Representation
 
 PARTS = ("held_out", "selection", "reporting")

@@ -8,8 +8,6 @@
 | generation | the text | that is none of the gold texts, in any case | 1 less its probability |
 """
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.text import KnownLabels
 
 HeadKind = Literal["softmax", "sigmoid", "regression", "generation"]
 # The classes that hold, the accepted texts, or a regression's values. An empty one is a row with no class.
@@ -102,7 +101,7 @@ class Head:
             # Logits are float32, so a distance that equals the tolerance may come out a hair above it.
             return bool((abs(np.array(answer, float) - np.array(gold, float)) <= tolerance * (1 + 1e-6)).all())
         if self.kind == "generation":
-            return name_key(answer[0]) in map(name_key, gold)
+            return KnownLabels(list(map(str, gold))).find(str(answer[0])) is not None
         return set(answer) == set(gold) if self.kind == "sigmoid" else answer[0] in gold
 
 
@@ -134,9 +133,3 @@ class Predictions:
 def default_tolerance(values: Sequence[Answer]) -> float:
     """Half the standard deviation of a regression's values, to two digits."""
     return float(f"{np.array(values, np.float64).std(axis=0).mean() / 2:.2g}") if len(values) else 0.0
-
-
-def name_key(value: object) -> str:
-    """What is left of an answer when case, surrounding spaces and the form of accents do not count."""
-    # A DataFrame turns whole numbers into floats as soon as one of them is missing.
-    return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", str(value)).strip().lower())

@@ -21,13 +21,19 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from knn_pipeline import cards
-from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.encoder.loading import choose_device, load_config, load_tokenizer, loading_errors, without_load_report
-from knn_pipeline.encoder.precision import has_bfloat16
+from knn_pipeline.datastore.search.identity import form_hashes
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import check_writable, draft_in, write_errors
+from knn_pipeline.models.transformer.loading import (
+    choose_device,
+    load_config,
+    load_tokenizer,
+    loading_errors,
+    without_load_report,
+)
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.options import Location, TrainOptions, with_options
-from knn_pipeline.search.identity import form_hashes
 from knn_pipeline.tables import Data, LabelMerger, read_table
 from knn_pipeline.training.loop import TrainingSteps, run, work_folder
 from knn_pipeline.types import TextInput

@@ -1,6 +1,6 @@
 """What a push did, in the terminal. The last line is the URL."""
 
-from knn_pipeline.hub.upload import Pushed, visibility
+from knn_pipeline.datastore.hub.upload import Pushed, visibility
 from knn_pipeline.views.terminal import console, plain
 
 _MOST_FILES = 30

@@ -4,8 +4,8 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline.analysis.stream import TableStream, read_all
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.storage.manifest import Columns
 from tests.reviews import reviews
 
 

@@ -12,8 +12,8 @@ import knn_pipeline
 from knn_pipeline import limits
 from knn_pipeline.app.site import SAMPLE_TABLE
 from knn_pipeline.app.tabs.explore import Filter, matching
+from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.example import REVIEWS
-from knn_pipeline.search.identity import plain_form
 from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.views.report import finding_details
 from tests.app.conftest import write_csv

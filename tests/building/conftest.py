@@ -1,6 +1,6 @@
 import pytest
 
-from knn_pipeline.building import fitting
+from knn_pipeline.datastore.building import fitting
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.building import editing, key_cache
 from knn_pipeline.cli.app import app
+from knn_pipeline.datastore.building import editing, key_cache
 from knn_pipeline.files import blob
 from knn_pipeline.tables import write_table
 from tests.reviews import FIXED, reviews, texts

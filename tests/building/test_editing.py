@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.building.editing import Edits
-from knn_pipeline.building.sheet import read_sheet, sheet_row
 from knn_pipeline.cli.datastore import edit
-from knn_pipeline.datastore import apply_edits
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.storage import folder as folder_module
+from knn_pipeline.datastore.building.editing import Edits
+from knn_pipeline.datastore.building.sheet import read_sheet, sheet_row
+from knn_pipeline.datastore.storage import folder as folder_module
+from knn_pipeline.datastore.store import apply_edits
+from knn_pipeline.models.interface import Encoder
 from knn_pipeline.tables import TableWriter
 from tests.reviews import FIXED, assert_close, reviews, texts
 

@@ -8,7 +8,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore, evaluate
-from knn_pipeline.building import holdout
+from knn_pipeline.datastore.building import holdout
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import tiny_classifier
 

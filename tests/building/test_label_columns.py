@@ -3,7 +3,7 @@
 import pytest
 
 from knn_pipeline import Datastore
-from knn_pipeline.building.sheet import read_sheet
+from knn_pipeline.datastore.building.sheet import read_sheet
 from knn_pipeline.errors import DataError
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.building import fitting, holdout, tuning
-from knn_pipeline.building.tuning import HeldOutVote
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.datastore.building import fitting, holdout, tuning
+from knn_pipeline.datastore.building.tuning import HeldOutVote
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.scoring.vote import normalised
 from tests.reviews import FIXED, TOPICS, plain_vote, reviews, scores, texts
 
@@ -147,16 +147,16 @@ def test_given_settings_stay_until_they_are_handed_back(build, large_from_200_ro
 
 def test_a_large_table_compares_representations_on_a_sample(build, large_from_200_rows, monkeypatch):
     monkeypatch.setattr(fitting, "_SAMPLE_ROWS", (100, 100))
-    calls, encode = [], Encoder.encode
+    calls, encode = [], TransformersModel.encode
 
     def spy(self, inputs, representations, **options):
         calls.append((len(inputs), len(representations), options["precision"]))
         return encode(self, inputs, representations, **options | {"precision": "exact"})
 
-    monkeypatch.setattr(Encoder, "encode", spy)
+    monkeypatch.setattr(TransformersModel, "encode", spy)
     # As on a device whose 16-bit products fail only at some representation that loses.
     monkeypatch.setattr(
-        Encoder, "resolve_precision", lambda _, asked, probe, places: "exact" if len(places) > 5 else asked
+        TransformersModel, "resolve_precision", lambda _, asked, probe, places: "exact" if len(places) > 5 else asked
     )
     store = build(reviews(500))
     assert calls[0] == (100, 8, "exact")

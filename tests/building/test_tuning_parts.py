@@ -9,15 +9,15 @@ from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.preprocessing import normalize
 
-from knn_pipeline.building import projections
-from knn_pipeline.building.holdout import folds, split_rows
-from knn_pipeline.building.projections import fit_lda
-from knn_pipeline.building.tuning import HeldOutVote, fit_power
+from knn_pipeline.datastore.building import projections
+from knn_pipeline.datastore.building.holdout import folds, split_rows
+from knn_pipeline.datastore.building.projections import fit_lda
+from knn_pipeline.datastore.building.tuning import HeldOutVote, fit_power
+from knn_pipeline.datastore.search.exact import Neighbors
+from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
 from knn_pipeline.scoring.vote import recalibrate
-from knn_pipeline.search.exact import Neighbors
-from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.types import TextInput
 
 

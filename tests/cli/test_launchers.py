@@ -19,7 +19,7 @@ from tests.reviews import assert_close, reviews
 SCRIPT = """
 import json, os, pathlib, sys
 from knn_pipeline.cli.app import app
-from knn_pipeline.encoder.runner import Runner
+from knn_pipeline.models.transformer.runner import Runner
 from knn_pipeline.errors import KnnPipelineError
 
 run, done = Runner.run, {}

@@ -7,10 +7,10 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, load
+from knn_pipeline.cutting import MOST_PASSAGES
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.explaining.ablation import ALONE_WEIGHT
 from knn_pipeline.explaining.wording import sentence, voting_text
-from knn_pipeline.voting.splitting import MOST_PASSAGES
 from tests.explaining.conftest import build, long_reviews
 from tests.reviews import TOPICS, assert_close, reviews
 from tests.storage.released import FIXTURES, formula_model

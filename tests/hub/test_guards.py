@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import SpaceCard
 from safetensors.torch import load, save
 
-from knn_pipeline.hub import space_files
+from knn_pipeline.datastore.hub import space_files
 from tests.hub.loopback import READER, WRITER
 from tests.hub.test_pipelines import CARD, files_of
 from tests.hub.test_spaces import KEY, PUSH, SERVED
@@ -34,7 +34,7 @@ def test_the_last_repository_is_checked_before_the_first_is_touched(hub, user):
     hub.create("ann/archive")
     hub.moved["ann/old"] = "ann/archive"
     tries = """
-    from knn_pipeline.hub import upload
+    from knn_pipeline.datastore.hub import upload
 
     def refusal(name):
         try:

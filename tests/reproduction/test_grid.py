@@ -3,12 +3,12 @@ import pyarrow as pa
 import pytest
 import torch
 
+from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.reproduction.corpus import Corpus
 from knn_pipeline.reproduction.grid import RULES, choose, score_grid
 from knn_pipeline.reproduction.paper import KS, SETTINGS, TEMPERATURES, Setting
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes
-from knn_pipeline.search.exact import Neighbors
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

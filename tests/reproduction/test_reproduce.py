@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore import Datastore
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.reproduction import experiment, reproduce
 from knn_pipeline.reproduction.experiment import STORES
 from knn_pipeline.reproduction.stages import Stages
@@ -62,7 +62,7 @@ def test_the_papers_settings_by_brute_force(finished, sources):
     out, results, _ = finished
     stored = Datastore.from_pretrained(out / "datastores" / "tuned").to_dataset()[:]
     held_out, place = read_table(out / "held-out.csv"), Representation(4, "ffn_output", "first")
-    encoder = Encoder.load(sources["model"])
+    encoder = TransformersModel.load(sources["model"])
     keys, queries = (
         encoder.encode([TextInput(text) for text in texts], [place]).vectors[place].astype(float)
         for texts in (stored["text"], held_out.texts("text"))
@@ -100,7 +100,7 @@ def test_a_run_encodes_each_stored_sentence_once_even_if_it_is_interrupted(
     sources, tmp_path, monkeypatch, encoded_texts
 ):
     fix_settings(monkeypatch)
-    monkeypatch.setattr(Encoder, "resolve_precision", lambda *_: "exact")
+    monkeypatch.setattr(TransformersModel, "resolve_precision", lambda *_: "exact")
     with monkeypatch.context() as patch, pytest.raises(TypeError, match="not callable"):
         patch.setattr(experiment, "Grid", None)
         reproduce(tmp_path, quick=True, device="cpu", **sources)
@@ -132,4 +132,4 @@ def test_without_a_model_one_is_trained(sources, tmp_path, monkeypatch):
     fix_settings(monkeypatch)
     printed = run(tmp_path, "--json", base_model=sources["model"], cola=sources["cola"], blimp=sources["blimp"])
     assert json.loads(printed)["model"]["id"] == str(tmp_path / "model")
-    assert set(Encoder.load(tmp_path / "model").head.names) == {"acceptable", "unacceptable"}
+    assert set(TransformersModel.load(tmp_path / "model").head.names) == {"acceptable", "unacceptable"}

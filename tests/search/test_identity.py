@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from knn_pipeline.search.exact import ExactSearch
-from knn_pipeline.search.identity import RowIdentity, plain_form
-from knn_pipeline.search.keys import Keys
+from knn_pipeline.datastore.search.exact import ExactSearch
+from knn_pipeline.datastore.search.identity import RowIdentity, plain_form
+from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.types import TextInput
 from tests.reviews import brute_force
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from knn_pipeline import Datastore, load
-from knn_pipeline.building.holdout import KeySpace
-from knn_pipeline.building.tuning import Sweep
-from knn_pipeline.storage.manifest import FORMAT_VERSION
+from knn_pipeline.datastore.building.holdout import KeySpace
+from knn_pipeline.datastore.building.tuning import Sweep
+from knn_pipeline.datastore.storage.manifest import FORMAT_VERSION
 from knn_pipeline.types import Representation
 from tests.reviews import reviews
 from tests.tiny_models import tiny_classifier

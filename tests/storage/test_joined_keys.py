@@ -8,7 +8,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import TextInput
 from tests.reviews import brute_force, reviews, texts
 from tests.storage.released import JOINED, joining
@@ -37,7 +37,7 @@ def test_after_adding_and_removing_the_neighbours_are_those_of_brute_force(folde
     assert list(store.manifest["keys"]) == list(map(str, JOINED))
 
     inputs = [TextInput(one) for one in (text, *(row["text"] for row in ROWS[1:] + more))]
-    vectors = Encoder.load(bert_folder).encode(inputs, JOINED).vectors
+    vectors = TransformersModel.load(bert_folder).encode(inputs, JOINED).vectors
     whiten = store.contents.label_sets["reason"].index.projection
     points = (np.hstack([vectors[one] for one in JOINED]) - whiten.centre) @ whiten.matrix
     points /= np.linalg.norm(points, axis=1, keepdims=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from knn_pipeline import Datastore, load
-from knn_pipeline.storage.manifest import FORMAT_VERSION
+from knn_pipeline.datastore.storage.manifest import FORMAT_VERSION
 from tests.reviews import assert_close
 from tests.storage.released import FIXTURES, INPUTS, formula_model
 

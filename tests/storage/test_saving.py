@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
+from knn_pipeline.datastore.search import keys
+from knn_pipeline.datastore.storage import packing
 from knn_pipeline.files import blob
-from knn_pipeline.search import keys
-from knn_pipeline.storage import packing
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import tiny_classifier
 

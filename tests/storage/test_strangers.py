@@ -12,10 +12,10 @@ import safetensors.numpy
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
+from knn_pipeline.datastore.storage import folder as folder_module
+from knn_pipeline.datastore.storage import manifest as manifest_module
+from knn_pipeline.datastore.storage import packing
 from knn_pipeline.errors import DatastoreError
-from knn_pipeline.storage import folder as folder_module
-from knn_pipeline.storage import manifest as manifest_module
-from knn_pipeline.storage import packing
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny
 

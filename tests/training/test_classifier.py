@@ -12,8 +12,8 @@ from transformers import pipeline
 from typer.testing import CliRunner
 
 from knn_pipeline.cli.app import app
-from knn_pipeline.encoder.encoder import TransformersModel
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.tables import write_table
 from knn_pipeline.training import classifier, loop
 from knn_pipeline.training.classifier import train_classifier

@@ -3,8 +3,8 @@ import pytest
 from scipy.special import expit, logit
 
 from knn_pipeline import expected_calibration_error
-from knn_pipeline.voting.inference import infer_labels
-from knn_pipeline.voting.presence import any_passage, calibrate, fit_presence
+from knn_pipeline.datastore.voting.inference import infer_labels
+from knn_pipeline.datastore.voting.presence import any_passage, calibrate, fit_presence
 
 
 def test_a_reason_holds_if_any_passage_has_it_and_the_null_label_if_all_do():

@@ -27,24 +27,24 @@ from knn_pipeline.analysis.audit.settings import AuditSettings, sample_rows
 from knn_pipeline.analysis.audit.tokens import tokenize
 from knn_pipeline.analysis.audit.verdicts import CAVEAT, Bootstrap, Estimate
 from knn_pipeline.analysis.audit.voting import Labelling, Voter
-from knn_pipeline.building.projections import fit_lda, fit_whitening
-from knn_pipeline.building.reading import overridden, read_batches
-from knn_pipeline.datastore import Datastore
-from knn_pipeline.encoder.encoder import as_transformers
-from knn_pipeline.encoder.variants import before_fine_tuning, differentiable
+from knn_pipeline.datastore.building.projections import fit_lda, fit_whitening
+from knn_pipeline.datastore.building.reading import overridden, read_batches
+from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.search.index import LinearMap
+from knn_pipeline.datastore.search.keys import Keys, Vectors, joined_vectors
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoded, Encoder
+from knn_pipeline.models.transformer.model import as_transformers
+from knn_pipeline.models.transformer.variants import before_fine_tuning, differentiable
 from knn_pipeline.options import AuditOptions, Location, StoredModel, options_of, with_options
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Simulator
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.exact import ExactSearch, Neighbors
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.search.index import LinearMap
-from knn_pipeline.search.keys import Keys, Vectors, joined_vectors
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data
 from knn_pipeline.types import TextInput
 

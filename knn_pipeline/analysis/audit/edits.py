@@ -21,12 +21,12 @@ from knn_pipeline.analysis.audit.verdicts import (
     decide,
     estimate,
 )
-from knn_pipeline.building.reading import read_batches
+from knn_pipeline.datastore.building.reading import read_batches
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.errors import DataError
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, LabelMerger
 from knn_pipeline.types import TextInput
 

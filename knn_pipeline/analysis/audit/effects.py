@@ -23,10 +23,10 @@ from knn_pipeline.analysis.audit.replacing import (
 )
 from knn_pipeline.analysis.audit.verdicts import Bootstrap
 from knn_pipeline.analysis.audit.voting import Voter
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.scoring.vote import Floats, Ids, vote
-from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.contents import LabelSet
 
 # People's edits are fixed, so more shuffles cost no pass of the model.
 SHUFFLES = 20

@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 from knn_pipeline.analysis.audit.robustness import Damage
 from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, top_tokens
 from knn_pipeline.analysis.audit.verdicts import Bootstrap, Check, Estimate, Samples, Verdict, check, decide, estimate
-from knn_pipeline.encoder.variants import Vocabulary
+from knn_pipeline.models.transformer.variants import Vocabulary
 
 MARGIN = 0.02
 _RULE = (

@@ -15,11 +15,11 @@ from knn_pipeline.analysis.audit.settings import AuditSettings
 from knn_pipeline.analysis.audit.tokens import Noise, PaddedTokens, Ranking, occlude, random_scores
 from knn_pipeline.analysis.audit.verdicts import Bootstrap
 from knn_pipeline.analysis.audit.voting import Labelling, Voter
-from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.encoder.variants import Vocabulary, with_random_weights
+from knn_pipeline.datastore.search.keys import Vectors, joined_vectors
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.variants import Vocabulary, with_random_weights
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.keys import Vectors, joined_vectors
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.types import Representation
 
 logger = logging.getLogger(__name__)

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, vstack
 
 from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens, attribute, embedding_rms, tokenize
-from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.encoder.tokens import TokenBatch
-from knn_pipeline.encoder.variants import Vocabulary, token_embeddings
+from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.errors import ModelError
 from knn_pipeline.models.interface import Embeddings
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.tokens import TokenBatch
+from knn_pipeline.models.transformer.variants import Vocabulary, token_embeddings
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.keys import Vectors
 from knn_pipeline.types import Representation, TextInput
 
 Outputs = NDArray[np.float32]

@@ -25,20 +25,18 @@ from knn_pipeline.analysis.audit.verdicts import (
     decide,
     estimate,
 )
+from knn_pipeline.cutting import as_sentence, replaced, split
+from knn_pipeline.datastore.search.exact import Neighbors
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.voting.passage_votes import cuts_at_commas
+from knn_pipeline.datastore.voting.presence import any_passage
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Embeddings, Encoded
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares
-from knn_pipeline.search.exact import Neighbors
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.passages import Span
-from knn_pipeline.types import TextInput
-from knn_pipeline.voting.passages import cuts_at_commas
-from knn_pipeline.voting.presence import any_passage
-from knn_pipeline.voting.rewriting import as_sentence, replaced
-from knn_pipeline.voting.splitting import split
+from knn_pipeline.types import Span, TextInput
 
 NEAREST_LEFT_OUT = 5
 MARGIN = 0.05

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.encoder.runner import batch_tokens
-from knn_pipeline.encoder.tokens import TokenBatch
-from knn_pipeline.encoder.variants import Vocabulary
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.runner import batch_tokens
+from knn_pipeline.models.transformer.tokens import TokenBatch
+from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.progress import progress
 from knn_pipeline.types import TextInput
 

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 from scipy.sparse import csr_array
 
+from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.search.index import LinearMap
+from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, labels_of, neighbor_weights, vote
-from knn_pipeline.search.exact import ExactSearch, Neighbors
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.search.index import LinearMap
-from knn_pipeline.search.keys import Vectors
 
 Labelling = Literal["true", "shuffled"]
 

@@ -15,13 +15,12 @@ from knn_pipeline.analysis.discovery.space import EmbeddedTable, embed, similari
 from knn_pipeline.analysis.exclusion import record_of
 from knn_pipeline.analysis.rates import rate
 from knn_pipeline.analysis.stream import columns_of, read_all
-from knn_pipeline.building.asking import prompt_of
-from knn_pipeline.building.models import load_encoder, notify_of_missing_hypothesis
+from knn_pipeline.datastore.building.models import load_new_model
+from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.options import DiscoverOptions, Loading, options_of, with_options
+from knn_pipeline.options import DiscoverOptions, with_options
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.identity import scrambled
 from knn_pipeline.tables import Data, TableWriter
 from knn_pipeline.types import ModelLike, option_name
 
@@ -50,23 +49,7 @@ def discover(data: Data, *, model: ModelLike, **options: Unpack[DiscoverOptions]
     columns, required = columns_of(options)
     rows = read_all(data, columns, required)
     _check_rows(len(np.unique(rows.identity.units)), rows.table.name)
-    encoder = load_encoder(
-        model,
-        earlier=None,
-        prompt=prompt_of(
-            options["prompt"],
-            options["chat"],
-            options["candidate_labels"],
-            options["max_new_tokens"],
-            options["hypothesis_template"],
-            options["multi_label"],
-        ),
-        trust_pickle=options["trust_pickle"],
-        max_length=options["max_length"],
-        revision=options["model_revision"],
-        **options_of(Loading, options),
-    )
-    notify_of_missing_hypothesis(encoder, columns)
+    encoder = load_new_model(model, options, columns)
     if gold_column is None and encoder.head.kind == "regression":
         raise _no_uncertainty()
     table = embed(encoder, rows, options)

@@ -9,11 +9,11 @@ import pyarrow as pa
 from knn_pipeline.analysis.discovery.results import Discovery
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, varied
 from knn_pipeline.analysis.exclusion import record_of, remember
-from knn_pipeline.building.sources import SOURCE_TABLE
+from knn_pipeline.datastore.building.sources import SOURCE_TABLE
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats
-from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.rows import TEXT, TEXT_PAIR
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 REASON = "reason"

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.keys import Vectors
 
 Mask = NDArray[np.bool_]
 

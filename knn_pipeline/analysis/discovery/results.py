@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from knn_pipeline.analysis.results import Estimate, Record, read_saved
-from knn_pipeline.storage.manifest import Columns
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.types import Prompt
 
 GroupedBy = Literal["errors", "uncertainty"]

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.analysis.discovery.regions import Mask, around, likelihood_ratio, notable_rate, propose
+from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.search.keys import Vectors
 
 # The chance that rows flagged at random give any group at all is at most this.
 FALSE_ALARMS = 0.05

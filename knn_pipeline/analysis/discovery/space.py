@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from knn_pipeline.analysis.stream import Batch, TableStream, shuffle
-from knn_pipeline.building.projections import fit_whitening
-from knn_pipeline.building.reading import TableBatch
+from knn_pipeline.datastore.building.projections import fit_whitening
+from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.search.index import LinearMap
+from knn_pipeline.datastore.search.keys import Vectors, joined_vectors
 from knn_pipeline.models.interface import Encoder, Predictor
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.search.index import LinearMap
-from knn_pipeline.search.keys import Vectors, joined_vectors
 from knn_pipeline.types import Pooling, Representation, TextInput
 
 logger = logging.getLogger(__name__)

@@ -12,16 +12,16 @@ from scipy import sparse
 
 from knn_pipeline.analysis.report.examples import excerpt, nearest_voters, stored_rows
 from knn_pipeline.analysis.report.results import Check, Confusion, Copies, LabelCheck, LabelSetCheck, Suspect
-from knn_pipeline.building.sheet import sheet_row
-from knn_pipeline.datastore import Datastore, as_datastore
-from knn_pipeline.encoder.loading import choose_device
+from knn_pipeline.datastore.building.sheet import sheet_row
+from knn_pipeline.datastore.search.exact import Neighbors
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.rows import Rows
+from knn_pipeline.datastore.store import Datastore, as_datastore
+from knn_pipeline.models.transformer.loading import choose_device
 from knn_pipeline.options import CheckOptions, Location, with_options
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Floats, Ids, labels_of, neighbor_weights, recalibrate, renumbered, vote
-from knn_pipeline.search.exact import Neighbors
-from knn_pipeline.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.storage.rows import Rows
 from knn_pipeline.tables import TableWriter
 
 SUSPECT_ODDS = 30

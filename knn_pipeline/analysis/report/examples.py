@@ -14,12 +14,12 @@ from knn_pipeline.analysis.discovery.naming import Vocabulary
 from knn_pipeline.analysis.report.results import Example, MarkedPassage, UncoveredGroup
 from knn_pipeline.analysis.results import StoredRow
 from knn_pipeline.analysis.stream import Batch, Reasons
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.explaining.describing import describe_passages
 from knn_pipeline.explaining.wording import passage_example, passage_reason
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.keys import Vectors
-from knn_pipeline.storage.rows import Rows
 from knn_pipeline.types import TextInput
 
 T = TypeVar("T")

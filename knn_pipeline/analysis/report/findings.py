@@ -15,9 +15,9 @@ from scipy.stats import pearson3, skew
 
 from knn_pipeline.analysis.rates import design_effect
 from knn_pipeline.analysis.report.sample import Sample
+from knn_pipeline.datastore.search.identity import pair_hashes
+from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.identity import pair_hashes
-from knn_pipeline.storage.contents import LabelSet
 
 _LEAST_RATIO = 1.2
 _SHUFFLES = 1_000

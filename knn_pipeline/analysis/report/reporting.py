@@ -16,12 +16,12 @@ from knn_pipeline.analysis.report.sample import KeptMistakes, Sample, outcomes_o
 from knn_pipeline.analysis.report.tally import Sums, Tally
 from knn_pipeline.analysis.results import column_flags, gold_flags
 from knn_pipeline.analysis.stream import Batch, TableStream, no_texts, open_explainer
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.storage.contents import DatastoreContents
+from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.options import Location, ReportOptions, options_of, with_options
-from knn_pipeline.storage.contents import DatastoreContents
-from knn_pipeline.storage.manifest import Columns
 from knn_pipeline.tables import Data, TableWriter
 from knn_pipeline.tables.cells import to_arrow
 

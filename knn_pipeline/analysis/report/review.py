@@ -13,13 +13,13 @@ from scipy.special import expit, logit
 from knn_pipeline.analysis.report.examples import Best, example
 from knn_pipeline.analysis.report.results import Example, OutputErrors
 from knn_pipeline.analysis.stream import Batch, Reasons
-from knn_pipeline.building.projections import fit_whitening
+from knn_pipeline.datastore.building.projections import fit_whitening
+from knn_pipeline.datastore.search.index import LinearMap
+from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.models.interface import Predictor
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
-from knn_pipeline.search.index import LinearMap
-from knn_pipeline.storage.contents import LabelSet
-from knn_pipeline.storage.rows import Rows
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import TextInput
 

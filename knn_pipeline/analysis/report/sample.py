@@ -13,8 +13,8 @@ from knn_pipeline.analysis.rates import correlation_within, design_effect
 from knn_pipeline.analysis.report.examples import Best, excerpt
 from knn_pipeline.analysis.report.results import Mistake, Outcomes
 from knn_pipeline.analysis.stream import Batch, Reasons
+from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.search.identity import RowIdentity, scrambled
 
 SAMPLE_ROWS = 50_000
 _KEPT_MISTAKES, _MISTAKE_CHARACTERS = 500, 300

@@ -22,10 +22,10 @@ from knn_pipeline.analysis.report.results import (
 from knn_pipeline.analysis.report.sample import Sample
 from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.analysis.stream import Batch, Reasons
+from knn_pipeline.datastore.search.identity import scrambled
+from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats
-from knn_pipeline.search.identity import scrambled
-from knn_pipeline.storage.contents import LabelSet
 
 Key = TypeVar("Key", bound=Hashable)
 

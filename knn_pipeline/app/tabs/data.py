@@ -17,7 +17,7 @@ from knn_pipeline.app.work import uploads
 from knn_pipeline.app.work.editing import apply, copy_of
 from knn_pipeline.app.work.results import TableResults, explain_upload
 from knn_pipeline.app.work.state import ChosenColumns, Label, ReadOptions, Start, Upload
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.tables import Table

@@ -8,13 +8,13 @@ from typing import Any
 from knn_pipeline.app.replies import Reply, explain_failure, fragment
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.results import ExplainedRow
+from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.results import Effect, Explanation, Neighbor
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.explaining.wording import sentence_pieces
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
-from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import effects
 

@@ -16,18 +16,18 @@ from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.editing import apply, as_rows, copy_of, open_saved
 from knn_pipeline.app.work.results import ExplainedRow, TableResults
 from knn_pipeline.app.work.state import Label, Measure, Remove, Rename, Skip, Start
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.datastore.store import Datastore
+from knn_pipeline.datastore.voting.presence import FEWEST_ROWS
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.explaining.wording import passage_reason
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.pipeline import load
-from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.text import KnownLabels, clean_name, clean_text
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.effects import segments
-from knn_pipeline.voting.presence import FEWEST_ROWS
 
 # The keys that give reasons. S, U, N and M are left out, as they stand for Skip, Undo, New and Multiple.
 KEYS = "1234567890abcdefghijklopqrtvwxyz"

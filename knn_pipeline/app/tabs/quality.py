@@ -11,9 +11,9 @@ from knn_pipeline.analysis.report.checking import check_datastore
 from knn_pipeline.analysis.report.results import Copies, LabelCheck, LabelSetCheck, Suspect
 from knn_pipeline.app.replies import fragment
 from knn_pipeline.app.visit import Visit
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.scoring.labels import RARE_BELOW
-from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import quality
 

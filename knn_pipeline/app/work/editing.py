@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip, Start
-from knn_pipeline.building.editing import Edits
-from knn_pipeline.datastore import Datastore, apply_edits, attach_encoder
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.datastore.building.editing import Edits
+from knn_pipeline.datastore.store import Datastore, apply_edits, attach_encoder
+from knn_pipeline.models.interface import Encoder
 from knn_pipeline.types import TextInput
 
 _KEPT = 4

@@ -17,11 +17,11 @@ from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.site import public_name
 from knn_pipeline.app.work.state import ChosenColumns, Record
+from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation, Result
 from knn_pipeline.explaining.wording import sentence, sentence_pieces
-from knn_pipeline.storage.contents import LabelSet
 from knn_pipeline.tables import Table, TableWriter
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS

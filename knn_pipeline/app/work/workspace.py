@@ -26,7 +26,7 @@ from knn_pipeline.app.work.editing import DatastoreCache, origin
 from knn_pipeline.app.work.jobs import Job
 from knn_pipeline.app.work.results import TableResults
 from knn_pipeline.app.work.state import ChosenColumns, Edit, Label, Rename, Skip, State, Upload
-from knn_pipeline.datastore import Datastore
+from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.files.drafts import check_writable, replacing

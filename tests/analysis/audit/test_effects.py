@@ -8,11 +8,11 @@ from knn_pipeline.analysis.audit.edits import EditsByReason, read_edits
 from knn_pipeline.analysis.audit.replacing import _of_equal_length
 from knn_pipeline.analysis.audit.settings import AuditSettings
 from knn_pipeline.cli.app import app
-from knn_pipeline.encoder.encoder import TransformersModel
+from knn_pipeline.cutting import split
 from knn_pipeline.errors import ModelError
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.tables import write_table
 from knn_pipeline.types import TextInput
-from knn_pipeline.voting.splitting import split
 from tests.analysis.audit import classifier
 from tests.analysis.audit.lines import build, edits, rows
 from tests.views.hostile import page_of

@@ -8,11 +8,11 @@ from scipy.special import logsumexp
 from knn_pipeline.analysis.audit.readers import ModelReader
 from knn_pipeline.analysis.audit.tokens import Noise, embedding_rms, tokenize
 from knn_pipeline.analysis.audit.voting import Voter
-from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.search.exact import ExactSearch
-from knn_pipeline.search.identity import RowIdentity
-from knn_pipeline.search.index import LinearMap
-from knn_pipeline.search.keys import Keys
+from knn_pipeline.datastore.search.exact import ExactSearch
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.search.index import LinearMap
+from knn_pipeline.datastore.search.keys import Keys
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import Representation, TextInput
 from tests.analysis.audit.differences import finite_difference_norms
 from tests.tiny_models import SENTENCES, tiny_classifier

@@ -13,8 +13,8 @@ import knn_pipeline
 from knn_pipeline.analysis.audit.importance import heat_maps
 from knn_pipeline.analysis.audit.readers import ModelReader, changed
 from knn_pipeline.analysis.audit.tokens import PaddedTokens, occlude, random_scores, tokenize
-from knn_pipeline.encoder.encoder import TransformersModel
-from knn_pipeline.encoder.variants import Vocabulary
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.types import Representation, TextInput
 from tests.analysis.audit import classifier, lines

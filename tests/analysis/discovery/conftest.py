@@ -1,13 +1,13 @@
 import pytest
 
 from knn_pipeline import discover
-from knn_pipeline.encoder import Encoder
+from knn_pipeline.models.transformer.model import TransformersModel
 from tests.analysis.discovery.planting import planted
 
 
 @pytest.fixture(scope="package")
 def encoder(bert_folder):
-    return Encoder.load(bert_folder)
+    return TransformersModel.load(bert_folder)
 
 
 @pytest.fixture(scope="package")

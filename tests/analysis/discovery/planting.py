@@ -12,7 +12,7 @@ def planted(encoder, count, *, wrong, rest=0.06):
     """Reviews whose `gold` differs from the model's answer at the rate that `wrong` gives their topic."""
     rows, draw = reviews(count), random.Random(0)
     said = encoder.encode([TextInput(row["text"]) for row in rows], []).labels
-    other = dict(zip(encoder.task_labels, reversed(encoder.task_labels), strict=True))
+    other = dict(zip(encoder.head.names, reversed(encoder.head.names), strict=True))
     flips = [draw.random() < wrong.get(row["reason"], rest) for row in rows]
     return [
         row | {"gold": other[label] if flip else label, "wrong": flip}

@@ -17,12 +17,12 @@ from knn_pipeline.analysis.discovery.results import Discovery
 from knn_pipeline.analysis.discovery.space import embed
 from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.cli.app import app
-from knn_pipeline.encoder import Encoder
-from knn_pipeline.search.keys import joined_vectors
-from knn_pipeline.storage.manifest import Columns
+from knn_pipeline.datastore.search.keys import joined_vectors
+from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.voting.row_votes import vote
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.views.discovery import headline
-from knn_pipeline.voting.row_votes import vote
 from tests.analysis.discovery.planting import clusters
 from tests.reviews import FIXED, TOPICS
 from tests.tiny_models import tiny_classifier
@@ -130,7 +130,7 @@ def test_bad_input_is_refused_and_writes_nothing(encoder, rows, tmp_path, change
 
 
 def test_a_regression_is_grouped_by_its_misses_and_needs_gold(rows, seen):
-    encoder = Encoder(*tiny_classifier(num_labels=1, problem_type="regression"))
+    encoder = TransformersModel(*tiny_classifier(num_labels=1, problem_type="regression"))
     values = encoder.encode(seen.inputs, []).logits[:, 0].tolist()
     table = [row | {"gold": value + 2 * row["wrong"]} for row, value in zip(rows, values, strict=True)]
     found = discover(table, model=encoder, gold_column="gold", tolerance=1, precision="exact")

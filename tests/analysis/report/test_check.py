@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline.analysis.report.checking import sparse_votes
 from knn_pipeline.cli.app import app
+from knn_pipeline.datastore.voting.row_votes import leave_one_out
 from knn_pipeline.tables import read_table, write_table
-from knn_pipeline.voting.row_votes import leave_one_out
 from tests.analysis.report.reviews import WORDS, reviews
 
 

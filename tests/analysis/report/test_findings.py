@@ -9,9 +9,9 @@ from scipy.stats import fisher_exact
 import knn_pipeline
 from knn_pipeline.analysis.report.findings import ErrorTest, search
 from knn_pipeline.analysis.report.sample import Sample
+from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.search.identity import RowIdentity
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import report as words
 from tests.analysis.report.reviews import FAULT, GOLD, WORDS, reviews

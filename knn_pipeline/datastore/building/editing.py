@@ -1,0 +1,294 @@
+"""Changing a datastore: adding rows, removing them, and changing their labels. Only added rows are encoded here."""
+
+import difflib
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from knn_pipeline.datastore.building.fitting import check_labels, notify, refit
+from knn_pipeline.datastore.building.holdout import MOST_HELD_OUT_ROWS, shuffled
+from knn_pipeline.datastore.building.key_cache import KeyCache
+from knn_pipeline.datastore.building.passages import (
+    stored_representations,
+    with_more_passages,
+    with_passages_relabelled,
+)
+from knn_pipeline.datastore.building.reading import overridden
+from knn_pipeline.datastore.building.sources import appended, null_labels_of, read_rows, suggested_null_labels
+from knn_pipeline.datastore.building.tuning import remeasured
+from knn_pipeline.datastore.search.index import Index
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.rows import Rows, label_cells, model_labelled_column
+from knn_pipeline.datastore.voting.row_votes import calibrated
+from knn_pipeline.errors import DatastoreError, KnnPipelineError
+from knn_pipeline.limits import MAX_LABELS_PER_ROW
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.tables import Data, LabelMerger, Table
+from knn_pipeline.text import KnownLabels, clean_name
+from knn_pipeline.types import IndexChoice
+
+logger = logging.getLogger(__name__)
+
+LabelCell: TypeAlias = str | int | Sequence[str] | None
+
+_FIRST_CALIBRATION_SHARE = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """Rows are relabelled first, then labels are renamed, and then rows are removed.
+
+    Attributes:
+        labels: By label set, the new labels of some ids.
+        names: By label set, the new names of some labels.
+        remove: Ids.
+    """
+
+    labels: Mapping[str, Mapping[int, LabelCell]] = field(default_factory=dict)
+    names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    remove: Collection[int] = ()
+
+
+def one_label_set(contents: DatastoreContents, name: str | None, holding: Iterable[str] = ()) -> str:
+    """The label set that is named, or the only one, or the only one that has all the labels in `holding`."""
+    if name is not None and name not in contents.label_sets:
+        raise KnnPipelineError(
+            f"Expected label_set= (--label-set) to be one of {list(contents.label_sets)}, and got {name!r}."
+        )
+    sets = contents.choose(name)
+    for label in map(str, holding if len(sets) > 1 else ()):
+        if not (having := [one for one in contents.choose(None) if KnownLabels(one.labels.names).find(label)]):
+            raise _unknown(label, "This datastore", [known for one in sets for known in one.labels.names])
+        sets = [one for one in sets if one in having]
+    if len(sets) != 1:
+        raise KnnPipelineError(
+            f"This datastore has the label sets {list(contents.label_sets)}. Name one with label_set= (--label-set)."
+        )
+    return sets[0].name
+
+
+def _unknown(label: str, where: str, known: Sequence[str]) -> DatastoreError:
+    nearest = difflib.get_close_matches(label, known, n=5, cutoff=0)
+    return DatastoreError(f"{where} has no label {label!r}. The nearest are {nearest}. Nothing was changed.")
+
+
+def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -> DatastoreContents:
+    """The datastore after `edits`, calibrated and measured again. `contents` stays as it is.
+
+    The passages' whitening is a statistic of every row, and cannot be fitted again without the model. So once a row
+    is removed the result has no passages, and the caller encodes them anew.
+
+    Args:
+        measure: Fit the settings and projection of the label sets that changed again, or of all if nothing did.
+            Without it they stay, which is far quicker. They and the passages' whitening then still reflect removed
+            rows, so such a datastore must not be handed on until an empty edit has fitted it.
+    """
+    rows, gone, changed = contents.rows, _positions(contents.rows, edits.remove), set()
+    null_labels = {name: label_set.null_label for name, label_set in contents.label_sets.items()}
+    for name, cells in edits.labels.items():
+        rows, differs = _relabelled(rows, name, cells, contents.info.columns.label_separator)
+        changed |= {name} if differs else set()
+    for name, names in edits.names.items():
+        count = len(rows.labels(name).names)
+        rows, null_labels[name] = _renamed(rows, name, names, null_labels[name])
+        changed |= {name} if len(rows.labels(name).names) < count else set()
+    indexes = {label_set.index: label_set.index for label_set in contents.label_sets.values()}
+    if len(gone):
+        rows, changed = rows.without(gone), set(contents.label_sets)
+    _check(rows, contents)
+    if len(gone):
+        _notify_of_copies(contents.rows, gone, rows)
+        indexes = _indexes_without(contents, gone, "exact" if measure else contents.info.index_choice)
+
+    fit_all = measure and edits == Edits()
+    # An empty edit comes after edits without `measure`, which may have left the traces of rows that they removed.
+    removing = measure and bool(len(gone) or (fit_all and rows.next_id > len(rows)))
+    label_sets, outdated, kept = {}, [], []
+    for name, old in contents.label_sets.items():
+        label_set = _carried_over(old, rows, indexes[old.index], null_labels[name])
+        differs = bool(changed & {name, old.settings.fitted_to} or (old.quality and old.quality.stale))
+        if fit_all or (measure and differs):
+            outdated.append(name)
+        elif differs or name in edits.names or name in edits.labels:
+            held_out = _calibration_rows_left(label_set, old, contents.rows, rows)
+            if differs:
+                label_set = remeasured(label_set, held_out, rows, seed=contents.info.seed)
+            else:
+                label_set = calibrated(label_set, held_out)
+            kept.append(name)
+        label_sets[name] = replace(label_set, passages=None) if removing else label_set
+    result = with_passages_relabelled(replace(contents, rows=rows, label_sets=label_sets), kept)
+    if outdated:
+        result = refit(result, outdated, reuse_indexes=not removing)
+        notify(result)
+    return result
+
+
+def _positions(rows: Rows, ids: Iterable[int]) -> Ids:
+    ids = list(ids)
+    for value in ids:
+        if not isinstance(value, Integral) or isinstance(value, bool):
+            raise KnnPipelineError(f"Expected a row's id, which is a whole number, and got {value!r:.80}.")
+    positions = rows.positions(np.array([max(-1, min(int(value), rows.next_id)) for value in ids], np.int64))
+    if missing := [int(value) for value, position in zip(ids, positions, strict=True) if position < 0]:
+        why = "was removed" if 0 <= missing[0] < rows.next_id else f"is not from 0 to {rows.next_id - 1}"
+        raise DatastoreError(
+            f"No row has the id {missing[0]}, which {why}. Use a neighbour's `id`, or one that `check` lists. "
+            "Nothing was changed."
+        )
+    return positions
+
+
+def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator: str | None) -> tuple[Rows, bool]:
+    """The rows, and whether any label differs. Giving a row the label that it has still confirms it."""
+    positions, labels = _positions(rows, cells), rows.labels(name)
+    merge = LabelMerger(name, labels.names)
+    given = merge(Table.from_cells({name: list(cells.values())}, name="the labels").labels(name, separator=separator))
+    merge.notify()
+    column, differs = [tuple(labels.names_of(row)) for row in range(len(rows))], False
+    for position, new in zip(positions.tolist(), given, strict=True):
+        if len(new) > MAX_LABELS_PER_ROW:
+            raise KnnPipelineError(f"A row may have {MAX_LABELS_PER_ROW} labels in {name!r}, and got {len(new):,}.")
+        differs, column[position] = differs or set(new) != set(column[position]), new
+    marks = rows.model_labelled(name).copy()
+    if marks.any():
+        marks[positions] = False
+        rows = _with_column(rows, model_labelled_column(name), pa.array(marks))
+    return _with_column(rows, name, label_cells(column)), differs
+
+
+def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | None) -> tuple[Rows, str | None]:
+    """All names change at once, so two can be swapped. The null label follows its rows."""
+    labels = rows.labels(name)
+    stored, changes = KnownLabels(labels.names), {}
+    for old, new in names.items():
+        if (spelling := stored.find(old)) is None:
+            raise _unknown(str(old), repr(name), labels.names)
+        if not isinstance(new, str) or not clean_name(new):
+            raise KnnPipelineError(f"Expected a new name for the label {old!r}, and got {new!r}.")
+        changes[spelling] = new
+    merge = LabelMerger(name, [label for label in labels.names if label not in changes])
+    changes = {old: merge([[new]])[0][0] for old, new in changes.items()}
+    merge.notify()
+    column = [tuple(dict.fromkeys(changes.get(one, one) for one in labels.names_of(row))) for row in range(len(rows))]
+    return _with_column(rows, name, label_cells(column)), null_label and changes.get(null_label, null_label)
+
+
+def _with_column(rows: Rows, name: str, cells: pa.Array) -> Rows:
+    return replace(rows, table=rows.table.set_column(rows.table.column_names.index(name), name, cells))
+
+
+def _check(rows: Rows, contents: DatastoreContents) -> None:
+    if not len(rows):
+        raise DatastoreError("That would remove every row. To be rid of a datastore, delete its folder.")
+    labelled = np.zeros(len(rows), bool)
+    for name, label_set in contents.label_sets.items():
+        labels = rows.labels(name)
+        if len(labels.labelled) < 2:
+            raise DatastoreError(f"That would leave fewer than two rows with a label in {name!r}. Nothing was changed.")
+        check_labels(name, labels, label_set.requested)
+        labelled[labels.labelled] = True
+    had_label = np.any([label_set.labels.ids[:, 0] >= 0 for label_set in contents.label_sets.values()], axis=0)
+    if len(bare := rows.ids[~labelled & had_label[contents.rows.positions(rows.ids)]]):
+        raise DatastoreError(f"That would leave row {bare[0]} with no label at all. Give it one, or remove it.")
+
+
+def _notify_of_copies(before: Rows, gone: Ids, after: Rows) -> None:
+    if len(copies := after.ids[np.isin(after.identity.plain_forms, before.identity.plain_forms[gone])]):
+        logger.warning("Copies or near-copies of removed rows are still stored, with the ids %.300s.", copies.tolist())
+
+
+def _indexes_without(contents: DatastoreContents, gone: Ids, choice: IndexChoice) -> dict[Index, Index]:
+    kept = np.setdiff1d(np.arange(len(contents.rows)), gone)
+    keys = {name: stored.select(kept).stored() for name, stored in contents.stored_keys.items()}
+    k = max(label_set.settings.k for label_set in contents.label_sets.values())
+    return {
+        index: Index.build({name: keys[name] for name in index.parts}, index.projection, choice, k)
+        for index in {label_set.index for label_set in contents.label_sets.values()}
+    }
+
+
+def _carried_over(old: LabelSet, rows: Rows, index: Index, null_label: str | None) -> LabelSet:
+    labels = rows.labels(old.name)
+    if null_label is not None and null_label not in labels.names:
+        logger.warning(
+            "No row of %r has the null label %r any more, so this label set no longer has a null label.",
+            old.name,
+            null_label,
+        )
+        null_label = None
+    return replace(old, labels=labels, null_label=null_label, identity=rows.identity, index=index)
+
+
+def _calibration_rows_left(label_set: LabelSet, old: LabelSet, before: Rows, after: Rows) -> Ids:
+    positions = after.positions(before.ids[[] if old.calibration is None else old.calibration.rows])
+    return positions[np.isin(positions, label_set.labels.labelled)]
+
+
+def read_more(contents: DatastoreContents, data: Data, **given: str | None) -> Rows:
+    """The labelled rows of `data`, read by the datastore's columns unless others are `given`."""
+    columns, required = overridden(contents.info.columns, **given)
+    if columns.text_pair and not contents.info.columns.text_pair:
+        raise DatastoreError("This datastore holds single texts. Leave out text_pair_column (--text-pair-column).")
+    mergers = {name: LabelMerger(name, label_set.labels.names) for name, label_set in contents.label_sets.items()}
+    required += list(mergers) if len(mergers) == 1 else []
+    return read_rows(data, columns, mergers, required=required, null_labels=null_labels_of(contents.choose(None)))
+
+
+def add_rows(contents: DatastoreContents, more: Rows, encoder: Encoder) -> DatastoreContents:
+    cache = KeyCache.of_datastore(contents, appended(contents.rows, more, list(contents.label_sets)), encoder)
+    extended = _extend(contents, cache)
+    cache.discard_checkpoints()
+    return extended
+
+
+def _extend(contents: DatastoreContents, cache: KeyCache) -> DatastoreContents:
+    """`cache.rows` start with the rows of `contents`. Only the others are encoded."""
+    new, old_sets = np.arange(len(contents.rows), len(cache.rows)), contents.label_sets.values()
+    if repeated := int(np.isin(cache.rows.identity.plain_forms[new], contents.rows.identity.plain_forms).sum()):
+        logger.warning(
+            "%d of the %d new rows are copies or near-copies of stored ones. Both are kept.", repeated, len(new)
+        )
+    stored = contents.stored_keys
+    cache.encode(new, sorted({*stored, *stored_representations(old_sets)}), predict=True)
+    keys = {name: old.extended(cache.keys(name, new)) for name, old in stored.items()}
+    indexes = {
+        index: index.extended(
+            keys,
+            contents.info.index_choice,
+            max(label_set.settings.k for label_set in old_sets if label_set.index is index),
+        )
+        for index in {label_set.index for label_set in old_sets}
+    }
+    label_sets = {}
+    for old in old_sets:
+        labels = cache.rows.labels(old.name)
+        grown = replace(old, labels=labels, identity=cache.rows.identity, index=indexes[old.index])
+        grown = replace(grown, null_label=old.null_label or suggested_null_labels(cache.rows, [old.name]).get(old.name))
+        rows = _calibration_rows(old, labels, cache.rows.identity.units, contents.info.seed)
+        if len(labels.labelled) > len(old.labels.labelled):
+            grown = remeasured(grown, rows, cache.rows, seed=contents.info.seed, device=cache.encoder.device)
+        label_sets[old.name] = grown
+    extended = DatastoreContents(contents.info, cache.rows, label_sets)
+    notify(extended)
+    return with_more_passages(extended, cache, new)
+
+
+def _calibration_rows(old: LabelSet, labels: Labels, units: Ids, seed: int) -> Ids:
+    """The old ones, and the same share of the new rows, so that the calibration rows stay a fair sample."""
+    kept = np.empty(0, np.int64) if old.calibration is None else old.calibration.rows
+    share = len(kept) / len(old.labels.labelled) or _FIRST_CALIBRATION_SHARE
+    new = labels.labelled[len(old.labels.labelled) :]
+    drawn = np.random.default_rng([seed, len(units)]).random(int(units.max()) + 1) < share
+    # A new row in a known unit follows that unit, whose rows may have been used to fit the settings.
+    drawn[units[old.labels.labelled]] = False
+    drawn[units[kept]] = True
+    rows = np.concatenate([kept, new[drawn[units[new]]]])
+    return rows if len(rows) <= MOST_HELD_OUT_ROWS else shuffled(rows, units, seed + len(units))[:MOST_HELD_OUT_ROWS]

@@ -1,0 +1,171 @@
+"""A datastore and its model: loading the one for the other, refusing a stranger, and following renamed classes."""
+
+import logging
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+import numpy as np
+
+from knn_pipeline.datastore.storage.contents import DatastoreContents
+from knn_pipeline.datastore.storage.manifest import BuildConfig, Columns
+from knn_pipeline.datastore.storage.rows import Answers, Rows
+from knn_pipeline.errors import DatastoreError, ModelError
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.loading import as_encoder
+from knn_pipeline.models.transformer.identity import difference
+from knn_pipeline.models.transformer.loading import choose_device
+from knn_pipeline.options import NewModel, prompt_of
+from knn_pipeline.scoring.heads import Head
+from knn_pipeline.types import DeviceLike, ModelLike, Prompt
+
+logger = logging.getLogger(__name__)
+# With at most this many classes the model is always asked about them, even if no name has changed. That finds two
+# classes whose names were swapped.
+_FEW_CLASSES = 5
+_ROWS_TO_ASK = 3
+
+
+def load_encoder(
+    model: ModelLike,
+    *,
+    earlier: BuildConfig | None,
+    prompt: Prompt | None = None,
+    max_length: int | None = None,
+    **options: Any,
+) -> Encoder:
+    """Load `model`. The prompt and length of an `earlier` datastore apply where none are given."""
+    loaded = as_encoder(model, prompt=prompt, max_length=max_length, **options)
+    return loaded if earlier is None else configured(loaded, earlier, prompt=prompt, max_length=max_length)
+
+
+def load_new_model(
+    model: ModelLike, options: NewModel, columns: Columns, earlier: BuildConfig | None = None
+) -> Encoder:
+    """Load a model as a verb's options ask, to read a table with these columns."""
+    encoder = load_encoder(
+        model,
+        earlier=earlier,
+        prompt=prompt_of(options),
+        max_length=options["max_length"],
+        trust_pickle=options["trust_pickle"],
+        tokenizer=options["tokenizer"],
+        revision=options["model_revision"],
+        device=options["device"],
+    )
+    if encoder.is_nli and encoder.prompt is None and columns.text_pair is None:
+        logger.warning(
+            "This is an NLI model, which judges a hypothesis, but the rows are single texts. To explain it as a "
+            "zero-shot classifier, give candidate_labels= (--candidate-label). For pairs, give text_pair_column= "
+            "(--text-pair-column)."
+        )
+    return encoder
+
+
+def configured(
+    encoder: Encoder, info: BuildConfig, *, prompt: Prompt | None = None, max_length: int | None = None
+) -> Encoder:
+    """An encoder of the same model that reads inputs as the datastore's rows were read, as far as the model can."""
+    prompt = prompt or (info.prompt if _can_be_asked(encoder, info.prompt) else None) or encoder.prompt
+    if max_length is None:
+        with suppress(ModelError):  # A new model may take fewer tokens than the old one did.
+            return encoder.configured(prompt, info.max_length)
+    return encoder.configured(prompt, max_length)
+
+
+def _can_be_asked(encoder: Encoder, prompt: Prompt | None) -> bool:
+    if prompt is None or prompt.hypothesis_template is None:
+        return encoder.is_language_model
+    return encoder.is_nli
+
+
+def own_model(info: BuildConfig, known: Encoder | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for `load_encoder` that give a datastore's own model: the `known` one, if `options` allow it."""
+    if known is not None and options.get("dtype") is None and _is_on(known, options.get("device")):
+        return {"model": known}  # `configured` notices if it has been trained further in place.
+    name = info.model.id
+    if name is None or (Path(name).is_absolute() and not Path(name).exists()):
+        was = "a model that was never saved or published" if name is None else f"the model at {name}, which is gone"
+        raise DatastoreError(f"The datastore was built with {was}. Say where that model is, with model= (--model).")
+    return {"model": name, "revision": info.model.commit} | options
+
+
+def _is_on(encoder: Encoder, device: DeviceLike) -> bool:
+    wanted = encoder.device if device is None else choose_device(device)
+    return wanted.type == encoder.device.type and wanted.index in (None, encoder.device.index)
+
+
+def check_model(contents: DatastoreContents, encoder: Encoder, location: str | None) -> None:
+    built_with, given = contents.info.model, encoder.identity
+    if what := difference(built_with, given):
+        store = location or "STORE"
+        old, new = built_with.id or "a model in memory", given.id or "another in memory"
+        changed = " (the model at that name has changed)" if old == new else ""
+        own = f"knn_pipeline.load({store!r}{'' if built_with.id else ', model=MODEL'})"
+        raise ModelError(
+            f"This datastore was built with {old}, but the model here is {new}, whose {what} differ{changed}. "
+            f"Its vectors would mean nothing here.\nTo use the datastore with its own model: {own}\n"
+            f"To rebuild it for this model: knn-explain build {shlex.quote(store)} "
+            f"--model {shlex.quote(given.id or 'MODEL')} --out NEW_STORE"
+        )
+    if not _can_be_asked(encoder, prompt := contents.info.prompt) and prompt and prompt.hypothesis_template:
+        raise ModelError(
+            "This datastore is a zero-shot classifier's, but no label in the model's config is entailment."
+        )
+    for index in {label_set.index for label_set in contents.label_sets.values()}:
+        for representation in index.representations:
+            encoder.check(representation)
+        if index.keys.dimension != (given_width := encoder.hidden_size * len(index.representations)):
+            raise ModelError(
+                f"The datastore's keys have {index.keys.dimension} dimensions, and its model gives {given_width}. "
+                "The datastore is damaged: build it again."
+            )
+
+
+def with_present_answers(contents: DatastoreContents, encoder: Encoder) -> DatastoreContents:
+    """Renaming a class in a model's config changes no weight, so the model is still the datastore's own."""
+    head, before, rows = encoder.head, contents.info.classes, contents.rows
+    if not rows.answers.names or head.kind not in ("softmax", "sigmoid") or before == head.names:
+        return contents
+    if before is not None and len(before) == len(head.names):
+        names = _renamed(rows.answers.names, Head(head.kind, before), head)
+    elif head.kind == "sigmoid":  # Format 1 kept the top label alone, which is not such a head's answer.
+        names = None
+    elif len(rows.answers.names) <= _FEW_CLASSES or not set(rows.answers.names) <= set(head.names):
+        names = _asked(rows, encoder)
+    else:
+        names = list(rows.answers.names)
+    answers = rows.unasked().answers
+    if names is None:
+        logger.warning(
+            "The stored predictions do not match the model's outputs. Run `knn-explain tune` to measure agreement "
+            "again."
+        )
+    else:
+        known = np.flatnonzero(rows.answers.ids >= 0)
+        distinct = Answers(tuple(dict.fromkeys(names)), answers.ids)
+        distinct.ids[known] = distinct.encode(names)[rows.answers.ids[known]]
+        answers = distinct
+    info = contents.info.model_copy(update={"classes": head.names})
+    return replace(contents, info=info, rows=replace(rows, answers=answers))
+
+
+def _renamed(answers: tuple[str, ...], old: Head, new: Head) -> list[str] | None:
+    present = dict(zip(old.names, new.names, strict=True))
+    whole = present | {old.name(()): new.name(())}
+    try:
+        return [whole.get(answer) or new.name(tuple(present[c] for c in answer.split(" + "))) for answer in answers]
+    except KeyError:
+        return None
+
+
+def _asked(rows: Rows, encoder: Encoder) -> list[str]:
+    """Format 1 does not say which class had which name, so the model is asked about a few rows of each."""
+    names = []
+    for answer, stored in enumerate(rows.answers.names):
+        inputs = rows.inputs(np.flatnonzero(rows.answers.ids == answer)[:_ROWS_TO_ASK])
+        names.append(mode(encoder.head.predictions(encoder.encode(inputs, [])).names) if inputs else stored)
+    return names

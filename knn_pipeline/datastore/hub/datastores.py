@@ -1,0 +1,94 @@
+"""A datastore as a dataset repository: the files of a saved folder, in one commit."""
+
+import logging
+from dataclasses import replace
+
+from knn_pipeline.cards import merged
+from knn_pipeline.datastore.hub.download import Published
+from knn_pipeline.datastore.hub.models import find_checkpoint, model_commit
+from knn_pipeline.datastore.hub.upload import Commit, Commits, Destination, Files, Pushed, Session, push, scratch_folder
+from knn_pipeline.datastore.storage.card import card_files
+from knn_pipeline.datastore.storage.contents import DatastoreContents
+from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST
+from knn_pipeline.datastore.storage.packing import pack
+from knn_pipeline.files.blob import Blob
+from knn_pipeline.hub_access import is_hub_id
+from knn_pipeline.models.interface import Encoder
+
+logger = logging.getLogger(__name__)
+
+
+def datastore_destination(session: Session, repo_id: str) -> Destination:
+    return session.destination(repo_id, "dataset", our_file=r"state/rows-[0-9a-f]{16}\.safetensors")
+
+
+def datastore_commit(
+    contents: DatastoreContents,
+    destination: Destination,
+    *,
+    model: Published | Destination | None,
+    message: str | None = None,
+) -> Commit:
+    """A datastore that names `model`: a checkpoint on the Hub, a repository of the same push, or none."""
+    columns = tuple(contents.rows.table.column_names)
+    logger.warning(
+        "%s can read these columns of its %s rows once it is pushed: %s.",
+        f"Those with access to the {'private' if destination.private else 'gated'} dataset {destination.id}"
+        if destination.is_restricted
+        else f"The dataset {destination.id} is public, so everyone",
+        f"{len(contents.rows):,}",
+        ", ".join(map(repr, columns)),
+    )
+    packed, existing = pack(contents), destination.card()
+
+    def files(made: Commits) -> Files:
+        name, commit = (model.id, made.get(model)) if isinstance(model, Destination) else model or (None, None)
+        manifest = packed.manifest.model_copy(update={"model": replace(contents.info.model, id=name, commit=commit)})
+        fresh = card_files(contents, manifest, location=destination.id)
+        card = merged(existing, bytes(fresh[CARD].data).decode(), replacing=("configs", "license"))
+        return packed.files | fresh | {CARD: Blob(card.encode()), MANIFEST: Blob(manifest.to_bytes())}
+
+    message = message or f"Upload a datastore of {len(contents.rows):,} rows"
+    return Commit(destination=destination, files=files, stale=FILE_PATTERN, message=message, columns=columns)
+
+
+def push_datastore(
+    contents: DatastoreContents,
+    destination: Destination,
+    *,
+    encoder: Encoder | None = None,
+    model_destination: Destination | None = None,
+    message: str | None = None,
+) -> Pushed:
+    """Publish a datastore. It names the model where that is published first, or else where it is found on the Hub.
+
+    Any other model goes unnamed: a local path is nobody else's business, and a wrong name would be refused at `load`.
+    """
+    session = destination.session
+    if encoder is not None and model_destination is not None:
+        _notice_hidden_model(destination, model_destination.id, model_destination.is_restricted)
+        with scratch_folder() as scratch:
+            return push(
+                model_commit(encoder, contents, model_destination, scratch, datastore_id=destination.id),
+                datastore_commit(contents, destination, model=model_destination, message=message),
+            )
+    named = contents.info.model if encoder is None else encoder.identity
+    if found := find_checkpoint(session, named, contents.info.prompt):
+        _notice_hidden_model(destination, found.repo_id, session.is_restricted(found.repo_id, "model"))
+    else:
+        where = f"only the local folder {named.id}" if named.id else "not on the Hub"
+        if is_hub_id(named.id):
+            where = f"not what the Hub has as {named.id} (was it trained further, or has that repository changed?)"
+        logger.warning(
+            "The datastore's model is %s, so whoever loads it will have to bring that model. To publish the model "
+            'too, pass publish_model="OWNER/NAME" (--publish-model OWNER/NAME).',
+            where,
+        )
+    return push(datastore_commit(contents, destination, model=found, message=message))
+
+
+def _notice_hidden_model(datastore: Destination, model_id: str, restricted: bool) -> None:
+    if restricted and not datastore.private:
+        logger.warning(
+            "The dataset is public, but its model %s is not: others need access to the model to use it.", model_id
+        )

@@ -1,0 +1,99 @@
+"""The files of a Space that installs as it stands.
+
+The package travels as source beside `app.py`. A wheel would not do: a Space installs its requirements before it has
+the repository's other files, so `requirements.txt` cannot name one of them.
+"""
+
+import ast
+import importlib.metadata
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+
+from knn_pipeline.cards import merged, render, split_card
+from knn_pipeline.datastore.storage.manifest import CARD
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.files.blob import Blob
+from knn_pipeline.files.paths import asset_folder
+
+PACKAGE = "knn_pipeline"
+_PACKAGE_FOLDER = Path(__file__).parents[2]
+# Only these kinds go up, so that nothing else that lies in a checkout is published by accident.
+_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".svg", ".md", ".txt", ".tsv", ".csv"}
+# By name, since a stray file of these kinds may hold credentials or a user's vectors.
+_ENCODED_EXAMPLE = {Path("example/encoded/manifest.json"), Path("example/encoded/files.npz")}
+
+
+def space_files(
+    repo_id: str, variables: Mapping[str, str], *, model_id: str, existing_card: str | None
+) -> dict[str, Blob]:
+    """By path. `variables` are written into `app.py`, so that they change in the same commit as the code."""
+    source = asset_folder("space")
+    card = _card(repo_id, variables.get("KNN_DATASTORE"), model_id, existing_card)
+    texts = {
+        "app.py": _with_defaults((source / "app.py").read_text(encoding="utf-8"), variables),
+        "requirements.txt": "\n".join([*_dependencies(), (source / "requirements.txt").read_text(encoding="utf-8")]),
+        CARD: card,
+    }
+    files = {name: Blob(text.encode()) for name, text in texts.items()} | _tree(_PACKAGE_FOLDER, PACKAGE)
+    return (
+        files
+        | _tree(asset_folder("hub_cards"), f"{PACKAGE}/_assets/hub_cards")
+        | _tree(source, f"{PACKAGE}/_assets/space")
+    )
+
+
+def space_metadata() -> dict[str, object]:
+    return split_card((asset_folder("space") / CARD).read_text(encoding="utf-8"))[0]
+
+
+def _tree(folder: Path, prefix: str) -> dict[str, Blob]:
+    paths = {path.relative_to(folder): path for path in sorted(folder.rglob("*"))}
+    return {
+        f"{prefix}/{name.as_posix()}": Blob(path.read_bytes())
+        for name, path in paths.items()
+        if path.suffix in _SUFFIXES or name in _ENCODED_EXAMPLE
+        if path.is_file() and not any(part.startswith(".") for part in name.parts)
+    }
+
+
+def _dependencies() -> list[str]:
+    """What the package needs, without its extras: from a checkout's own file, or from the installed wheel's."""
+    pyproject = _PACKAGE_FOLDER.parent / "pyproject.toml"
+    project = tomllib.loads(pyproject.read_text(encoding="utf-8")).get("project", {}) if pyproject.is_file() else {}
+    if project.get("name") == PACKAGE:
+        return list(project["dependencies"])
+    try:
+        return [line for line in importlib.metadata.requires(PACKAGE) or () if "extra ==" not in line]
+    except importlib.metadata.PackageNotFoundError:
+        raise KnnPipelineError(
+            f"Cannot tell what {PACKAGE} depends on, as this copy is neither installed nor a checkout. Install it."
+        ) from None
+
+
+def _with_defaults(app: str, variables: Mapping[str, str]) -> str:
+    if not variables:
+        return app
+    # As a group, so that a datastore named in the settings does not get the revision of this one.
+    block = [
+        "",
+        "# What `knn-explain push space` deployed. KNN_DATASTORE in the Space's settings replaces all of it.",
+        'if not os.environ.get("KNN_DATASTORE"):',
+        *(
+            f"    os.environ[{json.dumps(name)}] = os.environ.get({json.dumps(name)}) or {json.dumps(value)}"
+            for name, value in variables.items()
+        ),
+    ]
+    last = max(node.end_lineno or 0 for node in ast.parse(app).body if isinstance(node, ast.Import | ast.ImportFrom))
+    lines = app.splitlines()
+    return "\n".join([*lines[:last], *block, *lines[last:], ""])
+
+
+def _card(repo_id: str, datastore_id: str | None, model_id: str, existing: str | None) -> str:
+    metadata, text = split_card((asset_folder("space") / CARD).read_text(encoding="utf-8"))
+    metadata |= {"models": [model_id], "datasets": [datastore_id] if datastore_id else []}
+    fresh = render(
+        "space.md", metadata, about=text.replace("OWNER/NAME", repo_id), model_id=model_id, datastore_id=datastore_id
+    )
+    return merged(existing, fresh, replacing=("sdk", "sdk_version", "python_version", "app_file", "models", "datasets"))

@@ -1,0 +1,264 @@
+"""`manifest.json`: its schema, and the checks on one that comes from outside.
+
+Every later release must read what this one writes. A new field needs a default; any other change needs a new
+`FORMAT_VERSION` and a migration in `parse_manifest` or `unpack`.
+"""
+
+import json
+from typing import Annotated, Any, Final, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from knn_pipeline.errors import DatastoreError
+from knn_pipeline.limits import MAX_K, MAX_MANIFEST_BYTES, MAX_NEW_TOKENS
+from knn_pipeline.types import (
+    Criterion,
+    IndexChoice,
+    ModelIdentity,
+    Pooling,
+    Precision,
+    Projection,
+    Prompt,
+    Representation,
+    Site,
+)
+
+MANIFEST, CARD = "manifest.json", "README.md"
+# The tag by which a save knows a README.md for a datastore's card, which it may replace.
+CARD_MARK = "knn-pipeline-datastore"
+FORMAT: Final = "knn_pipeline.datastore.store"
+FORMAT_VERSION: Final = 2
+# The only names that a manifest may list, so no path can leave the folder, and the only ones that a save deletes.
+FILE_PATTERN = r"^(data|keys|index|state|card)/[a-z0-9_-]+-[0-9a-f]{16}\.(parquet|safetensors|faiss|svg)$"
+
+FilePath = Annotated[str, Field(pattern=FILE_PATTERN, max_length=200)]
+FilePaths = Annotated[tuple[FilePath, ...], Field(min_length=1)]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+K = Annotated[int, Field(ge=1, le=MAX_K)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class RequestedSettings(Record):
+    """The settings that the user gave for a label set. Those that are None are tuned."""
+
+    layer: Annotated[int, Field(ge=1)] | None = None
+    site: Site | None = None
+    pooling: Pooling | None = None
+    k: K | None = None
+    temperature: Positive | None = None
+    projection: Projection | None = None
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """Those that tuning may choose. A given temperature is on the scale of plain keys, so it keeps them."""
+        if self.projection is not None:
+            return (self.projection,)
+        return ("none", "whiten") if self.temperature is None else ("none",)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the rows have any say in the settings. With a layer, the pooling defaults to the head's."""
+        return None in (self.layer, self.site, self.k, self.temperature) or self.projections != ("none",)
+
+
+class Settings(Record):
+    """The settings in use.
+
+    Attributes:
+        power: The recalibration.
+        null_weight: What a vote for the null label counts, beside one for a reason.
+        fitted_to: The label set behind an LDA projection.
+        joined: The representations whose vectors follow that of `layer`, `site` and `pooling` in a key.
+    """
+
+    layer: Annotated[int, Field(ge=1)]
+    site: Site
+    pooling: Pooling
+    k: K
+    temperature: Positive
+    power: Annotated[float, Field(gt=0, le=16)] = 1.0
+    null_weight: Positive = 1.0
+    projection: Projection = "none"
+    fitted_to: str | None = None
+    joined: tuple[Representation, ...] = ()
+
+    @property
+    def representation(self) -> Representation:
+        return Representation(self.layer, self.site, self.pooling)
+
+    @property
+    def representations(self) -> tuple[Representation, ...]:
+        return (self.representation, *self.joined)
+
+
+class Figures(Record):
+    accuracy: float
+    ece: float
+    brier: float
+    log_loss: float
+    agreement: float | None
+
+
+class ReliabilityBin(Record):
+    lower: float
+    upper: float
+    count: Count
+    confidence: float | None
+    accuracy: float | None
+
+
+class Quality(Figures):
+    """Figures from rows that took no part in choosing the settings.
+
+    `stale` is true only where an earlier release added rows and kept the old figures. Any change renews them.
+    """
+
+    method: Literal["held-out", "cross-validation", "leave-one-out"]
+    stale: bool = False
+    rows: Count
+    intervals: dict[str, tuple[float, float] | None]
+    baseline: Figures
+    ece_if_calibrated: float
+    reliability: tuple[ReliabilityBin, ...]
+
+    @model_validator(mode="after")
+    def _intervals_are_complete(self) -> Self:
+        for name in Figures.model_fields:
+            if getattr(self, name) is not None and self.intervals.get(name) is None:
+                raise ValueError(f"the intervals lack {name}")
+        return self
+
+
+class PassageRecord(Record):
+    """A label set's stored passages. `storage/passages.py` lists the tensors of their file."""
+
+    file: FilePath
+    count: Annotated[int, Field(ge=1)]
+    representations: Annotated[tuple[Representation, ...], Field(min_length=1, max_length=16)]
+    k: K
+    temperature: Positive
+
+
+class LabelSetRecord(Record):
+    null_label: str | None
+    labels: dict[str, Count]
+    rare_labels: tuple[str, ...]
+    conflicting_texts: Count
+    model_labelled_rows: Count = 0
+    requested: RequestedSettings
+    settings: Settings
+    quality: Quality | None
+    index: Count
+    calibration: FilePath | None
+    calibration_rows: Count
+    passages: PassageRecord | None = None
+
+
+class IndexRecord(Record):
+    representation: Representation
+    joined: tuple[Representation, ...] = ()
+    unit_length: bool = False
+    kind: Literal["exact", "graph"]
+    dimension: Annotated[int, Field(ge=1)]
+    file: FilePath
+    transform: FilePath
+    projected_keys: FilePaths | None
+    ef_search: Annotated[int, Field(ge=1, le=65_536)] | None
+    recall: float | None
+
+
+class FileRecord(Record):
+    size: Count
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Columns(Record):
+    """How the source table was read. `add` and `evaluate` read theirs the same way unless told otherwise."""
+
+    text: str = "text"
+    text_pair: str | None = None
+    group: str | None = None
+    fields: tuple[str, ...] = ()
+    label_separator: str | None = None
+
+
+class BuildConfig(Record):
+    """What holds for the datastore as a whole.
+
+    `sites` gives each site's modules, from `model.base_model`, for readers who lack this package. `classes` are the
+    model's names for its outputs, by which the stored answers follow a model whose classes are renamed.
+    """
+
+    model: ModelIdentity
+    prompt: Prompt | None
+    max_length: Annotated[int, Field(ge=1)] | None
+    precision: Precision
+    columns: Columns
+    index_choice: IndexChoice
+    select_by: Criterion
+    seed: Count
+    source: str | None
+    license: str | None
+    sites: dict[Site, str] = Field(default_factory=dict)
+    classes: tuple[str, ...] | None = None
+
+    @field_validator("prompt")
+    @classmethod
+    def _generation_ends(cls, prompt: Prompt | None) -> Prompt | None:
+        if prompt is not None and prompt.max_new_tokens > MAX_NEW_TOKENS:
+            raise ValueError(f"max_new_tokens may be {MAX_NEW_TOKENS:,} at the most")
+        return prompt
+
+
+class Manifest(BuildConfig):
+    format: Literal["knn_pipeline.datastore.store"]
+    format_version: int
+    rows: Annotated[int, Field(ge=1)]
+    next_id: Annotated[int, Field(ge=1, lt=2**62)]
+    label_sets: Annotated[dict[str, LabelSetRecord], Field(min_length=1)]
+    answers: tuple[str, ...]
+    data: FilePaths
+    row_state: FilePath
+    keys: dict[str, FilePaths]
+    indexes: tuple[IndexRecord, ...]
+    files: dict[FilePath, FileRecord]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": self.format, "format_version": self.format_version} | self.model_dump(mode="json")
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.to_json(), indent=1, ensure_ascii=False) + "\n").encode()
+
+
+def damaged(where: str, problem: str) -> DatastoreError:
+    return DatastoreError(f"The datastore {where} is damaged: {problem}. Get a fresh copy, or build it again.")
+
+
+def parse_manifest(raw: bytes, where: str) -> Manifest:
+    if len(raw) > MAX_MANIFEST_BYTES:
+        raise damaged(where, f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MB")
+    try:
+        loose: Any = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise damaged(where, f"{MANIFEST} is not valid JSON") from error
+    if not isinstance(loose, dict) or loose.get("format") != FORMAT:
+        raise DatastoreError(f'{where} is not a datastore: its {MANIFEST} does not say "format": "{FORMAT}".')
+    version = loose.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DatastoreError(
+            f"The datastore {where} has format_version {version}, and this release of knn_pipeline reads up to "
+            f"{FORMAT_VERSION}. Upgrade knn_pipeline to open it."
+        )
+    if type(version) is not int or version < 1:
+        raise damaged(where, f"expected a format_version from 1 to {FORMAT_VERSION}, and found {version!r:.40}")
+    if version == 1:  # No row could be removed, so a row's id was its position.
+        loose["next_id"] = loose.get("rows")
+    try:
+        return Manifest.model_validate(loose)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(where, f"in {MANIFEST}, {'.'.join(map(str, first['loc']))!r:.200}: {first['msg']}") from error

@@ -1,0 +1,398 @@
+"""The public `Datastore`: labelled examples, keyed by one model's hidden vectors."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from knn_pipeline.datastore.building import fitting
+from knn_pipeline.datastore.building.editing import Edits, LabelCell, add_rows, edited, one_label_set, read_more
+from knn_pipeline.datastore.building.key_cache import KeyCache
+from knn_pipeline.datastore.building.models import check_model, load_encoder, own_model, with_present_answers
+from knn_pipeline.datastore.building.passages import with_passages
+from knn_pipeline.datastore.building.requests import merge_requests, validate_options
+from knn_pipeline.datastore.building.tuning import SweepRow
+from knn_pipeline.datastore.hub.datastores import datastore_destination, push_datastore
+from knn_pipeline.datastore.hub.download import Published, download
+from knn_pipeline.datastore.hub.upload import Pushed, Session
+from knn_pipeline.datastore.search.index import check_index_choice
+from knn_pipeline.datastore.storage.contents import DatastoreContents, found_inside
+from knn_pipeline.datastore.storage.destination import check_destination, holds_datastore
+from knn_pipeline.datastore.storage.folder import has_leftovers, locked, read_folder, write_folder
+from knn_pipeline.datastore.storage.manifest import BuildConfig, parse_manifest
+from knn_pipeline.datastore.storage.packing import pack, unpack
+from knn_pipeline.errors import DatastoreError, KnnPipelineError
+from knn_pipeline.files.blob import Blob
+from knn_pipeline.files.drafts import check_writable
+from knn_pipeline.hub_access import is_hub_id
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.processes import spread
+from knn_pipeline.options import (
+    AddOptions,
+    BuildOptions,
+    Location,
+    Settings,
+    StoredModel,
+    TuneOptions,
+    options_of,
+    with_options,
+)
+from knn_pipeline.tables import Data, TableSource
+from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
+
+if TYPE_CHECKING:
+    import datasets
+    import pandas
+
+logger = logging.getLogger(__name__)
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Datastore:
+    """Labelled examples whose nearest members vote on an explanation. Get one from `build` or `from_pretrained`.
+
+    Attributes:
+        contents: The rows, keys and label sets, for the rest of this package. A change replaces them whole.
+        location: The folder or Hub id that holds the datastore as it is now, if one does.
+        published: The commit on the Hub that holds it as it is now, if it came from one or was pushed.
+    """
+
+    def __init__(
+        self,
+        contents: DatastoreContents,
+        *,
+        encoder: Encoder | None = None,
+        location: str | None = None,
+        published: Published | None = None,
+    ) -> None:
+        self.contents, self.location, self.published = contents, location, published
+        self._encoder = encoder
+        self._sweep: list[SweepRow] = []
+        self._last_seen: dict[Path, bytes] = {}
+
+    @classmethod
+    @with_options
+    def build(
+        cls,
+        data: "Data | Datastore",
+        *,
+        model: ModelLike,
+        background: Data | None = None,
+        out: Location | None = None,
+        distributed: bool = False,
+        **options: Unpack[BuildOptions],
+    ) -> Self:
+        """Encode labelled rows, tune the settings that are left out, calibrate, and measure on held-out rows.
+
+        An interrupted build resumes from the rows that it had encoded. `null_label` and the settings from `layer` to
+        `projection` take one value for all label sets, or a dict by label set.
+
+        Args:
+            data: A `Dataset`, a `DataFrame`, a list of dicts, a file or a Hub id. Or another datastore, whose rows
+                are then encoded for `model`.
+            model: A Hub id, a folder, or a model object, which needs `tokenizer` too.
+            background: Ordinary rows to store under the null label ("no reason" unless one is named).
+            out: A folder to save to. It is checked before the work starts, and needs `overwrite` if it holds a store.
+            distributed: Share the encoding among the processes of `torchrun` or `accelerate launch`. All must call
+                this alike. Each gets the datastore, and the first saves it to `out`.
+        """
+        if distributed:
+            return spread(lambda: cls.build(data, model=model, background=background, out=out, **options))
+        check_index_choice(options["index"])
+        if out is not None:
+            check_destination(Path(out).expanduser(), overwrite=options["overwrite"])
+        rows = _table_or_contents(data, named_labels=bool(options["label_columns"]))
+        contents, sweep, cache = fitting.build(rows, model, options, background=background)
+        store = cls(contents, encoder=cache.encoder)
+        store._sweep = sweep
+        if out is not None:
+            store.save_pretrained(out, overwrite=options["overwrite"])
+        cache.discard_checkpoints()
+        return store
+
+    @with_options
+    def add(self, data: Data, **options: Unpack[AddOptions]) -> None:
+        """Encode and store more labelled rows, which may bring new labels, and calibrate and measure again.
+
+        The table needs at least one of the label sets' columns.
+        """
+        more = read_more(
+            self.contents,
+            data,
+            text=options["text_column"],
+            text_pair=options["text_pair_column"],
+            group=options["group_column"],
+            label_separator=options["label_separator"],
+        )
+        encoder = encoder_for(self, **options_of(StoredModel, options))
+        self._replace(add_rows(self.contents, more, encoder))
+
+    def remove(self, ids: int | Iterable[int]) -> None:
+        """Remove rows with their texts and keys, and fit and measure again. The other rows keep their ids.
+
+        Nothing that was fitted on them stays: stored passages are encoded again, or dropped with a notice if the model
+        cannot be loaded. As with `relabel` and `rename_labels`, a folder changes only when it is saved to.
+        """
+        apply_edits(self, Edits(remove=list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]))
+
+    def relabel(self, labels: Mapping[int, LabelCell], *, label_set: str | None = None) -> None:
+        """Give rows, by id, another label or a list of labels, and fit and measure again.
+
+        A label may be new, and None leaves a row unlabelled in this set. The rows stop being marked as model-labelled.
+        """
+        apply_edits(self, Edits(labels={one_label_set(self.contents, label_set): _mapping(labels, "ids to labels")}))
+
+    def rename_labels(self, names: Mapping[str, str], *, label_set: str | None = None) -> None:
+        """Rename labels, as in `{"late": "slow delivery"}`. Those that then share a name are merged and measured."""
+        names = _mapping(names, "old names to new ones")
+        apply_edits(self, Edits(names={one_label_set(self.contents, label_set, names): names}))
+
+    @with_options
+    def tune(self, **options: Unpack[TuneOptions]) -> None:
+        """Fit, calibrate and measure again on the present rows.
+
+        Settings given earlier stay, a value given here replaces one, and "auto" hands one back to tuning.
+        """
+        changes = {"select_by": options["select_by"], "index_choice": options["index"], "seed": options["seed"]}
+        given = {name: value for name, value in changes.items() if value is not None}
+        info = validate_options(BuildConfig, **dict(self.contents.info) | given)
+        check_index_choice(info.index_choice)
+        earlier = {name: label_set.requested for name, label_set in self.contents.label_sets.items()}
+        requests = merge_requests(earlier, **options_of(Settings, options))
+        encoder = encoder_for(self, **options_of(StoredModel, options))
+        contents, self._sweep, cache = fitting.tune(self.contents, encoder, info, requests)
+        self._replace(contents)
+        cache.discard_checkpoints()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_id: Location,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: Location | None = None,
+        local_files_only: bool = False,
+    ) -> Self:
+        """Open a folder, or download a dataset repository of the Hub. No model is loaded and no code is run."""
+        if _is_hub_id(folder_or_id):
+            contents, published = download(
+                str(folder_or_id),
+                revision=revision,
+                token=token,
+                cache_dir=cache_dir,
+                local_files_only=local_files_only,
+            )
+            return cls(contents, location=str(folder_or_id), published=published)
+        if revision is not None:
+            raise DatastoreError(f"revision= is for the Hub, but {folder_or_id} is a local path. Leave it out.")
+        folder = Path(folder_or_id).expanduser()
+        contents, manifest = read_folder(folder)
+        store = cls(found_inside(contents, str(folder.resolve().parent)), location=str(folder_or_id))
+        store._last_seen[folder.resolve()] = manifest
+        return store
+
+    def save_pretrained(self, folder: Location, *, overwrite: bool | None = None) -> None:
+        """Save atomically. Files that are not a datastore's are never replaced or deleted.
+
+        Args:
+            overwrite: By default a datastore in the folder is replaced, unless this one came from there and another
+                writer has changed it since. True replaces it even then, and False never does.
+        """
+        path = Path(folder).expanduser()
+        seen = None if overwrite else self._last_seen.get(path.resolve())
+        manifest = write_folder(self.contents, path, overwrite=overwrite is not False, replacing=seen)
+        self._last_seen[path.resolve()], self.location = manifest, os.fspath(folder)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool = True,
+        token: str | bool | None = None,
+        publish_model: str | None = None,
+        model: "ModelLike | None" = None,
+        tokenizer: TokenizerLike = None,
+        commit_message: str | None = None,
+        dry_run: bool = False,
+        overwrite: bool = False,
+    ) -> Pushed:
+        """Publish as a dataset repository, in one commit that also removes the files of the version before.
+
+        Args:
+            private: New repositories are private, and a public one is refused. False asks for a public push.
+            publish_model: A repository to publish the model to as well, which the pushed datastore then names.
+            model: Where the datastore's model is now, if it has moved or is on the Hub by now.
+            dry_run: Make the checks and say what would be sent, but change nothing.
+            overwrite: Whether the model may replace other weights in `publish_model`.
+        """
+        session = Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite)
+        destination = datastore_destination(session, repo_id)
+        model_destination = None if publish_model is None else session.destination(publish_model, "model")
+        needs_model = publish_model is not None or model is not None
+        encoder = encoder_for(self, model=model, tokenizer=tokenizer, token=token) if needs_model else None
+        pushed = push_datastore(
+            self.contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
+        )
+        if not dry_run:
+            self.published = Published(pushed.repo_id, pushed.commit)
+        return pushed
+
+    @classmethod
+    @contextmanager
+    def edit(cls, folder: Location) -> Iterator[Self]:
+        """Open a folder's datastore as its only writer, and save it when the block ends without an error."""
+        path = Path(folder).expanduser()
+        if not holds_datastore(path):
+            raise DatastoreError(
+                f"Expected a datastore's folder, but {folder} is not one. To change a datastore on the Hub, "
+                "first copy it: Datastore.from_pretrained(ID).save_pretrained(FOLDER)."
+            )
+        check_writable(path, error=DatastoreError)
+        with locked(path):
+            store = cls.from_pretrained(path)
+            if has_leftovers(path):
+                store.save_pretrained(folder)
+            yield store
+            store.save_pretrained(folder)
+
+    @property
+    def label_sets(self) -> dict[str, dict[str, Any]]:
+        """Per label set: its `labels` with their counts, `null_label`, `settings` and measured `quality`."""
+        return {name: label_set.summary() for name, label_set in self.contents.label_sets.items()}
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """What `manifest.json` holds when this datastore is saved."""
+        return pack(self.contents).manifest.to_json()
+
+    @property
+    def sweep(self) -> "pandas.DataFrame":
+        """Every setting that the last `build` or `tune` of this object tried, with its figures. It is not saved."""
+        import pandas
+
+        return pandas.DataFrame(self._sweep)
+
+    def to_dataset(self) -> "datasets.Dataset":
+        """The stored rows. Row i is the neighbour whose `id` is i. Once rows are removed, "row_id" has the ids."""
+        import datasets
+
+        return datasets.Dataset(self.contents.rows.table_with_ids(), fingerprint=os.urandom(8).hex())
+
+    def __reduce__(self) -> tuple[Callable[..., "Datastore"], tuple[object, ...]]:
+        """A copy holds what a save would write, and no model."""
+        packed = pack(self.contents)
+        files = {name: bytes(blob.data) for name, blob in packed.files.items()}
+        return _restored, (type(self), packed.manifest.to_bytes(), files, self.location, self.published)
+
+    def __len__(self) -> int:
+        return len(self.contents.rows)
+
+    def __repr__(self) -> str:
+        contents = self.contents
+        return f"Datastore(rows={len(self)}, label_sets={list(contents.label_sets)}, model={contents.info.model.id!r})"
+
+    def _replace(self, contents: DatastoreContents) -> None:
+        """No folder and no commit holds the new contents yet."""
+        self.contents, self.location, self.published = contents, None, None
+
+
+# The functions below are for the rest of the package, and are not public.
+
+
+def as_datastore(datastore: Datastore | Location, **hub_options: Any) -> Datastore:
+    if isinstance(datastore, Datastore):
+        return datastore
+    if not isinstance(datastore, str | os.PathLike):
+        raise DatastoreError(f"Expected a Datastore, a folder or a Hub id, and got a {type(datastore).__name__}.")
+    return Datastore.from_pretrained(datastore, **hub_options)
+
+
+def encoder_for(
+    store: Datastore,
+    *,
+    model: "ModelLike | None" = None,
+    tokenizer: TokenizerLike = None,
+    device: DeviceLike = None,
+    **options: Any,
+) -> Encoder:
+    """An encoder of the datastore's model: `model`, or the one that it has met before, or the one that it names."""
+    info, options = store.contents.info, options | {"tokenizer": tokenizer, "device": device}
+    arguments = own_model(info, store._encoder, options) if model is None else {"model": model} | options
+    # A model that was met before is checked again, since it may have been trained further in place.
+    encoder = load_encoder(earlier=info, **arguments)
+    attach_encoder(store, encoder)
+    return encoder
+
+
+def attach_encoder(store: Datastore, encoder: Encoder) -> None:
+    """Refuse an encoder of another model, and keep the right one for `add` and `tune`."""
+    check_model(store.contents, encoder, store.location)
+    store.contents, store._encoder = with_present_answers(store.contents, encoder), encoder
+
+
+def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None:
+    """Several changes at once, with one fit. `edited` says what leaving out the fit means.
+
+    Passages that the edit had to drop are encoded again, where the datastore's model can be loaded.
+    """
+    before = store.contents
+    store._replace(after := edited(before, edits, measure=measure))
+    bare = [name for name, label_set in after.label_sets.items() if label_set.passages is None]
+    if not any(before.label_sets[name].passages for name in bare):
+        return
+    try:
+        encoder = encoder_for(store)
+    except KnnPipelineError as error:
+        logger.warning(
+            "The edit is made, but the stored passages had to be dropped, and encoding them again needs the model. "
+            "Whole rows vote on an input's passages until you run `knn-explain tune`. %s",
+            error,
+        )
+        return
+    cache = KeyCache.of_datastore(store.contents, store.contents.rows, encoder)
+    store._replace(with_passages(store.contents, cache))
+    cache.discard_checkpoints()
+
+
+def reencoded(store: Datastore, *, model: ModelLike) -> Datastore:
+    """The same rows for another model, at the same layers where it has them, so that no layers are compared."""
+    encoder = load_encoder(model, earlier=store.contents.info)
+    contents, _, cache = fitting.build_alike(store.contents, encoder)
+    cache.discard_checkpoints()
+    return Datastore(contents, encoder=encoder)
+
+
+def _mapping(value: Mapping[K, V], of: str) -> dict[K, V]:
+    if not hasattr(value, "items"):  # A pandas Series serves too.
+        raise KnnPipelineError(f"Expected a dict from {of}, and got a {type(value).__name__}.")
+    return dict(value.items())
+
+
+def _restored(
+    kind: type[Datastore], manifest: bytes, files: dict[str, bytes], location: str | None, published: Published | None
+) -> Datastore:
+    blobs = {name: Blob(data) for name, data in files.items()}
+    return kind(
+        unpack(parse_manifest(manifest, "in memory"), blobs, "in memory"), location=location, published=published
+    )
+
+
+def _is_hub_id(location: object) -> bool:
+    return is_hub_id(location, with_owner=True) and not Path(str(location)).exists()
+
+
+def _table_or_contents(data: "Data | Datastore", *, named_labels: bool) -> Data | DatastoreContents:
+    """The contents of the datastore that `data` is or names, or else `data`. A Hub id without labels names one."""
+    if isinstance(data, Datastore):
+        return data.contents
+    location = data.source if isinstance(data, TableSource) else data
+    if isinstance(location, str | os.PathLike) and (
+        holds_datastore(Path(location).expanduser()) or (_is_hub_id(location) and not named_labels)
+    ):
+        return Datastore.from_pretrained(location).contents
+    return data

@@ -1,0 +1,1 @@
+"""Transformers models: loading them, and running them quickly for their predictions and hidden vectors."""

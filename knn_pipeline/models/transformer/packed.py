@@ -1,0 +1,177 @@
+"""A lean forward pass for the BERT family, on the model's own weights.
+
+The tokens of a batch lie end to end in one (tokens, hidden) matrix, so no product is spent on padding, and attention
+runs once per run of equally long rows. The last block computes only the first token, if nothing reads the others.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.activations import GELUActivation
+
+from knn_pipeline.matmul import RoundedLinear, attention, linear
+from knn_pipeline.models.transformer.hooks import Vectors, masked_mean
+from knn_pipeline.models.transformer.tokens import TokenBatch
+from knn_pipeline.types import Pooling, Representation, Site
+
+_Step = Callable[[Tensor], Tensor]
+
+
+class _Block(NamedTuple):
+    query: _Step
+    key: _Step
+    value: _Step
+    mix: _Step
+    attention_norm: _Step
+    up: _Step
+    activation: _Step
+    down: _Step
+    output_norm: _Step
+
+
+_BERT = attrgetter(
+    *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),
+    *("attention.output.LayerNorm", "intermediate.dense", "intermediate.intermediate_act_fn"),
+    *("output.dense", "output.LayerNorm"),
+)
+_DISTILBERT = attrgetter(
+    *("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),
+    *("sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
+)
+# Each head takes the model and the first token's vector, (n, 1, hidden).
+_HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "BertForSequenceClassification": lambda m, x: m.classifier(m.bert.pooler(x)),
+    "DistilBertForSequenceClassification": lambda m, x: m.classifier(m.pre_classifier(x[:, 0]).relu()),
+    **{
+        f"{family}ForSequenceClassification": lambda m, x: m.classifier(x)
+        for family in ("Roberta", "XLMRoberta", "Camembert", "Electra")
+    },
+}
+
+
+def _step(module: _Step, dtype: torch.dtype | None) -> _Step:
+    if type(module) is not nn.Linear:
+        return module
+    return (lambda x: linear(x, module.weight, module.bias)) if dtype is None else RoundedLinear(module, dtype)
+
+
+def _block(modules: _Block, dtype: torch.dtype | None) -> _Block:
+    if dtype is not None and type(modules.up) is nn.Linear and type(modules.activation) is GELUActivation:
+        modules = modules._replace(up=RoundedLinear(modules.up, dtype, gelu=True), activation=nn.Identity())
+    return _Block(*(_step(module, dtype) for module in modules))
+
+
+def can_pack(model: PreTrainedModel) -> bool:
+    """Whether the model is one whose code this file repeats: no subclass, remote code, adapter or device map."""
+    stock = ("torch.nn.", "transformers.models.", "transformers.activations")
+    return (
+        type(model).__name__ in _HEADS
+        and not any(getattr(model.config, name, False) for name in ("is_decoder", "is_causal"))
+        and not getattr(model, "hf_device_map", None)
+        and all(type(module).__module__.startswith(stock) for module in model.modules())
+    )
+
+
+class _Layout:
+    """Where the rows of a batch lie in the (tokens, hidden) matrix.
+
+    An accelerator keeps the padding instead, as one run with a mask: there, many small calls cost more than it does.
+    """
+
+    def __init__(self, mask: Tensor, *, packed: bool) -> None:
+        lengths = mask.sum(1)
+        self.mask = None if packed else mask.bool()
+        self.runs = [(len(mask), mask.shape[1])]  # (rows, length)
+        if packed:
+            self.runs = [(len(list(run)), length) for length, run in groupby(lengths.tolist())]
+        widths = lengths if packed else torch.full_like(lengths, mask.shape[1])
+        self.first = widths.cumsum(0) - widths
+        self.last = self.first + lengths - 1
+
+    def split(self, hidden: Tensor, *, first_only: bool = False) -> list[Tensor]:
+        """Views of shape (rows, length, hidden), one for each run."""
+        shapes = [(rows, 1 if first_only else length) for rows, length in self.runs]
+        parts = hidden.split([rows * length for rows, length in shapes])  # type: ignore[no-untyped-call]
+        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def pool(self, hidden: Tensor, pooling: Pooling) -> Tensor:
+        if pooling != "mean":
+            return hidden[self.first if pooling == "first" else self.last].float()
+        if self.mask is not None:
+            return masked_mean(self.split(hidden)[0], self.mask)
+        return torch.cat([run.mean(1, dtype=torch.float32) for run in self.split(hidden)])
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, *, heads: int, first_only: bool) -> Tensor:
+        mask = None if self.mask is None else self.mask[:, None, None]
+        mixed = []
+        for run in zip(self.split(query, first_only=first_only), self.split(key), self.split(value), strict=True):
+            q, k, v = (torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in run)
+            output = attention(q, k, v, mask)
+            mixed.append(output.transpose(1, 2).reshape(-1, query.shape[1]))
+        return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+
+
+class PackedPass:
+    """Gives what `ModelPass` gives. With a `dtype`, the blocks multiply in it, by their own copy of the weights."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype | None) -> None:
+        self.model, self._dtype = model, dtype
+        base: Any = model.base_model
+        if hasattr(base, "transformer"):
+            self._blocks = [_block(_Block(*_DISTILBERT(layer)), dtype) for layer in base.transformer.layer]
+        else:
+            self._blocks = [_block(_Block(*_BERT(layer)), dtype) for layer in base.encoder.layer]
+
+    def __call__(
+        self, batch: TokenBatch, representations: Sequence[Representation], *, predict: bool
+    ) -> tuple[Tensor | None, Vectors]:
+        mask = batch["attention_mask"]
+        layout = _Layout(mask, packed=packs_on(mask.device))
+        hidden = self._embed(batch)
+        hidden = hidden[mask.bool()] if layout.mask is None else hidden.flatten(end_dim=1)
+        top = len(self._blocks) if predict else max(r.layer for r in representations)
+        vectors: Vectors = {}
+
+        def keep(layer: int, site: Site, first_only: bool) -> None:
+            for wanted in representations:
+                if (wanted.layer, wanted.site) == (layer, site):
+                    vectors[wanted] = hidden.float() if first_only else layout.pool(hidden, wanted.pooling)
+
+        for layer, block in enumerate(self._blocks[:top], start=1):
+            first_only = layer == top and all(r.pooling == "first" for r in representations if r.layer == top)
+            hidden = self._attention(block, hidden, layout, first_only=first_only)
+            keep(layer, "ffn_input", first_only)
+            if not predict and all(wanted in vectors for wanted in representations):
+                break
+            hidden = block.output_norm(hidden + block.down(block.activation(block.up(self._round(hidden)))))
+            keep(layer, "ffn_output", first_only)
+        if not predict:
+            return None, vectors
+        first = hidden if first_only else hidden[layout.first]
+        return _HEADS[type(self.model).__name__](self.model, first[:, None]).float(), vectors
+
+    def _embed(self, batch: TokenBatch) -> Tensor:
+        base: Any = self.model.base_model
+        names = ("input_ids",) if hasattr(base, "transformer") else ("input_ids", "token_type_ids")
+        embedded: Tensor = base.embeddings(**{name: batch[name] for name in names if name in batch})
+        return base.embeddings_project(embedded) if hasattr(base, "embeddings_project") else embedded  # ELECTRA
+
+    def _attention(self, block: _Block, hidden: Tensor, layout: _Layout, *, first_only: bool) -> Tensor:
+        rounded = self._round(hidden)
+        query = block.query(rounded[layout.first] if first_only else rounded)
+        heads = self.model.config.num_attention_heads
+        mixed = layout.attend(query, block.key(rounded), block.value(rounded), heads=heads, first_only=first_only)
+        return block.attention_norm((hidden[layout.first] if first_only else hidden) + block.mix(mixed))
+
+    def _round(self, hidden: Tensor) -> Tensor:
+        return hidden if self._dtype is None else hidden.to(self._dtype)
+
+
+def packs_on(device: torch.device) -> bool:
+    """Whether dropping the padding pays on this device."""
+    return device.type == "cpu"

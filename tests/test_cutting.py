@@ -1,0 +1,109 @@
+import random
+
+import pytest
+
+from knn_pipeline.cutting import MOST_PASSAGES, alone, replaced, split, without, words
+from knn_pipeline.types import TextInput
+
+
+def passages(text, pair=None, *, at_commas=True):
+    one = TextInput(text, pair)
+    return [span.of(one) for span in split(one, at_commas=at_commas)]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "It came the next day. |After two weeks the motor burned out.",
+        "Dr. Smith paid $3.50 for it at 5 p.m. on Friday.",
+        "it came fast |but it broke in a week",
+        "it came the next day |and then the lid cracked",
+        "came fast. |broke soon!! |never again",
+        "Pretty, |but flimsy.",
+        "Cheap but good.",
+        "Great food, |terrible service.",
+        "After two weeks, the motor burned out.",
+        "It has a lid, which cracked.",
+        "My husband and I liked the food and the service.",
+        "Great service...|cold food.|Never again",
+        "good food\n|bad service\n\n|loud 😀",
+        "送货很快。|但是两天就坏了！|很失望",
+        "送货很快，|但是两天就坏了",
+        "配送は早かったが、|すぐ壊れた。|もう買わない。",
+        "The mothers of Cheryl does bake.",
+        "?!",
+        "Grade A\u00a0. |Would buy again.",
+        "Grade A\u2009. |Would buy again.",
+        pytest.param("It came" + "\n" * 900_000 + "|It broke", id="900,000 newlines"),
+    ],
+)
+def test_a_text_is_cut_where_a_reader_would_cut_it(marked):
+    expected = [part.strip() for part in marked.split("|")]
+    assert passages(marked.replace("|", "")) == expected
+
+
+def test_commas_cut_only_when_asked():
+    assert passages("Great food, terrible service.", at_commas=False) == ["Great food, terrible service."]
+
+
+def test_a_run_of_words_without_punctuation_is_cut_evenly():
+    assert [len(part.split()) for part in passages("word " * 90)] == [30, 30, 30]
+
+
+def test_any_text_is_covered_once_by_a_bounded_number_of_passages():
+    draw = random.Random(0)
+    pieces = [
+        "good",
+        "but",
+        "It",
+        "and the lid broke",
+        ".",
+        ",",
+        "!",
+        " ",
+        " ",
+        " ",
+        "\n",
+        "…",
+        "。",
+        "好",
+        "😀",
+        "e\u0301",
+        '"',
+        "-",
+    ]
+    for _ in range(300):
+        one = TextInput(*("".join(draw.choices(pieces, k=draw.randrange(60))) for _ in range(2)))
+        spans = split(one, at_commas=True)
+        assert spans == sorted(spans) and len(spans) <= MOST_PASSAGES
+        for field, text in enumerate(one):
+            parts = [span.of(one) for span in spans if span.field == field]
+            assert all(part and part == part.strip() for part in parts)
+            assert "".join("".join(parts).split()) == "".join(text.split())
+        for position, span in enumerate(spans):
+            assert alone(one, spans, position)[span.field]
+            assert without(one, spans, [position])[1 - span.field] in (one[1 - span.field], None)
+
+
+def test_words_are_whole_in_every_script():
+    one = TextInput("Didn't fit, cafe\u0301 किताब 坏了 👍🏽!")
+    (passage,) = split(one, at_commas=False)
+    assert [word.of(one) for word in words(one, passage)] == [
+        "Didn't",
+        "fit",
+        "cafe\u0301",
+        "किताब",
+        "坏",
+        "了",
+        "👍🏽",
+    ]
+
+
+def test_what_is_left_reads_as_a_text():
+    one = TextInput("It came fast, but the lid broke. Never again.", "A title")
+    spans = split(one, at_commas=True)
+    assert without(one, spans, [0]) == ("The lid broke. Never again.", "A title")
+    assert without(one, spans, [1]) == ("It came fast. Never again.", "A title")
+    assert without(one, spans, [3]) == (one.text, None)
+    assert alone(one, spans, 1) == ("The lid broke.", "A title")
+    assert replaced(one, spans, {1: "It works."}).text == "It came fast. It works. Never again."
