@@ -25,6 +25,7 @@ ENCODERS = [
     "electra",
     "albert",
     "deberta-v2",
+    "mpnet",
     "modernbert",
 ]
 DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3"]

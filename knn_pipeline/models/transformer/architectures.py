@@ -57,7 +57,7 @@ def _add(model_types: str, **fields: Any) -> None:
         register_architecture(model_type, Architecture(position_wise=True, **fields))
 
 
-_add("bert roberta xlm-roberta camembert electra deberta-v2", blocks="encoder.layer.*", ffn="intermediate")
+_add("bert roberta xlm-roberta camembert electra deberta-v2 mpnet", blocks="encoder.layer.*", ffn="intermediate")
 _add("distilbert", blocks="transformer.layer.*", ffn="ffn")
 _add(
     "albert",

@@ -75,11 +75,11 @@ def load_model(name_or_path: str | os.PathLike[str], *, trust_pickle: bool = Fal
         # For an adapter, `pipeline()` passes a revision that it has resolved to a commit of the base model.
         where = {key: value for key, value in _hub_options(kwargs).items() if key != "subfolder"}
         kwargs["revision"] = where.get("revision") and resolve_revision(name, **where)
-        config_file = _find(name, "config.json", kwargs)
-        adapter_file = _find(name, "adapter_config.json", kwargs)
+        config_file = find_file(name, "config.json", kwargs)
+        adapter_file = find_file(name, "adapter_config.json", kwargs)
         if not (adapter_file or config_file):
             raise OSError("found neither config.json nor adapter_config.json")
-        find, options = partial(_find, name, kwargs=kwargs), kwargs | {"trust_pickle": trust_pickle}
+        find, options = partial(find_file, name, kwargs=kwargs), kwargs | {"trust_pickle": trust_pickle}
         model: PreTrainedModel | None = load_sentence_classifier(name, find, options) if find("modules.json") else None
         if model is None and adapter_file:
             model = _load_adapter(name, has_config=config_file is not None, kwargs=kwargs)
@@ -151,20 +151,20 @@ def without_wrapper(model: object) -> PreTrainedModel:
 def load_tokenizer(name: str, *, base: str | None = None, **kwargs: Any) -> PreTrainedTokenizerBase:
     """Load the tokenizer saved at `name`. An adapter that has none uses that of its `base` model."""
     with loading_errors(name):
-        if base and not any(_find(name, file, kwargs) for file in ("tokenizer_config.json", "tokenizer.json")):
+        if base and not any(find_file(name, file, kwargs) for file in ("tokenizer_config.json", "tokenizer.json")):
             name, kwargs = base, kwargs | {"revision": None}
         try:
             with hub_errors(f"the tokenizer of {name!r}"):
                 return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **kwargs)
         except HubError:
             # A tokenizer lists its repository even when all its files are cached, and a dropped connection ends that.
-            if _find(name, "tokenizer_config.json", kwargs | {"local_files_only": True}) is None:
+            if find_file(name, "tokenizer_config.json", kwargs | {"local_files_only": True}) is None:
                 raise
             return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **kwargs | {"local_files_only": True})
 
 
 @contextmanager
-def loading_errors(name: str) -> Iterator[None]:
+def loading_errors(name: str, option: str = "model") -> Iterator[None]:
     """Turn the many ways in which `from_pretrained` fails into one short error."""
     check_model_location(name)
     try:
@@ -176,10 +176,10 @@ def loading_errors(name: str) -> Iterator[None]:
         advice = (
             "The folder should hold what save_pretrained writes."
             if Path(name).is_dir()
-            else "No folder has that name, so it was taken for a Hub id: check its spelling (model= or --model), the "
-            "revision and the connection, and run `hf auth login` if it is private."
+            else f"No folder has that name, so it was taken for a Hub id: check its spelling ({option}= or "
+            f"--{option}), the revision and the connection, and run `hf auth login` if it is private."
         )
-        raise ModelError(f"Cannot load the model {name!r}: {cause}. {advice}") from error
+        raise ModelError(f"Cannot load the {option} {name!r}: {cause}. {advice}") from error
 
 
 def origin_of(model: PreTrainedModel) -> tuple[str | None, str | None]:
@@ -251,7 +251,8 @@ def _hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
 
 
-def _find(name: str, filename: str, kwargs: dict[str, Any]) -> str | None:
+def find_file(name: str, filename: str, kwargs: dict[str, Any]) -> str | None:
+    """The local path of one of a model's files, if it has that file."""
     path: str | None = cached_file(
         name,
         filename,
@@ -281,7 +282,7 @@ def _load_whole(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
     if kind is None:
         if task := other_task(saved_as[0]):
             raise ModelError(f"{name!r} is a {saved_as[0]}, which {task}")
-        if _find(name, "modules.json", kwargs):
+        if find_file(name, "modules.json", kwargs):
             raise ModelError(f"{name!r} has no trained head, and {_ONLY_EMBEDS}")
         raise _untrained(name, f"it was saved as {saved_as[0]}")
     model, missing = _from_pretrained(kind_for(kind, config), name, kwargs)
