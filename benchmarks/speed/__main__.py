@@ -102,9 +102,8 @@ def _as_json(results: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     datasets.disable_progress_bars()
-    logging.getLogger("knn_pipeline.datastore.building").setLevel(
-        logging.ERROR
-    )  # each small build would warn of rare labels
+    # Each small build would warn of rare labels.
+    logging.getLogger("knn_pipeline.datastore.building").setLevel(logging.ERROR)
     try:
         main()
     except KnnPipelineError as error:

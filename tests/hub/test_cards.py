@@ -44,7 +44,8 @@ def test_users_text_stays_text(bert_folder, tmp_path):
     nasty = f"{MARKUP} | [link](//x) **b** `c` {{{{7*7}}}}\n```\n---\n# title: y"
     rows = [{"text": f"{nasty} {row['text']}", nasty: f"{nasty} {row['reason']}"} for row in reviews(40)]
     folder = tmp_path / "store"
-    Datastore.build(rows, model=bert_folder, label_columns=[nasty], source=nasty, license=nasty, out=folder, **FIXED)
+    texts = {"source": nasty, "license": nasty, "label_separator": "none"}
+    Datastore.build(rows, model=bert_folder, label_columns=[nasty], out=folder, **texts, **FIXED)
 
     card = DatasetCard.load(folder / "README.md")
     assert set(card.data.to_dict()) == {"license", "task_categories", "tags", "configs"}

@@ -26,7 +26,7 @@ from knn_pipeline.types import (
 MANIFEST, CARD = "manifest.json", "README.md"
 # The tag by which a save knows a README.md for a datastore's card, which it may replace.
 CARD_MARK = "knn-pipeline-datastore"
-FORMAT: Final = "knn_pipeline.datastore.store"
+FORMAT: Final = "knn_pipeline.datastore"
 FORMAT_VERSION: Final = 2
 # The only names that a manifest may list, so no path can leave the folder, and the only ones that a save deletes.
 FILE_PATTERN = r"^(data|keys|index|state|card)/[a-z0-9_-]+-[0-9a-f]{16}\.(parquet|safetensors|faiss|svg)$"
@@ -215,7 +215,7 @@ class BuildConfig(Record):
 
 
 class Manifest(BuildConfig):
-    format: Literal["knn_pipeline.datastore.store"]
+    format: Literal["knn_pipeline.datastore"]
     format_version: int
     rows: Annotated[int, Field(ge=1)]
     next_id: Annotated[int, Field(ge=1, lt=2**62)]
