@@ -8,11 +8,11 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from itertools import compress
+from operator import itemgetter
 from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -41,9 +41,18 @@ from knn_pipeline.types import TextInput
 logger = logging.getLogger(__name__)
 
 _CHECKPOINT_FORMAT = 2
-_RECIPE = ("epochs", "batch_size", "learning_rate", "max_length", "seed")
 LabelledTexts = list[tuple[TextInput, str]]
 _RECORD = "training.json"
+
+
+class Recipe(NamedTuple):
+    """The options that decide the weights. A run's checkpoints are found by a hash of its `repr`."""
+
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    max_length: int | None
+    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +86,7 @@ def train_classifier(
             Copies and near-copies of training rows are left out.
     """
     started, folder, base = time.monotonic(), Path(out).resolve(), os.fspath(model)
-    recipe = {name: value for name, value in options.items() if name in _RECIPE}
+    recipe = Recipe(*itemgetter(*Recipe._fields)(options))
     _check_folder(folder, options["overwrite"])
     place, merger = choose_device(options["device"]), LabelMerger(options["label_column"])
     columns = options["text_column"], options["text_pair_column"]
@@ -89,7 +98,7 @@ def train_classifier(
     set_seed(options["seed"])
     network, tokenizer = _untrained(base, labels)
     encoder = TransformersModel(network, tokenizer, max_length=options["max_length"])
-    identity = _CHECKPOINT_FORMAT, encoder.identity.fingerprint, sorted(recipe.items()), rows
+    identity = _CHECKPOINT_FORMAT, encoder.identity.fingerprint, recipe, rows
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     work = work_folder(folder.with_name(f".{folder.name}.training"), key[:12])
     network.to(place)
@@ -240,7 +249,7 @@ def _save(
     network: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     card: str,
-    recipe: Mapping[str, object],
+    recipe: Recipe,
     result: TrainedClassifier,
 ) -> None:
     """Write a whole draft, and only then replace the files of an earlier run. Other files in the folder stay."""
@@ -250,7 +259,7 @@ def _save(
         tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
         files = sorted(path.name for path in draft.iterdir())
-        record = dict(recipe) | {name: value for name, value in asdict(result).items() if name != "folder"}
+        record = recipe._asdict() | {name: value for name, value in asdict(result).items() if name != "folder"}
         (draft / _RECORD).write_text(json.dumps(record | {"files": files}, indent=1) + "\n", encoding="utf-8")
         if folder.exists():
             _replace_files(draft, folder, files)
@@ -267,7 +276,7 @@ def _replace_files(draft: Path, folder: Path, files: list[str]) -> None:
         shutil.move(draft / name, folder / name)
 
 
-def _card(base: str, recipe: Mapping[str, object], result: TrainedClassifier, *, pairs: bool) -> str:
+def _card(base: str, recipe: Recipe, result: TrainedClassifier, *, pairs: bool) -> str:
     """The card shows none of the user's rows or paths."""
     is_local = Path(base).is_dir()
     metadata = {
