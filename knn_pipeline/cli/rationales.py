@@ -150,7 +150,7 @@ def audit(
         str | None, typer.Option(help="The rows to retrain on, unless DATA has all the splits.")
     ] = None,
     base_model: Annotated[
-        str | None, typer.Option(help="The checkpoint to retrain from, if it has moved since training.")
+        str | None, typer.Option(help="The checkpoint to retrain from, if it has moved or this is another machine.")
     ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,

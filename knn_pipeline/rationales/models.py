@@ -9,11 +9,12 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig, Pr
 
 from knn_pipeline.errors import ModelError
 from knn_pipeline.files.drafts import check_writable
+from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.transformer.loading import choose_device, load_tokenizer, loading_errors
 from knn_pipeline.options import Generating, Location, Role
 from knn_pipeline.rationales.examples import Task
 from knn_pipeline.rationales.prompts import ROLES, arrow
-from knn_pipeline.rationales.seq2seq import RationaleModel
+from knn_pipeline.rationales.seq2seq import RationaleModel, digest
 
 CONFIG_KEY = "rationales"
 
@@ -22,19 +23,27 @@ ModelSources = str | Path | Sequence[str | Path]
 
 
 class TrainingRecord(TypedDict):
-    """What `train` writes into a model's config. `task` and `options` are the fields of their dataclasses."""
+    """What `train` writes into a model's config. `task` and `options` are the fields of their dataclasses.
+
+    The config may be published, so `base_model` is None for a local folder. Its path is kept in `base_model_note`.
+    """
 
     role: Role
     task: dict[str, Any]
     max_length: int
     max_new_tokens: int
-    base_model: str
+    base_model: str | None
     options: dict[str, Any]
     train_rows: int
     validation_rows: int
     losses: list[float]
     seconds: float
     key: str
+
+
+def base_model_note(record: TrainingRecord) -> Path:
+    """The file on this machine that holds the path of a model's local checkpoint."""
+    return cache_folder() / "rationales" / f"base-model-{digest(record['key'])}"
 
 
 def load_config(source: str | Path) -> PreTrainedConfig:

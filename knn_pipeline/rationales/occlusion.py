@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from knn_pipeline.analysis.audit.settings import AuditSettings, ascending
 from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, Targets, attribute, occlude, random_scores
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.options import RationaleReproduceOptions, TrainingOptions, options_of
 from knn_pipeline.rationales.examples import read_examples, whole_public_set
-from knn_pipeline.rationales.models import ModelSet, load_config
+from knn_pipeline.rationales.models import ModelSet, TrainingRecord, base_model_note, load_config
 from knn_pipeline.rationales.prompts import SEPARATOR
 from knn_pipeline.rationales.seq2seq import RationaleModel, cached, digest
 from knn_pipeline.rationales.training import Pairs, fit, training_rows, untrained
@@ -78,7 +78,7 @@ class Retraining:
     Attributes:
         data: The training rows. By default the train split of the public data set that is audited.
         ratios: By default those of the audit.
-        base_model: The checkpoint to start from. By default the one that I→OR's config names.
+        base_model: The checkpoint to start from. By default the one that I→OR was trained from.
     """
 
     data: Data | None = None
@@ -100,7 +100,7 @@ class Retrainer:
         self.ratios = ascending(checked or audit.ratios, "ratios= (--retrain-ratio)")
         record, source = models.records["i-or"], data if request.data is None else request.data
         self._joint, self._seed = models["i-or"], audit.seed
-        self._base = str(request.base_model or record["base_model"])
+        self._base = str(request.base_model or record["base_model"] or _local_base_model(record))
         load_config(self._base)
         self._options = TrainingOptions(**record["options"])
         self._folder = models.cache or cache_folder() / "rationales"
@@ -134,3 +134,12 @@ class Retrainer:
             pairs = Pairs(self._joint.sources(rows, mark_content=True), self._joint.targets(rows), len(self._learn))
             self._prepared = pairs, rank_tokens(self._joint, pairs.sources, self._seed + 1)
         return self._prepared
+
+
+def _local_base_model(record: TrainingRecord) -> str:
+    if not (note := base_model_note(record)).is_file():
+        raise ModelError(
+            "Retraining needs the checkpoint that I→OR was trained from. That was a local folder, whose path the model "
+            "does not record. Give it as Retraining(base_model=...) (--base-model)."
+        )
+    return note.read_text(encoding="utf-8")

@@ -72,7 +72,8 @@ def reproduce(
     seed, folder = (training or TrainingOptions()).seed, Path(out)
     settings, overwrite = AuditSettings.of(options, seed), options["overwrite"]
     ratios = settings.ratios if options["retrain_ratios"] is None else options["retrain_ratios"]
-    stages: list[Retraining | bool] = [False, Retraining(ratios=ratios)] if ratios else [False]
+    retraining = Retraining(ratios=ratios, base_model=options["model"])
+    stages: list[Retraining | bool] = [False, retraining] if ratios else [False]
     taken = [name for name in _FILES if (folder / name).exists()]
     if taken and not overwrite and not (folder / "models" / "i-or").is_dir():
         raise KnnPipelineError(

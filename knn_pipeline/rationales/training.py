@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from itertools import compress
@@ -21,7 +22,7 @@ from knn_pipeline import cards
 from knn_pipeline.analysis.audit.tokens import PaddedTokens
 from knn_pipeline.corpora import cose, esnli
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
-from knn_pipeline.files.drafts import check_writable, replacing, write_errors
+from knn_pipeline.files.drafts import check_writable, replacing, write_errors, write_text
 from knn_pipeline.models.transformer.loading import choose_device
 from knn_pipeline.options import Location, RationaleTrainOptions, Role, TrainingOptions, with_options
 from knn_pipeline.rationales.examples import (
@@ -33,7 +34,7 @@ from knn_pipeline.rationales.examples import (
     read_task,
     sample,
 )
-from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, load_checkpoint, load_config
+from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, base_model_note, load_checkpoint, load_config
 from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, source_text, target_text
 from knn_pipeline.rationales.seq2seq import RationaleModel, digest
 from knn_pipeline.tables import Data
@@ -189,7 +190,7 @@ def _train_one(setup: _TrainingSetup, role: Role, folder: Path) -> TrainingRecor
         "task": asdict(setup.task),
         "max_length": model.max_length,
         "max_new_tokens": model.max_new_tokens,
-        "base_model": setup.base,
+        "base_model": None if Path(setup.base).is_absolute() else setup.base,
         "options": asdict(setup.options),
         "train_rows": len(setup.learn),
         "validation_rows": len(setup.stop),
@@ -197,7 +198,10 @@ def _train_one(setup: _TrainingSetup, role: Role, folder: Path) -> TrainingRecor
         "seconds": round(time.monotonic() - started, 1),
         "key": setup.key,
     }
-    _save(model, record, folder)
+    _save(model, record, folder, setup.base)
+    if record["base_model"] is None:
+        with suppress(KnnPipelineError):  # Without the note, retraining asks for the path.
+            write_text(base_model_note(record), setup.base)
     shutil.rmtree(work)
     return record
 
@@ -215,13 +219,13 @@ def _check_labels(model: RationaleModel, examples: Sequence[Example]) -> None:
         )
 
 
-def _save(model: RationaleModel, record: TrainingRecord, folder: Path) -> None:
+def _save(model: RationaleModel, record: TrainingRecord, folder: Path, base: str) -> None:
     setattr(model.network.config, CONFIG_KEY, record)
     model.network.generation_config.max_length = 1 + model.max_new_tokens
     with write_errors(folder, "--out"), replacing(folder) as draft:
         model.network.save_pretrained(draft)
         model.tokenizer.save_pretrained(draft)
-        (draft / "README.md").write_text(model_card(model, record), encoding="utf-8")
+        (draft / "README.md").write_text(model_card(model, record, base), encoding="utf-8")
 
 
 def _summary(folder: Path, record: TrainingRecord, *, reused: bool) -> TrainedModel:
@@ -302,13 +306,13 @@ def _validation_loss(model: RationaleModel, pairs: Pairs, batch_size: int) -> fl
     return float(torch.stack(sums).sum()) / int(lengths[held_out].sum())
 
 
-def model_card(model: RationaleModel, record: TrainingRecord) -> str:
+def model_card(model: RationaleModel, record: TrainingRecord, base: str) -> str:
     """The card shows the form of the prompt, and none of the user's rows or paths."""
-    task, base = model.task, Path(record["base_model"])
+    task = model.task
     hub_dataset, credit = _DATASETS.get(task.dataset or "", (None, None))
     metadata = {
         "library_name": "transformers",
-        "base_model": None if base.is_absolute() else record["base_model"],
+        "base_model": record["base_model"],
         "datasets": hub_dataset and [hub_dataset],
         "tags": ["knn-pipeline", "free-text-rationales", *(["self-rationalization"] if model.role == "i-or" else [])],
     }
@@ -325,7 +329,7 @@ def model_card(model: RationaleModel, record: TrainingRecord) -> str:
         marked=False,
         name=arrow(model.role),
         job=ROLES[model.role],
-        base=metadata["base_model"] or base.name,
+        base=record["base_model"] or Path(base).name,
         credit=credit,
         source=source_text(model.role, form),
         target=target_text(model.role, form),

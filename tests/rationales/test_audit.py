@@ -79,6 +79,12 @@ def test_retraining_needs_training_rows(models):
         rationales.audit(ROWS, models=models, retrain=True)
 
 
+def test_on_another_machine_retraining_asks_for_a_local_base_model(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path))
+    with pytest.raises(KnnPipelineError, match="--base-model"):
+        rationales.audit(ROWS, models=models, retrain=rationales.Retraining(data=ROWS))
+
+
 def test_attributions_match_finite_differences(models):
     joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
     joint.network.double()

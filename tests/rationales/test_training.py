@@ -41,6 +41,8 @@ def test_the_results_are_ordinary_models_with_cards(models, base):
     assert tokenizer.decode(output[0], skip_special_tokens=True) == "two"
     card = ModelCard.load(models / "i-or/README.md")
     assert "self-rationalization" in card.data.tags and "| Training rows | 936 |" in card.text
+    files = list(models.glob("*/*"))
+    assert files and not [path for path in files if base.name.encode() in path.read_bytes() and path.suffix != ".md"]
     assert str(base) not in card.content
 
 
