@@ -10,6 +10,8 @@ import typer
 
 from knn_pipeline.cli import datastore, explaining, fixing, publishing, rationales, research
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.views.terminal import write_any_text
+from knn_pipeline.views.text import visible
 
 
 def _launchable(verb: Callable[..., None]) -> Callable[..., None]:
@@ -66,19 +68,13 @@ def _root() -> None:
 
 
 class _Notices(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return _safe(("Note: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
-def _safe(message: str) -> str:
     """Messages quote users' files, whose escape codes must not reach the terminal."""
-    from knn_pipeline.views.text import visible
 
-    return visible(message, keep_lines=True)
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(("Note: " if record.levelno >= logging.WARNING else "") + record.getMessage(), keep_lines=True)
 
 
 def main() -> None:
-    from knn_pipeline.views.terminal import write_any_text
 
     write_any_text()
     if not sys.stderr.isatty():
@@ -91,7 +87,7 @@ def main() -> None:
     try:
         app()
     except (KnnPipelineError, OSError) as error:
-        print(f"Error: {_safe(str(error))}", file=sys.stderr)
+        print(f"Error: {visible(str(error), keep_lines=True)}", file=sys.stderr)
         sys.exit(2)
     finally:
         logger.removeHandler(handler)

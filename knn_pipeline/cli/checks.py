@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from knn_pipeline.errors import DatastoreError, KnnPipelineError
+from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.paths import check_model_location, check_target
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.limits import MAX_MANIFEST_BYTES
 from knn_pipeline.options import Location
+from knn_pipeline.text import KnownLabels
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.storage.manifest import Manifest
@@ -35,29 +35,23 @@ def check_first(
     *,
     datastore: str | Path | None = None,
     labels: Iterable[str | None] = (),
-    outputs: Iterable[Location | None] = (),
+    inputs: Mapping[str, Location | list[str] | None] = {},
+    outputs: Mapping[str, Location | None] = {},
     page: Path | None = None,
 ) -> "Table | None":
-    """Check the model, the label sets and the columns that `options` name. Return `data`'s first rows, if read.
+    """Check the models, the label sets and the columns that `options` name. Return `data`'s first rows, if read.
 
     Args:
         labels: Labels that the datastore must have.
-        outputs: The tables that the verb will write.
-        page: The HTML or JSON file that it will write.
+        inputs: What else the verb will read, by flag. Each must be there, or be a Hub id.
+        outputs: The tables that it will write, by flag.
+        page: The HTML or JSON file that it will write to --out.
     """
-    overwrite = options.get("overwrite", False)
-    if page:
-        check_target(page, overwrite=overwrite)
-    check_models(options.get("model"))
+    _check_files({"DATA": data and data.source, **inputs}, outputs, page, overwrite=options.get("overwrite", False))
+    check_models(options.get("model"), options.get("base_model"))
     manifest = None if datastore is None else local_manifest(datastore)
     if manifest:
-        _check_label_sets(options.get("label_sets") or [options.get("label_set")], manifest)
-        for label in filter(None, labels):
-            _check_label(label, manifest)
-    for path in filter(None, outputs):
-        from knn_pipeline.tables import TableWriter
-
-        TableWriter(path, overwrite=overwrite)
+        _check_names(options.get("label_sets") or [options.get("label_set")], labels, manifest)
     if data is None:
         return None
     columns = [value for name, value in options.items() if name.endswith("_column") and value]
@@ -81,15 +75,6 @@ def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -
             LabelMerger(column)(labels)
 
 
-def check_tables(*names: Location | None) -> None:
-    """Refuse tables that are not there, where it is too early to say which columns they need."""
-    from knn_pipeline.tables import TableSource
-    from knn_pipeline.tables.reader import check_exists
-
-    for name in filter(None, names):
-        check_exists(TableSource(name))
-
-
 def check_saved_results(*names: Location | None) -> None:
     """Refuse pages or JSON files of earlier runs that are not there."""
     for name in filter(None, names):
@@ -102,13 +87,25 @@ def check_models(*names: Location | None) -> None:
         check_model_location(os.fspath(name))
 
 
-def keep_apart(inputs: Mapping[str, Iterable[Location | None]], outputs: Mapping[str, Location | None]) -> None:
-    """Refuse an output that would replace an input or another output, even with --overwrite. The keys are flags."""
-    named = [(os.fspath(name), flag) for flag, names in inputs.items() for name in names if name]
-    taken = {Path(name).resolve(): flag for name, flag in named if len(name) < 1_000}
-    for flag, path in outputs.items():
-        if path and (other := taken.setdefault(Path(path).resolve(), flag)) != flag:
+def _check_files(
+    inputs: Mapping[str, Any], outputs: Mapping[str, Location | None], page: Path | None, *, overwrite: bool
+) -> None:
+    """Refuse missing inputs, and an output that cannot be written or that names another file of this run."""
+    from knn_pipeline.tables import TableSource, TableWriter
+    from knn_pipeline.tables.reader import check_exists
+
+    taken = {}
+    for flag, names in inputs.items():
+        for name in filter(None, names if isinstance(names, list) else [names]):
+            check_exists(TableSource(name))
+            taken[Path(name).expanduser().resolve()] = flag
+    for flag, path in {"--out": page, **outputs}.items():
+        if path and (other := taken.setdefault(Path(path).expanduser().resolve(), flag)) != flag:
             raise typer.BadParameter(f"It names the same file as {other}. Choose another.", param_hint=flag)
+    if page:
+        check_target(page, overwrite=overwrite)
+    for path in filter(None, outputs.values()):
+        TableWriter(path, overwrite=overwrite)
 
 
 def local_manifest(datastore: str | Path) -> "Manifest | None":
@@ -116,31 +113,21 @@ def local_manifest(datastore: str | Path) -> "Manifest | None":
     folder = os.path.expanduser(datastore)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if not os.path.exists(folder) and is_hub_id(datastore, with_owner=True):  # noqa: PTH110
         return None
-    from knn_pipeline.datastore.storage.manifest import MANIFEST, parse_manifest
+    from knn_pipeline.datastore.storage.destination import read_manifest
 
-    if not os.path.isfile(path := Path(folder, MANIFEST)):  # noqa: PTH113 (Path.is_file raises on a long name)
-        raise DatastoreError(
-            f"Expected a datastore, but {datastore} is not one: there is no {MANIFEST} in it. "
-            "Name the folder that `knn-explain build --out` wrote."
-        )
-    with path.open("rb") as file:
-        return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(datastore))
+    return read_manifest(Path(folder), str(datastore))[0]
 
 
-def _check_label_sets(names: Iterable[str | None], manifest: "Manifest") -> None:
-    if unknown := [name for name in names if name is not None and name not in manifest.label_sets]:
+def _check_names(label_sets: Iterable[str | None], labels: Iterable[str | None], manifest: "Manifest") -> None:
+    if unknown := [name for name in label_sets if name is not None and name not in manifest.label_sets]:
         raise KnnPipelineError(
             f"Expected label sets from {list(manifest.label_sets)}, and got {unknown}. Name one of those."
         )
-
-
-def _check_label(label: str, manifest: "Manifest") -> None:
-    from knn_pipeline.text import KnownLabels
-
     known = list(dict.fromkeys(name for label_set in manifest.label_sets.values() for name in label_set.labels))
-    if KnownLabels(known).find(label) is None:
-        nearest = difflib.get_close_matches(label, known, n=12, cutoff=0)
-        raise KnnPipelineError(f"This datastore has no label {label!r:.80}. The nearest are {nearest}.")
+    for label in filter(None, labels):
+        if KnownLabels(known).find(label) is None:
+            nearest = difflib.get_close_matches(label, known, n=12, cutoff=0)
+            raise KnnPipelineError(f"This datastore has no label {label!r:.80}. The nearest are {nearest}.")
 
 
 def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence[str]) -> "Table | None":
@@ -149,14 +136,12 @@ def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence
     from knn_pipeline.tables.reader import names_dataset
     from knn_pipeline.tables.source import suffix_format
 
-    location = os.path.expanduser(data.source)  # noqa: PTH111
     if data.source == "-" or names_dataset(data):
         return None
-    kind = suffix_format(Path(location))
-    if os.path.exists(location):  # noqa: PTH110
-        path = Path(location)
-        if not path.is_file() or (path.stat().st_size > _MOST_BYTES and kind != "parquet"):
-            return None
+    path = Path(data.source).expanduser()
+    kind = suffix_format(path)
+    if not path.is_file() or (path.stat().st_size > _MOST_BYTES and kind != "parquet"):
+        return None
     with _without_notices():
         rows = _MOST_SHEET_ROWS if kind == "xlsx" else _MOST_ROWS
         preview = preview_table(data, rows=rows, columns=required, optional=optional)

@@ -1,8 +1,7 @@
 """The verbs `build`, `add`, `tune` and `edit`, which make and change a datastore."""
 
 import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Unpack
@@ -10,17 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import (
-    check_first,
-    check_labels,
-    check_models,
-    check_tables,
-    keep_apart,
-    local_manifest,
-)
+from knn_pipeline.cli.checks import check_first, check_labels, check_models, local_manifest
 from knn_pipeline.cli.flags import Json, Model, Overwrite, Reader, Table, with_flags
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import AddOptions, BuildOptions, LabelSet, Settings, TuneOptions, options_of, prompt_of
+from knn_pipeline.views.quality import print_datastore
+from knn_pipeline.views.terminal import console, plain, print_json
+from knn_pipeline.views.text import count
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.store import Datastore
@@ -61,20 +56,18 @@ def build(
     for name, value in options_of(Settings, options).items() if label_columns else ():
         per_set(name, value, label_columns)
     prompt_of(options)
-    keep_apart({"DATA": [data], "--background": [background]}, {"--sweep": sweep})
-    check_tables(background)
     check_destination(out.expanduser(), overwrite=options["overwrite"])
     if holds_datastore(Path(data).expanduser()):
         check_first({"label_sets": label_columns}, datastore=data)
     check_models(model)
-    if (first_rows := check_first(options, read(data), outputs=[sweep])) is not None:
+    first_rows = check_first(options, read(data), inputs={"--background": background}, outputs={"--sweep": sweep})
+    if first_rows is not None:
         if not label_columns and not suggested_columns(first_rows):
             raise no_label_column(first_rows)
         check_labels(first_rows, label_columns, options["label_separator"])
-    with _sweep_writer(sweep, options["overwrite"]) as write_sweep:
-        ordinary = read(background) if background else None
-        store = knn_pipeline.Datastore.build(read(data), model=model, background=ordinary, out=out, **options)
-        write_sweep(store)
+    ordinary = read(background) if background else None
+    store = knn_pipeline.Datastore.build(read(data), model=model, background=ordinary, out=out, **options)
+    _write_sweep(store, sweep, options["overwrite"])
     then = f"Next, see what is behind errors: knn-explain report DATA --datastore {shlex.quote(str(out))} --out FILE"
     _show(store, out, f"Saved {len(store):,} rows to {out}", as_json, then=then)
 
@@ -100,11 +93,11 @@ def tune(
 ) -> None:
     """Tune a datastore's settings and measure it again. Settings that you gave earlier stay, unless set to 'auto'."""
     named = [name for value in options.values() if isinstance(value, dict) for name in value]
-    check_first({**options, "label_sets": named, "overwrite": overwrite}, datastore=datastore, outputs=[sweep])
-    with _sweep_writer(sweep, overwrite) as write_sweep:
-        with knn_pipeline.Datastore.edit(datastore) as store:
-            store.tune(**options)
-        write_sweep(store)
+    checked = {**options, "label_sets": named, "overwrite": overwrite}
+    check_first(checked, datastore=datastore, outputs={"--sweep": sweep})
+    with knn_pipeline.Datastore.edit(datastore) as store:
+        store.tune(**options)
+    _write_sweep(store, sweep, overwrite)
     _show(store, datastore, f"Tuned {datastore} on its {len(store):,} rows", as_json)
 
 
@@ -135,8 +128,7 @@ def edit(
     # If a removal was killed, the user runs the same command again to delete the files that it left. Its labels may
     # have been renamed by then, so their old names are not checked here.
     labels = () if remove or sheet else names
-    check_first(options, datastore=datastore, labels=labels)
-    check_tables(sheet)
+    check_first(options, datastore=datastore, labels=labels, inputs={"--from": sheet})
     from knn_pipeline.datastore.building.editing import Edits, one_label_set
     from knn_pipeline.datastore.building.sheet import read_sheet
     from knn_pipeline.datastore.store import Datastore, apply_edits
@@ -164,7 +156,7 @@ def edit(
             )
         apply_edits(store, edits)
     things = {"removed": "row", "relabelled": "row", "renamed": "label"}
-    told = ", ".join(f"{verb} {n:,} {things[verb]}{'s' * (n > 1)}" for verb, n in done.items() if n)
+    told = ", ".join(f"{verb} {count(n, things[verb])}" for verb, n in done.items() if n)
     headline = f"{told.capitalize()}. {datastore} has {len(store):,} rows"
     then = (
         f"Next, see what else deserves a look: knn-explain check --datastore {shlex.quote(str(datastore))} --sheet FILE"
@@ -185,16 +177,11 @@ def _new_names(values: list[str], labels: Collection[str]) -> dict[str, str]:
     return names
 
 
-@contextmanager
-def _sweep_writer(path: Path | None, overwrite: bool) -> Iterator[Callable[["Datastore"], None]]:
-    """Open the table of --sweep before the long work, so that a bad path is refused at once."""
-    from knn_pipeline.tables import TableWriter, read_table
+def _write_sweep(store: "Datastore", path: Path | None, overwrite: bool) -> None:
+    from knn_pipeline.tables import read_table, write_table
 
-    if path is None:
-        yield lambda store: None
-        return
-    with TableWriter(path, overwrite=overwrite) as writer:
-        yield lambda store: writer.write(read_table(store.sweep).arrow if len(store.sweep) else [])
+    if path is not None:
+        write_table(read_table(store.sweep).arrow if len(store.sweep) else [], path, overwrite=overwrite)
 
 
 def _show(
@@ -206,9 +193,6 @@ def _show(
     counts: Mapping[str, int] | None = None,
     then: str | None = None,
 ) -> None:
-    from knn_pipeline.views.quality import print_datastore
-    from knn_pipeline.views.terminal import console, plain, print_json
-
     if as_json:
         print_json({"datastore": str(folder), "rows": len(store), **(counts or {}), "label_sets": store.label_sets})
         return

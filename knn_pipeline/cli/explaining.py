@@ -21,7 +21,10 @@ from knn_pipeline.options import (
     WhatIfOptions,
     options_of,
 )
+from knn_pipeline.text import clean_text
 from knn_pipeline.types import TextInput
+from knn_pipeline.views.quality import print_evaluation
+from knn_pipeline.views.terminal import console, plain, print_json
 
 if TYPE_CHECKING:
     from knn_pipeline.explaining.explainer import Explainer
@@ -59,12 +62,12 @@ def explain(
     if output is not None and table is None:
         raise KnnPipelineError("--output goes with --input FILE. For texts, use --json and redirect the output.")
     data = None if table is None else read(table)
-    check_first(options, data, datastore=ENCODED if datastore is None else datastore, outputs=[output])
+    check_first(options, data, datastore=ENCODED if datastore is None else datastore)
+    check_first({"overwrite": options["overwrite"]}, outputs={"--output": output})  # It may replace --input.
     explainer = _open_explainer(datastore, options)
     from knn_pipeline.analysis.explain_table import explain_rows
     from knn_pipeline.explaining.results import Result
     from knn_pipeline.views.explanation import print_explanation
-    from knn_pipeline.views.terminal import console, plain, print_json
 
     explaining, columns = options_of(ExplainOptions, options), options_of(StoredColumns, options)
     if data is not None and output is not None:
@@ -103,7 +106,6 @@ def what_if(
     check_first(options, datastore=ENCODED if datastore is None else datastore, labels=reasons)
     explainer, one = _open_explainer(datastore, options), _typed_input(text, text_pair)
     from knn_pipeline.explaining import what_if as editing
-    from knn_pipeline.views.terminal import print_json
     from knn_pipeline.views.what_if import print_what_if
 
     answer = editing.what_if(explainer, one, **options_of(WhatIfOptions, options))
@@ -119,9 +121,6 @@ def evaluate(
 ) -> None:
     """Measure how right and how calibrated the explanations are on labelled rows."""
     check_first(options, read(data), datastore=datastore)
-    from knn_pipeline.views.quality import print_evaluation
-    from knn_pipeline.views.terminal import print_json
-
     results = knn_pipeline.evaluate(read(data), datastore=datastore, **options)
     (print_json if as_json else print_evaluation)(results)
 
@@ -138,6 +137,4 @@ def _open_explainer(datastore: str | None, options: StoredModel) -> "Explainer":
 
 
 def _typed_input(text: str, text_pair: str | None) -> TextInput:
-    from knn_pipeline.text import clean_text
-
     return TextInput(clean_text(text), clean_text(text_pair) if text_pair and not text_pair.isspace() else None)

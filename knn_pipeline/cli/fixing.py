@@ -8,13 +8,7 @@ from typing import Annotated, Unpack
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import (
-    check_first,
-    check_models,
-    check_saved_results,
-    check_tables,
-    keep_apart,
-)
+from knn_pipeline.cli.checks import check_first, check_models, check_saved_results
 from knn_pipeline.cli.flags import Json, Model, Overwrite, Page, Reader, Store, Table, with_flags
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import (
@@ -31,6 +25,9 @@ from knn_pipeline.options import (
     keywords,
     prompt_of,
 )
+from knn_pipeline.views.quality import classifier_view
+from knn_pipeline.views.results import deliver, view_of
+from knn_pipeline.views.text import count
 
 
 @with_flags
@@ -45,12 +42,10 @@ def discover(
 ) -> None:
     """Find the groups of rows on which a model errs. It needs no reasons and no datastore."""
     to_label = Path(options["to_label"]) if options["to_label"] else None
-    keep_apart({"DATA": [data]}, {"--out": out, "--to-label": to_label})
     prompt_of(options)
     check_models(model)
-    check_first(options, read(data), outputs=[to_label], page=out)
+    check_first(options, read(data), outputs={"--to-label": to_label}, page=out)
     from knn_pipeline.views.discovery import discovery_view
-    from knn_pipeline.views.results import deliver
 
     found = knn_pipeline.discover(read(data), model=model, **options)
     notice = f"Wrote {found.to_label_rows:,} rows to label to {to_label}." if to_label else None
@@ -69,29 +64,20 @@ def report(
 ) -> None:
     """Sum up a table: the reasons behind the model's predictions and, with --gold-column, its errors."""
     to_label = options["to_label"]
-    keep_apart({"DATA": [data]}, {"--out": out, "--to-label": to_label})
-    check_first(options, read(data), datastore=datastore, outputs=[to_label], page=out)
-    from knn_pipeline.views.report import report_view
-    from knn_pipeline.views.results import deliver
-
+    check_first(options, read(data), datastore=datastore, outputs={"--to-label": to_label}, page=out)
     result = knn_pipeline.report(read(data), datastore=datastore, **options)
     notice = f"Wrote {result.to_label_rows:,} rows to label to {to_label}." if to_label else None
-    deliver(report_view(result), as_json=as_json, out=out, notice=notice)
+    deliver(view_of(result), as_json=as_json, out=out, notice=notice)
 
 
 @with_flags
 def check(*, datastore: Store, out: Page = None, as_json: Json = False, **options: Unpack[CheckOptions]) -> None:
     """Find a datastore's likely wrong labels, near-copies and confusable labels."""
     sheet = options["sheet"]
-    keep_apart({}, {"--out": out, "--sheet": sheet})
-    check_first(options, datastore=datastore, outputs=[sheet], page=out)
-    from knn_pipeline.views.check import check_view
-    from knn_pipeline.views.results import deliver
-    from knn_pipeline.views.text import count
-
+    check_first(options, datastore=datastore, outputs={"--sheet": sheet}, page=out)
     result = knn_pipeline.check_datastore(datastore, **options)
     notice = f"Wrote {count(result.sheet_rows or 0, 'row')} to {sheet}." if sheet else None
-    deliver(check_view(result), as_json=as_json, out=out, notice=notice)
+    deliver(view_of(result), as_json=as_json, out=out, notice=notice)
 
 
 @with_flags
@@ -124,16 +110,14 @@ def select(
     **options: Unpack[SelectOptions],
 ) -> None:
     """Pick rows to train on: varied ones that cover a reason or a discovered group."""
-    keep_apart({"POOL": [pool], "--exclude": exclude or [], "--discovery": [discovery]}, {"--out": out})
     if (datastore is None) == (discovery is None):
         raise KnnPipelineError("Say what the rows should cover: either --datastore's reasons, or --discovery's groups.")
-    check_tables(pool, *(exclude or ()))
     check_saved_results(discovery)
     data = None if discovery and not options["text_column"] else read(pool)
     reasons = [name for name in options["reason"] if "+" not in name]
-    check_first(options, data, datastore=datastore, labels=reasons, outputs=[out])
+    inputs = {"POOL": pool, "--exclude": exclude, "--discovery": discovery}
+    check_first(options, data, datastore=datastore, labels=reasons, inputs=inputs, outputs={"--out": out})
     from knn_pipeline.views.discovery import selection_view
-    from knn_pipeline.views.results import deliver
 
     excluded = [knn_pipeline.TableSource(table, split=exclude_split) for table in exclude or ()]
     selection = knn_pipeline.select(
@@ -163,12 +147,8 @@ def train(
             f"--eval-split names a split of a dataset, but {data} is one table, so the model would be measured on its "
             "own training rows. Name a table of other rows with --eval-data."
         )
-    check_tables(eval_data)
     check_models(model)
-    check_first(options, read(data))
-    from knn_pipeline.views.quality import classifier_view
-    from knn_pipeline.views.results import deliver
-
+    check_first(options, read(data), inputs={"--eval-data": eval_data})
     held_out = replace(read(eval_data or data), split=eval_split) if eval_data or eval_split else None
     result = knn_pipeline.train_classifier(read(data), model=model, out=out, eval_data=held_out, **options)
     deliver(classifier_view(result), as_json=as_json)
@@ -208,23 +188,19 @@ def compare(
     """Compare two reports, or two models on one table: which rows were mended and which broke, by reason."""
     if overall_only and not fail_if_worse:
         raise typer.BadParameter("It changes only the exit status. Add --fail-if-worse.", param_hint="--overall-only")
-    keep_apart({"BEFORE": [before], "AFTER": [after], "--data": [data]}, {"--out": out})
-    check_first({"overwrite": overwrite}, page=out)
     if data is None:
         _check_reports(before, after, datastore, options)
+        check_first({"overwrite": overwrite}, inputs={"BEFORE": before, "AFTER": after}, page=out)
         result = knn_pipeline.compare_reports(before, after)
     else:
         if fail_if_worse and options["gold_column"] is None:
             raise KnnPipelineError("--fail-if-worse compares errors. Name the true classes with --gold-column.")
         check_models(before, after)
-        check_first(options, read(data), datastore=datastore)
+        check_first({**options, "overwrite": overwrite}, read(data), datastore=datastore, page=out)
         result = knn_pipeline.compare_models(before, after, data=read(data), datastore=datastore, **options)
-    from knn_pipeline.views.comparison import comparison_view
-    from knn_pipeline.views.results import deliver
-
     if fail_if_worse and result.worse is None:
         raise KnnPipelineError("--fail-if-worse compares errors, so both reports need gold labels (--gold-column).")
-    deliver(comparison_view(result), as_json=as_json, out=out)
+    deliver(view_of(result), as_json=as_json, out=out)
     if fail_if_worse and (result.trend == "higher" if overall_only else result.worse):
         raise typer.Exit(1)
 

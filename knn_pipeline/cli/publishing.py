@@ -12,6 +12,8 @@ import knn_pipeline
 from knn_pipeline.cli.checks import check_first
 from knn_pipeline.cli.flags import Json, Store, StoreOrExample, with_flags
 from knn_pipeline.options import ServeOptions
+from knn_pipeline.views.terminal import print_json
+from knn_pipeline.views.text import visible
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.hub.upload import Pushed
@@ -198,20 +200,14 @@ def _check(repo_id: str, datastore: str | None, model: str | None, dry_run: bool
         log_in(None)
 
 
-def _at_a_terminal() -> bool:
-    return sys.stdin.isatty()
-
-
 def _ask(question: str) -> bool:
     """The user's answer to a yes-or-no question. Without a terminal to ask at, it is no."""
-    from knn_pipeline.views.text import visible
 
-    return _at_a_terminal() and typer.confirm(visible(question), default=False, err=True)
+    return sys.stdin.isatty() and typer.confirm(visible(question), default=False, err=True)
 
 
 def _show(pushed: "Pushed", as_json: bool) -> None:
     from knn_pipeline.views.pushed import print_pushed
-    from knn_pipeline.views.terminal import print_json
 
     if as_json:
         print_json(asdict(pushed))

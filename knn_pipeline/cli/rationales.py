@@ -7,7 +7,7 @@ from typing import Annotated, Unpack
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first, check_models, check_tables, keep_apart
+from knn_pipeline.cli.checks import check_first, check_models
 from knn_pipeline.cli.flags import Json, Overwrite, Page, Reader, with_flags
 from knn_pipeline.options import (
     RationaleAuditOptions,
@@ -17,6 +17,8 @@ from knn_pipeline.options import (
     RationaleTrainOptions,
     TrainingOptions,
 )
+from knn_pipeline.views.results import deliver, save_view, view_of
+from knn_pipeline.views.terminal import print_json, print_view
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -53,10 +55,8 @@ def train(
 
     I is the input, R the rationale and O the label, so I→OR reads the input and writes the label and a rationale.
     """
-    check_tables(data, validation)
-    check_models(model)
+    check_first({"model": model}, inputs={"DATA": data, "--validation": validation})
     from knn_pipeline.views.rationales import trained_view
-    from knn_pipeline.views.results import deliver
 
     held_out = None if validation is None else read(validation)
     trained = knn_pipeline.rationales.train(
@@ -78,24 +78,19 @@ def generate(
     **options: Unpack[RationaleGenerateOptions],
 ) -> None:
     """Write a label and a rationale for each row."""
-    keep_apart({"DATA": [data]}, {"--out": out})
-    check_tables(data)
+    check_first({"overwrite": overwrite}, inputs={"DATA": data}, outputs={"--out": out})
     check_models(*models)
-    check_first({"overwrite": overwrite}, outputs=[out])
-    from knn_pipeline.tables import TableWriter
+    from knn_pipeline.tables import write_table
     from knn_pipeline.views.rationales import answers_view
-    from knn_pipeline.views.terminal import print_json, print_view
 
-    writer = None if out is None else TableWriter(out, overwrite=overwrite)
     answers = knn_pipeline.rationales.generate(read(data), models=models, **options)
-    if writer is not None:
-        with writer:
-            writer.write([asdict(answer) for answer in answers])
+    if out is not None:
+        write_table([asdict(answer) for answer in answers], out, overwrite=overwrite)
         typer.echo(f"Wrote {len(answers):,} rows to {out}.", err=True)
     if as_json:
         for answer in answers:
             print_json(asdict(answer), indent=None)
-    elif writer is None:
+    elif out is None:
         print_view(answers_view(answers))
 
 
@@ -114,10 +109,9 @@ def evaluate(
     **options: Unpack[RationaleEvaluateOptions],
 ) -> None:
     """Measure label accuracy, and how much the rationales help to find the label or simply give it away."""
-    check_tables(data)
+    check_first({}, inputs={"DATA": data})
     check_models(*models)
     from knn_pipeline.views.rationales import evaluation_view
-    from knn_pipeline.views.results import deliver
 
     named = [(one, one) if "=" not in one or Path(one).exists() else one.partition("=")[::2] for one in others or ()]
     if len(dict(named)) < len(named):
@@ -158,20 +152,15 @@ def audit(
     **options: Unpack[RationaleAuditOptions],
 ) -> None:
     """Test whether I→OR's rationales move with its labels: under noise, and with important tokens hidden."""
-    check_tables(data, train_data)
+    check_first({"overwrite": overwrite}, inputs={"DATA": data, "--train-data": train_data}, page=out)
     check_models(*models, base_model)
-    keep_apart({"DATA": [data], "--train-data": [train_data]}, {"--out": out})
-    check_first({"overwrite": overwrite}, page=out)
     if not retrain and (retrain_ratio or train_data or base_model):
         raise typer.BadParameter("--retrain-ratio, --train-data and --base-model need it.", param_hint="--retrain")
-    from knn_pipeline.views.rationales import audit_view
-    from knn_pipeline.views.results import deliver
-
     retraining = knn_pipeline.rationales.Retraining(
         data=read(train_data) if train_data else None, ratios=tuple(retrain_ratio or ()), base_model=base_model
     )
     found = knn_pipeline.rationales.audit(read(data), models=models, retrain=retrain and retraining, **options)
-    deliver(audit_view(found), as_json=as_json, out=out)
+    deliver(view_of(found), as_json=as_json, out=out)
 
 
 @app.command()
@@ -190,18 +179,14 @@ def reproduce(
     **options: Unpack[RationaleReproduceOptions],
 ) -> None:
     """Rerun Wiegreffe, Marasović and Smith (2021) on one data set, and show their figures beside ours."""
-    check_tables(data)
-    check_models(options["model"])
-    from knn_pipeline.views.rationales import audit_view, reproduction_view
-    from knn_pipeline.views.results import deliver, save_view
-
+    check_first({"model": options["model"]}, inputs={"DATA": data})
     if not retrain:
         options["retrain_ratios"] = ()
     found = knn_pipeline.rationales.reproduce(
         knn_pipeline.TableSource(data, config=config),
         out=out,
         training=training,
-        on_result=lambda result: save_view(audit_view(result.audit), out / "audit.html"),
+        on_result=lambda result: save_view(view_of(result.audit), out / "audit.html"),
         **options,
     )
-    deliver(reproduction_view(found), as_json=as_json)
+    deliver(view_of(found), as_json=as_json)

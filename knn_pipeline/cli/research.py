@@ -7,9 +7,12 @@ from typing import Annotated, Unpack
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first, check_models, check_tables, keep_apart
+from knn_pipeline.cli.checks import check_first
 from knn_pipeline.cli.flags import Json, Overwrite, Page, Reader, Store, with_flags
+from knn_pipeline.files.drafts import check_writable
 from knn_pipeline.options import AuditOptions, ReproduceOptions
+from knn_pipeline.views.results import deliver, view_of
+from knn_pipeline.views.terminal import print_json
 
 
 @with_flags
@@ -32,17 +35,13 @@ def audit(
     **options: Unpack[AuditOptions],
 ) -> None:
     """Test whether the explanations follow the model's decision, and do so better than control explanations."""
-    keep_apart({"DATA": [data], "--edits": [edits]}, {"--out": out})
-    check_first({"overwrite": overwrite}, page=out)
-    check_models(options["base_model"])
-    check_first(options, read(data), datastore=datastore)
+    check_first(
+        {**options, "overwrite": overwrite}, read(data), datastore=datastore, inputs={"--edits": edits}, page=out
+    )
     edited = None if edits is None else read(edits)
     check_first({"text_column": options["text_column"], "edited_column": "edited_text"}, edited, datastore=datastore)
-    from knn_pipeline.views.audit import audit_view
-    from knn_pipeline.views.results import deliver
-
     audits = knn_pipeline.audit(read(data), datastore=datastore, edits=edited, **options)
-    deliver(audit_view(audits), as_json=as_json, out=out)
+    deliver(view_of(audits), as_json=as_json, out=out)
 
 
 @with_flags
@@ -55,16 +54,11 @@ def reproduce(
     **options: Unpack[ReproduceOptions],
 ) -> None:
     """Rerun the experiment of Goto et al. (2024) on CoLA and BLiMP, and compare it with this package's tuning."""
-    from knn_pipeline.files.drafts import check_writable
-
     out = out.expanduser()
-    check_models(options["model"], options["base_model"])
-    check_tables(*(Path(path).expanduser().absolute() for path in (options["cola"], options["blimp"]) if path))
+    corpora = {"--cola": options["cola"], "--blimp": options["blimp"]}
+    check_first(options, inputs={flag: Path(path).expanduser().absolute() for flag, path in corpora.items() if path})
     check_writable(out, "--out")
-    from knn_pipeline.views.reproduction import reproduction_view
-    from knn_pipeline.views.results import deliver
-
-    deliver(reproduction_view(knn_pipeline.reproduce(out, **options)), as_json=as_json, out=out / "report.html")
+    deliver(view_of(knn_pipeline.reproduce(out, **options)), as_json=as_json, out=out / "report.html")
 
 
 @with_flags
@@ -81,7 +75,6 @@ def error_types(
 ) -> None:
     """Label English sentences with their grammatical error types, by ERRANT."""
     from knn_pipeline.tables import TableWriter
-    from knn_pipeline.views.terminal import print_json
 
     with TableWriter(out, overwrite=overwrite) as writer:
         table = knn_pipeline.label_error_types(

@@ -24,7 +24,7 @@ def rows(tmp_path, monkeypatch):
 
 
 def test_what_is_right_or_cannot_be_seen_passes_in_silence(rows, caplog):
-    assert len(check_first({"gold_column": "reason"}, rows, datastore=STORE, outputs=[Path("new/out.csv")])) == 1
+    assert len(check_first({"gold_column": "reason"}, rows, datastore=STORE, outputs={"--out": "new/out.csv"})) == 1
     assert check_first(
         {"model": "owner/model", "label_sets": ["any"]}, TableSource("other.csv"), datastore="owner/store"
     )

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from knn_pipeline.datastore.storage.manifest import CARD, CARD_MARK, FORMAT, MANIFEST
+from knn_pipeline.datastore.storage.manifest import CARD, CARD_MARK, FORMAT, MANIFEST, Manifest, parse_manifest
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.limits import MAX_MANIFEST_BYTES
 
@@ -11,10 +11,21 @@ SUBFOLDERS = ("data", "keys", "index", "state", "card")
 
 
 def manifest_bytes(folder: Path) -> bytes | None:
-    if not (folder / MANIFEST).is_file():  # Opening a named pipe would wait for ever.
+    # Opening a named pipe would wait for ever, and `Path.is_file` raises on a name that is too long.
+    if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113
         return None
     with (folder / MANIFEST).open("rb") as file:
         return file.read(MAX_MANIFEST_BYTES + 1)
+
+
+def read_manifest(folder: Path, where: str) -> tuple[Manifest, bytes]:
+    """A datastore's manifest, with its bytes. `where` is the datastore's name in messages."""
+    if (raw := manifest_bytes(folder)) is None:
+        raise DatastoreError(
+            f"Expected a datastore, but found no {MANIFEST} in {where}, so it is not one. "
+            "Name the folder that `knn-explain build --out` wrote."
+        )
+    return parse_manifest(raw, where), raw
 
 
 def holds_datastore(folder: Path) -> bool:

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from knn_pipeline.datastore.storage.card import card_files
 from knn_pipeline.datastore.storage.contents import DatastoreContents
-from knn_pipeline.datastore.storage.destination import SUBFOLDERS, check_destination, manifest_bytes
-from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST, FileRecord, damaged, parse_manifest
+from knn_pipeline.datastore.storage.destination import SUBFOLDERS, check_destination, manifest_bytes, read_manifest
+from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST, FileRecord, damaged
 from knn_pipeline.datastore.storage.packing import pack, unpack
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.files.blob import Blob
@@ -40,13 +40,7 @@ def read_folder(
     """
     where = where or str(folder)
     while True:
-        raw = manifest_bytes(folder)
-        if raw is None:
-            raise DatastoreError(
-                f"Expected a datastore at {where}, but found no {MANIFEST} there. "
-                "Name the folder that `knn-explain build --out` wrote."
-            )
-        manifest = parse_manifest(raw, where)
+        manifest, raw = read_manifest(folder, where)
         boundary = (links_within or hub_cache_of(folder) or folder).resolve()
         try:
             files = {name: _open(folder, name, record, boundary, where) for name, record in manifest.files.items()}
@@ -160,7 +154,7 @@ def _sync(folder: Path) -> None:
 
 def has_leftovers(folder: Path) -> bool:
     """Whether a save was stopped here. What it had yet to delete may hold the text and keys of removed rows."""
-    listed = parse_manifest(manifest_bytes(folder) or b"", str(folder)).files
+    listed = read_manifest(folder, str(folder))[0].files
     return any(path.parent != folder / "card" for path in _stale(folder, listed, earlier=b""))
 
 
