@@ -190,6 +190,8 @@ _TEXT_PAIR_COLUMN = _column("The column of second texts, for models that take pa
 _PRECISION = _running("'fast' runs the model in 16 bits where that leaves the nearest neighbours the same.", "fast")
 _DEVICE = _running("Where to run: cpu, cuda, cuda:1 or mps. By default the first accelerator.")
 _MOVED_MODEL = _running("Where the model is now, if it has moved or was never saved.", metavar="MODEL")
+_REVISION = Option("The branch, tag or commit of a datastore on the Hub.")
+_TOKENIZER = Option("The tokenizer of a model object.", flag=False)
 _MAX_LENGTH = _running("Truncate inputs to this many tokens. By default the model's limit.", least=1)
 _MAX_NEIGHBORS = Option("How many of the nearest examples to list.", 5, least=0)
 _SELECT_BY = _setting("The metric to tune for: brier, ece, log-loss or accuracy.", "brier", metavar="NAME")
@@ -214,7 +216,7 @@ class Device(TypedDict, total=False):
 
 
 class Loading(Device, total=False):
-    tokenizer: Annotated[TokenizerLike, Option("The tokenizer of a model object.", flag=False)]
+    tokenizer: Annotated[TokenizerLike, _TOKENIZER]
 
 
 class StoredModel(Loading, total=False):
@@ -505,9 +507,7 @@ class TrainOptions(NewColumns, Device, Overwrite, total=False):
 
 
 class ServeOptions(Loading, total=False):
-    revision: Annotated[
-        str | None, Option("The branch, tag or commit of a datastore on the Hub.", envvar="KNN_DATASTORE_REVISION")
-    ]
+    revision: Annotated[str | None, replace(_REVISION, envvar="KNN_DATASTORE_REVISION")]
     model: Annotated["ModelLike | None", replace(_MOVED_MODEL, envvar="KNN_MODEL")]
     host: Annotated[
         str | None, Option("The address to listen on. In Python, None leaves it to GRADIO_SERVER_NAME.", "127.0.0.1")
@@ -535,6 +535,50 @@ class ServeOptions(Loading, total=False):
             "~/.local/share/knn_pipeline/workspaces, and a Space has a temporary one.",
             envvar="KNN_WORKSPACE",
         ),
+    ]
+
+
+# Publishing.
+
+
+class PushOptions(TypedDict, total=False):
+    private: Annotated[
+        bool,
+        Option("Make new repositories private, and refuse public ones.", True, flag="--private/--public"),
+    ]
+    dry_run: Annotated[bool, Option("Make the checks and list what would be sent, but change nothing.", False)]
+    token: Annotated[str | bool | None, Option("A write token. By default that of `hf auth login`.", flag=False)]
+
+
+class PushModelOptions(PushOptions, total=False):
+    overwrite: Annotated[bool, Option("Let the model replace other weights that its repository holds.", False)]
+
+
+class CommitOptions(PushModelOptions, total=False):
+    commit_message: Annotated[str | None, Option("The commit's message.", metavar="TEXT")]
+
+
+class StoredVersion(TypedDict, total=False):
+    revision: Annotated[str | None, _REVISION]
+    model: Annotated["ModelLike | None", _MOVED_MODEL]
+
+
+class PushSpaceOptions(StoredVersion, PushModelOptions, total=False):
+    tokenizer: Annotated[TokenizerLike, _TOKENIZER]
+    expose_datastore: Annotated[
+        bool | Callable[[str], bool],
+        Option(
+            "Let a public or protected Space show a private datastore's rows. In Python it may be a function, which "
+            "is asked only if it comes to that.",
+            False,
+        ),
+    ]
+    static: Annotated[
+        bool, Option("Publish only example explanations and a report, as pages, which needs no paid plan.", False)
+    ]
+    examples: Annotated[
+        Sequence[str | Mapping[str, str]],
+        Option("With `static`, the inputs to explain. By default some of the stored rows.", (), metavar="TEXT"),
     ]
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from pydantic import ValidationError
 
@@ -30,10 +30,10 @@ from knn_pipeline.datastore.storage.manifest import CARD
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
 from knn_pipeline.errors import DataError, HubError
 from knn_pipeline.files.blob import Blob
-from knn_pipeline.options import Location
+from knn_pipeline.options import Location, PushModelOptions, PushSpaceOptions, options_of, with_options
 from knn_pipeline.pipeline import load
 from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.types import ModelIdentity, ModelLike, TokenizerLike
+from knn_pipeline.types import ModelIdentity
 from knn_pipeline.views.explanation import Input
 from knn_pipeline.views.static_space import static_pages
 
@@ -53,43 +53,28 @@ _EXAMPLES = [
 ]
 
 
+@with_options
 def push_space(
     repo_id: str,
     *,
     datastore: Datastore | Location | None = None,
-    revision: str | None = None,
-    model: "ModelLike | None" = None,
-    tokenizer: TokenizerLike = None,
-    private: bool = True,
-    expose_datastore: bool | Callable[[str], bool] = False,
-    overwrite: bool = False,
-    token: str | bool | None = None,
-    dry_run: bool = False,
-    static: bool = False,
-    examples: Sequence[str | Mapping[str, str]] = (),
     report: Report | Location | None = None,
+    **options: Unpack[PushSpaceOptions],
 ) -> Pushed:
     """Deploy the app. The token is never uploaded: where the Space needs one, the result names the secret to set.
 
     Args:
         datastore: A `Datastore`, a folder, or a Hub id at `revision`. By default the built-in example. One that is not
             on the Hub is published as `REPO_ID-datastore`, and such a model as `REPO_ID-model`.
-        model: Where the datastore's model is now, if it has moved.
-        private: New repositories are private, and a public one is refused. False asks for a public push.
-        expose_datastore: Whether a Space that anyone can open may show the rows of a private datastore. A function is
-            asked, with the question, only if it comes to that.
-        overwrite: Whether the model may replace other weights that an earlier push left in `REPO_ID-model`.
-        dry_run: Make the checks and say what would be sent, but change nothing.
-        static: Publish example explanations and a report as static pages, and nothing else. That is free for every
-            account, whereas the app needs a paid plan.
-        examples: The inputs to explain on the static page. By default some of the stored rows.
         report: For the static page: a report, or its JSON file. By default one is made of the stored rows.
     """
-    if datastore is None and (model is not None or revision is not None):
+    revision, token = options["revision"], options["token"]
+    static, expose = options["static"], options["expose_datastore"]
+    if datastore is None and (options["model"] is not None or revision is not None):
         raise HubError("model= (--model) and revision= (--revision) describe a datastore= (--datastore). Name it too.")
-    if not static and (len(examples) or report is not None):
+    if not static and (len(options["examples"]) or report is not None):
         raise HubError("examples= (--example) and report= (--report) are for static pages. Add static=True (--static).")
-    session = Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite)
+    session = Session(**options_of(PushModelOptions, options))
     if static:
         space = session.destination(repo_id, "space", our_file=r"report\.html", our_card=_STATIC_TAG, asks_consent=True)
     else:
@@ -99,12 +84,12 @@ def push_space(
                 f"The Space {space.id} is static. Choose another name for the app, or pass static=True (--static)."
             )
     store = None if datastore is None else as_datastore(datastore, revision=revision, token=token)
-    loading: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "token": token}
+    loading: dict[str, Any] = {"model": options["model"], "tokenizer": options["tokenizer"], "token": token}
     if static:
-        return _push_pages(space, store, loading, examples, report, expose_datastore)
+        return _push_pages(space, store, loading, options["examples"], report, expose)
     if store is not None:
-        return _push_app(space, store, loading, expose_datastore)
-    _check_consent(space, None, "all that it shows", expose_datastore)
+        return _push_app(space, store, loading, expose)
+    _check_consent(space, None, "all that it shows", expose)
     return push(_app_commit(space, EXAMPLE_MODEL, lambda _: {}))
 
 

@@ -123,7 +123,7 @@ def _parameter(name: str, keyword: Keyword, group: Mapping[str, Keyword]) -> ins
         kind, default, text = list[kind], None, f"{text} Repeatable."  # type: ignore[valid-type]
     elif keyword.choices:
         kind = Literal[tuple(keyword.choices)]
-    elif kind is bool and default is not False:
+    elif kind is bool and default is not False and "/" not in str(flag):
         flag = f"{flag}/--no-{keyword.name.replace('_', '-')}"
     elif keyword.hint == Location | None:
         metavar = metavar or "PATH"

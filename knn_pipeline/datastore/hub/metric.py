@@ -3,15 +3,16 @@
 import hashlib
 import tempfile
 from pathlib import Path
+from typing import Unpack
 
 from knn_pipeline.cards import between_marks, join_card, merged, split_card
 from knn_pipeline.datastore.hub.upload import Commit, Pushed, Session, push
 from knn_pipeline.datastore.storage.manifest import CARD
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.blob import Blob
-from knn_pipeline.files.drafts import replacing
 from knn_pipeline.files.paths import asset_folder, cache_folder
 from knn_pipeline.hub_access import is_hub_id
+from knn_pipeline.options import PushOptions, with_options
 
 _CORE = "ece_core"
 _PAGES = ("README.md", "index.html")
@@ -56,21 +57,13 @@ def _write(files: dict[str, bytes], folder: Path) -> None:
         target = folder / name
         if not target.is_file() or target.read_bytes() != content:
             # Renamed into place, since the processes of a distributed evaluation all come here at once.
-            with replacing(target) as draft:
-                draft.write_bytes(content)
+            Blob(content).write(target)
 
 
-def push_metric(
-    repo_id: str, *, private: bool = True, token: str | bool | None = None, dry_run: bool = False
-) -> Pushed:
-    """Publish expected calibration error, so that `evaluate.load(repo_id)` loads it without this package.
-
-    Args:
-        private: A new Space is private, and a public one is refused. False asks for a public push.
-        dry_run: Make the checks and say what would be sent, but change nothing.
-    """
-    session = Session(token=token, private=private, dry_run=dry_run)
-    destination = session.destination(repo_id, "space", our_file=r"ece_core\.py")
+@with_options
+def push_metric(repo_id: str, **options: Unpack[PushOptions]) -> Pushed:
+    """Publish expected calibration error, so that `evaluate.load(repo_id)` loads it without this package."""
+    destination = Session(**options).destination(repo_id, "space", our_file=r"ece_core\.py")
     contents = metric_files(destination.id)
     if destination.sdk == "gradio" and "app.py" in destination.files:  # Programs may call that app, so it stays.
         contents = {name: content for name, content in contents.items() if name.endswith(".py")}
