@@ -66,20 +66,16 @@ class Blob:
             return cls(b"".join(head))
         folder = cache_folder() / "scratch"
         try:
-            return cls._nameless(folder, chain(head, parts))
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder) as file:
+                file.writelines(chain(head, parts))
+                file.flush()
+                if _CAN_DELETE_MAPPED:
+                    return cls.mapped(Path(file.name))
+                # This map keeps a handle, and Windows itself deletes a temporary file when its last handle closes.
+                return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except OSError as error:
             raise no_room(folder, error) from error
-
-    @classmethod
-    def _nameless(cls, folder: Path, parts: Iterable[Bytes]) -> "Blob":
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder) as file:
-            file.writelines(parts)
-            file.flush()
-            if _CAN_DELETE_MAPPED:
-                return cls.mapped(Path(file.name))
-            # This map keeps a handle, and Windows itself deletes a temporary file when its last handle closes.
-            return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Blob":

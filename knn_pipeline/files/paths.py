@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.files.drafts import check_writable
 
 
 def asset_folder(name: Literal["hub_cards", "space"]) -> Path:
@@ -37,9 +38,5 @@ def check_target(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
         raise KnnPipelineError(f"Expected a file name that ends in .html or .json (--out), but got {target}.")
     if target.exists() and not overwrite:
         raise KnnPipelineError(f"{target} exists. Choose another name, or set overwrite=True (--overwrite).")
-    folder = next(parent for parent in target.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise KnnPipelineError(
-            f"Cannot write {target}: {folder} is not a writable folder. Choose another path (--out)."
-        )
+    check_writable(target.parent, "--out")
     return target

@@ -42,9 +42,7 @@ def parquet_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
 
 
 def arrow_tables(table: pa.Table, name: str, request: ColumnRequest) -> Iterator[Table]:
-    size = min(request.batch_rows, max(table.num_rows, 1))
-    parts = (table.slice(start, size) for start in range(0, max(table.num_rows, 1), size))
-    return _typed_tables(parts, _features(table.schema), name, request)
+    return _typed_tables((table[span] for span in request.spans(len(table))), _features(table.schema), name, request)
 
 
 def frame_tables(frame: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
@@ -52,10 +50,9 @@ def frame_tables(frame: Any, name: str, request: ColumnRequest) -> Iterator[Tabl
         frame = frame.reset_index()
     names = distinct_names([str(column) for column in frame.columns], request, name)
     columns = [_whole_numbers(frame.iloc[:, i]) for i in range(len(names))]
-    for start in range(0, max(len(frame), 1), request.batch_rows):
-        stop = min(start + request.batch_rows, len(frame))
-        cells = {key: column.iloc[start:stop].tolist() for key, column in zip(names, columns, strict=True)}
-        yield Table.from_cells(cells, name=name, row_numbers=range(start + 1, stop + 1))
+    for span in request.spans(len(frame)):
+        cells = {key: column.iloc[span].tolist() for key, column in zip(names, columns, strict=True)}
+        yield Table.from_cells(cells, name=name, row_numbers=range(span.start + 1, span.stop + 1))
 
 
 def _whole_numbers(column: Any) -> Any:
@@ -69,8 +66,7 @@ def _whole_numbers(column: Any) -> Any:
 
 def dataset_tables(dataset: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
     stored, features = dataset.with_format("arrow"), dataset.features.to_dict()
-    starts = range(0, max(len(dataset), 1), request.batch_rows)
-    spans = [slice(start, min(start + request.batch_rows, len(dataset))) for start in starts]
+    spans = request.spans(len(dataset))
     tables = _typed_tables((stored[span] for span in spans), features, name, request)
     if dataset.format["type"] != "custom" or not len(dataset):
         return tables

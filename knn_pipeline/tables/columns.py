@@ -38,6 +38,10 @@ class ColumnRequest:
     def by_number(self) -> bool:
         return bool(self.required) and not self.names
 
+    def spans(self, rows: int) -> list[slice]:
+        """The batches of a table that has this many rows. One without rows has a single empty batch."""
+        return [slice(start, min(start + self.batch_rows, rows)) for start in range(0, max(rows, 1), self.batch_rows)]
+
     def matches(self, cells: Sequence[object], *, hints: bool = False) -> int:
         """How many of the required names, or of the hints, are among these cells."""
         names = self.hints if hints else self.names

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
@@ -41,7 +40,7 @@ class _Candidate:
     """
 
     dialect: _Dialect
-    first: "_Record"
+    first: GridRow
     width: int
     matches: int
     regularity: float
@@ -49,14 +48,6 @@ class _Candidate:
     has_header: bool = False
     rows: int = 0
     prose: bool = False  # whether the delimiter behaves like punctuation
-
-
-class _Record(NamedTuple):
-    """`number` is the row that a spreadsheet shows, which falls behind `line` where cells hold line breaks."""
-
-    number: int
-    line: int
-    cells: list[str]
 
 
 class _BrokenQuoteError(DataError):
@@ -69,8 +60,8 @@ def delimited_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]
     dialect = replace(candidate.dialect, quoted=_uses_quotes(file, candidate))
     own = candidate.has_header and is_own_header(candidate.first.cells)
     rows = (
-        GridRow(number, [(unescape_formula(cell) if own else cell) or None for cell in cells], line in file.joins)
-        for number, line, cells in _parse(_lines(file), dialect, file.name, strict_from=candidate.first)
+        GridRow(number, [(unescape_formula(cell) if own else cell) or None for cell in cells], line)
+        for number, cells, line in _parse(_lines(file), dialect, file.name, strict_from=candidate.first)
     )
     return grid_tables(rows, file, request)
 
@@ -96,14 +87,14 @@ def _lines(file: InputFile) -> Iterator[str]:
 
 
 def _parse(
-    lines: Iterable[str], dialect: _Dialect, name: str, *, strict_from: _Record | None = None
-) -> Iterator[_Record]:
+    lines: Iterable[str], dialect: _Dialect, name: str, *, strict_from: GridRow | None = None
+) -> Iterator[GridRow]:
     """With `strict_from`, earlier lines are titles, and a misplaced quote mark from there on is an error."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
-    lines, (number, first_line, _) = iter(lines), strict_from or _Record(1, 1, [])
+    lines, (number, _, first_line) = iter(lines), strict_from or GridRow(1, [], 1)
     for line, title in enumerate(islice(lines, first_line - 1), 1):
-        if _has_words(title):
-            yield _Record(min(line, number - 1), line, [title])
+        if title.strip(_DELIMITERS + ' "\r\n'):
+            yield GridRow(min(line, number - 1), [title], line)
     reader = csv.reader(
         lines,
         delimiter=dialect.delimiter,
@@ -114,17 +105,13 @@ def _parse(
     line = first_line
     try:
         for cells in reader:
-            yield _Record(number, line, cells)
+            yield GridRow(number, cells, line)
             number, line = number + 1, first_line + reader.line_num
     except csv.Error:
         raise _BrokenQuoteError(
             f"{name}, row {number}: a cell opens with a quote mark but does not end with one. Inside a quoted cell, "
             "write quote marks twice. If they are ordinary text in this file, set quoting='none' (--quoting none)."
         ) from None
-
-
-def _has_words(line: str) -> bool:
-    return bool(line.strip(_DELIMITERS + ' "\r\n'))
 
 
 def _head(file: InputFile) -> list[str]:
@@ -153,8 +140,8 @@ def _candidates(file: InputFile, request: ColumnRequest, delimiters: str) -> lis
 def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: ColumnRequest) -> _Candidate:
     rows = [row for row in _parse(head, dialect, file.name) if extent(row.cells)]
     if not rows:
-        return _Candidate(dialect, _Record(1, 1, []), 1, 0, 0.0)
-    index = find_header([GridRow(row.number, row.cells) for row in rows], file.source, request)
+        return _Candidate(dialect, GridRow(1, [], 1), 1, 0, 0.0)
+    index = find_header(rows, file.source, request)
     rows = rows[index or 0 :]
     first, widths = rows[0], Counter(len(row.cells) for row in rows)
     prose = dialect.delimiter in ",;" and _is_prose([row.cells[-1] for row in rows if len(row.cells) > 1])

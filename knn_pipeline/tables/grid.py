@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.cells import as_text
@@ -38,9 +38,11 @@ _KNOWN_NAME, _TYPE, _LENGTH, _PLACE = 3.0, 2.0, 1.0, 0.5
 
 
 class GridRow(NamedTuple):
+    """`number` is the row that a spreadsheet shows. It falls behind a text file's `line` where cells hold breaks."""
+
     number: int
-    cells: Sequence[object]
-    starts_file: bool = False  # whether a byte-order mark shows that another file was joined on here
+    cells: Sequence[Any]
+    line: int = 0
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -72,7 +74,7 @@ def grid_tables(
     _tell_layout(head, index, source, request)
     body: Iterable[GridRow] = chain(head[0 if index is None else index + 1 :], filled)
     if header:
-        body = _without_repeats(body, header, str(source))
+        body = _without_repeats(body, header, str(source), file.joins)
     for batch in batches(_fitted(body, len(names), str(source)), request.batch_rows):
         columns = {name: [row.cells[i] for row in batch] for i, name in enumerate(names)}
         yield Table.from_cells(columns, name=str(source), row_numbers=[row.number for row in batch])
@@ -109,7 +111,7 @@ def _tell_layout(head: Sequence[GridRow], index: int | None, source: TableSource
         )
         return
     names = head[index].cells[: extent(head[index].cells)]
-    doubtful = request.by_number or (len(names) == 1 and not is_usual_name(names[0], request))
+    doubtful = request.by_number or (len(names) == 1 and fold(str(names[0])) not in _USUAL_NAMES | request.hints)
     if index or (doubtful and not source.header):
         logger.warning(
             "%s: taking row %d (%s) as the header, and reading the rows below it. "
@@ -120,13 +122,13 @@ def _tell_layout(head: Sequence[GridRow], index: int | None, source: TableSource
         )
 
 
-def _without_repeats(rows: Iterable[GridRow], header: GridRow, name: str) -> Iterator[GridRow]:
+def _without_repeats(rows: Iterable[GridRow], header: GridRow, name: str, joins: set[int]) -> Iterator[GridRow]:
     """Joining files leaves their headers among the rows. In a single column, only a byte-order mark shows one."""
     names = [fold(as_text(cell) or "") for cell in header.cells[: extent(header.cells)]]
     known, longest, repeats = set(names), max(map(len, names)) + 8, list[str]()
     for row in rows:
         first = str(row.cells[0] or "")
-        if (len(header.cells) > 1 or row.starts_file) and len(first) < longest and fold(first) in known:
+        if (len(header.cells) > 1 or row.line in joins) and len(first) < longest and fold(first) in known:
             found = [fold(as_text(cell) or "") for cell in row.cells[: extent(row.cells)]]
             if found == names:
                 repeats.append(str(row.number))
@@ -291,7 +293,3 @@ def table_starts(head: Sequence[GridRow]) -> list[GridRow]:
         for i, row in enumerate(head[:_TITLE_ROWS])
         if not i or _follows_gap(head, i) or extent(row.cells) > extent(head[i - 1].cells)
     ]
-
-
-def is_usual_name(cell: object, request: ColumnRequest) -> bool:
-    return fold(str(cell)) in _USUAL_NAMES | request.hints

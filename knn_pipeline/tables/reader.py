@@ -24,7 +24,7 @@ from knn_pipeline.text import fold
 Data: TypeAlias = TableSource | Table | str | os.PathLike[str] | Mapping[str, object] | Iterable[object]
 """A file, folder or Hub id; a `Dataset`, `DataFrame` or Arrow table; a list of dicts or strings; a dict of lists."""
 
-_MARKUP = re.compile(r"\s*(<(\?xml|!doctype|html|head|meta|style|body|table)\b|MIME-Version:)", re.IGNORECASE)
+_MARKUP = re.compile(r"(<(\?xml|!doctype|html|head|meta|style|body|table)\b|MIME-Version:)", re.IGNORECASE)
 _READERS: dict[Format, Callable[[InputFile, ColumnRequest], Iterator[Table]]] = {
     "csv": delimited_tables,
     "tsv": delimited_tables,
@@ -79,11 +79,9 @@ def preview_table(
 
     A file that cannot be read raises nothing, so that the choices made up to there can be shown and changed.
     """
-    layout = Layout()
+    layout, request = Layout(), ColumnRequest(_names(columns), _names(optional), rows, first_only=True)
     try:
-        return Preview(
-            next(_read(source, ColumnRequest(_names(columns), _names(optional), rows, True), layout)), None, layout
-        )
+        return Preview(next(_read(source, request, layout)), None, layout)
     except DataError as problem:
         return Preview(None, problem, layout)
 
@@ -122,8 +120,7 @@ def _tables(data: Any, request: ColumnRequest, layout: Layout) -> Iterable[Table
     if isinstance(data, TableSource):
         return _source_tables(data, request, layout)
     if isinstance(data, Table):
-        starts = range(0, max(len(data), 1), request.batch_rows)
-        return (data.slice(start, min(start + request.batch_rows, len(data))) for start in starts)
+        return (data.slice(span.start, span.stop) for span in request.spans(len(data)))
     if _is(data, "datasets", "DatasetDict") or _is(data, "datasets", "IterableDatasetDict"):
         data = data[choose_split(data, TableSource("the dataset"))]
     if _is(data, "datasets", "Dataset"):
@@ -186,9 +183,7 @@ def _format(file: InputFile, request: ColumnRequest) -> Format:
         return "parquet"
     if file.start.startswith(b"PK\x03\x04"):
         return "xlsx"
-    if file.suffix_format not in ("xlsx", "parquet") and _MARKUP.match(
-        next(filter(str.strip, file.lines(any_length=True)), "")
-    ):
+    if file.suffix_format not in ("xlsx", "parquet") and any(map(_MARKUP.match, file.top(1))):
         raise DataError(
             f"{file.name} holds HTML or XML, whatever its name says. Open it in a spreadsheet, and save it as .xlsx or "
             "CSV. If each line is a text, set format='txt' (--format txt)."

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import islice
 from typing import Any
 
 from knn_pipeline import limits
@@ -36,7 +35,7 @@ def text_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
 
 def json_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
     """Either suffix is often given to the other layout, so the content decides between JSON and JSON Lines."""
-    top = _top(file, 2)
+    top = file.top(2)
     if not top:
         raise DataError(f"{file.name} is empty.")
     named_lines = file.layout.format == "jsonl"
@@ -57,16 +56,14 @@ def json_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
 
 
 def looks_like_json(file: InputFile) -> bool:
-    top = _top(file, 1)
+    top = file.top(1)
     if not top or top[0][0] not in "[{":
         return False
     return top[0] in ("[", "{") or top[0].startswith(('{"', '[{"')) or _is_json_line(top[0])
 
 
 def looks_like_fasttext(file: InputFile) -> bool:
-    return any(
-        line.startswith(exports.FASTTEXT_PREFIX) or f"\t{exports.FASTTEXT_PREFIX}" in line for line in _top(file, 1)
-    )
+    return any(f"\t{exports.FASTTEXT_PREFIX}" in f"\t{line}" for line in file.top(1))
 
 
 def python_tables(data: Iterable[object], name: str, request: ColumnRequest) -> Iterator[Table]:
@@ -132,10 +129,6 @@ def _check_columns(columns: Mapping[object, Sized], name: str) -> None:
 
 def _filled_lines(file: InputFile) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
-
-
-def _top(file: InputFile, count: int) -> list[str]:
-    return list(islice(filter(None, map(str.strip, file.lines(any_length=True))), count))
 
 
 def _is_json_line(text: str) -> bool:

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import IO, Literal, cast, get_args
 
@@ -229,6 +230,10 @@ class InputFile:
                 if number == 1:
                     fenced = line[:20].rstrip().lower() in ("```", "```csv", "```tsv", "```json", "```jsonl", "```text")
                 yield "\n" if fenced and (number == 1 or line.rstrip() == "```") else line
+
+    def top(self, count: int) -> list[str]:
+        """The first lines that are not blank, stripped."""
+        return list(islice(filter(None, map(str.strip, self.lines(any_length=True))), count))
 
 
 def suffix_format(path: Path) -> Format | None:

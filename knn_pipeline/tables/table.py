@@ -117,25 +117,22 @@ class Table:
         """Cells of any type as their author typed them."""
         return self._convert(column, as_text)
 
-    def labels(
-        self, column: str, *, separator: str | None = None, classes: Sequence[str] | None = None
-    ) -> list[tuple[str, ...]]:
+    def labels(self, column: str, *, separator: str | None = None) -> list[tuple[str, ...]]:
         """Each row's labels as typed: none for a blank cell, several for a list or where `separator` splits them.
 
         Where several people answered a question of one choice, the row gets the majority's label. Where each could
         choose several, it gets all their labels.
-
-        Args:
-            classes: The names of the positions, if the cells turn out to be lists of zeros and ones.
         """
-        return [labels or () for labels in self.answers(column, separator=separator, classes=classes, union=True)]
+        return [labels or () for labels in self.answers(column, separator=separator, union=True)]
 
     def answers(
         self, column: str, *, separator: str | None = None, classes: Sequence[str] | None = None, union: bool = False
     ) -> list[tuple[str, ...] | None]:
         """Like `labels`, but a row without an answer is None, while an empty list says that no label applies.
 
-        Without `union`, the majority also decides where each person could choose several labels.
+        Args:
+            classes: The names of the positions, if the cells turn out to be lists of zeros and ones.
+            union: If False, the majority also decides where each person could choose several labels.
         """
         if separator == "":
             raise DataError("label_separator= (--label-separator) is empty. Give the text that stands between labels.")

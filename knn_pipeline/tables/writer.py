@@ -10,10 +10,9 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Self, TypeAlias
+from typing import IO, Any, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -37,6 +36,7 @@ OutputRows: TypeAlias = "Table | pa.Table | Sequence[Mapping[str, object]]"
 class _Format:
     """Takes batches of rows for one file. Unless `write` is overridden, the first batch fixes the columns."""
 
+    _file: IO[Any]
     _names: list[str] | None = None
 
     def write(self, batch: Mapping[str, Column]) -> None:
@@ -53,20 +53,20 @@ class _Format:
         raise NotImplementedError
 
     def finish(self) -> None:
-        """Complete the file."""
+        """Write what is still missing from the file."""
         raise NotImplementedError
 
     def close(self) -> None:
         """Release what is open, whether or not the file is complete."""
-        raise NotImplementedError
+        self._file.close()
 
 
 class _Json(_Format):
     """JSON Lines, or one JSON array with a row a line."""
 
-    def __init__(self, path: Path, *, array: bool) -> None:
+    def __init__(self, path: Path) -> None:
         self._file = path.open("w", encoding="utf-8", newline="")
-        self._array = array
+        self._array = path.suffix.lower() == ".json"
         self._started = False
 
     def write(self, batch: Mapping[str, Column]) -> None:
@@ -78,17 +78,13 @@ class _Json(_Format):
     def finish(self) -> None:
         if self._array:
             self._file.write("\n]\n" if self._started else "[]\n")
-        self._file.close()
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class _Delimited(_Format):
-    def __init__(self, path: Path, *, delimiter: str) -> None:
+    def __init__(self, path: Path) -> None:
+        self.delimiter = "," if path.suffix.lower() == ".csv" else "\t"
         # Without the byte-order mark, Excel takes a CSV file to be in the system's legacy encoding.
-        self._file = path.open("w", encoding="utf-8-sig" if delimiter == "," else "utf-8", newline="")
-        self.delimiter = delimiter
+        self._file = path.open("w", encoding="utf-8-sig" if self.delimiter == "," else "utf-8", newline="")
         self._escaped = 0
 
     def _append(self, cells: Sequence[object]) -> None:
@@ -98,16 +94,12 @@ class _Delimited(_Format):
         csv.writer(self._file, delimiter=self.delimiter).writerow(escaped)
 
     def finish(self) -> None:
-        self._file.close()
         if self._escaped:
             logger.warning(
                 "%s cell(s) start with =, +, - or @, and got an apostrophe in front, so that a spreadsheet does not "
                 "run them as formulas. An Excel (.xlsx), JSON Lines or Parquet file holds them exactly.",
                 f"{self._escaped:,}",
             )
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class _Workbook(_Format):
@@ -223,7 +215,7 @@ class _Parquet(_Format):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._spool = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115 (closed by `close`)
+        self._file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115 (closed by `close`)
         self._starts: list[int] = []
         self._types: dict[str, pa.DataType] = {}
         self._as_text: set[str] = set()
@@ -235,8 +227,8 @@ class _Parquet(_Format):
         for name, column in zip(table.column_names, table.columns, strict=True):
             kind = pa.null() if name in self._types and column.null_count == len(column) else column.type
             self._widen(name, kind, filled=column.null_count < len(column))
-        self._starts.append(self._spool.tell())
-        with pa.ipc.new_stream(self._spool, table.schema) as stream:
+        self._starts.append(self._file.tell())
+        with pa.ipc.new_stream(self._file, table.schema) as stream:
             stream.write_table(table)
 
     def _widen(self, name: str, kind: pa.DataType, *, filled: bool) -> None:
@@ -258,8 +250,8 @@ class _Parquet(_Format):
         schema = pa.schema({name: pa.string() if name in textual else kind for name, kind in self._types.items()})
         with self._path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
             for start in self._starts:
-                self._spool.seek(start)
-                table = pa.ipc.open_stream(self._spool).read_all()
+                self._file.seek(start)
+                table = pa.ipc.open_stream(self._file).read_all()
                 writer.write_table(pa.table([self._conform(table, field) for field in schema], schema=schema))
 
     def _conform(self, table: pa.Table, field: pa.Field) -> pa.Array:
@@ -271,15 +263,12 @@ class _Parquet(_Format):
         cells = column.to_pylist()
         return pa.array([as_text(cell) for cell in cells] if field.name in self._as_text else cells, field.type)
 
-    def close(self) -> None:
-        self._spool.close()
-
 
 _FORMATS: dict[str, Callable[[Path], _Format]] = {
-    ".csv": partial(_Delimited, delimiter=","),
-    ".tsv": partial(_Delimited, delimiter="\t"),
-    ".jsonl": partial(_Json, array=False),
-    ".json": partial(_Json, array=True),
+    ".csv": _Delimited,
+    ".tsv": _Delimited,
+    ".jsonl": _Json,
+    ".json": _Json,
     ".parquet": _Parquet,
     ".xlsx": _Workbook,
 }
@@ -338,6 +327,7 @@ class TableWriter:
                 yield output
                 with write_errors(self.path, error=DataError):
                     output.finish()
+                    output.close()
                     self._check_target()
                     stack.close()
             finally:

@@ -56,9 +56,10 @@ def test_cells_that_list_numbers_nothing_or_only_seem_to_list():
 def test_lists_of_zeros_and_ones_need_names(cells):
     with pytest.raises(DataError, match=r"lists of zeros and ones.*--one-hot"):
         labels(*cells)
-    assert labels(*cells, classes="abc") == [("a",), ("b", "c")]
+    table = read_table({"label": cells})
+    assert table.answers("label", classes="abc") == [("a",), ("b", "c")]
     with pytest.raises(DataError, match="each of 2 labels"):
-        labels(*cells, classes="ab")
+        table.answers("label", classes="ab")
 
 
 def test_class_ids_are_not_zeros_and_ones():
