@@ -18,9 +18,9 @@ from knn_pipeline.analysis.audit.importance import (
     heat_maps,
     measure_importance,
 )
-from knn_pipeline.analysis.audit.robustness import DRAWS, Damage, Robustness, measure_robustness
+from knn_pipeline.analysis.audit.robustness import Damage, Robustness, measure_robustness
 from knn_pipeline.analysis.audit.settings import AuditSettings
-from knn_pipeline.analysis.audit.tokens import RANKINGS, Noise, PaddedTokens, Ranking, embedding_rms, occlude
+from knn_pipeline.analysis.audit.tokens import RANKINGS, PaddedTokens, Ranking, embedding_rms, noise_draws, occlude
 from knn_pipeline.analysis.audit.verdicts import CAVEAT, Bootstrap, Estimate
 from knn_pipeline.options import RationaleAuditOptions, with_options
 from knn_pipeline.rationales.evaluation import is_right
@@ -135,11 +135,7 @@ class _RationaleAuditor:
         levels, rms = self.options.noise_levels, embedding_rms(self.joint.embeddings)
         logger.info("Adding noise to %d rows at %d levels", len(self.examples), len(levels))
         noisy = [
-            [
-                self.read(self.joint.generate(self.sources, Noise(level * rms, (self.options.seed, i, d))))
-                for d in range(DRAWS)
-            ]
-            for i, level in enumerate(levels)
+            [self.read(self.joint.generate(self.sources, one)) for one in level] for level in noise_draws(self.options)
         ]
         changes = np.array([[self.changes(draw) for draw in draws] for draws in noisy])
         shown = [(answer.label or "", answer.rationale or answer.raw) for answer in self.clean.answers]

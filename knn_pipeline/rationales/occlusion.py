@@ -4,7 +4,6 @@ import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, Targets, a
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.transformer.tokens import TokenBatch
-from knn_pipeline.options import RationaleReproduceOptions, TrainingOptions, options_of
+from knn_pipeline.options import Location, RationaleReproduceOptions, TrainingOptions, options_of
 from knn_pipeline.rationales.examples import read_examples, whole_public_set
 from knn_pipeline.rationales.models import ModelSet, TrainingRecord, base_model_note, load_config
 from knn_pipeline.rationales.prompts import SEPARATOR
@@ -83,7 +82,7 @@ class Retraining:
 
     data: Data | None = None
     ratios: Sequence[float] | None = None
-    base_model: str | Path | None = None
+    base_model: Location | None = None
 
 
 class Retrainer:

@@ -15,13 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens
+from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens, embedding_rms
 from knn_pipeline.files.drafts import replacing
 from knn_pipeline.models.transformer.precision import has_bfloat16
-from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.options import Role
-from knn_pipeline.progress import progress
 from knn_pipeline.rationales.examples import Example, Task, squeeze
 from knn_pipeline.rationales.prompts import (
     Answer,
@@ -168,18 +166,13 @@ class RationaleModel:
     def _generate(self, sources: PaddedTokens, noise: Noise) -> NDArray[np.int32]:
         outputs = np.full((len(sources), 1 + self.max_new_tokens), self.tokenizer.pad_token_id, dtype=np.int32)
         self.network.eval()
-        with torch.no_grad(), self.arithmetic(), progress(arrow(self.role), len(sources)) as advance:
-            for number, (rows, batch) in enumerate(sources.batches(self.rows_per_batch, self.device)):
-                with noise.added_to(self.embeddings, number):
-                    generated = self._greedy(batch)
-                outputs[rows, : generated.shape[1]] = generated.cpu().numpy()
-                advance(len(rows))
+        rms = embedding_rms(self.embeddings) if noise.level else 0.0
+        with torch.no_grad(), self.arithmetic():
+            for number, (rows, batch) in enumerate(sources.batches(self.rows_per_batch, self.device, arrow(self.role))):
+                with noise.added_to(self.embeddings, rms, number):
+                    written = self.network.generate(**batch, max_length=outputs.shape[1], do_sample=False, num_beams=1)
+                outputs[rows, : written.shape[1]] = written.cpu().numpy()
         return outputs
-
-    def _greedy(self, batch: TokenBatch) -> torch.Tensor:
-        options = {"max_length": 1 + self.max_new_tokens, "do_sample": False, "num_beams": 1}
-        generated: torch.Tensor = self.network.generate(**batch, **options)
-        return generated
 
     def decode(self, outputs: NDArray[np.int32] | list[list[int]]) -> list[str]:
         rows = outputs.tolist() if isinstance(outputs, np.ndarray) else outputs

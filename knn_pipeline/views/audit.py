@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from knn_pipeline.analysis.audit.auditing import Control, LabelSetAudit
+from knn_pipeline.analysis.audit.auditing import Control, LabelSetAudit, Measures
 from knn_pipeline.analysis.audit.edits import EditTest
 from knn_pipeline.analysis.audit.importance import HeatMap, Importance
 from knn_pipeline.analysis.audit.replacing import Replacement
@@ -209,7 +209,7 @@ def _of_labels(found: LabelSetAudit) -> Table:
     return Table(columns, rows, legend)
 
 
-def _sides(found: LabelSetAudit) -> dict[str, LabelSetAudit | Control]:
+def _sides(found: LabelSetAudit) -> dict[str, Measures]:
     names = {name.replace("_", " ").replace("tfidf", "TF-IDF"): control for name, control in found.controls.items()}
     return {"this datastore": found, **names}
 

@@ -1,20 +1,19 @@
 """`audit`: is a datastore's explanation about the model's decision? The tests, agreement, and the controls."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from knn_pipeline.analysis.audit.edits import EditTest, read_edits
+from knn_pipeline.analysis.audit.edits import Edits, EditTest, read_edits
 from knn_pipeline.analysis.audit.effects import EditedTexts, EffectResults, EffectTests
-from knn_pipeline.analysis.audit.importance import HeatMap, Importance, heat_maps
+from knn_pipeline.analysis.audit.importance import HeatMap, Importance
 from knn_pipeline.analysis.audit.labels import (
     DESCRIPTIONS,
     ControlKeys,
-    LabelResults,
     LabelTests,
     PerturbedInputs,
     control_keys,
@@ -24,7 +23,6 @@ from knn_pipeline.analysis.audit.readers import ModelReader
 from knn_pipeline.analysis.audit.replacing import AblatedTexts, Replacement, Replacer
 from knn_pipeline.analysis.audit.robustness import Robustness
 from knn_pipeline.analysis.audit.settings import AuditSettings, sample_rows
-from knn_pipeline.analysis.audit.tokens import tokenize
 from knn_pipeline.analysis.audit.verdicts import CAVEAT, Bootstrap, Estimate
 from knn_pipeline.analysis.audit.voting import Labelling, Voter
 from knn_pipeline.datastore.building.projections import fit_lda, fit_whitening
@@ -38,7 +36,6 @@ from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.models.interface import Encoded, Encoder
 from knn_pipeline.models.transformer.model import as_transformers
 from knn_pipeline.models.transformer.variants import before_fine_tuning, differentiable
 from knn_pipeline.options import AuditOptions, Location, StoredModel, options_of, with_options
@@ -52,87 +49,121 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Control:
-    """Another way to explain the same predictions of the same model, on the same rows.
+class Measures:
+    """One way to explain the predictions: `robustness` and `importance` test its `labels`, the last two its `effects`.
 
     Attributes:
         stored_rows: How many of the stored rows it searches.
-        agreement_lead: The datastore's agreement less this control's, paired. Where the control searches a sample of
-            the stored rows, so does the datastore in this figure.
-        robustness: None for TF-IDF, which has no embeddings to add noise to.
+        agreement: How often the model's answer can be told from the explanation. None if no answers are stored.
+        robustness: None for TF-IDF, which has no embeddings to add noise to. None, as is `importance`, for a model
+            that has no gradient at its token embeddings.
+        effects: None where it was turned off, or the model generates freely.
+        edits: None unless a table of edits names this label set.
     """
 
-    description: str
     stored_rows: int
     agreement: Estimate | None
-    agreement_lead: Estimate | None
     robustness: Robustness | None
     importance: Importance | None
-    effects: Replacement | None = None
-    edits: EditTest | None = None
+    effects: Replacement | None
+    edits: EditTest | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSetAudit:
-    """The tests of one label set: `robustness` and `importance` for its `labels`, the other two for its `effects`.
+class Control(Measures):
+    """Another way to explain the same predictions of the same model, on the same rows.
+
+    Attributes:
+        agreement_lead: The datastore's agreement less this control's, paired. Where the control searches a sample of
+            the stored rows, so does the datastore in this figure.
+    """
+
+    description: str
+    agreement_lead: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSetAudit(Measures):
+    """The tests of one label set of the datastore.
 
     Attributes:
         own_rows: How many stored rows, summed over the inputs, were left out for having the input's text or group.
-        agreement: How often the model's answer can be told from the explanation. None if no answers are stored.
         commonest_answer: How often the stored rows' commonest answer is right: agreement without an explanation.
-        robustness: None, as is `importance`, for a model that has no gradient at its token embeddings.
-        effects: None where it was turned off, or the model generates freely.
-        edits: None unless a table of edits names this label set.
         skipped: A sentence for each test that this model does not allow.
         controls: "shuffled_labels", "random_weights", "tfidf", "base_model" if one was given, and "stored_sample"
             (the datastore itself) if the controls search only a sample of the stored rows.
     """
 
     rows: int
-    stored_rows: int
     own_rows: int
     representation: str
     projection: str
     k: int
     temperature: float
     options: AuditSettings
-    agreement: Estimate | None
     commonest_answer: Estimate | None
-    robustness: Robustness | None
-    importance: Importance | None
-    effects: Replacement | None = None
-    edits: EditTest | None = None
     controls: dict[str, Control]
     heat_maps: tuple[HeatMap, ...]
-    skipped: tuple[str, ...] = ()
+    skipped: tuple[str, ...]
     caveat: str = CAVEAT
 
 
-@dataclass(frozen=True, kw_only=True)
 class AuditInputs:
     """The inputs, as every label set's audit shares them.
 
     Attributes:
-        passes: Over their perturbed tokens. None for a model whose embeddings cannot be reached; `skipped` says why.
+        perturbed: None for a model whose embeddings cannot be reached; `skipped` says why.
+        base: The model before fine-tuning, if it is to be a control.
         replacer: None where effects are not tested.
     """
 
-    encoder: Encoder
-    encoded: Encoded
-    identity: RowIdentity
-    bootstrap: Bootstrap
-    options: AuditSettings
-    passes: PerturbedInputs | None
-    replacer: Replacer | None
-    edited: EditedTexts | None
-    skipped: tuple[str, ...]
+    def __init__(
+        self,
+        explainer: Explainer,
+        label_sets: Sequence[LabelSet],
+        inputs: Sequence[TextInput],
+        identity: RowIdentity,
+        edits: Edits | None,
+        options: AuditOptions,
+    ) -> None:
+        seed, batch_size, effects = options["seed"], options["batch_size"], options["effects"]
+        self.encoder, self.identity, self.options = explainer.encoder, identity, AuditSettings.of(options, seed)
+        self.bootstrap = Bootstrap(len(inputs), groups=identity.units, seed=seed)
+        self.skipped, self.perturbed, self.base, self.replacer, self.edited = [], None, None, None, None
+        if effects and self.encoder.head.kind == "generation":
+            effects = False
+            self.skipped.append(
+                "Effects were not tested: a model that generates freely has none. Give it candidate labels."
+            )
+        try:
+            model = differentiable(as_transformers(self.encoder, "Perturbing the tokens"))
+            wanted = sorted({one for label_set in label_sets for one in label_set.index.representations})
+            self.perturbed = PerturbedInputs(ModelReader(model, wanted, batch_size), inputs, self.options)
+        except ModelError as error:
+            if not effects:
+                raise
+            self.skipped.append(
+                f"The tests with noise and hidden tokens, and the controls with other keys, were not run. {error}"
+            )
+        else:  # The base model is loaded now, so that a wrong one shows before the long work.
+            self.base = before_fine_tuning(model, name) if (name := options["base_model"]) else None
+
+        self.encoded = explainer.encode(inputs, label_sets, batch_size=batch_size)
+        if effects:
+            texts = AblatedTexts(explainer, inputs, self.encoded, identity, label_sets, batch_size)
+            self.replacer = Replacer(texts, explainer.contents, seed)
+        if effects and edits:
+            before = explainer.encode(edits.inputs, label_sets, batch_size=batch_size)
+            texts = AblatedTexts(explainer, edits.inputs, before, edits.identity, label_sets, batch_size)
+            groups = edits.identity.units[edits.sources]
+            self.edited = EditedTexts(edits, texts, Bootstrap(len(groups), groups=groups, seed=seed))
 
 
 class LabelSetAuditor:
     """`sample` holds the stored rows that the controls search, and from which replacements are drawn."""
 
     def __init__(self, contents: DatastoreContents, label_set: LabelSet, sample: Ids, audited: AuditInputs) -> None:
-        self.label_set, self.sample, self._contents, self._audited = label_set, sample, contents, audited
+        self._label_set, self._sample, self._contents, self._audited = label_set, sample, contents, audited
         self._answers = audited.encoder.head.predictions(audited.encoded).names
         self._answer_ids = contents.rows.answers.encode(self._answers)
         self._simulator = self._fit_simulator(label_set.labels)
@@ -142,10 +173,10 @@ class LabelSetAuditor:
         self._effects: EffectTests | None = None
 
     def result(self) -> LabelSetAudit:
-        label_set, audited = self.label_set, self._audited
+        label_set, audited = self._label_set, self._audited
         index, settings = label_set.index, label_set.settings
         logger.info("Auditing %s on %d rows", label_set.name, len(audited.identity))
-        rows, passes = label_set.labels.labelled, audited.passes
+        rows, perturbed = label_set.labels.labelled, audited.perturbed
         voter = self._voter(rows, index.points.select(rows), index.projection)
         found = voter.find(index.keys_of(audited.encoded.vectors))
         if alone := int((found.rows[:, 0] < 0).sum()):
@@ -153,72 +184,65 @@ class LabelSetAuditor:
                 f"{alone} inputs have no neighbours in {label_set.name!r} outside their own group. Audit other rows, "
                 "or choose a finer group_column (--group-column)."
             )
-        results = LabelTests(passes, index.representations, voter).run(audited.bootstrap) if passes else LabelResults()
+        tests = LabelTests(perturbed, perturbed.model, index.representations, voter) if perturbed else None
         self._hits, self._spread = self._agreement(voter, found), _spread(found)
         explanations = [label_set.labels.names[label] for label in voter.vote(found, "true").argmax(axis=1)]
-        shown = list(zip(self._answers, explanations, strict=True))
         commonest = None if self._simulator is None else 1.0 * (self._answer_ids == self._simulator.commonest)
         effects = by_chance = EffectResults()
         if audited.replacer:
             logger.info("Replacing the first reasons of %s", label_set.name)
             self._effects = EffectTests(
-                label_set, voter, self.sample, audited.replacer, audited.edited, audited.bootstrap
+                label_set, voter, self._sample, audited.replacer, audited.edited, audited.bootstrap
             )
             effects, by_chance = self._effects.own(), self._effects.shuffled()
         hits = self._shuffled_agreement(voter, found)
         return LabelSetAudit(
             rows=len(audited.identity),
-            stored_rows=len(rows),
+            **self._measures(rows, self._hits, tests, "true", effects),
             own_rows=int(label_set.identity[rows].count_matches(audited.identity).sum()),
             representation=" + ".join(map(str, index.representations)),
             projection=settings.projection,
             k=settings.k,
             temperature=settings.temperature,
             options=audited.options,
-            agreement=self._share(self._hits),
             commonest_answer=self._share(commonest),
-            robustness=results.robustness.get("true"),
-            importance=results.importance.get("true"),
-            effects=effects.effects,
-            edits=effects.edits,
-            controls={"shuffled_labels": self._control("shuffled_labels", rows, results, by_chance, hits)},
-            heat_maps=heat_maps(results.scores, passes.tokens, passes.vocabulary, shown) if passes else (),
-            skipped=audited.skipped,
+            controls={"shuffled_labels": self._control("shuffled_labels", rows, tests, by_chance, hits)},
+            heat_maps=tests.heat_maps(list(zip(self._answers, explanations, strict=True))) if tests else (),
+            skipped=tuple(audited.skipped),
         )
 
-    def control(self, keyed: ControlKeys) -> Control:
+    def control(self, keyed: ControlKeys, inputs: PerturbedInputs) -> Control:
         """With the datastore's k, its kind of projection fitted afresh, and its temperature on the control's scale."""
-        logger.info("Control %s for %s", keyed.name, self.label_set.name)
-        by_counts, rows = keyed.name == "tfidf", self.sample
-        representations = self.label_set.index.representations[: 1 if by_counts else None]
+        logger.info("Control %s for %s", keyed.name, self._label_set.name)
+        by_counts, rows = keyed.name == "tfidf", self._sample
+        representations = self._label_set.index.representations[: 1 if by_counts else None]
         keys = joined_vectors(keyed.keys, representations)[np.searchsorted(keyed.rows, rows)]
         projection = None if by_counts else self._fit_projection(keys, rows)
         voter = self._voter(rows, Keys([keys if projection is None else projection(keys)]), projection)
-        found = voter.find(joined_vectors(keyed.passes.clean.vectors, representations))
+        found = voter.find(joined_vectors(keyed.reader.vectors(inputs.tokens), representations))
         spread = _spread(found)
         if keyed.name != "stored_sample" and spread and self._spread:
             voter = replace(voter, temperature=voter.temperature * spread / self._spread)
-        results = LabelTests(keyed.passes, representations, voter).run(self._audited.bootstrap)
-        hits = self._agreement(voter, found)
+        tests, hits = LabelTests(inputs, keyed.reader, representations, voter), self._agreement(voter, found)
 
         def passage_keys(texts: AblatedTexts) -> Vectors:
-            return joined_vectors(texts.passage_vectors(keyed.passes.reader), representations)
+            return joined_vectors(texts.passage_vectors(keyed.reader), representations)
 
         effects = self._effects.control(voter, rows, passage_keys) if self._effects else EffectResults()
-        control = self._control(keyed.name, rows, results, effects, hits)
+        control = self._control(keyed.name, rows, tests, effects, hits)
         if keyed.name == "stored_sample":
             self._hits, self._spread = hits, spread
         return control
 
     def _fit_projection(self, keys: Vectors, rows: Ids) -> LinearMap | None:
-        settings = self.label_set.settings
+        settings = self._label_set.settings
         if settings.fitted_to is not None:
             targets = self._contents.label_sets[settings.fitted_to].labels.ids[rows]
             return fit_lda(keys[targets[:, 0] >= 0], targets[targets[:, 0] >= 0])
         return fit_whitening(keys, len(settings.representations)) if settings.projection == "whiten" else None
 
     def _voter(self, rows: Ids, points: Keys, projection: LinearMap | None) -> Voter:
-        label_set, audited = self.label_set, self._audited
+        label_set, audited = self._label_set, self._audited
         generator = np.random.default_rng([audited.options.seed, 3])
         return Voter(
             search=ExactSearch(points, label_set.identity[rows], audited.encoder.device),
@@ -239,12 +263,12 @@ class LabelSetAuditor:
 
     def _agreement(self, voter: Voter, found: Neighbors) -> Floats | None:
         """For each input, whether the model's answer can be told from its explanation."""
-        probabilities = self.label_set.recalibrated(voter.vote(found, "true"))
+        probabilities = self._label_set.recalibrated(voter.vote(found, "true"))
         return None if self._simulator is None else 1.0 * (self._simulator.guess(probabilities) == self._answer_ids)
 
     def _shuffled_agreement(self, voter: Voter, found: Neighbors) -> Floats | None:
         """A simulator must be fitted to the labels that it reads, so here all inputs share one shuffle."""
-        labels, voter = self.label_set.labels, replace(voter, shifts=np.zeros_like(voter.shifts))
+        labels, voter = self._label_set.labels, replace(voter, shifts=np.zeros_like(voter.shifts))
         shuffled = labels.ids.copy()
         shuffled[labels.labelled] = voter.labels[voter.shuffle]
         if (simulator := self._fit_simulator(Labels(labels.names, shuffled))) is None:
@@ -252,20 +276,22 @@ class LabelSetAuditor:
         return np.asarray(simulator.guess(voter.vote(found, "shuffled")) == self._answer_ids, float)
 
     def _control(
-        self, name: str, rows: Ids, results: LabelResults, effects: EffectResults, hits: Floats | None
+        self, name: str, rows: Ids, tests: LabelTests | None, effects: EffectResults, hits: Floats | None
     ) -> Control:
-        bootstrap = self._audited.bootstrap
-        labelling: Labelling = "shuffled" if name == "shuffled_labels" else "true"
-        return Control(
-            description=DESCRIPTIONS[name],
-            stored_rows=len(rows),
-            agreement=self._share(hits),
-            agreement_lead=None if hits is None or self._hits is None else bootstrap.mean(self._hits - hits),
-            robustness=results.robustness.get(labelling),
-            importance=results.importance.get(labelling),
-            effects=effects.effects,
-            edits=effects.edits,
-        )
+        lead = None if hits is None or self._hits is None else self._audited.bootstrap.mean(self._hits - hits)
+        measures = self._measures(rows, hits, tests, "shuffled" if name == "shuffled_labels" else "true", effects)
+        return Control(description=DESCRIPTIONS[name], agreement_lead=lead, **measures)
+
+    def _measures(
+        self, rows: Ids, hits: Floats | None, tests: LabelTests | None, labelling: Labelling, effects: EffectResults
+    ) -> dict[str, Any]:
+        """The fields of `Measures`."""
+        return effects._asdict() | {
+            "stored_rows": len(rows),
+            "agreement": self._share(hits),
+            "robustness": tests and tests.robustness(labelling, self._audited.bootstrap),
+            "importance": tests and tests.importance(labelling, self._audited.bootstrap),
+        }
 
     def _share(self, hits: Floats | None) -> Estimate | None:
         return None if hits is None else self._audited.bootstrap.share(hits)
@@ -291,14 +317,13 @@ def audit(
         edits: Edits that people made, as one more test of effects. Each row has a text, its `edited_text`, and in
             the label set's column the reason that the edit took out.
     """
-    seed, batch_size, effects = options["seed"], options["batch_size"], options["effects"]
-    settings = AuditSettings.of(options, seed)
-    if edits is not None and not effects:
+    settings = AuditSettings.of(options, options["seed"])
+    if edits is not None and not options["effects"]:
         raise KnnPipelineError(
             "edits= (--edits) is a test of effects. Leave it out, or drop effects=False (--no-effects)."
         )
     explainer = Explainer.open(datastore, **options_of(StoredModel, options))
-    contents, encoder = explainer.contents, explainer.encoder
+    contents = explainer.contents
     chosen = contents.choose(options["label_sets"])
     if single := [label_set.name for label_set in chosen if len(label_set.labels.names) < 2]:
         raise DatastoreError(
@@ -309,54 +334,16 @@ def audit(
     columns, required = overridden(contents.info.columns, **named)
     inputs, identity = _read_inputs(data, columns, required, settings)
     by_people = None if edits is None else read_edits(edits, columns, required, chosen, settings)
-    samples, skipped = sample_stored(chosen, options["control_rows"], seed), []
-    if effects and encoder.head.kind == "generation":
-        effects = False
-        skipped.append("Effects were not tested: a model that generates freely has none. Give it candidate labels.")
-    passes = None
-    others: Iterable[ControlKeys] = ()
-    try:
-        passes = _token_passes(encoder, inputs, chosen, settings, batch_size)
-    except ModelError as error:
-        if not effects:
-            raise
-        skipped.append(
-            f"The tests with noise and hidden tokens, and the controls with other keys, were not run. {error}"
-        )
-    else:
-        # The base model is loaded now, so that a wrong one shows before the long work.
-        base = before_fine_tuning(passes.model.encoder, name) if (name := options["base_model"]) else None
-        if options["controls"] or base:
-            others = control_keys(contents, chosen, passes, samples, standard=options["controls"], base=base)
-
-    encoded, replacer, edited = explainer.encode(inputs, chosen, batch_size=batch_size), None, None
-    if effects:
-        replacer = Replacer(AblatedTexts(explainer, inputs, encoded, identity, chosen, batch_size), contents, seed)
-    if effects and by_people:
-        before = explainer.encode(by_people.inputs, chosen, batch_size=batch_size)
-        texts = AblatedTexts(explainer, by_people.inputs, before, by_people.identity, chosen, batch_size)
-        groups = by_people.identity.units[by_people.sources]
-        edited = EditedTexts(by_people, texts, Bootstrap(len(groups), groups=groups, seed=seed))
-    audited = AuditInputs(
-        encoder=encoder,
-        encoded=encoded,
-        identity=identity,
-        bootstrap=Bootstrap(len(inputs), groups=identity.units, seed=seed),
-        options=settings,
-        passes=passes,
-        replacer=replacer,
-        edited=edited,
-        skipped=tuple(skipped),
-    )
-    return _run([LabelSetAuditor(contents, one, samples[one.name], audited) for one in chosen], others)
-
-
-def _run(auditors: Sequence[LabelSetAuditor], controls: Iterable[ControlKeys]) -> dict[str, LabelSetAudit]:
-    results = {auditor.label_set.name: auditor.result() for auditor in auditors}
-    for keyed in controls:
-        for auditor, found in zip(auditors, results.values(), strict=True):
-            if keyed.name != "stored_sample" or len(auditor.sample) < found.stored_rows:
-                found.controls[keyed.name] = auditor.control(keyed)
+    audited = AuditInputs(explainer, chosen, inputs, identity, by_people, options)
+    samples = sample_stored(chosen, options["control_rows"], settings.seed)
+    auditors = {one.name: LabelSetAuditor(contents, one, samples[one.name], audited) for one in chosen}
+    results = {name: auditor.result() for name, auditor in auditors.items()}
+    perturbed, standard, base = audited.perturbed, options["controls"], audited.base
+    if perturbed and (standard or base):
+        for keyed in control_keys(contents, chosen, perturbed, samples, standard=standard, base=base):
+            for name, found in results.items():
+                if keyed.name != "stored_sample" or len(samples[name]) < found.stored_rows:
+                    found.controls[keyed.name] = auditors[name].control(keyed, perturbed)
     return results
 
 
@@ -369,18 +356,3 @@ def _read_inputs(
         identities.append(batch.identity)
     rows = sample_rows(len(inputs), options.max_rows, options.seed)
     return [inputs[row] for row in rows], RowIdentity.joined(identities)[rows]
-
-
-def _token_passes(
-    encoder: Encoder,
-    inputs: Sequence[TextInput],
-    label_sets: Sequence[LabelSet],
-    options: AuditSettings,
-    batch_size: int | None,
-) -> PerturbedInputs:
-    """Raises a `ModelError` for a model that has no gradient at its token embeddings."""
-    model = differentiable(as_transformers(encoder, "Perturbing the tokens"))
-    tokens = tokenize(model, inputs)
-    reader = ModelReader(model, sorted({one for s in label_sets for one in s.index.representations}), batch_size)
-    reader.prediction_scores(tokens.select(np.arange(1)))
-    return PerturbedInputs(reader, tokens, options)

@@ -17,9 +17,8 @@ from knn_pipeline.analysis.audit.verdicts import (
     Estimate,
     Samples,
     Verdict,
-    check,
-    decide,
     estimate,
+    judge,
 )
 from knn_pipeline.datastore.building.reading import read_batches
 from knn_pipeline.datastore.search.identity import RowIdentity
@@ -185,8 +184,9 @@ def measure_edits(
         )
     elif (moved := int(changed[hits.first + hits.other > 0].sum())) < MIN_CHANGED_ROWS:
         obstacle = f"Only {moved} edits changed the prediction."
-    verdict = decide(
-        [check(claim, estimate(effect), margin=MARGIN) for claim, effect in effects.items()],
+    verdict = judge(
+        effects,
+        margin=MARGIN,
         units=bootstrap.units,
         rule="Each figure is a difference between two shares of changed predictions. At least "
         f"{MIN_CHANGED_ROWS} edits must change the prediction.",

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from knn_pipeline.analysis.audit.robustness import Damage
-from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, top_tokens
+from knn_pipeline.analysis.audit.tokens import RANKINGS, PaddedTokens, Ranking, top_tokens
 from knn_pipeline.analysis.audit.verdicts import Bootstrap, Check, Estimate, Samples, Verdict, check, decide, estimate
 from knn_pipeline.models.transformer.variants import Vocabulary
 
@@ -68,56 +68,25 @@ class Importance:
     curve: tuple[OcclusionPoint, ...]
 
 
-@dataclass(frozen=True)
-class _Effects:
-    """Damage beyond that of random occlusion."""
+def _effects(evidence: Occlusions, bootstrap: Bootstrap, ratios: slice = slice(None)) -> Samples:
+    """Damage beyond that of random occlusion, averaged over these of the ratios.
 
-    prediction_on_prediction: Samples
-    prediction_on_explanation: Samples
-    explanation_on_prediction: Samples
-    explanation_on_explanation: Samples
-
-    @property
-    def cross(self) -> Samples:
-        return (self.prediction_on_explanation + self.explanation_on_prediction) / 2
-
-    @property
-    def own(self) -> Samples:
-        return (self.prediction_on_prediction + self.explanation_on_explanation) / 2
+    The first axis says whose tokens were hidden, and the second which output was harmed: prediction, then explanation.
+    """
+    *hidden, chance = (np.array(evidence.damage[ranking]) for ranking in RANKINGS)
+    return bootstrap.means((np.array(hidden) - chance)[:, :, ratios].mean(axis=2))
 
 
-def _effects(evidence: Occlusions, bootstrap: Bootstrap, ratios: slice = slice(None)) -> _Effects:
-    """Averaged over these of the ratios."""
-    chance = evidence.damage["random"]
-    excesses = [
-        excess[ratios]
-        for hidden in (evidence.damage["prediction"], evidence.damage["explanation"])
-        for excess in (hidden.prediction - chance.prediction, hidden.explanation - chance.explanation)
-    ]
-    return _Effects(*bootstrap.means(np.mean(excesses, axis=1)))
+def _cross(effects: Samples) -> Samples:
+    """The mean harm to one output from hiding the tokens of the other."""
+    return np.asarray((effects[0, 1] + effects[1, 0]) / 2)
 
 
-def _unless_valid(*own_effects: Samples) -> str | None:
-    if all(estimate(effect).low > 0 for effect in own_effects):
-        return None
-    return "the tokens that the gradient ranked highest were not shown to matter more than random ones"
-
-
-def _cross_checks(effects: _Effects) -> list[Check]:
-    return [
-        check(
-            "hiding the prediction's most important tokens harms the explanation more than hiding random tokens",
-            estimate(effects.prediction_on_explanation),
-            margin=MARGIN,
-            cannot_fail=_unless_valid(effects.prediction_on_prediction),
-        ),
-        check(
-            "hiding the explanation's most important tokens harms the prediction more than hiding random tokens",
-            estimate(effects.explanation_on_prediction),
-            margin=MARGIN,
-            cannot_fail=_unless_valid(effects.explanation_on_explanation),
-        ),
-    ]
+def _check(claim: str, effect: Samples, *own_effects: Samples, margin: float = MARGIN) -> Check:
+    """A check that can fail only if each ranking was shown to harm its own output."""
+    doubt = "the tokens that the gradient ranked highest were not shown to matter more than random ones"
+    is_valid = all(estimate(own).low > 0 for own in own_effects)
+    return check(claim, estimate(effect), margin=margin, cannot_fail=None if is_valid else doubt)
 
 
 def _specificity_check(evidence: Occlusions, shuffled: Occlusions | None, bootstrap: Bootstrap) -> Check:
@@ -128,14 +97,12 @@ def _specificity_check(evidence: Occlusions, shuffled: Occlusions | None, bootst
     smallest ratio do the rankings have to choose.
     """
     effects = _effects(evidence, bootstrap, slice(1))
+    own = effects[0, 0], effects[1, 1]
     if shuffled is None:
         claim = "the tokens that matter most to the prediction or the explanation matter over half as much to the other"
-        excess, margin = effects.cross - effects.own / 2, 0.0
-    else:
-        claim = "prediction and explanation rest on the same few tokens more than they do with shuffled labels"
-        excess, margin = effects.cross - _effects(shuffled, bootstrap, slice(1)).cross, MARGIN
-    doubt = _unless_valid(effects.prediction_on_prediction, effects.explanation_on_explanation)
-    return check(claim, estimate(excess), margin=margin, cannot_fail=doubt)
+        return _check(claim, _cross(effects) - np.mean(own, axis=0) / 2, *own, margin=0.0)
+    claim = "prediction and explanation rest on the same few tokens more than they do with shuffled labels"
+    return _check(claim, _cross(effects) - _cross(_effects(shuffled, bootstrap, slice(1))), *own)
 
 
 def measure_importance(
@@ -146,12 +113,16 @@ def measure_importance(
     ratios: Sequence[float],
     bootstrap: Bootstrap,
     method: Method = "occlusion at inference",
-    judged: bool = True,
 ) -> Importance:
     """Judge cross-occlusion against random occlusion, and against `shuffled` labels where there are any."""
     scores, content = evidence.scores, tokens.content
     effects = _effects(evidence, bootstrap)
-    checks = [*_cross_checks(effects), _specificity_check(evidence, shuffled, bootstrap)]
+    claim = "hiding the {}'s most important tokens harms the {} more than hiding random tokens".format
+    checks = [
+        _check(claim("prediction", "explanation"), effects[0, 1], effects[0, 0]),
+        _check(claim("explanation", "prediction"), effects[1, 0], effects[1, 1]),
+        _specificity_check(evidence, shuffled, bootstrap),
+    ]
 
     def overlap(other: Ranking) -> Estimate:
         shares = [top_overlap(scores["prediction"], scores[other], content, ratio) for ratio in ratios]
@@ -159,10 +130,10 @@ def measure_importance(
 
     return Importance(
         method=method,
-        verdict=decide(checks, units=bootstrap.units, rule=_RULE) if judged else None,
-        cross_effect=estimate(effects.cross),
-        prediction_validity=estimate(effects.prediction_on_prediction),
-        explanation_validity=estimate(effects.explanation_on_explanation),
+        verdict=decide(checks, units=bootstrap.units, rule=_RULE),
+        cross_effect=estimate(_cross(effects)),
+        prediction_validity=estimate(effects[0, 0]),
+        explanation_validity=estimate(effects[1, 1]),
         rank_correlation=bootstrap.mean(rank_correlation(scores["prediction"], scores["explanation"], content)),
         top_overlap=overlap("explanation"),
         chance_overlap=overlap("random"),

@@ -1,8 +1,7 @@
 """What turns perturbed tokens into outputs, vectors and gradients: a model, or TF-IDF as a control."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +16,6 @@ from knn_pipeline.models.interface import Embeddings
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.models.transformer.variants import Vocabulary, token_embeddings
-from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import Representation, TextInput
@@ -25,14 +23,6 @@ from knn_pipeline.types import Representation, TextInput
 Outputs = NDArray[np.float32]
 """(rows, outputs) logits. For a model that generates freely, one column with the id of its first token."""
 TFIDF_TERMS = 4_096
-
-
-@dataclass(frozen=True)
-class ModelOutputs:
-    """One pass over the inputs."""
-
-    outputs: Outputs
-    vectors: dict[Representation, Vectors]
 
 
 def changed(head: Head, clean: Outputs, other: Outputs) -> Floats:
@@ -43,7 +33,7 @@ def changed(head: Head, clean: Outputs, other: Outputs) -> Floats:
 
 
 class ModelReader:
-    """Runs a model on tokens. Different rankings often hide the same tokens, so a row without noise is run only once.
+    """Runs a model on tokens. All label sets and controls ask for the same passes, so each row is run only once.
 
     Args:
         predicts: Without it the outputs have no columns, and each pass stops at the last layer that is read.
@@ -58,62 +48,51 @@ class ModelReader:
         predicts: bool = True,
     ) -> None:
         self.encoder, self.representations, self.batch_size = encoder, representations, batch_size
-        self._predicts = predicts
-        self._outputs: dict[bytes, Outputs] = {}
-        self._vectors: dict[bytes, dict[Representation, Vectors]] = {}
-
-    @property
-    def embeddings(self) -> torch.nn.Module:
-        return token_embeddings(self.encoder)
+        self.embeddings, self._predicts = token_embeddings(encoder), predicts
+        self._outputs: dict[Hashable, Outputs] = {}
+        self._vectors: dict[Hashable, dict[Representation, Vectors]] = {}
 
     @cached_property
     def rms(self) -> float:
         return embedding_rms(self.embeddings)
 
-    def read(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> ModelOutputs:
-        if noise.std:
-            return self._run(tokens, self.representations, noise)
-        digests = self._remember(tokens, self.representations)
-        vectors = {r: np.array([self._vectors[digest][r] for digest in digests]) for r in self.representations}
-        return ModelOutputs(np.array([self._outputs[digest] for digest in digests]), vectors)
+    def vectors(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Embeddings:
+        rows = [self._vectors[key] for key in self._run(tokens, self.representations, noise)]
+        return {r: np.array([row[r] for row in rows]) for r in self.representations}
 
-    def vectors(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> dict[Representation, Vectors]:
-        return self.read(tokens, noise).vectors
-
-    def outputs(self, tokens: PaddedTokens) -> Outputs:
-        return np.array([self._outputs[digest] for digest in self._remember(tokens, ())])
+    def outputs(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Outputs:
+        return np.array([self._outputs[key] for key in self._run(tokens, (), noise)])
 
     def encode(self, inputs: Sequence[TextInput]) -> Embeddings:
         return self.encoder.embed(inputs, self.representations, batch_size=self.batch_size)
 
-    def _remember(self, tokens: PaddedTokens, wanted: Sequence[Representation]) -> list[bytes]:
-        """Run the rows that are not known yet, and return every row's digest."""
-        digests, known = _digests(tokens), self._vectors if wanted else self._outputs
-        if new := {digest: row for row, digest in enumerate(digests) if digest not in known}:
-            reading = self._run(tokens.select(np.array(list(new.values()))), wanted, NO_NOISE)
-            self._outputs.update(zip(new, reading.outputs, strict=True))
-            if wanted:
-                self._vectors |= {digest: {r: reading.vectors[r][i] for r in wanted} for i, digest in enumerate(new)}
-        return digests
-
     @torch.no_grad()
-    def _run(self, tokens: PaddedTokens, wanted: Sequence[Representation], noise: Noise) -> ModelOutputs:
-        order, outputs, parts = [], [], []
-        generates = self._predicts and self.encoder.head.kind == "generation"
-        with progress("Encoding", len(tokens)) as advance:
-            for number, (rows, batch) in enumerate(tokens.batches(self.batch_size, self.encoder.device)):
-                with noise.added_to(self.embeddings, number):
-                    logits, vectors = self.encoder.forward(batch, wanted, predict=self._predicts)
-                order.append(rows)
-                outputs.append(logits.argmax(dim=1, keepdim=True).float() if generates else logits)
-                parts.append(vectors)
-                advance(len(rows))
-        back = np.argsort(np.concatenate(order))
-        joined = {r: torch.cat([part[r] for part in parts]).cpu().numpy()[back] for r in wanted}
-        reading = ModelOutputs(torch.cat(outputs).cpu().numpy()[back], joined)
-        if not all(np.isfinite(table).all() for table in (reading.outputs, *joined.values())):
-            raise ModelError("The model computed NaN or infinity. Use float32, or lower noise_levels (--noise-level).")
-        return reading
+    def _run(self, tokens: PaddedTokens, wanted: Sequence[Representation], noise: Noise) -> list[Hashable]:
+        """Run the rows that are not known yet, and return the key under which each row is kept.
+
+        Different rankings often hide the same tokens, so equal rows share a key, unless each gets noise of its own.
+        """
+        ids = np.concatenate([column.numpy() for column in tokens.columns.values()], axis=1)
+        keys: list[Hashable] = [
+            (hashlib.blake2b(row.tobytes(), digest_size=16).digest(), noise.level and (noise, i))
+            for i, row in enumerate(ids)
+        ]
+        known = self._vectors if wanted else self._outputs
+        new = np.array(list({key: row for row, key in enumerate(keys) if key not in known}.values()), np.int64)
+        batches = tokens.select(new).batches(self.batch_size, self.encoder.device, "Encoding")
+        for number, (rows, batch) in enumerate(batches):
+            with noise.added_to(self.embeddings, self.rms, number):
+                logits, found = self.encoder.forward(batch, wanted, predict=self._predicts)
+            if self._predicts and self.encoder.head.kind == "generation":
+                logits = logits.argmax(dim=1, keepdim=True).float()
+            outputs, vectors = logits.cpu().numpy(), {r: found[r].cpu().numpy().copy() for r in wanted}
+            if not all(np.isfinite(table).all() for table in (outputs, *vectors.values())):
+                raise ModelError("The model gave NaN or infinity. Use float32 or lower noise_levels (--noise-level).")
+            for i, row in enumerate(new[rows]):
+                self._outputs[keys[row]] = outputs[i]
+                if wanted:
+                    self._vectors[keys[row]] = {r: vectors[r][i] for r in wanted}
+        return keys
 
     def prediction_scores(self, tokens: PaddedTokens) -> NDArray[np.float32]:
         """Attributions of the prediction, (rows, width)."""
@@ -142,11 +121,6 @@ class ModelReader:
         return attribute(self.embeddings, tokens, linearised, batch_size=self.batch_size)
 
 
-def _digests(tokens: PaddedTokens) -> list[bytes]:
-    rows = np.concatenate([column.numpy() for column in tokens.columns.values()], axis=1)
-    return [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in rows]
-
-
 class TfidfReader:
     """Unit-length TF-IDF vectors over the commonest of the model's own tokens. It knows nothing else of the model."""
 
@@ -170,11 +144,11 @@ class TfidfReader:
         weights = counts[:, self._terms].toarray() * self._idf
         return np.asarray(weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1e-12), np.float32)
 
-    def vectors(self, tokens: PaddedTokens) -> dict[Representation, Vectors]:
-        """One vector serves for every representation."""
+    def vectors(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Embeddings:
+        """One vector serves for every representation. Counts have no embeddings that noise could reach."""
         return dict.fromkeys(self._representations, self._vectors(self._counts(tokens)))
 
-    def encode(self, inputs: Sequence[TextInput]) -> dict[Representation, Vectors]:
+    def encode(self, inputs: Sequence[TextInput]) -> Embeddings:
         return self.vectors(tokenize(self._encoder, inputs))
 
     def vector_scores(
@@ -186,3 +160,6 @@ class TfidfReader:
         columns = column[tokens.columns["input_ids"].numpy()]
         sizes = np.take_along_axis(np.abs(np.stack(gradients)) * self._idf, np.maximum(columns, 0)[None], axis=2)
         return np.asarray(sizes * (columns >= 0), np.float32)
+
+
+Reader = ModelReader | TfidfReader

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,17 +13,14 @@ from knn_pipeline.analysis.audit.verdicts import (
     Estimate,
     Samples,
     Verdict,
-    check,
-    decide,
     estimate,
+    judge,
 )
 
 MARGIN = 0.1
-DRAWS = 2
 
 
-@dataclass(frozen=True)
-class Damage:
+class Damage(NamedTuple):
     """What perturbations did to each row: 0 is nothing, 1 a total loss. Both arrays have one shape, ending in rows."""
 
     prediction: NDArray[np.float64]
@@ -63,15 +61,9 @@ class Robustness:
 
 
 def measure_robustness(
-    damage: Damage,
-    shuffled: Damage | None,
-    *,
-    levels: Sequence[float],
-    rms: float,
-    bootstrap: Bootstrap,
-    judged: bool = True,
+    damage: Damage, shuffled: Damage | None, *, levels: Sequence[float], rms: float, bootstrap: Bootstrap
 ) -> Robustness:
-    """Judge changes of shape (levels, `DRAWS`, rows), and compare with those under shuffled labels if there are any.
+    """Judge changes of shape (levels, 2 draws, rows), and compare with those under shuffled labels if there are any.
 
     Some rows are fragile whatever the noise, and some cannot change, because noise pushes each output to the answer
     that they have already. Crossing the two draws keeps that, and removes what the outputs share within one draw.
@@ -90,8 +82,9 @@ def measure_robustness(
             together - apart - (control - control_apart)
         )
     changed = int(damage.prediction.any(axis=(0, 1)).sum())
-    verdict = decide(
-        [check(claim, estimate(effect), margin=MARGIN) for claim, effect in effects.items()],
+    verdict = judge(
+        effects,
+        margin=MARGIN,
         units=bootstrap.units,
         rule="The first figure is a correlation within each level of noise, and each later one is a difference of "
         f"such correlations. The noise must change the prediction of {MIN_CHANGED_ROWS} inputs or more.",
@@ -109,10 +102,10 @@ def measure_robustness(
         for level, prediction, explanation in zip(levels, damage.prediction, damage.explanation, strict=True)
     )
     return Robustness(
-        verdict=verdict if judged else None,
+        verdict=verdict,
         correlation=estimate(together),
         separate_draws_correlation=estimate(apart),
-        control_correlation=estimate(control) if judged else None,
+        control_correlation=estimate(control),
         prediction_halfway=halfway(levels, [point.prediction_changed.value for point in curve]),
         explanation_halfway=halfway(levels, [point.explanation_changed.value for point in curve]),
         embedding_rms=rms,
@@ -120,12 +113,10 @@ def measure_robustness(
     )
 
 
-def _correlations(damage: Damage, bootstrap: Bootstrap) -> tuple[Samples, Samples]:
+def _correlations(damage: Damage, bootstrap: Bootstrap) -> list[Samples]:
     """Under the same draw, and under separate draws."""
-    same, crossed = damage.explanation, damage.explanation[:, ::-1]
-    return within_level_correlation(damage.prediction, same, bootstrap), within_level_correlation(
-        damage.prediction, crossed, bootstrap
-    )
+    draws = damage.explanation, damage.explanation[:, ::-1]
+    return [within_level_correlation(damage.prediction, explanation, bootstrap) for explanation in draws]
 
 
 def halfway(levels: Sequence[float], changed: Sequence[float]) -> float | None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from knn_pipeline.analysis.audit.settings import AuditSettings
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.runner import batch_tokens
 from knn_pipeline.models.transformer.tokens import TokenBatch
@@ -50,17 +51,20 @@ class PaddedTokens:
         width = int(self.columns["attention_mask"][index].sum(dim=1).max())
         return {name: c[index, :width].to(device, torch.long) for name, c in self.columns.items()}
 
-    def batches(self, size: int | None, device: torch.device) -> Iterator[tuple[NDArray[np.int64], TokenBatch]]:
-        """Row indexes with their batch, longest first, so that a lack of memory shows at once.
+    def batches(
+        self, size: int | None, device: torch.device, description: str
+    ) -> Iterator[tuple[NDArray[np.int64], TokenBatch]]:
+        """Row indexes with their batch, under a progress bar: longest first, so that a lack of memory shows at once.
 
         Without a `size`, a batch has as many tokens as suit the device.
         """
-        lengths, start = self.lengths, 0
+        lengths = self.lengths
         order = np.argsort(-lengths, kind="stable")
-        while start < len(order):
-            rows = order[start : start + (size or max(1, batch_tokens(device) // max(1, lengths[order[start]])))]
-            yield rows, self.take(rows, device)
-            start += len(rows)
+        with progress(description, len(order)) as advance:
+            while len(order):
+                rows, order = np.split(order, [size or max(1, batch_tokens(device) // max(1, lengths[order[0]]))])
+                yield rows, self.take(rows, device)
+                advance(len(rows))
 
     def select(self, rows: NDArray[np.int64]) -> Self:
         columns = {name: column[torch.from_numpy(rows)] for name, column in self.columns.items()}
@@ -94,24 +98,32 @@ def intercepted(embeddings: torch.nn.Module, change: Callable[[torch.Tensor], to
 
 @dataclass(frozen=True)
 class Noise:
-    """One draw of N(0, std²) for a pass over many batches. Equal seeds give equal draws, up to the scale."""
+    """One draw of Gaussian noise for a pass over many batches. Equal seeds give equal draws, up to the scale.
 
-    std: float
+    Its σ is `level` times the root mean square of the embeddings that it is added to.
+    """
+
+    level: float
     seed: tuple[int, ...]
 
-    def added_to(self, embeddings: torch.nn.Module, batch_number: int) -> AbstractContextManager[None]:
+    def added_to(self, embeddings: torch.nn.Module, rms: float, batch_number: int) -> AbstractContextManager[None]:
         """A context for the forward pass of one batch."""
 
         def add(clean: torch.Tensor) -> torch.Tensor:
             seed = int(np.random.SeedSequence([*self.seed, batch_number]).generate_state(1)[0])
             generator = torch.Generator(clean.device).manual_seed(seed)
             draw = torch.randn(clean.shape, generator=generator, device=clean.device)
-            return (clean + self.std * draw).to(clean.dtype)
+            return (clean + self.level * rms * draw).to(clean.dtype)
 
-        return intercepted(embeddings, add) if self.std else nullcontext()
+        return intercepted(embeddings, add) if self.level else nullcontext()
 
 
 NO_NOISE = Noise(0.0, ())
+
+
+def noise_draws(options: AuditSettings) -> list[list[Noise]]:
+    """Two draws at each level."""
+    return [[Noise(level, (options.seed, i, draw)) for draw in (0, 1)] for i, level in enumerate(options.noise_levels)]
 
 
 @torch.no_grad()
@@ -127,32 +139,23 @@ def attribute(
     embeddings: torch.nn.Module, tokens: PaddedTokens, targets: Targets, *, batch_size: int | None
 ) -> NDArray[np.float32]:
     """Attributions of shape (targets, rows, width), from one forward pass and one backward pass a target."""
-    device = next(embeddings.parameters()).device
+    leaves: list[torch.Tensor] = []
     parts = []
-    with progress("Attributing", len(tokens)) as advance:
-        for rows, batch in tokens.batches(batch_size, device):
-            parts.append((rows, _gradient_norms(embeddings, targets, rows, batch)))
-            advance(len(rows))
-    scores = np.zeros((len(parts[0][1]), *tokens.content.shape), dtype=np.float32)
-    for rows, norms in parts:
-        scores[:, rows, : norms.shape[-1]] = norms
-    return scores
-
-
-def _gradient_norms(
-    embeddings: torch.nn.Module, targets: Targets, rows: NDArray[np.int64], batch: TokenBatch
-) -> NDArray[np.float32]:
-    leaves = []
 
     def watch(output: torch.Tensor) -> torch.Tensor:
-        leaves.append(output.detach().requires_grad_())
+        leaves[:] = [output.detach().requires_grad_()]
         return leaves[0].clone()  # some models add the positions in place
 
-    with torch.enable_grad(), intercepted(embeddings, watch):
-        # Rows do not interact, so the gradient of a sum over the batch holds each row's own.
-        gradients = [torch.autograd.grad(score.sum(), leaves, retain_graph=True)[0] for score in targets(rows, batch)]
-    norms = torch.stack(gradients).float().abs().sum(dim=-1)
-    return norms[..., : batch["input_ids"].shape[1]].cpu().numpy()
+    for rows, batch in tokens.batches(batch_size, next(embeddings.parameters()).device, "Attributing"):
+        with torch.enable_grad(), intercepted(embeddings, watch):
+            # Rows do not interact, so the gradient of a sum over the batch holds each row's own.
+            gradients = [torch.autograd.grad(one.sum(), leaves, retain_graph=True)[0] for one in targets(rows, batch)]
+        norms = torch.stack(gradients).float().abs().sum(dim=-1)
+        parts.append((rows, norms[..., : batch["input_ids"].shape[1]].cpu().numpy()))
+    scores = np.zeros((len(gradients), *tokens.content.shape), dtype=np.float32)
+    for rows, part in parts:
+        scores[:, rows, : part.shape[-1]] = part
+    return scores
 
 
 def top_tokens(scores: NDArray[np.floating], content: NDArray[np.bool_], ratio: float) -> NDArray[np.bool_]:

@@ -1,6 +1,6 @@
 """From measured rows to figures with intervals, and from those to a verdict in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -143,3 +143,9 @@ def decide(checks: Sequence[Check], *, units: int, rule: str, obstacle: str | No
     else:
         outcome, reason = "associated", " ".join(one.reason for one in checks)
     return Verdict(outcome=outcome, reason=reason, rule=f"{RULE} {rule}", checks=tuple(checks))
+
+
+def judge(effects: Mapping[str, Samples], *, margin: float, units: int, rule: str, obstacle: str | None) -> Verdict:
+    """The verdict on claims that share one margin, each with its effect."""
+    checks = [check(claim, estimate(effect), margin=margin) for claim, effect in effects.items()]
+    return decide(checks, units=units, rule=rule, obstacle=obstacle)

@@ -87,7 +87,7 @@ def test_the_log_odds_gradient_matches_finite_differences(projected, labelling):
 
 
 def test_token_attributions_match_finite_differences(reader, tokens):
-    encoder, vectors = reader.encoder, reader.read(tokens).vectors[WANTED]
+    encoder, vectors = reader.encoder, reader.vectors(tokens)[WANTED]
     keys = encoder.encode([TextInput(text) for text in SENTENCES[9:13]], [WANTED]).vectors[WANTED]
     labels = np.array([[0], [1], [0], [2]])
     voter = voter_for(keys, labels, 3, k=3)
@@ -109,7 +109,7 @@ def test_noise_has_its_size_and_seed_and_stays_in_its_thread():
     assert embedding_rms(embeddings) == pytest.approx(clean.square().mean().sqrt().item())
 
     def added(noise, batch_number):
-        with noise.added_to(embeddings, batch_number):
+        with noise.added_to(embeddings, 1.0, batch_number):
             thread = threading.Thread(target=lambda: elsewhere.append(embeddings(ids)))
             thread.start()
             thread.join()
