@@ -1,6 +1,5 @@
 """Error types of (wrong, corrected) sentence pairs, by ERRANT (Bryant, Felice and Briscoe, ACL 2017)."""
 
-import functools
 import hashlib
 import json
 import logging
@@ -43,19 +42,20 @@ def label_error_types(
 def error_types(pairs: Sequence[tuple[str, str]]) -> list[str]:
     """One label for each (wrong, corrected) pair. Blocks of pairs are cached, so an interrupted run resumes."""
     types: list[str] = []
+    annotator = None
     with progress("ERRANT", len(pairs), unit="pairs") as advance:
         for start in range(0, len(pairs), _BLOCK_PAIRS):
             block = pairs[start : start + _BLOCK_PAIRS]
             path = cache_folder() / "errant" / f"{hashlib.sha256(json.dumps(block).encode()).hexdigest()[:32]}.jsonl"
             if not path.is_file():
-                write_table([{"type": kind} for kind in _annotate(block)], path, overwrite=True)
+                annotator = annotator or _load_annotator()
+                write_table([{"type": kind} for kind in _annotate(annotator, block)], path, overwrite=True)
             types += read_table(path).values("type")
             advance(len(block))
     return types
 
 
-def _annotate(pairs: Sequence[tuple[str, str]]) -> list[str]:
-    annotator = _annotator()
+def _annotate(annotator: Any, pairs: Sequence[tuple[str, str]]) -> list[str]:
     documents = annotator.nlp.pipe((" ".join(text.split()) for pair in pairs for text in pair), batch_size=256)
     labels = []
     for wrong, corrected in zip(documents, documents, strict=True):
@@ -64,8 +64,7 @@ def _annotate(pairs: Sequence[tuple[str, str]]) -> list[str]:
     return labels
 
 
-@functools.cache
-def _annotator() -> Any:
+def _load_annotator() -> Any:
     try:
         import errant
         import spacy

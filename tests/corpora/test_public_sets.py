@@ -4,12 +4,11 @@ import sys
 from collections import Counter
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from benchmarks.goemotions import load_goemotions
-from knn_pipeline.cli.research import error_types as verb
-from knn_pipeline.corpora import error_types
+from knn_pipeline import label_error_types
+from knn_pipeline.cli.app import app
 from knn_pipeline.corpora.blimp import load_blimp
 from knn_pipeline.corpora.cola import load_cola
 from knn_pipeline.errors import DataError, KnnPipelineError
@@ -54,22 +53,19 @@ def test_the_verb_labels_pairs_and_a_second_run_needs_no_spacy(tmp_path, monkeyp
         "Wrong;Right\nThe dogs barks.;The dogs bark.\nIt rains.;It rains.\nHe go.;\n"
         "She have bought car.;She has bought a car.\n"
     )
-    app = typer.Typer()
-    app.command()(verb)
     arguments = [str(path), "--corrected-column", "right", "--delimiter", ";", "--out", str(tmp_path / "out.csv")]
-    result = CliRunner().invoke(app, [*arguments, "--json"])
+    result = CliRunner().invoke(app, ["error-types", *arguments, "--json"])
     assert json.loads(result.stdout)["rows"] == 4
     types = read_table(tmp_path / "out.csv").texts("error_type")
     assert types[1:] == ["CORRECT", None, "DET,VERB:SVA"]
-    monkeypatch.setattr(error_types, "_annotator", None)
-    assert error_types.label_error_types(path, corrected_column="right")["error_type"].to_pylist() == types
+    monkeypatch.setitem(sys.modules, "spacy", None)
+    assert label_error_types(path, corrected_column="right")["error_type"].to_pylist() == types
 
 
 def test_without_errant_the_message_says_what_to_install(monkeypatch):
-    error_types._annotator.cache_clear()
     monkeypatch.setitem(sys.modules, "errant", None)
     with pytest.raises(KnnPipelineError, match="pip install errant spacy"):
-        error_types.error_types([("A never cached sentences.", "A never cached sentence.")])
+        label_error_types([{"wrong": "A never cached sentences.", "corrected": "A never cached sentence."}])
 
 
 @pytest.mark.real_data

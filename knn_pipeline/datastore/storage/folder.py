@@ -5,10 +5,10 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from knn_pipeline.datastore.storage.card import card_files
 from knn_pipeline.datastore.storage.contents import DatastoreContents
@@ -68,19 +68,14 @@ def _open(folder: Path, name: str, record: FileRecord, boundary: Path, where: st
     return blob
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The lock is re-entrant, and the system frees it when a process dies."""
+def locked(folder: Path) -> AcquireReturnProxy:
+    """Be the folder's only writer for a `with` block. The lock is re-entrant, and is freed when a process dies."""
     lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
     try:
-        lock.acquire(timeout=0)
+        return lock.acquire(timeout=0)
     except Timeout:
         logger.warning("Waiting for another process that is writing to %s", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 def write_folder(
