@@ -94,18 +94,21 @@ def _check_files(
     from knn_pipeline.tables import TableSource, TableWriter
     from knn_pipeline.tables.reader import check_exists
 
-    taken = {}
-    for flag, names in inputs.items():
-        for name in filter(None, names if isinstance(names, list) else [names]):
-            check_exists(TableSource(name))
-            taken[Path(name).expanduser().resolve()] = flag
+    read = [(name, flag) for flag, one in inputs.items() for name in (one if isinstance(one, list) else [one]) if name]
+    taken = {_real_path(name): flag for name, flag in read}
     for flag, path in {"--out": page, **outputs}.items():
-        if path and (other := taken.setdefault(Path(path).expanduser().resolve(), flag)) != flag:
+        if path and (other := taken.setdefault(_real_path(path), flag)) != flag:
             raise typer.BadParameter(f"It names the same file as {other}. Choose another.", param_hint=flag)
     if page:
         check_target(page, overwrite=overwrite)
     for path in filter(None, outputs.values()):
         TableWriter(path, overwrite=overwrite)
+    for name, _ in read:
+        check_exists(TableSource(name))
+
+
+def _real_path(name: Location) -> str:
+    return os.path.realpath(os.path.expanduser(name))  # noqa: PTH111 (Path's methods raise on some mistaken names)
 
 
 def local_manifest(datastore: str | Path) -> "Manifest | None":

@@ -5,10 +5,10 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from knn_pipeline.datastore.storage.card import card_files
 from knn_pipeline.datastore.storage.contents import DatastoreContents
@@ -68,7 +68,7 @@ def _open(folder: Path, name: str, record: FileRecord, boundary: Path, where: st
     return blob
 
 
-def locked(folder: Path) -> AcquireReturnProxy:
+def locked(folder: Path) -> AbstractContextManager[object]:
     """Be the folder's only writer for a `with` block. The lock is re-entrant, and is freed when a process dies."""
     lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
     try:
