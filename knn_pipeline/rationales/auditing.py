@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Unpack
 
 import numpy as np
@@ -20,15 +21,15 @@ from knn_pipeline.analysis.audit.importance import (
 )
 from knn_pipeline.analysis.audit.robustness import Damage, Robustness, measure_robustness
 from knn_pipeline.analysis.audit.settings import AuditSettings
-from knn_pipeline.analysis.audit.tokens import RANKINGS, PaddedTokens, Ranking, embedding_rms, noise_draws, occlude
+from knn_pipeline.analysis.audit.tokens import RANKINGS, Ranking, embedding_rms, noise_draws, occlude
 from knn_pipeline.analysis.audit.verdicts import CAVEAT, Bootstrap, Estimate
 from knn_pipeline.options import RationaleAuditOptions, with_options
-from knn_pipeline.rationales.evaluation import is_right
 from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, sample
-from knn_pipeline.rationales.generation import Unparsable, unparsable, with_rationales
+from knn_pipeline.rationales.generation import Unparsable, unparsable
 from knn_pipeline.rationales.models import ModelSet, ModelSources
 from knn_pipeline.rationales.occlusion import Retrainer, Retraining, rank_tokens
 from knn_pipeline.rationales.prompts import Answer
+from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.tables import Data
 
 logger = logging.getLogger(__name__)
@@ -92,127 +93,102 @@ def audit(
     examples = read_examples(data, found.task, split="test", labels=True, rationales=False)
     request = Retraining() if retrain is True else retrain
     retrainer = Retrainer(request, data, found, settings) if request else None
-    auditor = _RationaleAuditor(found, sample(examples, settings.max_rows, settings.seed), settings)
-    result = auditor.at_inference()
-    if retrainer is None:
-        return result
-    retrained = auditor.importance(retrainer.outputs, retrainer.ratios, "remove and retrain")
-    return replace(result, importance=retrained, importance_at_inference=result.importance)
+    return _RationaleAuditor(found, sample(examples, settings.max_rows, settings.seed), settings).result(retrainer)
 
 
 @dataclass(frozen=True)
 class _Generated:
-    """What I→OR wrote for every row, and what the simulator made of the rationales."""
+    """What I→OR wrote for every row, its labels, and what the simulator made of the rationales."""
 
     answers: list[Answer]
-    simulated: list[str]
-
-    @property
-    def labels(self) -> list[str | None]:
-        return [answer.label for answer in self.answers]
+    labels: NDArray[np.object_]
+    simulated: NDArray[np.object_]
 
 
 class _RationaleAuditor:
     def __init__(self, models: ModelSet, examples: Sequence[Example], options: AuditSettings) -> None:
         self.joint, self.simulator = models["i-or"], models["ir-o"]
         self.examples, self.options = examples, options
+        self.gold = np.array([example.label for example in examples], object)
         self.bootstrap = Bootstrap(len(examples), groups=copy_groups(examples), seed=options.seed)
         self.sources = self.joint.sources(examples, mark_content=True)
         self.scores = rank_tokens(self.joint, self.sources, options.seed)
         self.clean = self.read(self.joint.generate(self.sources))
-        self.without_rationale = is_right(models["i-o"].labels(examples), examples)
+        self.without_rationale = self.gold == models["i-o"].labels(examples)
         order = np.random.default_rng(options.seed).permutation(len(examples))
-        swapped = self.simulator.labels(with_rationales(examples, [self.clean.answers[i].rationale for i in order]))
-        self.sensitivity = float(_differ(swapped, self.clean.simulated).mean())
+        swapped = self.simulator.labels(examples, [self.clean.answers[i].rationale for i in order])
+        self.sensitivity = float(np.mean(self.clean.simulated != swapped))
         self.by_simulator = self.sensitivity >= MIN_SENSITIVITY
 
     def read(self, outputs: NDArray[np.int32]) -> _Generated:
-        answers = self.joint.answers(outputs, self.examples, self.sources)
-        given = with_rationales(self.examples, [answer.rationale for answer in answers])
-        return _Generated(answers, self.simulator.labels(given))
+        answers = self.joint.parse(outputs, self.examples, self.sources)
+        simulated = self.simulator.labels(self.examples, [answer.rationale for answer in answers])
+        return _Generated(answers, np.array([one.label for one in answers], object), np.array(simulated, object))
 
-    def at_inference(self) -> RationaleAudit:
+    def result(self, retrainer: Retrainer | None) -> RationaleAudit:
         levels, rms = self.options.noise_levels, embedding_rms(self.joint.embeddings)
         logger.info("Adding noise to %d rows at %d levels", len(self.examples), len(levels))
-        noisy = [
-            [self.read(self.joint.generate(self.sources, one)) for one in level] for level in noise_draws(self.options)
-        ]
-        changes = np.array([[self.changes(draw) for draw in draws] for draws in noisy])
+        noises = noise_draws(self.options)
+        noisy = [[self.read(self.joint.generate(self.sources, noise)) for noise in draws] for draws in noises]
+        damage = Damage(*np.moveaxis(np.array([[self.changes(draw) for draw in draws] for draws in noisy]), 2, 0))
         shown = [(answer.label or "", answer.rationale or answer.raw) for answer in self.clean.answers]
+        at_inference = self.importance(None)
         return RationaleAudit(
             rows=len(self.examples),
             options=self.options,
             judged_by="simulator" if self.by_simulator else "wording",
             simulator_sensitivity=self.sensitivity,
-            robustness=measure_robustness(
-                Damage(changes[:, :, 0], changes[:, :, 1]), None, levels=levels, rms=rms, bootstrap=self.bootstrap
-            ),
-            quality_curve=tuple(
-                self.quality(level, rms, draws)
-                for level, draws in zip((0.0, *levels), ([self.clean], *noisy), strict=True)
-            ),
-            importance=self.importance(
-                lambda occluded, _ranking, _ratio: self.joint.generate(occluded),
-                self.options.ratios,
-                "occlusion at inference",
-            ),
-            importance_at_inference=None,
+            robustness=measure_robustness(damage, None, levels=levels, rms=rms, bootstrap=self.bootstrap),
+            quality_curve=tuple(map(partial(self.quality, rms), (0.0, *levels), ([self.clean], *noisy))),
+            importance=self.importance(retrainer) if retrainer else at_inference,
+            importance_at_inference=at_inference if retrainer else None,
             heat_maps=heat_maps(self.scores, self.sources, self.joint.vocabulary, shown),
             unparsable=unparsable(self.clean.answers),
         )
 
-    def importance(
-        self,
-        write: Callable[[PaddedTokens, Ranking, float], NDArray[np.int32]],
-        ratios: Sequence[float],
-        method: Method,
-    ) -> Importance:
+    def importance(self, retrainer: Retrainer | None) -> Importance:
+        """By retraining or, without a retrainer, by occlusion at inference."""
+        ratios = (retrainer or self.options).ratios
+        method: Method = "remove and retrain" if retrainer else "occlusion at inference"
         logger.info("Feature importance, by %s", method)
-        damage: Mapping[Ranking, Damage] = {ranking: self.occluded(write, ranking, ratios) for ranking in RANKINGS}
+
+        def hiding(ranking: Ranking, ratio: float) -> _Generated:
+            tokens = occlude(self.sources, self.scores[ranking], ratio, self.joint.vocabulary)
+            return self.read(retrainer.outputs(tokens, ranking, ratio) if retrainer else self.joint.generate(tokens))
+
+        damage = {r: Damage(*np.stack([self.losses(hiding(r, ratio)) for ratio in ratios], axis=1)) for r in RANKINGS}
         evidence = Occlusions(scores=self.scores, damage=damage)
         return measure_importance(
             evidence, None, tokens=self.sources, ratios=ratios, bootstrap=self.bootstrap, method=method
         )
 
-    def occluded(
-        self,
-        write: Callable[[PaddedTokens, Ranking, float], NDArray[np.int32]],
-        ranking: Ranking,
-        ratios: Sequence[float],
-    ) -> Damage:
-        inputs = (occlude(self.sources, self.scores[ranking], ratio, self.joint.vocabulary) for ratio in ratios)
-        passes = (self.read(write(tokens, ranking, ratio)) for tokens, ratio in zip(inputs, ratios, strict=True))
-        losses = np.array([self.losses(one) for one in passes])
-        return Damage(losses[:, 0], losses[:, 1])
+    def changes(self, other: _Generated) -> Floats:
+        """(2, rows): whether each row's label, and its rationale, differ from the clean ones."""
+        rationale = other.simulated != self.clean.simulated if self.by_simulator else self.rewording(other)
+        return np.array([other.labels != self.clean.labels, rationale], float)
 
-    def changes(self, other: _Generated) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Whether each row's label, and its rationale, differ from the clean ones."""
-        rationale = _differ(other.simulated, self.clean.simulated) if self.by_simulator else self.rewording(other)
-        return _differ(other.labels, self.clean.labels), rationale
+    def losses(self, other: _Generated) -> Floats:
+        """(2, rows): each row's loss of label accuracy, and of rationale quality."""
+        accuracy, quality = self.right(self.clean) - self.right(other)
+        return np.array([accuracy, quality if self.by_simulator else self.rewording(other)])
 
-    def losses(self, other: _Generated) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each row's loss of label accuracy, and of rationale quality."""
-        accuracy = is_right(self.clean.labels, self.examples) - is_right(other.labels, self.examples)
-        quality = is_right(self.clean.simulated, self.examples) - is_right(other.simulated, self.examples)
-        return accuracy, quality if self.by_simulator else self.rewording(other)
+    def right(self, written: _Generated) -> Floats:
+        """(2, rows): whether each row's label is right, and whether the simulator's is."""
+        return np.array([written.labels == self.gold, written.simulated == self.gold], float)
 
-    def rewording(self, other: _Generated) -> NDArray[np.float64]:
+    def rewording(self, other: _Generated) -> Floats:
         pairs = zip(self.clean.answers, other.answers, strict=True)
         return np.array([1 - word_overlap(clean.rationale or "", new.rationale or "") for clean, new in pairs])
 
-    def quality(self, level: float, rms: float, draws: Sequence[_Generated]) -> QualityPoint:
-        simulated = np.mean([is_right(draw.simulated, self.examples) for draw in draws], axis=0)
+    def quality(self, rms: float, level: float, draws: Sequence[_Generated]) -> QualityPoint:
+        accuracy, simulated = np.mean([self.right(draw) for draw in draws], axis=0)
         return QualityPoint(
             level=level,
             variance=(level * rms) ** 2,
-            accuracy=self.bootstrap.share(np.mean([is_right(draw.labels, self.examples) for draw in draws], axis=0)),
+            accuracy=self.bootstrap.share(accuracy),
             quality=self.bootstrap.mean(simulated - self.without_rationale),
             unparsable=float(np.mean([unparsable(draw.answers).count for draw in draws])) / len(self.examples),
         )
-
-
-def _differ(first: Sequence[str | None], second: Sequence[str | None]) -> NDArray[np.float64]:
-    return np.array([a != b for a, b in zip(first, second, strict=True)], dtype=float)
 
 
 def word_overlap(first: str, second: str) -> float:

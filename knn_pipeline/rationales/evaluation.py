@@ -12,20 +12,15 @@ from numpy.typing import NDArray
 from knn_pipeline.analysis.audit.settings import sample_rows
 from knn_pipeline.analysis.audit.verdicts import Bootstrap, Estimate
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.options import RationaleEvaluateOptions, with_options
+from knn_pipeline.options import RationaleEvaluateOptions, Role, System, with_options
 from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, squeeze
-from knn_pipeline.rationales.generation import (
-    Unparsable,
-    answer_in_two_steps,
-    answer_jointly,
-    unparsable,
-    with_rationales,
-)
+from knn_pipeline.rationales.generation import Unparsable, unparsable
 from knn_pipeline.rationales.models import ModelSet, ModelSources
-from knn_pipeline.rationales.prompts import Answer
 from knn_pipeline.tables import Data, read_table
 
 logger = logging.getLogger(__name__)
+
+_WRITERS: dict[System, Role] = {"joint": "i-or", "pipeline": "i-r"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,22 +90,17 @@ def evaluate(
     rows = sample_rows(len(every), options["max_rows"], seed)
     examples = [every[row] for row in rows]
     systems = {name: _read_system(name, table, every, rows) for name, table in (others or {}).items()}
-    own: dict[str, list[Answer]] = {}
     logger.info("Generating for %d rows", len(examples))
-    if "i-or" in found:
-        own["joint"] = answer_jointly(found["i-or"], examples)
-    if "i-r" in found:
-        own["pipeline"] = answer_in_two_steps(found["i-r"], found["r-o"], examples)
-    systems = {
-        name: ([a.label for a in answers], [a.rationale for a in answers]) for name, answers in own.items()
-    } | systems
+    own = {str(system): found.answer(system, examples) for system, role in _WRITERS.items() if role in found}
+    written = {name: ([a.label for a in answers], [a.rationale for a in answers]) for name, answers in own.items()}
+    systems = {"gold": (None, [example.rationale for example in examples]), **written, **systems}
 
     bootstrap = Bootstrap(len(examples), groups=copy_groups(examples), seed=seed)
     right = {"i-o": is_right(found["i-o"].labels(examples), examples)}
     right |= {name: is_right(labels, examples) for name, (labels, _) in systems.items() if labels is not None}
-    read = {"gold": examples} | {name: with_rationales(examples, texts) for name, (_, texts) in systems.items()}
-    simulated = {name: is_right(found["ir-o"].labels(given), examples) for name, given in read.items()}
-    alone = {name: is_right(found["r-o"].labels(given), examples) for name, given in read.items()}
+    read = {name: texts for name, (_, texts) in systems.items()}
+    simulated = {name: is_right(found["ir-o"].labels(examples, texts), examples) for name, texts in read.items()}
+    alone = {name: is_right(found["r-o"].labels(examples, texts), examples) for name, texts in read.items()}
     return Evaluation(
         rows=len(examples),
         accuracy={name: bootstrap.share(hits) for name, hits in right.items()},
@@ -124,10 +114,10 @@ def evaluate(
                 quality=bootstrap.mean(gain := simulated[name] - right["i-o"]),
                 indicative=bootstrap.share(alone[name]),
                 simulator_accuracy=bootstrap.share(simulated[name]),
-                names_label=_split(gain, np.array([names_label(example) for example in given]), bootstrap.groups, seed),
+                names_label=_split(gain, np.array([*map(names_label, examples, texts)]), bootstrap.groups, seed),
                 reveals_label=_split(gain, alone[name] > 0, bootstrap.groups, seed),
             )
-            for name, given in read.items()
+            for name, texts in read.items()
         },
         sufficiency_gap=bootstrap.mean(simulated["gold"] - alone["gold"]),
         unparsable={name: unparsable(answers) for name, answers in own.items()},
@@ -138,9 +128,9 @@ def is_right(labels: Sequence[str | None], examples: Sequence[Example]) -> NDArr
     return np.array([label == example.label for label, example in zip(labels, examples, strict=True)], dtype=float)
 
 
-def names_label(example: Example) -> bool:
+def names_label(example: Example, text: str | None) -> bool:
     """Whether the label occurs in the rationale as whole words, in any case. "no" is not in "know"."""
-    label, rationale = example.label.casefold(), example.rationale.casefold()
+    label, rationale = example.label.casefold(), (text or "").casefold()
     # ASCII boundaries, because Chinese and Japanese put no spaces between words.
     return label in rationale and bool(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", rationale, re.ASCII))
 

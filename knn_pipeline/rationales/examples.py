@@ -1,11 +1,10 @@
 """Rows with an input, a label and a rationale, from e-SNLI and CoS-E in any of their forms or from a plain table."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,11 +45,6 @@ class Task:
     rationale_column: str = "rationale"
     choices_column: str | None = None
     labels: tuple[str, ...] = ()
-
-    @classmethod
-    def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        fields: dict[str, Any] = {k: tuple(value) if isinstance(value, list) else value for k, value in record.items()}
-        return cls(**fields)
 
 
 def copy_groups(examples: Sequence[Example]) -> NDArray[np.int64]:
@@ -121,22 +115,14 @@ def _filled(table: Table, column: str, option: str) -> list[str]:
 
 
 def _choices(table: Table, column: str) -> list[tuple[str, ...]]:
+    """A cell holds a list, or a text with `|` between the choices."""
     rows = []
     for row, cell in enumerate(table.labels(column)):
-        choices = _split_choices(cell[0]) if len(cell) == 1 else cell
+        choices = cell[0].split("|") if len(cell) == 1 else cell
         if not choices:
             raise DataError(f"{table.name}, row {table.row_number(row)}: {column!r} is blank. List the row's choices.")
         rows.append(tuple(dict.fromkeys(map(squeeze, choices))))
     return rows
-
-
-def _split_choices(cell: str) -> Sequence[str]:
-    """A CSV cell cannot hold a list, so it holds one as JSON, or with `|` between the choices."""
-    try:
-        parsed = json.loads(cell, parse_float=str, parse_int=str) if cell.lstrip().startswith("[") else None
-    except (ValueError, RecursionError):
-        parsed = None
-    return [str(choice) for choice in parsed] if isinstance(parsed, list) else cell.split("|")
 
 
 MAX_LISTED_LABELS = 100

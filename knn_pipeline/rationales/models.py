@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import torch
+from pydantic import TypeAdapter
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from knn_pipeline.errors import ModelError
 from knn_pipeline.files.drafts import check_writable
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.transformer.loading import choose_device, load_tokenizer, loading_errors
-from knn_pipeline.options import Generating, Location, Role
-from knn_pipeline.rationales.examples import Task
-from knn_pipeline.rationales.prompts import ROLES, arrow
+from knn_pipeline.options import Generating, Location, Role, System
+from knn_pipeline.rationales.examples import Example, Task
+from knn_pipeline.rationales.prompts import ROLES, Answer, arrow
 from knn_pipeline.rationales.seq2seq import RationaleModel, digest
 
 CONFIG_KEY = "rationales"
+_TASK = TypeAdapter(Task)
 
 ModelSources = str | Path | Sequence[str | Path]
 """A folder written by `train`, a single model's folder or Hub id, or several of these. Later ones take precedence."""
@@ -81,15 +83,8 @@ def read_record(config: PreTrainedConfig) -> TrainingRecord:
 def from_network(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> RationaleModel:
     """Wrap a trained network. `options` are further fields of `RationaleModel`."""
     record = read_record(network.config)
-    return RationaleModel(
-        network=network,
-        tokenizer=tokenizer,
-        role=record["role"],
-        task=Task.from_dict(record["task"]),
-        max_length=record["max_length"],
-        max_new_tokens=record["max_new_tokens"],
-        **options,
-    )
+    role, task = record["role"], _TASK.validate_python(record["task"])
+    return RationaleModel(network, tokenizer, role, task, record["max_length"], record["max_new_tokens"], **options)
 
 
 class ModelSet:
@@ -108,7 +103,7 @@ class ModelSet:
             for place in inside or [str(source)]:
                 record = read_record(load_config(place))
                 self._places[record["role"]], self.records[record["role"]] = place, record
-        tasks = [Task.from_dict(record["task"]) for record in self.records.values()]
+        tasks = [_TASK.validate_python(record["task"]) for record in self.records.values()]
         if len(inputs := {task.input_columns for task in tasks}) != 1:
             raise ModelError(f"models (--models) must all read the same input columns, but they read {sorted(inputs)}.")
         self.task = tasks[0]
@@ -123,6 +118,9 @@ class ModelSet:
                 f"{', '.join(map(arrow, self._places))}. Train the rest: knn-explain rationales train ... "
                 + " ".join(f"--role {role}" for role in missing)
             )
+
+    def answer(self, system: System, examples: Sequence[Example]) -> list[Answer]:
+        return self["i-or"].answer(examples) if system == "joint" else self["i-r"].answer(examples, self["r-o"])
 
     def __getitem__(self, role: Role) -> RationaleModel:
         self.require(role)

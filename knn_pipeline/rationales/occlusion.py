@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from knn_pipeline.rationales.examples import read_examples, whole_public_set
 from knn_pipeline.rationales.models import ModelSet, TrainingRecord, base_model_note, load_config
 from knn_pipeline.rationales.prompts import SEPARATOR
 from knn_pipeline.rationales.seq2seq import RationaleModel, cached, digest
-from knn_pipeline.rationales.training import Pairs, fit, training_rows, untrained
+from knn_pipeline.rationales.training import FineTuning, training_rows
 from knn_pipeline.tables import Data
 
 logger = logging.getLogger(__name__)
@@ -99,40 +100,37 @@ class Retrainer:
         self.ratios = ascending(checked or audit.ratios, "ratios= (--retrain-ratio)")
         record, source = models.records["i-or"], data if request.data is None else request.data
         self._joint, self._seed = models["i-or"], audit.seed
-        self._base = str(request.base_model or record["base_model"] or _local_base_model(record))
-        load_config(self._base)
-        self._options = TrainingOptions(**record["options"])
+        base = str(request.base_model or record["base_model"] or _local_base_model(record))
+        load_config(base)
+        options = TrainingOptions(**record["options"])
         self._folder = models.cache or cache_folder() / "rationales"
         examples = read_examples(source, models.task, split="train", labels=True, rationales=True)
-        self._learn, self._stop = training_rows(source, examples, None, models.task, self._options)
-        self._prepared: tuple[Pairs, dict[Ranking, NDArray[np.float32]]] | None = None
+        learn, stop = training_rows(source, examples, None, models.task, options)
+        self._tuning = FineTuning(base, models.task, learn, stop, options)
 
     def outputs(self, occluded: PaddedTokens, ranking: Ranking, ratio: float) -> NDArray[np.int32]:
         """What a model writes for these occluded inputs, once trained on rows that were occluded in the same way."""
-        pairs, scores = self._prepare()
-        pairs = replace(pairs, sources=occlude(pairs.sources, scores[ranking], ratio, self._joint.vocabulary))
-        ids = (tokens.columns["input_ids"] for tokens in (pairs.sources, pairs.targets, occluded))
-        key = digest(self._base, self._options, *ids)
+        (sources, targets, scores), tuning = self._ranked, self._tuning
+        sources = occlude(sources, scores[ranking], ratio, self._joint.vocabulary)
+        key = digest(tuning.base, tuning.options, *(one.columns["input_ids"] for one in (sources, targets, occluded)))
         work = self._folder / f"retraining-{key}"
 
         def compute() -> NDArray[np.int32]:
             logger.info("Retraining without %.0f%% of the tokens (%s ranking)", 100 * ratio, ranking)
-            fresh = untrained(self._base, "i-or", self._joint.task, self._options, self._joint.device)
-            model = replace(self._joint, network=fresh.network, cache=None)
-            fit(model, pairs, self._options, work)
+            model = replace(self._joint, network=tuning.untrained("i-or", self._joint.device).network, cache=None)
+            tuning.fit(model, sources, targets, work)
             return model.generate(occluded)
 
         outputs = cached(self._folder, "retrained", key, compute)
         shutil.rmtree(work, ignore_errors=True)
         return outputs
 
-    def _prepare(self) -> tuple[Pairs, dict[Ranking, NDArray[np.float32]]]:
-        if self._prepared is None:
-            rows = [*self._learn, *self._stop]
-            logger.info("Attributing %d training rows", len(rows))
-            pairs = Pairs(self._joint.sources(rows, mark_content=True), self._joint.targets(rows), len(self._learn))
-            self._prepared = pairs, rank_tokens(self._joint, pairs.sources, self._seed + 1)
-        return self._prepared
+    @cached_property
+    def _ranked(self) -> tuple[PaddedTokens, PaddedTokens, dict[Ranking, NDArray[np.float32]]]:
+        """The training rows' sources and targets, and the rankings of the sources' tokens."""
+        logger.info("Attributing %d training rows", len(rows := self._tuning.rows))
+        sources = self._joint.sources(rows, mark_content=True)
+        return sources, self._joint.targets(rows), rank_tokens(self._joint, sources, self._seed + 1)
 
 
 def _local_base_model(record: TrainingRecord) -> str:

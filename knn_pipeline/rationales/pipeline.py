@@ -4,28 +4,17 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any
 
 from transformers import Pipeline
 
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.rationales.examples import Example, input_examples
-from knn_pipeline.rationales.generation import answer_jointly
 from knn_pipeline.rationales.models import from_network
-from knn_pipeline.rationales.prompts import Answer, Problem, arrow
+from knn_pipeline.rationales.prompts import Answer, arrow
 from knn_pipeline.types import check_number
 
 WINDOW = 1024
-
-
-class Reply(TypedDict):
-    """An `Answer` without its id."""
-
-    label: str | None
-    rationale: str | None
-    raw: str
-    problem: Problem | None
-    truncated: bool
 
 
 class SelfRationalizationPipeline(Pipeline):
@@ -70,7 +59,7 @@ class SelfRationalizationPipeline(Pipeline):
         answers = self._answer(iter(inputs), chosen)
         return answers if isinstance(inputs, Iterator) else list(answers)
 
-    def _answer(self, inputs: Iterator[Any], options: dict[str, Any]) -> Iterator[Reply]:
+    def _answer(self, inputs: Iterator[Any], options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         # Windows and not single inputs pass through the three stages, so that they can be sorted by length.
         while window := list(islice(inputs, WINDOW)):
             yield from self.postprocess(self._forward(self.preprocess(window), **options))
@@ -79,13 +68,10 @@ class SelfRationalizationPipeline(Pipeline):
         return input_examples(inputs, self._joint.task)
 
     def _forward(self, examples: list[Example], **options: Any) -> list[Answer]:  # type: ignore[override]
-        return answer_jointly(replace(self._joint, **options), examples)
+        return replace(self._joint, **options).answer(examples)
 
-    def postprocess(self, answers: list[Answer]) -> list[Reply]:  # type: ignore[override]
-        return [
-            Reply(label=a.label, rationale=a.rationale, raw=a.raw, problem=a.problem, truncated=a.truncated)
-            for a in answers
-        ]
+    def postprocess(self, answers: list[Answer]) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [{name: value for name, value in vars(answer).items() if name != "id"} for answer in answers]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Save an ordinary model. The inherited method would copy code that then needs `trust_remote_code`."""

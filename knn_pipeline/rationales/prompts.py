@@ -72,16 +72,16 @@ def target_text(role: Role, example: Example) -> str:
     return example.rationale if role == "i-r" else example.label
 
 
-def split_output(raw: str) -> tuple[str, str] | None:
-    """The two parts of `label explanation: rationale`, or None if there is no separator."""
+def split_output(raw: str) -> tuple[str, str | None]:
+    """The two parts of `label explanation: rationale`. Without a separator they are "" and None."""
     parts = SEPARATOR_PATTERN.split(raw, maxsplit=1)
-    return (parts[0].strip(), parts[1].strip()) if len(parts) == 2 else None
+    return (parts[0].strip(), parts[1].strip()) if len(parts) == 2 else ("", None)
 
 
-def find_problem(label: str, rationale: str, allowed: tuple[str, ...]) -> Problem | None:
+def find_problem(label: str, rationale: str | None, allowed: tuple[str, ...]) -> Problem | None:
     """`allowed` lists the labels, or is empty if any will do."""
     if not label:
-        return "no_label"
+        return "no_separator" if rationale is None else "no_label"
     if allowed and label not in allowed:
         return "unknown_label"
     return None if rationale else "no_rationale"

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ _AS_TEXT = {"split_special_tokens": True, "verbose": False, "return_attention_ma
 NARROWEST_IN_BFLOAT16 = 256
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RationaleModel:
     """A sequence-to-sequence model in one role.
 
@@ -175,31 +175,42 @@ class RationaleModel:
         return outputs
 
     def decode(self, outputs: NDArray[np.int32] | list[list[int]]) -> list[str]:
-        rows = outputs.tolist() if isinstance(outputs, np.ndarray) else outputs
-        texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        texts = self.tokenizer.batch_decode(outputs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [squeeze(text) for text in texts]
 
-    def labels(self, examples: Sequence[Example]) -> list[str]:
-        """The answers of a model that writes only a label."""
+    def labels(self, examples: Sequence[Example], rationales: Sequence[str | None] | None = None) -> list[str]:
+        """The answers of a model that writes only a label. It reads any `rationales` in place of the examples' own."""
+        if rationales is not None:
+            examples = [replace(one, rationale=text or "") for one, text in zip(examples, rationales, strict=True)]
         return self._respelt(self.decode(self.generate(self.sources(examples))), examples)
 
-    def answers(self, outputs: NDArray[np.int32], examples: Sequence[Example], sources: PaddedTokens) -> list[Answer]:
-        """The outputs of I→OR, parsed."""
+    def answer(self, examples: Sequence[Example], reader: Self | None = None) -> list[Answer]:
+        """The answers of I→OR, or those of I→R followed by `reader`, which is R→O."""
+        sources = self.sources(examples)
+        return self.parse(self.generate(sources), examples, sources, reader)
+
+    def parse(
+        self, outputs: NDArray[np.int32], examples: Sequence[Example], sources: PaddedTokens, reader: Self | None = None
+    ) -> list[Answer]:
+        """What was generated from `sources`, as answers."""
         texts = self.decode(outputs)
-        parts = [split_output(text) for text in texts]
-        labels = self._respelt([part[0] if part else "" for part in parts], examples)
+        rationales: Sequence[str | None] = texts
+        if reader is None:
+            written, rationales = zip(*map(split_output, texts), strict=True)
+            labels = self._respelt(written, examples)
+        else:
+            labels = reader.labels(examples, texts)
+        rows = zip(examples, texts, labels, rationales, sources.truncated.tolist(), strict=True)
         return [
             Answer(
                 id=example.id,
                 label=label or None,
-                rationale=(part[1] or None) if part else None,
-                raw=text,
-                problem=find_problem(label, part[1], example.choices or self.task.labels) if part else "no_separator",
+                rationale=rationale or None,
+                raw=text if reader is None else f"{text}\n{label}",
+                problem=find_problem(label, rationale, example.choices or (reader or self).task.labels),
                 truncated=cut,
             )
-            for example, text, part, label, cut in zip(
-                examples, texts, parts, labels, sources.truncated.tolist(), strict=True
-            )
+            for example, text, label, rationale, cut in rows
         ]
 
     def as_written(self, labels: Sequence[str]) -> dict[str, str]:

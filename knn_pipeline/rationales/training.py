@@ -7,15 +7,15 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache, partial
 from itertools import compress
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from transformers import GenerationConfig
 
 from knn_pipeline import cards
@@ -37,8 +37,9 @@ from knn_pipeline.rationales.examples import (
 from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, base_model_note, load_checkpoint, load_config
 from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, source_text, target_text
 from knn_pipeline.rationales.seq2seq import RationaleModel, digest
+from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables import Data
-from knn_pipeline.training.loop import EarlyStopping, TrainingSteps, run, work_folder
+from knn_pipeline.training.loop import EarlyStopping, run, work_folder
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,9 @@ class TrainedModel:
     losses: tuple[float, ...]
     seconds: float
     reused: bool
+
+
+_SUMMARY = TypeAdapter(TrainedModel)
 
 
 @with_options
@@ -89,16 +93,14 @@ def train(
     if not roles:
         raise KnnPipelineError(f"Expected roles= (--role) to name some of {', '.join(ROLES)}, but it is empty.")
     task, examples = read_task(data, **keywords)
-    learn, stop = training_rows(data, examples, validation, task, options)
     base = str(Path(model).resolve()) if Path(model).is_dir() else os.fspath(model)
-    setup = _TrainingSetup(
-        base, task, learn, stop, options, choose_device(keywords["device"]), digest(base, task, learn, stop, options)
-    )
-    folders = {role: Path(out, role) for role in roles}
-    finished = {role: _finished(folder, setup.key, overwrite) for role, folder in folders.items()}
+    tuning = FineTuning(base, task, *training_rows(data, examples, validation, task, options), options)
+    device, folders = choose_device(keywords["device"]), {role: Path(out, role) for role in roles}
+    finished = {role: _finished(folder, tuning.key, overwrite) for role, folder in folders.items()}
     check_writable(Path(out), "--out")
+    records = {role: finished[role] or tuning.train(role, folder, device) for role, folder in folders.items()}
     return [
-        _summary(folder, finished[role] or _train_one(setup, role, folder), reused=bool(finished[role]))
+        _SUMMARY.validate_python({**records[role], "folder": str(folder), "reused": bool(finished[role])})
         for role, folder in folders.items()
     ]
 
@@ -126,35 +128,6 @@ def training_rows(
     return learn, sample(stop, options.max_validation_rows, options.seed)
 
 
-def untrained(base: str, role: Role, task: Task, options: TrainingOptions, device: torch.device) -> RationaleModel:
-    """The checkpoint, ready to be fine-tuned for a role."""
-    network, tokenizer = load_checkpoint(base, device)
-    # A summariser's beams, least length and ban on repeats would spoil greedy labels.
-    names = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
-    kept = {name: getattr(network.generation_config, name) for name in names}
-    network.generation_config = GenerationConfig(**kept)  # type: ignore[no-untyped-call]
-    positions = getattr(network.config, "max_position_embeddings", None) or options.max_length
-    return RationaleModel(
-        network=network,
-        tokenizer=tokenizer,
-        role=role,
-        task=task,
-        max_length=min(options.max_length, positions),
-        max_new_tokens=options.max_target_length,
-    )
-
-
-@dataclass(frozen=True)
-class _TrainingSetup:
-    base: str
-    task: Task
-    learn: list[Example]
-    stop: list[Example]
-    options: TrainingOptions
-    device: torch.device
-    key: str
-
-
 def _finished(folder: Path, key: str, overwrite: bool) -> TrainingRecord | None:
     """The record of the model in `folder`, if it was trained on these very rows with these options."""
     if not folder.exists():
@@ -175,35 +148,116 @@ def _finished(folder: Path, key: str, overwrite: bool) -> TrainingRecord | None:
     )
 
 
-def _train_one(setup: _TrainingSetup, role: Role, folder: Path) -> TrainingRecord:
-    logger.info("Training %s on %d rows", arrow(role), len(setup.learn))
-    started = time.monotonic()
-    model, rows = untrained(setup.base, role, setup.task, setup.options, setup.device), [*setup.learn, *setup.stop]
-    _check_labels(model, rows)
-    pairs = Pairs(model.sources(rows), model.targets(rows), len(setup.learn))
-    work = work_folder(folder.with_name(f".{role}"), setup.key)
-    losses = fit(model, pairs, setup.options, work)
-    # Some room beyond the longest target, for labels and rationales that training did not show.
-    model = replace(model, max_new_tokens=min(model.max_new_tokens, int(pairs.targets.lengths.max()) + 4))
-    record: TrainingRecord = {
-        "role": role,
-        "task": asdict(setup.task),
-        "max_length": model.max_length,
-        "max_new_tokens": model.max_new_tokens,
-        "base_model": None if Path(setup.base).is_absolute() else setup.base,
-        "options": asdict(setup.options),
-        "train_rows": len(setup.learn),
-        "validation_rows": len(setup.stop),
-        "losses": losses,
-        "seconds": round(time.monotonic() - started, 1),
-        "key": setup.key,
-    }
-    _save(model, record, folder, setup.base)
-    if record["base_model"] is None:
-        with suppress(KnnPipelineError):  # Without the note, retraining asks for the path.
-            write_text(base_model_note(record), setup.base)
-    shutil.rmtree(work)
-    return record
+@dataclass(frozen=True)
+class FineTuning:
+    """A checkpoint, with the rows that it learns from and those that it stops on."""
+
+    base: str
+    task: Task
+    learn: list[Example]
+    stop: list[Example]
+    options: TrainingOptions
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.base, self.task, self.learn, self.stop, self.options)
+
+    @property
+    def rows(self) -> list[Example]:
+        return [*self.learn, *self.stop]
+
+    def untrained(self, role: Role, device: torch.device) -> RationaleModel:
+        """The checkpoint, ready to be fine-tuned for a role."""
+        network, tokenizer = load_checkpoint(self.base, device)
+        # A summariser's beams, least length and ban on repeats would spoil greedy labels.
+        names = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
+        kept = {name: getattr(network.generation_config, name) for name in names}
+        network.generation_config = GenerationConfig(**kept)  # type: ignore[no-untyped-call]
+        positions = getattr(network.config, "max_position_embeddings", None) or self.options.max_length
+        max_length = min(self.options.max_length, positions)
+        return RationaleModel(network, tokenizer, role, self.task, max_length, self.options.max_target_length)
+
+    def train(self, role: Role, folder: Path, device: torch.device) -> TrainingRecord:
+        """Fine-tune the checkpoint for a role, and save it in `folder` with its record and its card."""
+        logger.info("Training %s on %d rows", arrow(role), len(self.learn))
+        started, model = time.monotonic(), self.untrained(role, device)
+        _check_labels(model, self.rows)
+        sources, targets = model.sources(self.rows), model.targets(self.rows)
+        work = work_folder(folder.with_name(f".{role}"), self.key)
+        record: TrainingRecord = {
+            "role": role,
+            "task": asdict(self.task),
+            "max_length": model.max_length,
+            # Some room beyond the longest target, for labels and rationales that training did not show.
+            "max_new_tokens": min(model.max_new_tokens, int(targets.lengths.max()) + 4),
+            "base_model": None if Path(self.base).is_absolute() else self.base,
+            "options": asdict(self.options),
+            "train_rows": len(self.learn),
+            "validation_rows": len(self.stop),
+            "losses": self.fit(model, sources, targets, work),
+            "seconds": round(time.monotonic() - started, 1),
+            "key": self.key,
+        }
+        setattr(model.network.config, CONFIG_KEY, record)
+        model.network.generation_config.max_length = 1 + record["max_new_tokens"]
+        with write_errors(folder, "--out"), replacing(folder) as draft:
+            model.network.save_pretrained(draft)
+            model.tokenizer.save_pretrained(draft)
+            (draft / "README.md").write_text(model_card(model, record, self.base), encoding="utf-8")
+        if record["base_model"] is None:
+            with suppress(KnnPipelineError):  # Without the note, retraining asks for the path.
+                write_text(base_model_note(record), self.base)
+        shutil.rmtree(work)
+        return record
+
+    def fit(self, model: RationaleModel, sources: PaddedTokens, targets: PaddedTokens, work: Path) -> list[float]:
+        """Train in place on the tokens of `rows`, with checkpoints in `work`. Returns each epoch's validation loss."""
+        options, device, lengths = self.options, model.device, targets.lengths
+        per_epoch = math.ceil(len(self.learn) / options.batch_size)
+        total = per_epoch * options.epochs
+        batches = lru_cache(1)(partial(self._batches, sources.lengths, lengths))
+
+        def loss(rows: Ids) -> torch.Tensor:
+            target = targets.take(rows, device)
+            labels = target["input_ids"].masked_fill(target["attention_mask"] == 0, -100)
+            with model.arithmetic():
+                return torch.as_tensor(model.network(**sources.take(rows, device), labels=labels, use_cache=False).loss)
+
+        def step_loss(step: int) -> torch.Tensor:
+            # Seeded by the step, so that dropout after a resume is what it would have been, on any device.
+            seed = int(np.random.SeedSequence([options.seed, step]).generate_state(1)[0])
+            (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
+            return loss(batches(step // per_epoch)[step % per_epoch])
+
+        def validation_loss() -> float:
+            """Cross-entropy per target token."""
+            held_out = np.arange(len(self.learn), len(sources))
+            parts = np.array_split(held_out, math.ceil(len(held_out) / options.batch_size))
+            sums = [loss(rows).float() * int(lengths[rows].sum()) for rows in parts]
+            return float(torch.stack(sums).sum()) / int(lengths[held_out].sum())
+
+        stopping = EarlyStopping(model.network, validation_loss, epoch_steps=per_epoch, patience=options.patience)
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            run(
+                model.network,
+                step_loss,
+                steps=total,
+                schedule=lambda step: min((step + 1) / math.ceil(WARM_UP * total), 1 - step / total),
+                work=work,
+                description=f"Training {arrow(model.role)}",
+                callbacks=[stopping],
+                learning_rate=options.learning_rate,
+            )
+        return stopping.losses
+
+    def _batches(self, source_lengths: Ids, target_lengths: Ids, epoch: int) -> list[Ids]:
+        """Shuffled batches of rows of similar length, which need little padding."""
+        generator = np.random.default_rng([self.options.seed, epoch])
+        order, size = generator.permutation(len(self.learn)), self.options.batch_size
+        # Targets count only coarsely: a bare label's exact length would sort the batches by label.
+        lengths = (source_lengths[order], target_lengths[order] // 12)
+        order = order[np.lexsort((*lengths, np.arange(len(order)) // (32 * size)))]
+        return [order[start : start + size] for start in generator.permutation(np.arange(0, len(order), size))]
 
 
 def _check_labels(model: RationaleModel, examples: Sequence[Example]) -> None:
@@ -217,93 +271,6 @@ def _check_labels(model: RationaleModel, examples: Sequence[Example]) -> None:
             f"The model's tokenizer cannot write the labels {lost[:5]} so that they differ. Rename them, or choose a "
             "model (--model) for their language."
         )
-
-
-def _save(model: RationaleModel, record: TrainingRecord, folder: Path, base: str) -> None:
-    setattr(model.network.config, CONFIG_KEY, record)
-    model.network.generation_config.max_length = 1 + model.max_new_tokens
-    with write_errors(folder, "--out"), replacing(folder) as draft:
-        model.network.save_pretrained(draft)
-        model.tokenizer.save_pretrained(draft)
-        (draft / "README.md").write_text(model_card(model, record, base), encoding="utf-8")
-
-
-def _summary(folder: Path, record: TrainingRecord, *, reused: bool) -> TrainedModel:
-    return TrainedModel(
-        role=record["role"],
-        folder=str(folder),
-        train_rows=record["train_rows"],
-        validation_rows=record["validation_rows"],
-        losses=tuple(record["losses"]),
-        seconds=record["seconds"],
-        reused=reused,
-    )
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """Sources with their targets: the first `train_rows` to learn from, and the rest to stop on."""
-
-    sources: PaddedTokens
-    targets: PaddedTokens
-    train_rows: int
-
-
-def fit(model: RationaleModel, pairs: Pairs, options: TrainingOptions, work: Path) -> list[float]:
-    """Train in place, with checkpoints in `work`. Returns the validation loss after each epoch."""
-    per_epoch = math.ceil(pairs.train_rows / options.batch_size)
-    total = per_epoch * options.epochs
-    batches = lru_cache(1)(lambda epoch: _epoch_batches(pairs, options, epoch))
-
-    def loss(step: int) -> torch.Tensor:
-        # Seeded by the step, so that dropout after a resume is what it would have been, on any device.
-        seed = int(np.random.SeedSequence([options.seed, step]).generate_state(1)[0])
-        (torch.default_generator.manual_seed if model.device.type == "cpu" else torch.manual_seed)(seed)
-        return _loss(model, pairs, batches(step // per_epoch)[step % per_epoch])
-
-    plan = TrainingSteps(
-        steps=total,
-        loss=loss,
-        learning_rate=options.learning_rate,
-        schedule=lambda step: min((step + 1) / math.ceil(WARM_UP * total), 1 - step / total),
-    )
-    stopping = EarlyStopping(
-        model.network,
-        lambda: _validation_loss(model, pairs, options.batch_size),
-        epoch_steps=per_epoch,
-        patience=options.patience,
-    )
-    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
-        run(model.network, plan, work, f"Training {arrow(model.role)}", [stopping])
-    return stopping.losses
-
-
-def _epoch_batches(pairs: Pairs, options: TrainingOptions, epoch: int) -> list[NDArray[np.int64]]:
-    """Shuffled batches of rows of similar length, which need little padding."""
-    generator = np.random.default_rng([options.seed, epoch])
-    order, size = generator.permutation(pairs.train_rows), options.batch_size
-    # Targets count only coarsely: a bare label's exact length would sort the batches by label.
-    lengths = (pairs.sources.lengths[order], pairs.targets.lengths[order] // 12)
-    order = order[np.lexsort((*lengths, np.arange(len(order)) // (32 * size)))]
-    return [order[start : start + size] for start in generator.permutation(np.arange(0, len(order), size))]
-
-
-def _loss(model: RationaleModel, pairs: Pairs, rows: NDArray[np.int64]) -> torch.Tensor:
-    target = pairs.targets.take(rows, model.device)
-    labels = target["input_ids"].masked_fill(target["attention_mask"] == 0, -100)
-    with model.arithmetic():
-        loss: torch.Tensor = model.network(
-            **pairs.sources.take(rows, model.device), labels=labels, use_cache=False
-        ).loss
-    return loss
-
-
-def _validation_loss(model: RationaleModel, pairs: Pairs, batch_size: int) -> float:
-    """Cross-entropy per target token."""
-    held_out, lengths = np.arange(pairs.train_rows, len(pairs.sources)), pairs.targets.lengths
-    batches = np.array_split(held_out, math.ceil(len(held_out) / batch_size))
-    sums = [_loss(model, pairs, rows).float() * int(lengths[rows].sum()) for rows in batches]
-    return float(torch.stack(sums).sum()) / int(lengths[held_out].sum())
 
 
 def model_card(model: RationaleModel, record: TrainingRecord, base: str) -> str:

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from itertools import compress
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.options import Location, TrainOptions, with_options
 from knn_pipeline.tables import Data, LabelMerger, read_table
-from knn_pipeline.training.loop import TrainingSteps, run, work_folder
+from knn_pipeline.training.loop import run, work_folder
 from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)
@@ -102,9 +102,7 @@ def train_classifier(
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     work = work_folder(folder.with_name(f".{folder.name}.training"), key[:12])
     network.to(place)
-    plan = _plan(network, encoder, rows, options)
-    logger.info("Training on %d rows for %d steps, on %s", len(rows), plan.steps, place)
-    run(network, plan, work, "Training")
+    _fit(network, encoder, rows, recipe, work)
     result = TrainedClassifier(
         folder=str(folder),
         labels=encoder.head.names,
@@ -115,7 +113,7 @@ def train_classifier(
         seconds=round(time.monotonic() - started, 1),
     )
     tokenizer.model_max_length = encoder.max_length
-    _save(network, tokenizer, _card(base, recipe, result, pairs=columns[1] is not None), recipe, result)
+    _save(encoder, _card(base, recipe, result, pairs=columns[1] is not None), recipe, result)
     shutil.rmtree(work)
     return result
 
@@ -138,23 +136,20 @@ def _untrained(base: str, labels: list[str]) -> tuple[PreTrainedModel, PreTraine
     return model, tokenizer
 
 
-def _batches(rows: LabelledTexts, options: TrainOptions) -> list[list[int]]:
+def _batches(rows: LabelledTexts, recipe: Recipe) -> list[list[int]]:
     """Every step's rows, drawn beforehand so that a resumed run sees the same: shuffled, and of similar length."""
-    generator, size = torch.Generator().manual_seed(options["seed"]), options["batch_size"]
+    generator, size = torch.Generator().manual_seed(recipe.seed), recipe.batch_size
     lengths = [len(item.text) + len(item.text_pair or "") for item, _ in rows]
     steps = []
-    for _ in range(options["epochs"]):
+    for _ in range(recipe.epochs):
         order = get_length_grouped_indices(lengths, size, generator=generator)  # type: ignore[no-untyped-call]
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         steps += [batches[i] for i in torch.randperm(len(batches), generator=generator)]
     return steps
 
 
-def _plan(
-    network: PreTrainedModel, encoder: TransformersModel, rows: LabelledTexts, options: TrainOptions
-) -> TrainingSteps:
-    device = network.device
-    steps, in_bfloat16 = _batches(rows, options), has_bfloat16(device)
+def _fit(network: PreTrainedModel, encoder: TransformersModel, rows: LabelledTexts, recipe: Recipe, work: Path) -> None:
+    steps, device, in_bfloat16 = _batches(rows, recipe), network.device, has_bfloat16(network.device)
     ids = {label: i for i, label in enumerate(encoder.head.names)}
     warm_up = math.ceil(len(steps) / 10)
 
@@ -168,14 +163,9 @@ def _plan(
     def schedule(step: int) -> float:
         return step / warm_up if step < warm_up else (len(steps) - step) / max(1, len(steps) - warm_up)
 
-    return TrainingSteps(
-        steps=len(steps),
-        loss=loss,
-        learning_rate=options["learning_rate"],
-        schedule=schedule,
-        weight_decay=0.01,
-        seed=options["seed"],
-    )
+    logger.info("Training on %d rows for %d steps, on %s", len(rows), len(steps), device)
+    options: dict[str, Any] = {"learning_rate": recipe.learning_rate, "weight_decay": 0.01, "seed": recipe.seed}
+    run(network, loss, steps=len(steps), schedule=schedule, work=work, description="Training", **options)
 
 
 def _measure(encoder: TransformersModel, rows: LabelledTexts) -> dict[str, float]:
@@ -245,18 +235,12 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
     check_writable(folder.parent, "--out")
 
 
-def _save(
-    network: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    card: str,
-    recipe: Recipe,
-    result: TrainedClassifier,
-) -> None:
+def _save(encoder: TransformersModel, card: str, recipe: Recipe, result: TrainedClassifier) -> None:
     """Write a whole draft, and only then replace the files of an earlier run. Other files in the folder stay."""
     folder = Path(result.folder)
     with write_errors(folder, "--out"), draft_in(folder.parent) as draft:
-        network.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
+        encoder.model.save_pretrained(draft)
+        encoder.tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
         files = sorted(path.name for path in draft.iterdir())
         record = recipe._asdict() | {name: value for name, value in asdict(result).items() if name != "folder"}

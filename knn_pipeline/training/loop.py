@@ -6,7 +6,6 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,28 +23,28 @@ CHECKPOINT_SECONDS = 120.0
 _COMPLETE = "complete"
 _BEST_FILE = "early_stopping.pt"
 
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingSteps:
-    """A run of AdamW. The caller draws each step's rows from its number, so a resumed run sees the same rows.
-
-    Attributes:
-        loss: The loss of the step with this number, from 0.
-        schedule: The share of `learning_rate` at a step.
-    """
-
-    steps: int
-    loss: Callable[[int], torch.Tensor]
-    learning_rate: float
-    schedule: Callable[[int], float]
-    weight_decay: float = 0.0
-    seed: int = 0
+Loss = Callable[[int], torch.Tensor]
 
 
 def run(
-    model: PreTrainedModel, plan: TrainingSteps, work: Path, description: str, callbacks: Sequence[TrainerCallback] = ()
-) -> TrainerState:
-    """Train in place on the model's device, from the last checkpoint in `work`, which the caller deletes afterwards."""
+    model: PreTrainedModel,
+    loss: Loss,
+    *,
+    steps: int,
+    schedule: Callable[[int], float],
+    work: Path,
+    description: str,
+    callbacks: Sequence[TrainerCallback] = (),
+    **options: Any,
+) -> None:
+    """Train in place with AdamW, from the last checkpoint in `work`, which the caller deletes afterwards.
+
+    Args:
+        loss: The loss of the step with this number, from 0. The caller draws each step's rows from its number, so a
+            resumed run sees the same rows.
+        schedule: The share of the learning rate at a step.
+        options: Further `TrainingArguments`.
+    """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise KnnPipelineError("Training runs in one process. Start it without torchrun or accelerate launch.")
     for weight in model.parameters():  # Loaded weights may be views of their file, which Windows then cannot replace.
@@ -55,11 +54,8 @@ def run(
         num_train_epochs=1,
         per_device_train_batch_size=1,
         train_sampling_strategy="sequential",
-        learning_rate=plan.learning_rate,
-        weight_decay=plan.weight_decay,
         use_cpu=model.device.type == "cpu",
         use_cache=getattr(model.config, "use_cache", False),  # `Trainer` writes this into the model's config.
-        seed=plan.seed,
         save_strategy="no",
         logging_strategy="no",
         logging_nan_inf_filter=False,
@@ -67,19 +63,21 @@ def run(
         disable_tqdm=True,
         remove_unused_columns=False,
         dataloader_pin_memory=False,
+        **options,
     )
     arguments.place = model.device
     complete = [marker.parent for marker in work.glob(f"checkpoint-*/{_COMPLETE}")]
     if last := max(complete, key=lambda folder: int(folder.name.removeprefix("checkpoint-")), default=None):
         logger.info("Resuming from %s", last.name)
-    with progress(description, plan.steps, unit="steps") as advance:
-        trainer = _StepTrainer(model, arguments, plan, [*callbacks, _Checkpoints(advance)])
+    with progress(description, steps, unit="steps") as advance:
+        trainer = _StepTrainer(model, arguments, loss, steps)
+        trainer.callback_handler.callbacks += [*callbacks, _Checkpoints(advance)]
+        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.create_optimizer(), schedule)
         trainer.train(resume_from_checkpoint=str(last) if last else None)
     model.train(False)
     if not all(weight.isfinite().all() for weight in model.parameters()):
         shutil.rmtree(work)
         raise ModelError("Training diverged: the weights are no longer finite. Lower learning_rate= (--learning-rate).")
-    return trainer.state
 
 
 def work_folder(stem: Path, key: str) -> Path:
@@ -115,15 +113,12 @@ class _Arguments(TrainingArguments):
 
 
 class _StepTrainer(Trainer):
-    def __init__(
-        self, model: PreTrainedModel, args: TrainingArguments, plan: TrainingSteps, callbacks: list[TrainerCallback]
-    ) -> None:
-        steps: Any = range(plan.steps)
-        super().__init__(model, args, lambda numbers: {"step": numbers[0]}, steps, callbacks=callbacks)
+    def __init__(self, model: PreTrainedModel, args: TrainingArguments, loss: Loss, steps: int) -> None:
+        numbers: Any = range(steps)
+        super().__init__(model, args, lambda batch: {"step": batch[0]}, numbers)
         self.remove_callback(PrinterCallback)
         self.accelerator.device_placement = False
-        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.create_optimizer(), plan.schedule)
-        self._loss = plan.loss
+        self._loss = loss
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *_: object, **__: object) -> torch.Tensor:
         return self._loss(inputs["step"])
@@ -141,13 +136,13 @@ class _Checkpoints(TrainerCallback):
     def __init__(self, advance: Callable[[int], object]) -> None:
         self._advance, self._step, self._saved_at = advance, 0, time.monotonic()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._advance(state.global_step - self._step)
         self._step = state.global_step
         is_due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
         control.should_save = is_due and not control.should_training_stop
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The earlier checkpoint goes only once this one is marked as whole."""
         folder = _checkpoint_folder(args, state)
         (folder / _COMPLETE).touch()
@@ -173,13 +168,11 @@ class EarlyStopping(TrainerCallback):
         self._best: list[torch.Tensor] = []
         self.losses: list[float] = []
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step:
             self.losses, self._best = torch.load(_checkpoint_folder(args, state) / _BEST_FILE, "cpu", weights_only=True)
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step % self._epoch_steps:
             return
         self._model.eval()
@@ -196,9 +189,9 @@ class EarlyStopping(TrainerCallback):
         if len(self.losses) - 1 - self.losses.index(min(self.losses)) >= self._patience:
             control.should_training_stop = True
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         torch.save((self.losses, self._best), _checkpoint_folder(args, state) / _BEST_FILE)
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         for weight, best in zip(self._model.parameters(), self._best, strict=True):
             weight.detach().copy_(best)

@@ -57,7 +57,7 @@ def test_unparsable_output_is_kept_and_counted(models):
     joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
     texts = ["one explanation: first", "one first", "explanation: first", "one explanation:", "red explanation: first"]
     examples = [Example(id="", inputs={"input": "red"})] * 5
-    answers = joint.answers(
+    answers = joint.parse(
         np.array(joint.tokenizer(texts, padding=True)["input_ids"]), examples, joint.sources(examples)
     )
     assert [(a.label, a.rationale, a.problem) for a in answers] == [
@@ -108,4 +108,4 @@ def test_the_measures(models):
     ],
 )
 def test_leaks_are_whole_words(label, rationale, leaks):
-    assert names_label(Example(id="", inputs={}, label=label, rationale=rationale)) is leaks
+    assert names_label(Example(id="", inputs={}, label=label), rationale) is leaks

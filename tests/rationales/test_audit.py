@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from knn_pipeline import KnnPipelineError, rationales, save_report
-from knn_pipeline.rationales import occlusion
 from knn_pipeline.rationales.examples import input_examples
 from knn_pipeline.rationales.models import ModelSet
 from knn_pipeline.rationales.occlusion import output_spans, rank_tokens
+from knn_pipeline.rationales.training import FineTuning
 from tests.analysis.audit.differences import finite_difference_norms
 from tests.rationales import world
 
@@ -58,13 +58,13 @@ def test_wording_judges_where_the_simulator_ignores_rationales(base, models, sep
 
 @pytest.mark.slow
 def test_retraining(models, tmp_path, monkeypatch):
-    trained_on, fit = [], occlusion.fit
+    trained_on, fit = [], FineTuning.fit
 
-    def watched(model, pairs, *rest):
-        trained_on.append(pairs.sources.columns["input_ids"] == model.tokenizer.mask_token_id)
-        return fit(model, pairs, *rest)
+    def watched(self, model, sources, *rest):
+        trained_on.append(sources.columns["input_ids"] == model.tokenizer.mask_token_id)
+        return fit(self, model, sources, *rest)
 
-    monkeypatch.setattr(occlusion, "fit", watched)
+    monkeypatch.setattr(FineTuning, "fit", watched)
     request = rationales.Retraining(data=world.table("shared", 1000), ratios=[0.3])
     found = rationales.audit(ROWS, models=models, retrain=request, cache=tmp_path, **SIZES)
     assert (found.importance.method, found.importance.verdict.outcome) == ("remove and retrain", "associated")

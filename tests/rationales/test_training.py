@@ -88,11 +88,14 @@ def test_finished_models_are_kept_and_others_need_overwrite(base, tmp_path):
 def test_early_stopping_keeps_the_best_epoch(base, tmp_path, monkeypatch):
     losses, seen = iter([3.0, 1.0, 2.0, 1.5, 0.0]), []
 
-    def scripted(model, *_):
-        seen.append(model.network.shared.weight.detach().clone())
-        return next(losses)
+    def scripted(network, _validation_loss, **options):
+        def next_loss():
+            seen.append(network.shared.weight.detach().clone())
+            return next(losses)
 
-    monkeypatch.setattr(training, "_validation_loss", scripted)
+        return loop.EarlyStopping(network, next_loss, **options)
+
+    monkeypatch.setattr(training, "EarlyStopping", scripted)
     assert train(base, tmp_path, epochs=9, patience=2).losses == (3.0, 1.0, 2.0, 1.5)
     assert torch.equal(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "i-or").shared.weight, seen[1])
 
