@@ -15,14 +15,7 @@ import numpy as np
 from knn_pipeline.analysis.discovery.regions import Mask
 from knn_pipeline.analysis.discovery.results import Discovery, Group
 from knn_pipeline.analysis.discovery.space import embed, similarity_to_rest, varied
-from knn_pipeline.analysis.exclusion import (
-    Source,
-    TextSet,
-    excluded_hashes,
-    hashes_in,
-    repeats,
-    sources_of_datastore,
-)
+from knn_pipeline.analysis.exclusion import Source, TextSet, excluded_hashes, hashes_in, repeats, sources_of_datastore
 from knn_pipeline.analysis.results import Record
 from knn_pipeline.analysis.stream import columns_of, read_all
 from knn_pipeline.datastore.building.models import load_encoder
@@ -40,11 +33,7 @@ from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_tabl
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.source import suffix_format
 from knn_pipeline.text import KnownLabels
-from knn_pipeline.types import (
-    ModelLike,
-    TextInput,
-    option_name,
-)
+from knn_pipeline.types import ModelLike, TextInput, option_name
 
 logger = logging.getLogger(__name__)
 
@@ -109,22 +98,14 @@ def chosen_reasons(label_set: LabelSet, reasons: Sequence[str]) -> list[list[int
     return [list(combination) for combination in dict.fromkeys(labels)]
 
 
-def examples_of(groups: Sequence[Group]) -> list[list[TextInput]]:
-    return [[TextInput(row.text, row.text_pair) for row in group.examples if row.flagged] for group in groups]
-
-
 def group_targets(
-    encoder: Encoder,
-    pool: Sequence[TextInput],
-    groups: Sequence[Group],
-    then_uncertain: bool,
-    options: Encoding,
+    encoder: Encoder, pool: Sequence[TextInput], groups: Sequence[Group], then_uncertain: bool, options: Encoding
 ) -> tuple[Vectors, list[Target]]:
     """The pool's points, and its rows by closeness to each group's errors. The worse group gets more rows.
 
     Rows that are merely near a group teach the model little, so `then_uncertain` adds those that it is least sure of.
     """
-    examples = examples_of(groups)
+    examples = [[TextInput(row.text, row.text_pair) for row in one.examples if row.flagged] for one in groups]
     inputs = [*pool, *(example for own in examples for example in own)]
     embedded = embed(encoder, _as_rows(inputs), options)
     points, *centres = np.split(embedded.points, np.cumsum([len(pool), *map(len, examples[:-1])]))

@@ -31,26 +31,28 @@ from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.options import (
-    BuildOptions,
-    Location,
-    PipelineOptions,
-    ReproduceOptions,
-    options_of,
-    with_options,
-)
+from knn_pipeline.options import BuildOptions, Location, PipelineOptions, ReproduceOptions, options_of, with_options
 from knn_pipeline.reproduction import paper
 from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
-from knn_pipeline.reproduction.grid import Grid, GridTable, ablations, by_setting, measure_rules, transfer
+from knn_pipeline.reproduction.grid import Grid, ablations, by_setting, transfer
 from knn_pipeline.reproduction.stages import Stages, write_json
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.tables import write_table
 from knn_pipeline.text import KnownLabels
+from knn_pipeline.training.classifier import train_classifier
 from knn_pipeline.types import DeviceLike, Representation, TextInput
 
 _QUICK_PAIRS = 40
 _QUICK_TRAINING_ROWS = 1_000
 
+_BLIMP = {
+    "label_columns": list(NULL_LABELS),
+    "null_label": NULL_LABELS,
+    "group_column": "pair",
+    "keep_columns": "twin",
+    "source": "BLiMP (Warstadt et al., 2020), with error types by ERRANT",
+    "license": "cc-by-4.0",
+}
 STORES: dict[str, dict[str, Any]] = {
     "tuned": {"projection": "none"},
     "whitened": {"projection": "whiten"},
@@ -94,7 +96,13 @@ def reproduce(out: Location, **options: Unpack[ReproduceOptions]) -> dict[str, A
 
 def _load(model: Location, device: DeviceLike) -> Encoder:
     encoder = TransformersModel.load(model, device=device)
-    _check_classifier(encoder)
+    layers = max(setting.layer for setting in paper.SETTINGS.values())
+    if encoder.is_language_model or len(encoder.head.names) != 2 or encoder.num_layers < layers:
+        raise ModelError(
+            f"Expected a classifier with two classes and {layers} layers or more, but this model has the classes "
+            f"{list(encoder.head.names)} and {encoder.num_layers} layers. "
+            "Leave out model= (--model) to train one on CoLA."
+        )
     return encoder
 
 
@@ -103,8 +111,6 @@ def _digest(value: object) -> str:
 
 
 def _train(folder: Path, options: ReproduceOptions) -> dict[str, Any]:
-    from knn_pipeline.training.classifier import train_classifier
-
     rows = load_cola(options["cola"], split="train")
     if options["quick"]:
         rows = rows.take(list(range(0, rows.num_rows, max(1, rows.num_rows // _QUICK_TRAINING_ROWS))))
@@ -122,13 +128,14 @@ class _Experiment:
     seed: int
 
     def results(self) -> dict[str, Any]:
-        done = {"classifier": self.stages.run("classifier", partial(_assess, self.encoder, self.cola_dev, self.corpus))}
-        done["grid"] = self.stages.run("grid", self._grid)
+        run = self.stages.run
+        done = {"classifier": run("classifier", self._assess), "grid": run("grid", self._grid)}
         table = by_setting(done["grid"]["rows"])
-        done["rules"] = self.stages.run("rules", partial(self._rules, table))
+        done["rules"] = run("rules", lambda: {"rules": Grid(self.corpus, self._cache).measure_rules(table, self.seed)})
         self._write_tables(done["grid"]["rows"])
         with ThreadPool(_stores_at_once(self.encoder.device)) as pool:  # its threads do not hold up Ctrl-C
-            done |= zip(STORES, pool.map(self._store, STORES, chunksize=1), strict=True)
+            stores = pool.map(lambda name: run(name, partial(self._store, name)), STORES, chunksize=1)
+        done |= zip(STORES, stores, strict=True)
         vars(self).pop("_cache", None)  # Windows cannot delete a file that is mapped.
         shutil.rmtree(self.stages.folder / "vectors", ignore_errors=True)
         measured = done["rules"]["rules"] | {name: done[name]["label_sets"] for name in STORES}
@@ -190,18 +197,39 @@ class _Experiment:
         }
         return {"rows": rows, "cost": cost}
 
-    def _rules(self, table: GridTable) -> dict[str, Any]:
-        grid, answers = Grid(self.corpus, self._cache), self._cache.rows.answers.ids
-        return {"rules": measure_rules(table, grid, self.corpus, answers, seed=self.seed)}
+    def _assess(self) -> dict[str, Any]:
+        truth, held_out = np.array(self.cola_dev["label"].to_pylist()) == LABELS[1], self.corpus.held_out
+        return {
+            "matthews_correlation": float(matthews_corrcoef(truth, _accepts(self.encoder, self.cola_dev))),
+            "cola_dev_rows": self.cola_dev.num_rows,
+            "blimp_accuracy": float(np.mean(_accepts(self.encoder, held_out) == held_out["acceptable"].to_numpy())),
+        }
 
     def _store(self, name: str) -> dict[str, Any]:
-        def work() -> dict[str, Any]:
-            known = self._cache if self._builds_from_cache else None
-            store = _build_store(name, self.corpus, self.encoder, known, seed=self.seed)
-            store.save_pretrained(self.stages.out / "datastores" / name, overwrite=True)
-            return {"label_sets": _measure_store(store, self.encoder, self.corpus, self.cola_dev, seed=self.seed)}
+        """Only the stored rows are seen, so tuning cannot have used a held-out one."""
+        options = options_of(BuildOptions, {**_BLIMP, **STORES[name], "seed": self.seed})
+        known = self._cache if self._builds_from_cache else None
+        contents, _, cache = build(self.corpus.stored, self.encoder, options, known=known)
+        cache.discard_checkpoints()
+        store = Datastore(contents, encoder=self.encoder)
+        store.save_pretrained(self.stages.out / "datastores" / name, overwrite=True)
+        return {"label_sets": self._measure(store)}
 
-        return self.stages.run(name, work)
+    def _measure(self, store: Datastore) -> dict[str, Any]:
+        """For each label set: what `evaluate` gives, the settings, the case studies, and how `support` treats CoLA."""
+        reporting, explainer = self.corpus.held_out.filter(self.corpus.reporting), Explainer(store, self.encoder)
+        figures = evaluate(reporting, datastore=store, model=self.encoder, seed=self.seed)
+        support = _support(explainer, reporting, self.cola_dev)
+        options = options_of(PipelineOptions, {"max_neighbors": 0})
+        explained = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], options)
+        for name, label_set in store.label_sets.items():
+            cases = {
+                text: {entry["label"]: entry["score"] for entry in result["explanations"][name]["labels"][:4]}
+                for text, result in zip(paper.CASE_STUDIES, explained, strict=True)
+            }
+            extra = {"settings": label_set["settings"], "part": "reporting", "cases": cases, "support": support[name]}
+            figures[name] = extra | figures[name]
+        return figures
 
     def _write_tables(self, grid: list[dict[str, Any]]) -> None:
         held_out = self.corpus.held_out
@@ -250,68 +278,12 @@ def _peak_memory() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _check_classifier(encoder: Encoder) -> None:
-    layers = max(setting.layer for setting in paper.SETTINGS.values())
-    if encoder.is_language_model or len(encoder.head.names) != 2 or encoder.num_layers < layers:
-        raise ModelError(
-            f"Expected a classifier with two classes and {layers} layers or more, but this model has the classes "
-            f"{list(encoder.head.names)} and {encoder.num_layers} layers. "
-            "Leave out model= (--model) to train one on CoLA."
-        )
-
-
-def _assess(encoder: Encoder, cola_dev: pa.Table, corpus: Corpus) -> dict[str, Any]:
-    truth = np.array(cola_dev["label"].to_pylist()) == LABELS[1]
-    judged_rightly = _accepts(encoder, corpus.held_out) == corpus.held_out["acceptable"].to_numpy()
-    return {
-        "matthews_correlation": float(matthews_corrcoef(truth, _accepts(encoder, cola_dev))),
-        "cola_dev_rows": cola_dev.num_rows,
-        "blimp_accuracy": float(judged_rightly.mean()),
-    }
-
-
 def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
     """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
     name = KnownLabels(encoder.head.names).find(LABELS[1])
     logits = encoder.predict(inputs_of(rows)).logits
     assert logits is not None
     return np.asarray(logits.argmax(axis=1) == (1 if name is None else encoder.head.names.index(name)))
-
-
-def _build_store(name: str, corpus: Corpus, encoder: Encoder, known: KeyCache | None, *, seed: int) -> Datastore:
-    """Only the stored rows are seen, so tuning cannot have used a held-out one."""
-    options = {
-        "label_columns": list(NULL_LABELS),
-        "null_label": NULL_LABELS,
-        "group_column": "pair",
-        "keep_columns": "twin",
-        "source": "BLiMP (Warstadt et al., 2020), with error types by ERRANT",
-        "license": "cc-by-4.0",
-        "seed": seed,
-    }
-    contents, _, cache = build(corpus.stored, encoder, options_of(BuildOptions, options | STORES[name]), known=known)
-    cache.discard_checkpoints()
-    return Datastore(contents, encoder=encoder)
-
-
-def _measure_store(
-    store: Datastore, encoder: Encoder, corpus: Corpus, cola_dev: pa.Table, *, seed: int
-) -> dict[str, Any]:
-    """For each label set: what `evaluate` gives, the settings, the case studies, and how `support` treats CoLA."""
-    reporting, explainer = corpus.held_out.filter(corpus.reporting), Explainer(store, encoder)
-    figures = evaluate(reporting, datastore=store, model=encoder, seed=seed)
-    support = _support(explainer, reporting, cola_dev)
-    explained = explainer.explain(
-        [TextInput(text) for text in paper.CASE_STUDIES], options_of(PipelineOptions, {"max_neighbors": 0})
-    )
-    for name, label_set in store.label_sets.items():
-        cases = {
-            text: {entry["label"]: entry["score"] for entry in result["explanations"][name]["labels"][:4]}
-            for text, result in zip(paper.CASE_STUDIES, explained, strict=True)
-        }
-        extra = {"settings": label_set["settings"], "part": "reporting", "cases": cases, "support": support[name]}
-        figures[name] = extra | figures[name]
-    return figures
 
 
 def _support(explainer: Explainer, blimp: pa.Table, cola: pa.Table) -> dict[str, dict[str, float] | None]:

@@ -4,9 +4,9 @@ There is one search for each representation, and every K, τ and label set is sc
 """
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import product
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
@@ -59,15 +59,11 @@ class Grid:
 
     def rows(self, representations: Sequence[Representation]) -> list[dict[str, Any]]:
         """A row for each label set and setting, with accuracy, ECE and Brier score on each of `PARTS`."""
-        rows = []
-        pool = ThreadPoolExecutor(_GPU_THREADS if self._device.type == "cuda" else 1)
-        try:
-            with progress("Grid", len(representations), unit="representations") as advance:
-                for part in pool.map(self._rows_of, representations):
-                    rows += part
-                    advance(1)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        rows, threads = [], _GPU_THREADS if self._device.type == "cuda" else 1
+        with ThreadPool(threads) as pool, progress("Grid", len(representations), unit="representations") as advance:
+            for part in pool.imap(self._rows_of, representations):
+                rows += part
+                advance(1)
         return rows
 
     def _rows_of(self, representation: Representation) -> list[dict[str, Any]]:
@@ -78,6 +74,29 @@ class Grid:
             for name, labels in corpus.labels.items()
             for row in score_grid(found, labels, corpus.references[name][:, 0], corpus.reporting, self._device)
         ]
+
+    def measure_rules(self, table: GridTable, seed: int) -> dict[str, Any]:
+        """For each rule and label set: the settings, figures with intervals, and the votes on the case studies."""
+        corpus, neighbors, texts = self._corpus, cache(self.neighbors), self._corpus.held_out["text"].to_pylist()
+        stored_answers, held_out_answers = np.split(self._cache.rows.answers.ids, [len(self._stored)])
+        measured: dict[str, Any] = {rule: {} for rule in RULES}
+        for rule, (_, part) in RULES.items():
+            rows = corpus.reporting if part == "reporting" else np.ones_like(corpus.reporting)
+            for name, setting in choose(table, rule).items():
+                labels = corpus.labels[name]
+                votes = labels.vote(*neighbors(setting.representation, setting.k), setting.temperature)
+                scored = Scored.of(
+                    votes[rows],
+                    corpus.references[name][rows],
+                    frequencies=labels.frequencies,
+                    groups=self._held_out.groups[rows],
+                    simulator=Simulator.fit(labels.ids, stored_answers, len(labels.names)),
+                    answers=held_out_answers[rows],
+                )
+                cases = {one: _top(votes[texts.index(one)], labels.names) for one in paper.CASE_STUDIES if one in texts}
+                measured[rule][name] = {"settings": setting._asdict(), "part": part, "cases": cases}
+                measured[rule][name] |= scored.summary(seed=seed)
+        return measured
 
 
 def score_grid(
@@ -131,35 +150,6 @@ def choose(table: GridTable, rule: str) -> dict[str, Setting]:
     if column is None:
         return paper.SETTINGS
     return {name: min(rows, key=lambda setting: rows[setting][column]) for name, rows in table.items()}
-
-
-def measure_rules(table: GridTable, grid: Grid, corpus: Corpus, answers: Ids, *, seed: int) -> dict[str, Any]:
-    """For each rule and label set: the settings, figures with intervals, and the votes on the case studies.
-
-    Args:
-        answers: The model's predictions for the stored rows and then the held-out ones.
-    """
-    stored_answers, held_out_answers = np.split(answers, [corpus.stored.num_rows])
-    texts, groups = corpus.held_out["text"].to_pylist(), identity_of(corpus.held_out).groups
-    neighbors = cache(grid.neighbors)
-    measured: dict[str, Any] = {rule: {} for rule in RULES}
-    for rule, (_, part) in RULES.items():
-        rows = corpus.reporting if part == "reporting" else np.ones_like(corpus.reporting)
-        for name, setting in choose(table, rule).items():
-            labels = corpus.labels[name]
-            votes = labels.vote(*neighbors(setting.representation, setting.k), setting.temperature)
-            scored = Scored.of(
-                votes[rows],
-                corpus.references[name][rows],
-                frequencies=labels.frequencies,
-                groups=groups[rows],
-                simulator=Simulator.fit(labels.ids, stored_answers, len(labels.names)),
-                answers=held_out_answers[rows],
-            )
-            cases = {text: _top(votes[texts.index(text)], labels.names) for text in paper.CASE_STUDIES if text in texts}
-            measured[rule][name] = {"settings": setting._asdict(), "part": part, "cases": cases}
-            measured[rule][name] |= scored.summary(seed=seed)
-    return measured
 
 
 def _top(votes: Floats, names: Sequence[str]) -> dict[str, float]:

@@ -12,25 +12,19 @@ RESAMPLES = 1000
 _MOST_WEIGHTS = 2**22
 
 
-def resamples(n: int, *, groups: NDArray[Any] | None = None, seed: int = 0, count: int = RESAMPLES) -> Iterator[Ids]:
+def resamples(n: int, *, groups: NDArray[Any] | None = None, seed: int = 0) -> Iterator[Ids]:
     """Yield row indexes drawn with replacement. Rows of one group are drawn together."""
     random = np.random.default_rng(seed)
-    if groups is None:
-        yield from (random.integers(n, size=n) for _ in range(count))
-        return
+    groups = np.arange(n) if groups is None else groups
     by_group = np.argsort(groups, kind="stable")
     _, starts, sizes = np.unique(groups[by_group], return_index=True, return_counts=True)
-    for _ in range(count):
+    for _ in range(RESAMPLES):
         drawn = random.integers(len(starts), size=len(starts))
         yield by_group[ranges(starts[drawn], sizes[drawn])]
 
 
 def interval(
-    statistic: Callable[[Ids], float],
-    n: int,
-    *,
-    groups: NDArray[Any] | None = None,
-    seed: int = 0,
+    statistic: Callable[[Ids], float], n: int, *, groups: NDArray[Any] | None = None, seed: int = 0
 ) -> tuple[float, float]:
     """The 95% interval of `statistic(row_indexes)`. Resamples on which it is NaN are passed over."""
     values = [statistic(rows) for rows in resamples(n, groups=groups, seed=seed)]
@@ -39,11 +33,7 @@ def interval(
 
 
 def mean_interval(
-    values: NDArray[Any],
-    *,
-    bounds: tuple[float, float] = (0, 1),
-    groups: NDArray[Any] | None = None,
-    seed: int = 0,
+    values: NDArray[Any], *, bounds: tuple[float, float] = (0, 1), groups: NDArray[Any] | None = None, seed: int = 0
 ) -> tuple[float, float]:
     """The 95% interval of the mean of `values`, which can only lie within `bounds`. Rows of one group count as one.
 

@@ -1,3 +1,5 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 from sklearn.metrics import brier_score_loss, log_loss
@@ -45,7 +47,7 @@ def test_a_summary_has_intervals_the_baseline_and_what_chance_gives():
 
 def test_a_group_is_resampled_whole_which_widens_the_interval():
     groups = np.random.default_rng(0).permutation(np.repeat(np.arange(25), 16))
-    for rows in resamples(400, groups=groups, count=5):
+    for rows in islice(resamples(400, groups=groups), 5):
         times = np.bincount(rows, minlength=400)
         assert all(len(set(times[groups == group])) == 1 for group in range(25))
     alone, together = (np.ptp(interval(lambda rows: np.mean(groups[rows] % 2), 400, groups=g)) for g in (None, groups))
