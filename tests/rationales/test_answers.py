@@ -5,7 +5,6 @@ import pytest
 from transformers import pipeline
 
 from knn_pipeline import KnnPipelineError, rationales
-from knn_pipeline.rationales.evaluation import names_label
 from knn_pipeline.rationales.examples import Example
 from knn_pipeline.rationales.generation import unparsable
 from knn_pipeline.rationales.models import ModelSet
@@ -107,5 +106,6 @@ def test_the_measures(models):
         ("猫", "これは猫です", True),
     ],
 )
-def test_leaks_are_whole_words(label, rationale, leaks):
-    assert names_label(Example(id="", inputs={}, label=label), rationale) is leaks
+def test_leaks_are_whole_words(models, label, rationale, leaks):
+    found = rationales.evaluate([{"input": "red", "label": label, "rationale": rationale}], models=models)
+    assert found.rationales["gold"].names_label.leaking_share == leaks

@@ -5,11 +5,10 @@ from typer.testing import CliRunner
 
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.cli.app import app
-from knn_pipeline.rationales import training
+from knn_pipeline.progress import listening
 from knn_pipeline.rationales.examples import Example
 from knn_pipeline.rationales.generation import Unparsable
 from knn_pipeline.rationales.models import ModelSet
-from knn_pipeline.rationales.seq2seq import RationaleModel
 from knn_pipeline.tables import write_table
 from tests.rationales import world
 
@@ -52,7 +51,7 @@ def test_evaluate_says_why_output_is_unparsable(models, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path, monkeypatch):
+def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path):
     for split in ("train", "dev"):
         rows = [
             {"question": row["input"], "choices": world.LABELS, "answer": row["label"], "rationale": row["rationale"]}
@@ -78,9 +77,8 @@ def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path
     assert "62.0" in shown and "remove and retrain" in shown
     assert {path.name for path in out.glob("*.*")} == {"training.json", "evaluation.json", "results.json", "audit.html"}
     first = json.loads((out / "results.json").read_text())
-    monkeypatch.delattr(training, "run")
-    monkeypatch.delattr(RationaleModel, "_generate")
-    again = json.loads(run(*command, "--json"))
+    with listening(lambda work, *_: pytest.fail(f"{work} was done again.")):
+        again = json.loads(run(*command, "--json"))
     assert all(again[part] == first[part] for part in ("evaluation", "audit", "comparison"))
 
 

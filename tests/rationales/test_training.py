@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from knn_pipeline import KnnPipelineError, rationales
+from knn_pipeline.progress import listening
 from knn_pipeline.rationales import seq2seq, training
 from knn_pipeline.rationales.examples import read_task
 from knn_pipeline.rationales.training import training_rows
@@ -49,20 +50,19 @@ def test_the_results_are_ordinary_models_with_cards(models, base):
 @pytest.mark.parametrize("steps", [3, 4])
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, steps):
     base = world.save_base(tmp_path / "base", dropout=0.2)
-    whole, step, taken = train(base, tmp_path / "whole"), loop._StepTrainer.compute_loss, []
+    whole, taken = train(base, tmp_path / "whole"), []
 
-    def counted(self, model, inputs, **options):
-        taken.append(inputs["step"])
-        if len(taken) == steps + 1:
+    def interrupt_once(_description, done, _total):
+        taken.extend([done - 1] if done else [])
+        if done and len(taken) == steps + 1:
             raise KeyboardInterrupt
         assert sys.platform != "linux" or str(tmp_path / "cut") not in Path("/proc/self/maps").read_text()
-        return step(self, model, inputs, **options)
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop._StepTrainer, "compute_loss", counted)
-    with pytest.raises(KeyboardInterrupt):
-        train(base, tmp_path / "cut")
-    assert train(base, tmp_path / "cut").losses == whole.losses
+    with listening(interrupt_once):
+        with pytest.raises(KeyboardInterrupt):
+            train(base, tmp_path / "cut")
+        assert train(base, tmp_path / "cut").losses == whole.losses
     assert taken == [*range(steps + 1), *range(steps, 6)]
     assert same_weights(tmp_path / "whole", tmp_path / "cut")
     assert [path.name for path in (tmp_path / "cut").iterdir()] == ["i-or"]

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from knn_pipeline import Datastore, reproduce
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.reproduction import experiment, reproduce
+from knn_pipeline.progress import listening
+from knn_pipeline.reproduction import experiment
 from knn_pipeline.reproduction.experiment import STORES
-from knn_pipeline.reproduction.stages import Stages
 from knn_pipeline.tables import read_table
 from knn_pipeline.types import Representation, TextInput
 from tests.tiny_models import save_tiny
@@ -30,6 +30,15 @@ def fix_settings(patch):
     """Tuning every setting would take most of a run."""
     for name in ("tuned", "whitened", "lda"):
         patch.setitem(STORES, name, STORES[name] | {"layer": 3, "site": "ffn_input", "k": 8, "temperature": 1.0})
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupt_the_grid(work, *_):
+    if work == "Grid":
+        raise Interrupted
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +93,12 @@ def test_the_papers_settings_by_brute_force(finished, sources):
     assert [point["brier"] for point in results["ablations"]["k"]["paradigm"] if point["value"] == 16] == [close]
 
 
-def test_an_interrupted_run_redoes_only_the_missing_stage(finished, sources, tmp_path, monkeypatch):
+def test_an_interrupted_run_redoes_only_the_missing_stage(finished, sources, tmp_path):
     out, results, _ = finished
     shutil.copytree(out, tmp_path / "run")
     (tmp_path / "run" / "stages" / "paper-layer4.json").unlink()
-    monkeypatch.setattr(experiment, "Grid", None)
-    again = reproduce(tmp_path / "run", quick=True, **sources)
+    with listening(interrupt_the_grid):
+        again = reproduce(tmp_path / "run", quick=True, **sources)
     assert again["rules"] == results["rules"]
     assert [name for name, took in again["seconds"].items() if took != results["seconds"][name]] == ["paper-layer4"]
     with pytest.raises(KnnPipelineError, match=r"differs in: seed.*--overwrite"):
@@ -101,8 +110,7 @@ def test_a_run_encodes_each_stored_sentence_once_even_if_it_is_interrupted(
 ):
     fix_settings(monkeypatch)
     monkeypatch.setattr(TransformersModel, "resolve_precision", lambda *_: "exact")
-    with monkeypatch.context() as patch, pytest.raises(TypeError, match="not callable"):
-        patch.setattr(experiment, "Grid", None)
+    with listening(interrupt_the_grid), pytest.raises(Interrupted):
         reproduce(tmp_path, quick=True, device="cpu", **sources)
     results = reproduce(tmp_path, quick=True, device="cpu", **sources)
     assert results["grid"]["encoding_pass_seconds"] is None
@@ -110,15 +118,17 @@ def test_a_run_encodes_each_stored_sentence_once_even_if_it_is_interrupted(
     assert {encoded_texts.count(text) for text in stored} == {1}
 
 
-def test_starting_afresh_deletes_only_a_runs_own_files(tmp_path):
-    Stages(tmp_path / "run", {"seed": 0}, overwrite=False).run("a", lambda: {"value": 1})
-    (tmp_path / "run" / "notes.txt").write_text("mine")
-    assert Stages(tmp_path / "run", {"seed": 1}, overwrite=True).run("a", lambda: {"value": 2})["value"] == 2
-    assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
+def test_starting_afresh_deletes_only_a_runs_own_files(finished, sources, tmp_path):
+    out = shutil.copytree(finished[0], tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    with listening(interrupt_the_grid), pytest.raises(Interrupted):
+        reproduce(out, quick=True, seed=1, overwrite=True, **sources)
+    assert {path.name for path in out.iterdir()} == {"notes.txt", "stages"}
+    assert (out / "notes.txt").read_text() == "mine"
     for i, foreign in enumerate(["model", "stages/mine"]):
         (tmp_path / str(i) / foreign).mkdir(parents=True)
         with pytest.raises(KnnPipelineError, match=f"holds {foreign}"):
-            Stages(tmp_path / str(i), {}, overwrite=True)
+            reproduce(tmp_path / str(i), quick=True, overwrite=True, **sources)
 
 
 def test_a_model_without_the_papers_layers_is_refused(sources, tmp_path):

@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 from transformers import pipeline
 from typer.testing import CliRunner
 
+from knn_pipeline import train_classifier
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.progress import listening
 from knn_pipeline.tables import write_table
 from knn_pipeline.training import classifier, loop
-from knn_pipeline.training.classifier import train_classifier
 from tests.tiny_models import save_tiny, tiny_classifier
 
 MOODS = {"good": "positive", "bad": "negative", "late": "007"}
@@ -68,21 +69,20 @@ def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypa
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     options = QUICK | {"model": base, "epochs": 2, "learning_rate": 1e-3}
     train_classifier(TRAIN, out=tmp_path / "whole", **options)
-    steps, step_end = [], loop._Checkpoints.on_step_end
+    steps = []
 
-    def interrupt_once(self, args, state, control, **kwargs):
-        steps.append(state.global_step)
-        if len(steps) == 5:
+    def interrupt_once(_description, done, _total):
+        steps.extend([done] if done else [])
+        if done and len(steps) == 5:
             raise KeyboardInterrupt
-        step_end(self, args, state, control, **kwargs)
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop._Checkpoints, "on_step_end", interrupt_once)
-    with pytest.raises(KeyboardInterrupt):
+    with listening(interrupt_once), pytest.raises(KeyboardInterrupt):
         train_classifier(TRAIN, out=tmp_path / "resumed", **options)
     assert not (tmp_path / "resumed").exists()
     (next(tmp_path.glob(".resumed*")) / "checkpoint-5").mkdir()  # as a kill in the middle of a save leaves it
-    train_classifier(TRAIN, out=tmp_path / "resumed", **options)
+    with listening(interrupt_once):
+        train_classifier(TRAIN, out=tmp_path / "resumed", **options)
     assert steps == [1, 2, 3, 4, 5, 5, 6]
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed")))
 
@@ -155,15 +155,9 @@ def test_a_folder_that_training_did_not_write_is_never_replaced(base):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's list of mapped files")
-def test_a_model_that_replaces_its_own_base_has_let_go_of_the_file(base, tmp_path, monkeypatch):
+def test_a_model_that_replaces_its_own_base_has_let_go_of_the_file(base, tmp_path):
     out = train_classifier(TRAIN, model=base, out=tmp_path / "out", **QUICK).folder
-    mapped, save = [], classifier._save
-
-    def watched(*arguments, **options):
-        mapped.append(out in Path("/proc/self/maps").read_text())
-        save(*arguments, **options)
-
-    monkeypatch.setattr(classifier, "_save", watched)
-    with torch.inference_mode():
+    mapped = []
+    with torch.inference_mode(), listening(lambda *_: mapped.append(out in Path("/proc/self/maps").read_text())):
         train_classifier(TRAIN, model=out, out=out, overwrite=True, **QUICK)
-    assert mapped == [False]
+    assert set(mapped) == {False}
