@@ -1,6 +1,6 @@
 """Charts as inline SVG. Labels stay text, and colours are CSS variables, so one chart serves light and dark pages.
 
-All but the heat map are about 450 px wide: legible on a phone, and two abreast on a desktop.
+They are about 450 px wide: legible on a phone, and two abreast on a desktop.
 """
 
 import io
@@ -8,7 +8,7 @@ import math
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
@@ -160,71 +160,6 @@ def line_chart(
         return _svg(axes, title)
 
 
-def heat_map(
-    values: Sequence[Sequence[float | None]],
-    *,
-    rows: Sequence[str],
-    columns: Sequence[str],
-    title: str,
-    x_label: str = "",
-    y_label: str = "",
-    limits: tuple[float, float] | None = None,
-    value_format: Formatter = as_percent,
-) -> Markup:
-    """A grid of shaded cells that each show their value. It keeps its size, and scrolls on a narrow page."""
-    row_names, column_names = [_label(name, 30) for name in rows], [_label(name, 24) for name in columns]
-    longest = max(map(cell_len, column_names), default=0)
-    slanted = longest > 8 and len(columns) > 3
-    cell = 56 if slanted else max(56, 8 * longest + 16)
-    left = 8 * max(map(cell_len, row_names), default=0) + 16 + 22 * bool(y_label)
-    top, right = (5 * longest + 20 if slanted else 26) + 22 * bool(x_label), (5 * longest if slanted else 4)
-    known = [value for row in values for value in row if value is not None]
-    low, high = limits or (min(known, default=0), max(known, default=1))
-    size = left + cell * max(len(columns), 1) + right, top + 32 * max(len(rows), 1) + 4
-    with _axes(*size, margins=(left, top, right, 4)) as axes:
-        for y, row in enumerate(values):
-            for x, value in enumerate(row):
-                depth = 0.0 if value is None else min(max((value - low) / (high - low or 1), 0), 1)
-                shade: dict[str, Any] = {"color": _COLOURS["accent"], "alpha": 0.04 + 0.56 * depth, "lw": 0}
-                axes.add_patch(Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, **shade))
-                axes.text(x, y, "–" if value is None else value_format(value), ha="center", va="center", size=12)
-        axes.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(max(len(rows), 1) - 0.5, -0.5))
-        axes.xaxis.tick_top()
-        axes.xaxis.set_label_position("top")
-        slant: dict[str, Any] = {"rotation": 40, "ha": "left", "rotation_mode": "anchor"} if slanted else {}
-        axes.set_xticks(range(len(columns)), column_names, color=_COLOURS["ink"], **slant)
-        axes.set_yticks(range(len(rows)), row_names, color=_COLOURS["ink"])
-        axes.set_xlabel(visible(x_label), labelpad=9)
-        axes.set_ylabel(visible(y_label), labelpad=9)
-        axes.spines["bottom"].set_visible(False)
-        return _svg(axes, title, shrink=False)
-
-
-def reliability_diagram(bins: Sequence[Mapping[str, Any]], *, title: str = "Reliability diagram") -> Markup:
-    """Accuracy against confidence for the bins of `calibration_bins`, over bars of each bin's share of the rows."""
-    filled = [row for row in bins if row["count"]]
-    total = sum(row["count"] for row in filled)
-    with _axes(_WIDTH, 350, margins=(56, 34, 22, 46)) as axes:
-        shares = axes.bar(
-            [row["lower"] for row in filled],
-            [row["count"] / total for row in filled],
-            width=[(row["upper"] - row["lower"]) * 0.96 for row in filled],
-            align="edge",
-            color=_COLOURS["muted"],
-            alpha=0.25,
-        )
-        (ideal,) = axes.plot([0, 1], [0, 1], "--", color=_COLOURS["muted"], lw=1)
-        points = [row["confidence"] for row in filled], [row["accuracy"] for row in filled]
-        (found,) = axes.plot(*points, "o-", color=_COLOURS["accent"], lw=1.8, ms=5, clip_on=False)
-        axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="Confidence")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(FuncFormatter(lambda value, _: as_percent(value)))
-        axes.grid(axis="y")
-        names = ["Accuracy", "Calibrated", "Share of rows"]
-        axes.legend([found, ideal, shares], names, loc="lower left", bbox_to_anchor=(-0.12, 1), ncols=3)
-        return _svg(axes, title)
-
-
 def _reference(axes: Axes, name: str, value: float, count: int) -> None:
     # A mark across each bar, since one long line would strike through the labels.
     axes.vlines([value] * count, [y - 0.09 for y in range(count)], [y + 0.37 for y in range(count)], _COLOURS["warn"])
@@ -254,7 +189,7 @@ def _axes(width: float, height: float, *, margins: tuple[float, float, float, fl
         yield figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (top + bottom) / height))
 
 
-def _svg(axes: Axes, title: str, *, shrink: bool = True) -> Markup:
+def _svg(axes: Axes, title: str) -> Markup:
     figure = axes.get_figure(root=True)
     assert figure is not None
     buffer = io.StringIO()
@@ -264,10 +199,9 @@ def _svg(axes: Axes, title: str, *, shrink: bool = True) -> Markup:
     # A label's "<" is escaped by now, so this meets tags only.
     body = re.sub(r"\s*(<[^>]+>)", lambda match: _themed(match[1]), body)
     width, height = (round(inches * 72) for inches in figure.get_size_inches())
-    sizing = f"width:100%;max-width:{width * 1.17:.0f}px" if shrink else f"width:{width}px"
     return Markup(
         f'<svg class="chart" viewBox="0 0 {width} {height}" role="img" aria-label="{escape(visible(title))}" '
-        f'style="{sizing};overflow:visible">{body.strip()}'
+        f'style="width:100%;max-width:{width * 1.17:.0f}px;overflow:visible">{body.strip()}'
     )
 
 

@@ -24,6 +24,7 @@ from knn_pipeline.views.blocks import (
     Paragraph,
     Quote,
     Section,
+    Shaded,
     Span,
     Step,
     Steps,
@@ -31,7 +32,7 @@ from knn_pipeline.views.blocks import (
     Tiles,
     View,
 )
-from knn_pipeline.views.charts import Bar, Colour, as_number, bar_chart, heat_map
+from knn_pipeline.views.charts import Bar, Colour, bar_chart
 from knn_pipeline.views.check import check_blocks, check_summary
 from knn_pipeline.views.effects import side_of
 from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, with_interval
@@ -154,7 +155,7 @@ def _label_set(report: Report, name: str, *, with_matrix: bool, commands: bool) 
         cards = _breakdowns(part.predictions, part, most=12)
         yield Section("Behind each prediction", [cards], about, link="Predictions", page_only=True)
     if part.cells:
-        matrix = Chart("", partial(_confusion_matrix, part.cells)) if with_matrix else None
+        matrix = _confusion_matrix(part.cells) if with_matrix else None
         yield Section(
             "Behind each cell of the confusion matrix",
             [matrix, _breakdowns(sorted(part.cells, key=lambda cell: not cell.errors), part, most=16)],
@@ -592,23 +593,21 @@ def _breakdown_chart(group: Breakdown, part: LabelSetReport, beside: Sequence[Br
     return bar_chart(bars, title="Share by reason", limits=(0, longest))
 
 
-def _confusion_matrix(cells: Sequence[Breakdown]) -> Markup:
+def _confusion_matrix(cells: Sequence[Breakdown]) -> Table:
     """Counts, for the classes that occur most."""
     sizes: Counter[str] = Counter()
     for cell in cells:
         sizes.update({str(cell.gold): cell.rows, str(cell.prediction): cell.rows})
     classes = sorted(name for name, _ in sizes.most_common(_MOST_BARS))
-    counts = {(cell.gold, cell.prediction): cell.rows for cell in cells}
-    return heat_map(
-        [[counts.get((gold, said), 0) for said in classes] for gold in classes],
-        rows=classes,
-        columns=classes,
-        title="Confusion matrix",
-        x_label="Predicted",
-        y_label="Gold",
-        limits=(0, max(counts.values())),
-        value_format=as_number,
-    )
+    most = max(cell.rows for cell in cells)
+    counts = {(cell.gold, cell.prediction): Shaded(f"{cell.rows:,}", cell.rows / most) for cell in cells}
+    heads, names = classes, classes
+    if sum(map(len, classes)) > 60:  # Long names would push most of the columns out of sight.
+        heads, names = [str(i) for i, _ in enumerate(classes, 1)], [f"{i}. {one}" for i, one in enumerate(classes, 1)]
+    rows: list[list[Inline]] = [
+        [name, *(counts.get((gold, said), "0") for said in classes)] for name, gold in zip(names, classes, strict=True)
+    ]
+    return Table(["Gold", *heads], rows, "Each row is a gold class, and each column a predicted one.")
 
 
 def _bar(label: str, estimate: Estimate, colour: Colour) -> Bar:

@@ -3,16 +3,13 @@ import re
 import matplotlib
 import pytest
 
-from knn_pipeline.scoring.ece import calibration_bins
-from knn_pipeline.views.charts import Bar, Line, bar_chart, heat_map, line_chart, reliability_diagram
+from knn_pipeline.views.charts import Bar, Line, bar_chart, line_chart
 from tests.views.hostile import HOSTILE, assert_inert
 
 LABEL = "_<img src=x>$a_$説\x1b"
 CHARTS = {
     "bars": lambda: bar_chart([Bar(LABEL, 0.4, (0.3, 0.5)), Bar("b", None)], title=HOSTILE, reference=("All", 0.2)),
     "lines": lambda: line_chart([Line(LABEL, [0, 1, 2], [1, None, 0], [0] * 3, [1] * 3)], title=HOSTILE, log_x=True),
-    "heat": lambda: heat_map([[0.1, None]], rows=[LABEL], columns=["a", "b"], title=HOSTILE),
-    "reliability": lambda: reliability_diagram(calibration_bins([0.2, 0.9], [0, 1]), title=HOSTILE),
 }
 
 
@@ -21,7 +18,7 @@ CHARTS = {
 def test_labels_stay_text_and_every_colour_follows_the_theme(kind):
     svg = CHARTS[kind]()
     page = assert_inert(svg)
-    assert ("Confidence" if kind == "reliability" else "_<img src=x>$a_$説\\x1b") in page.text
+    assert "_<img src=x>$a_$説\\x1b" in page.text
     assert "style" not in page.tags
     assert "var(--accent" in svg
     assert not re.search(r"(fill|stroke): #", svg)

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import shutil
 
 import pytest
@@ -116,3 +117,16 @@ def test_in_a_browser_the_page_fetches_nothing_fits_a_phone_and_opens(hostile, t
             inks.append(page.locator("svg text").first.evaluate("text => getComputedStyle(text).fill"))
     assert inks[0] != inks[1]
     assert events == [(tmp_path / "page.html").as_uri()]
+
+
+@pytest.mark.parametrize("name", ["b<img src=x>\x1b", "b" * 60])
+def test_the_confusion_matrix_has_a_row_for_each_gold_class(found, name):
+    part = found.label_sets["reason"]
+    counts = {("a", "a"): 1234, (name, "a"): 7, (name, name): 56}
+    cells = [part.cells[0].model_copy(update={"gold": g, "prediction": p, "rows": n}) for (g, p), n in counts.items()]
+    page = page_of(found.model_copy(update={"label_sets": {"reason": part.model_copy(update={"cells": cells})}}))
+    table = page[page.index("Behind each cell") :].partition("</table>")[0]
+    words = [text.strip() for text in re.findall(r">([^<]*)", table[table.index("<table") :]) if text.strip()]
+    assert words[4:6] + words[7:] == ["1,234", "0", "7", "56"]
+    assert words[1:4] == (["1", "2", "1. a"] if len(name) == 60 else ["a", words[6], "a"])
+    assert_inert(table)
