@@ -110,12 +110,16 @@ def _label_set(found: LabelSetAudit) -> Iterator[Block]:
         yield Section("Controls of the effects", [_of_effects(found)], about)
     if found.robustness and found.importance:
         about = "This is a test of labels."
-        charts = [
-            Items([noise_chart(found.robustness, _TERMS, found.controls["shuffled_labels"].robustness)], abreast=True)
-        ]
-        yield verdict_section(_TITLES["robustness"], found.robustness, _about(found.robustness), charts, about=about)
+        what = "Noise is added to the token embeddings. Does the top label change on the inputs whose prediction does?"
+        chart = noise_chart(found.robustness, _TERMS, found.controls["shuffled_labels"].robustness)
+        details: Blocks = [Items([chart], abreast=True)]
+        yield verdict_section(_TITLES["robustness"], found.robustness, what, details, about=about)
+        what = (
+            "The tokens that matter most to the prediction are hidden, and then those that matter most to the top "
+            "label. Does the other one change more often than when random tokens are hidden?"
+        )
         details = importance_details(found.importance, _TERMS)
-        yield verdict_section(_TITLES["importance"], found.importance, _about(found.importance), details, about=about)
+        yield verdict_section(_TITLES["importance"], found.importance, what, details, about=about)
     about = (
         "Prediction and explanation share an encoder, so they move together a little even when the labels mean "
         "nothing. Each control explains the same predictions in another way. A result counts for this datastore only "
@@ -131,15 +135,8 @@ def _described(control: Control) -> Paragraph:
     return Paragraph(control.description + (lead if control.agreement_lead else ""), "small", page_only=True)
 
 
-def _about(test: Test) -> str:
-    """What a test does and, for those of effects, what came of it."""
-    if isinstance(test, Robustness):
-        return "Noise is added to the token embeddings. Does the top label change on the inputs whose prediction does?"
-    if isinstance(test, Importance):
-        return (
-            "The tokens that matter most to the prediction are hidden, and then those that matter most to the top "
-            "label. Does the other one change more often than when random tokens are hidden?"
-        )
+def _about(test: Replacement | EditTest) -> str:
+    """What a test of effects does, and what came of it."""
     if isinstance(test, EditTest):
         return (
             f"Of {test.edits:,} edits that took out a reason for the prediction, {test.first_reason_edits:,} "

@@ -1,6 +1,7 @@
 """`audit`: is a datastore's explanation about the model's decision? The tests, agreement, and the controls."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
@@ -25,14 +26,14 @@ from knn_pipeline.analysis.audit.robustness import Robustness
 from knn_pipeline.analysis.audit.settings import AuditSettings, sample_rows
 from knn_pipeline.analysis.audit.verdicts import CAVEAT, Bootstrap, Estimate
 from knn_pipeline.analysis.audit.voting import Labelling, Voter
+from knn_pipeline.analysis.stream import columns_of
 from knn_pipeline.datastore.building.projections import fit_lda, fit_whitening
-from knn_pipeline.datastore.building.reading import overridden, read_batches
+from knn_pipeline.datastore.building.reading import read_batches
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.search.keys import Keys, Vectors, joined_vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
@@ -330,11 +331,12 @@ def audit(
             f"The label set {single[0]!r} has one label, so its explanation cannot change. Add rows with another, or "
             "choose other label_sets (--label-set)."
         )
-    named = {"text": options["text_column"], "text_pair": options["text_pair_column"], "group": options["group_column"]}
-    columns, required = overridden(contents.info.columns, **named)
-    inputs, identity = _read_inputs(data, columns, required, settings)
+    columns, required = columns_of(options, contents.info.columns)
+    (table,) = read_batches(data, columns, required=required, batch_rows=sys.maxsize)
+    rows = sample_rows(len(table.inputs), settings.max_rows, settings.seed)
     by_people = None if edits is None else read_edits(edits, columns, required, chosen, settings)
-    audited = AuditInputs(explainer, chosen, inputs, identity, by_people, options)
+    inputs = [table.inputs[row] for row in rows]
+    audited = AuditInputs(explainer, chosen, inputs, table.identity[rows], by_people, options)
     samples = sample_stored(chosen, options["control_rows"], settings.seed)
     auditors = {one.name: LabelSetAuditor(contents, one, samples[one.name], audited) for one in chosen}
     results = {name: auditor.result() for name, auditor in auditors.items()}
@@ -345,14 +347,3 @@ def audit(
                 if keyed.name != "stored_sample" or len(samples[name]) < found.stored_rows:
                     found.controls[keyed.name] = auditors[name].control(keyed, perturbed)
     return results
-
-
-def _read_inputs(
-    data: Data, columns: Columns, required: Sequence[str], options: AuditSettings
-) -> tuple[list[TextInput], RowIdentity]:
-    inputs, identities = [], []
-    for batch in read_batches(data, columns, required=required):
-        inputs += batch.inputs
-        identities.append(batch.identity)
-    rows = sample_rows(len(inputs), options.max_rows, options.seed)
-    return [inputs[row] for row in rows], RowIdentity.joined(identities)[rows]

@@ -1,6 +1,7 @@
 """A test of effects: do people's edits change the prediction most often when they took out the first reason?"""
 
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -93,18 +94,14 @@ def read_edits(
 ) -> Edits:
     """The edits of at most `settings.max_rows` texts. Label sets without a column in the table get no such test."""
     names = [label_set.name for label_set in label_sets]
-    before, after, identities = [], [], []
-    typed: dict[str, list[tuple[str, ...]]] = {name: [] for name in names}
-    for batch in read_batches(data, columns, required=[*required, EDITED_TEXT], optional=[EDITED_TEXT_PAIR, *names]):
-        table = batch.table
-        texts = table.texts(EDITED_TEXT)
-        pairs = table.texts(EDITED_TEXT_PAIR) if table.has(EDITED_TEXT_PAIR) else [None] * len(table)
-        for position, one in zip(batch.positions, batch.inputs, strict=True):
-            after.append(TextInput(texts[position] or one.text, pairs[position] or one.text_pair))
-        before += batch.inputs
-        identities.append(batch.identity)
-        for name in names:
-            typed[name] += batch.labels(name, columns.label_separator)
+    wanted = {"required": [*required, EDITED_TEXT], "optional": [EDITED_TEXT_PAIR, *names]}
+    (batch,) = read_batches(data, columns, batch_rows=sys.maxsize, **wanted)
+    table, before, identity = batch.table, batch.inputs, batch.identity
+    texts = table.texts(EDITED_TEXT)
+    pairs = table.texts(EDITED_TEXT_PAIR) if table.has(EDITED_TEXT_PAIR) else [None] * len(table)
+    rows = zip(batch.positions, before, strict=True)
+    after = [TextInput(texts[row] or one.text, pairs[row] or one.text_pair) for row, one in rows]
+    typed = {name: batch.labels(name, columns.label_separator) for name in names}
     if not (named := [label_set for label_set in label_sets if any(typed[label_set.name])]):
         raise DataError(
             f"Expected edits= (--edits) to name the reason that each edit took out, in a column named after one of the "
@@ -118,7 +115,6 @@ def read_edits(
         )
     if idle := len(before) - len(differing):
         logger.warning("Edits left out because their %r is blank or the same as the text: %d.", EDITED_TEXT, idle)
-    identity = RowIdentity.joined(identities)
     _, firsts, sources = np.unique(identity.texts[differing], return_index=True, return_inverse=True)
     chosen = sample_rows(len(firsts), settings.max_rows, settings.seed)
     is_kept = np.isin(sources, chosen)
