@@ -1,7 +1,10 @@
-"""Cutting an input into passages and words, and putting it together again without some of them."""
+"""Cutting an input into passages and words, and putting it together again without some of them.
+
+A library finds the sentences. The rules here mend its usual mistakes in users' texts, and cut sentences into clauses.
+Where a rule is in doubt it does not cut, since half a clause can say the opposite of the whole.
+"""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 
@@ -10,27 +13,40 @@ from sentencex import get_sentence_boundaries
 
 from knn_pipeline.types import Span, TextInput
 
-MOST_PASSAGES = 8
 CONTRAST = "but|however|although|though|yet|whereas|except|aber|jedoch|mais|pero|però|maar|но"
 _LONGEST_RUN_OF_WORDS = 40
+_WRAPPED_LINE = 50  # characters; a line that a program broke is rarely shorter
 
-_BLOCK = regex.compile(r"\S+(?:\s{1,40}+\S+)*+")  # No work is spent on longer runs of white space.
-_ODD_SPACE = regex.compile(r"[^\S\n]")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _WORD = regex.compile(rf"[{_UNSPACED}]|{_LETTER}+(?:['’]{_LETTER}+)*|(?=\p{{So}})\X", regex.V1)
+_BLOCK = regex.compile(r"\S+(?:\s{1,40}+\S+)*+")  # No work is spent on longer runs of white space.
+# These become spaces before sentences are sought. The library never cuts between quote marks or brackets, even unpaired
+# ones, and it panics on some kinds of white space. The rest are full stops and semicolons that end nothing.
+_HIDDEN = regex.compile(
+    r"""[^\S\n ] | ["\p{Pi}\p{Ps}\p{Pe}»”›] | (?<!\w)['’] | ['’](?!\w)
+    | (?<=&\#?\w{2,8});
+    | (?<=\b(?i:approx|appr|ca|est|min|max|incl|excl|avg|qty|nr|bzw|mins|hrs|wks|oz|lbs?|ft))\.(?=\s+[\d\p{Ll}\p{Sc}])
+    | (?<=\b(?i:am|im|vom|zum|zur|beim|seit|bis|ab|de[mnrs]|das)\s\d{1,2})\.(?=\s)""",
+    regex.VERBOSE,
+)
+_SOMETHING = regex.compile(r"\S")
+_OPENING = regex.compile(r"""(?r)(?:«\s|[\p{Ps}\p{Pi}]|(?<=\s)["'])*""")
+_LINE_BREAK = regex.compile(r"(?<=[^\s.!?:;…。！？]) *\n *(?=\p{L}|\d+(?![\d.)]))(?!\w+:)")
 # Each match ends where a passage may start. These are the ends of sentences that the library leaves whole, and the
 # joints of clauses that need no spaces.
 _BREAK = regex.compile(
-    r"""\n\s* | [!?;]\s+ | ； | (?:\.\.+|…)\s* | \s[-–—]+\s+
-    | (?<=\p{Ll}{3})[.!?]+(?=\p{Lu}[\p{Ll}\s])
-    | ,\s*(?=(?i:but)\b)
+    r"""\n\s* | [!?;]\s+ | (?<=\p{L});(?=\p{L}) | ； | (?:\.\.+|…)\s*
+    | (?<=\p{Ll}{3})[.!?]+(?=\p{Lu}[\p{Ll}\s]) | (?<=\b\p{Ll}{4,20}\s\p{Lu})\.\s+(?=\p{Lu}\p{Ll})
+    | ,\s*(?=(?i:but)\b) | (?<=\p{Thai})\s+(?=\p{Thai}{4})
     | ，(?=但|可是|不过|不過|然而|只是|就是) | (?:が|けど|けれど|けれども|のに)、""",
     regex.VERBOSE,
 )
 # These also join mere words ("cheap but good"), so they cut only between parts of some length.
 _CONJUNCTION = regex.compile(
-    rf"""(?<=\S)\s+(?=(?:{CONTRAST})\b) | ,\s*(?=(?:and|while|plus)\b)
+    rf"""(?<=\S)(?<!\b(?:nothing|anything|everything|all|even|as))\s+(?=(?!yet)(?:{CONTRAST})\b)
+    | ,\s*(?=(?:and|while|plus|yet)\b) | (?<=\S)\s+(?=even\sthough\b|(?:and\s)?yet\s(?:it|they|we|i|the)\b)
+    | (?<=[^\d\s])\s+[-–—]+\s+ | \s[-–—]+\s+(?=[^\d\s\p{{Sc}}])
     | (?<=\S)\s+(?=(?:and|then)\s(?:it|they|we|then
         | (?:the|its|their|our|my)\s(?:\w+\s){{1,2}}(?:is|are|was|were|has|have|had|did|does|\w+ed))\b)""",
     regex.VERBOSE | regex.IGNORECASE,
@@ -40,18 +56,14 @@ _LEAD_IN = regex.compile(
     rf"\W*(?:(?:{CONTRAST}|and)\s+)?(?:after|before|when|if|since|once|in|on|at|for|as|within|of|to|because|by)\b",
     regex.IGNORECASE,
 )
-_LEADING_CONJUNCTION = re.compile(rf"(?:{CONTRAST}|and|while|plus)\b,?\s+(?=\S)", re.IGNORECASE)
+_NEGATION = regex.compile(r"(?r)\b(?:not|never|no|ever|nor)\b[^,]{0,10},\s*|n['’]t,\s*", regex.IGNORECASE)
+_LEADING_CONJUNCTION = regex.compile(rf"(?:{CONTRAST}|and|while|plus)\b,?\s+(?=\S)", regex.IGNORECASE)
 _JOINTS = ",;-–— "
 
 
 def split(one: TextInput, *, at_commas: bool) -> list[Span]:
-    """An input's passages, in order: its sentences and their clauses, joined until `MOST_PASSAGES` are left."""
-    spans = [Span(field, *bounds) for field, text in enumerate(one) if text for bounds in _passages(text, at_commas)]
-    while len(spans) > MOST_PASSAGES:
-        lengths = [b.end - a.start if a.field == b.field else math.inf for a, b in pairwise(spans)]
-        i = lengths.index(min(lengths))
-        spans[i : i + 2] = [spans[i]._replace(end=spans[i + 1].end)]
-    return spans
+    """An input's passages, in order: its sentences and their clauses."""
+    return [Span(field, *bounds) for field, text in enumerate(one) if text for bounds in _passages(text, at_commas)]
 
 
 def words(one: TextInput, passage: Span) -> list[Span]:
@@ -61,21 +73,44 @@ def words(one: TextInput, passage: Span) -> list[Span]:
 
 
 def _passages(text: str, at_commas: bool) -> Iterator[tuple[int, int]]:
-    parts = []
     for block in _BLOCK.finditer(text):
-        # The library panics on some white space other than the plain kind.
-        found = get_sentence_boundaries("en", _ODD_SPACE.sub(" ", block[0]))
-        starts = {block.start() + boundary["start_index"] for boundary in found}
-        parts += _cut(text, *block.span(), sorted(starts | set(_ends(_BREAK, text, block.span()))), 1, 1)
-    parts = [p for part in parts for p in _cut(text, *part, _ends(_CONJUNCTION, text, part), 2, 3)]
-    if at_commas:
-        # The first comma of "After a week, it broke" ends a lead-in, which says nothing alone.
-        commas = [_ends(_COMMA, text, part)[bool(_LEAD_IN.match(text, *part)) :] for part in parts]
-        parts = [p for part, places in zip(parts, commas, strict=True) for p in _cut(text, *part, places, 2, 2)]
-    for start, end in (p for part in parts for p in _even_parts(text, *part)):
-        piece = text[start:end]
-        if piece.strip():
-            yield end - len(piece.lstrip()), start + len(piece.rstrip())
+        for sentence in _sentences(block[0]):
+            for start, end in _clauses(block[0], sentence, at_commas):
+                if (piece := block[0][start:end]).strip():
+                    yield block.start() + end - len(piece.lstrip()), block.start() + start + len(piece.rstrip())
+
+
+def _sentences(text: str) -> list[tuple[int, int]]:
+    plain = "\n\n".join(map(_unwrapped, _HIDDEN.sub(" ", text).split("\n\n")))
+    starts = {boundary["start_index"] for boundary in get_sentence_boundaries("en", plain)}
+    starts.update(_ends(_BREAK, plain, (0, len(plain))))
+    # A closing mark stays with the sentence before it, and an opening one goes with the sentence after it.
+    firsts = (found.start() for start in starts if (found := _SOMETHING.search(plain, start)))
+    opened = {found.start() for first in firsts if (found := _OPENING.match(text, 0, first))}
+    return _cut(text, 0, len(text), sorted(opened), 1, 1)
+
+
+def _unwrapped(paragraph: str) -> str:
+    """The paragraph with spaces for the line breaks inside its sentences. The lines of a list stay apart."""
+    ends_as_sentence = paragraph.rstrip().endswith((".", "!", "?"))
+
+    def joint(found: regex.Match[str]) -> str:
+        line = found.start() - paragraph.rfind("\n", 0, found.start())
+        is_long, goes_on = line > _WRAPPED_LINE, not paragraph[found.end()].isupper()
+        return " " * len(found[0]) if is_long + goes_on + ends_as_sentence >= 2 else found[0]
+
+    return _LINE_BREAK.sub(joint, paragraph)
+
+
+def _clauses(text: str, sentence: tuple[int, int], at_commas: bool) -> Iterator[tuple[int, int]]:
+    for part in _cut(text, *sentence, _ends(_CONJUNCTION, text, sentence), 2, 3):
+        commas = []
+        if at_commas or len(_WORD.findall(text, *part)) > _LONGEST_RUN_OF_WORDS:
+            # The first comma of "After a week, it broke" ends a lead-in, which says nothing alone.
+            commas = _ends(_COMMA, text, part)[bool(_LEAD_IN.match(text, *part)) :]
+            commas = [place for place in commas if not _NEGATION.match(text, part[0], place)]
+        for piece in _cut(text, *part, commas, 2, 2):
+            yield from _even_parts(text, *piece)
 
 
 def _ends(pattern: regex.Pattern[str], text: str, part: tuple[int, int]) -> list[int]:
@@ -110,9 +145,12 @@ def part_read(one: TextInput, characters: Sequence[int]) -> TextInput:
 
 
 def alone(one: TextInput, spans: Sequence[Span], position: int) -> TextInput:
-    """The input with one passage as its whole field. The other text of a pair stays, since the task needs both."""
-    field = spans[position].field
-    return without(one, spans, [i for i, span in enumerate(spans) if span.field == field and i != position])
+    return only(one, spans, spans[position].field, [position])
+
+
+def only(one: TextInput, spans: Sequence[Span], field: int, kept: Collection[int]) -> TextInput:
+    """The input with just these passages in one field. The other text of a pair stays, since the task needs both."""
+    return _with_field(one, spans, field, dict.fromkeys(sorted(kept)))
 
 
 def without(one: TextInput, spans: Sequence[Span], removed: Collection[int]) -> TextInput:
@@ -121,20 +159,27 @@ def without(one: TextInput, spans: Sequence[Span], removed: Collection[int]) -> 
 
 def replaced(one: TextInput, spans: Sequence[Span], changes: Mapping[int, str]) -> TextInput:
     """The input with other texts in place of the passages at these positions in `spans`."""
-    fields = list(one)
     for field in {spans[position].field for position in changes}:
-        own = [i for i, span in enumerate(spans) if span.field == field]
-        text, pieces = one[field] or "", list[str]()
-        for i in own:
-            piece = changes.get(i, spans[i].of(one))
-            if i not in changes and i > own[0] and i - 1 in changes:
-                piece = _opened(piece)
-            if i not in changes and i < own[-1] and i + 1 in changes:
-                piece = _closed(piece)
-            if piece:
-                pieces += [piece, text[spans[i].end : spans[i + 1].start] if i < own[-1] else ""]
-        fields[field] = "".join(pieces).strip()
-    return TextInput(fields[0] or "", fields[1] or None)
+        own = {i: changes.get(i) for i, span in enumerate(spans) if span.field == field and changes.get(i) != ""}
+        one = _with_field(one, spans, field, own)
+    return one
+
+
+def _with_field(one: TextInput, spans: Sequence[Span], field: int, passages: Mapping[int, str | None]) -> TextInput:
+    """`passages` has the positions that the field keeps, in order, each with its new text or None for its own."""
+
+    def exists(i: int) -> bool:
+        return 0 <= i < len(spans) and spans[i].field == field
+
+    text, pieces = one[field] or "", list[str]()
+    for i, new in passages.items():
+        piece = spans[i].of(one) if new is None else new
+        if new is None and exists(i - 1) and passages.get(i - 1, "") is not None:
+            piece = _opened(piece)
+        if new is None and exists(i + 1) and passages.get(i + 1, "") is not None:
+            piece = _closed(piece)
+        pieces += [piece, text[spans[i].end : spans[i + 1].start] if exists(i + 1) else ""]
+    return one._replace(**{one._fields[field]: "".join(pieces).strip()})
 
 
 def as_sentence(passage: str, *, opened: bool = True) -> str:

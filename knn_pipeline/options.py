@@ -196,6 +196,10 @@ _MAX_LENGTH = _running("Truncate inputs to this many tokens. By default the mode
 _MAX_NEIGHBORS = Option("How many of the nearest examples to list.", 5, least=0)
 _SELECT_BY = _setting("The metric to tune for: brier, ece, log-loss or accuracy.", "brier", metavar="NAME")
 _INDEX = Option("How to search. 'auto' is exact up to 20,000 rows, and above that an approximate HNSW graph.", "auto")
+_EMBEDDER = Option(
+    "The sentence encoder that compares passages, by its Hub id or folder, or 'model' for the model's own layers. By "
+    "default all-mpnet-base-v2, unless the model's own layers name held-out rows clearly better."
+)
 _TO_LABEL_ROWS = Option("The most rows that `to_label` gets.", 50, least=1)
 _LEARNING_RATE = _training("AdamW's peak learning rate.", 3e-5, above=0)
 
@@ -316,6 +320,15 @@ class Gold(TypedDict, total=False):
 class Explaining(LabelSets, Encoding, total=False):
     """What every verb that explains takes: the pipeline, `explain`, `evaluate`, `report` and `compare`."""
 
+    target: Annotated[str | None, Option("The output to explain. By default the one with the highest score.")]
+    threshold: Annotated[
+        float, Option("The score from which a sigmoid output counts as predicted.", 0.5, above=0, below=1)
+    ]
+    max_passes: Annotated[
+        int | None,
+        _running("The most model calls for one input. With too few, a long text's passages stay joined.", least=3),
+    ]
+
 
 class Voting(TypedDict, total=False):
     k: Annotated[int | None, Option("How many neighbours vote, in place of the tuned number.", least=1, most=MAX_K)]
@@ -414,6 +427,7 @@ class BuildOptions(NewColumns, GroupColumn, LabelSeparator, Settings, NewModel, 
         PerSet[str],
         Option("The label that means 'no reason', for rows with nothing to explain."),
     ]
+    embedder: Annotated[Location | None, _EMBEDDER]
     select_by: Annotated[Criterion, _SELECT_BY]
     index: Annotated[IndexChoice, _INDEX]
     precision: Annotated[Precision, _PRECISION]
@@ -426,6 +440,7 @@ class AddOptions(StoredColumns, GroupColumn, LabelSeparator, StoredModel):
 
 
 class TuneOptions(Settings, StoredModel, total=False):
+    embedder: Annotated[Location | None, _EMBEDDER]
     select_by: Annotated[Criterion | None, replace(_SELECT_BY, default=None)]
     index: Annotated[IndexChoice | None, replace(_INDEX, default=None)]
     seed: Annotated[int | None, Option("The seed that picks the held-out rows. By default as in the build.", least=0)]

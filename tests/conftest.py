@@ -7,6 +7,7 @@ import pytest
 
 _CACHE = os.environ["KNN_PIPELINE_CACHE"] = tempfile.mkdtemp(prefix="knn-pipeline-tests-")
 os.environ["XDG_DATA_HOME"] = str(Path(_CACHE, "data"))
+os.environ["KNN_PIPELINE_EMBEDDER"] = "model"  # A test that wants a sentence encoder names one.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"

@@ -199,7 +199,7 @@ def test_an_interrupted_build_resumes(build, monkeypatch, tmp_path, encoded_text
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TransformersModel, "encode", stop_at_30)
         build(rows, device="cpu")
-    build(rows, device="cpu", max_length=5)  # Another recipe takes nothing from the first.
+    build(rows, device="cpu", max_length=99)  # Another recipe takes nothing from the first.
     assert len(encoded_texts) == 30 + 50
     resumed = build(rows, device="cpu")
     assert len(encoded_texts) == 30 + 50 + 20

@@ -43,7 +43,7 @@ def test_a_result_has_the_promised_shape(explain):
     row = reviews(150)[7]
     result = explain(row["text"])
     assert json.loads(json.dumps(result, allow_nan=False)) == result
-    assert list(result) == ["label", "score", "scores", "truncated", "words", "explanations"]
+    assert list(result) == ["label", "score", "scores", "truncated", "target", "passages", "words", "explanations"]
     assert list(result["explanations"]) == ["reason", "mood"]
     explanation = result["explanations"]["reason"]
     assert explanation.keys() == Explanation.__annotations__.keys()

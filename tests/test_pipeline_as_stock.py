@@ -92,7 +92,7 @@ def test_the_usual_call_arguments_have_their_usual_meaning(explain, stock, optio
     inputs = ["good", LONG]
     for result, expected in zip(explain(inputs, **options), stock(inputs, **options), strict=True):
         assert_close(result["scores"] if "top_k" in options else prediction(result), expected)
-        assert list(result) == ["label", "score", "scores", "truncated", "words", "explanations"]
+        assert list(result) == ["label", "score", "scores", "truncated", "target", "passages", "words", "explanations"]
 
 
 def test_another_cut_than_the_stored_one_is_explained_once(bert_folder, reviews_folder, caplog):

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from knn_pipeline.analysis.stream import Batch, Reasons, TableStream, open_explainer
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.store import Datastore
-from knn_pipeline.datastore.voting.presence import held_by
 from knn_pipeline.datastore.voting.row_votes import prediction_sets
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.options import EvaluateOptions, Location, with_options
 from knn_pipeline.scoring.bootstrap import interval, mean_interval
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
-from knn_pipeline.scoring.labels import probability_of
+from knn_pipeline.scoring.labels import held_by, probability_of
 from knn_pipeline.scoring.quality import Scored
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.tables import Data, LabelMerger

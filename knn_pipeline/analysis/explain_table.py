@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from knn_pipeline.analysis.stream import TableStream, open_explainer
 from knn_pipeline.datastore.store import Datastore
-from knn_pipeline.explaining.explainer import Explainer, Result
-from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Word
-from knn_pipeline.explaining.wording import passage_example, passage_reason, sentence
+from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Result, Word
+from knn_pipeline.explaining.wording import passage_example
 from knn_pipeline.options import Evidence, ExplainTableOptions, Location, with_options
 from knn_pipeline.tables import Data, TableWriter
 from knn_pipeline.types import TextInput
@@ -126,12 +126,12 @@ def _cells(one: TextInput, result: Result) -> dict[str, object]:
     cells["words"] = result["words"] and list(map(quoted, result["words"]))
     for label_set, found in result["explanations"].items():
         own = {name: cell(found) for name, (_, cell) in _OF_EXPLANATION.items()}
-        own |= {"why": sentence(result, found), "effects": found["effects"]}
+        own |= {"why": found["summary"], "effects": found["effects"]}
         if found["effects"]:
             first = found["effects"][0]
             own |= {"reason": first["label"], "effect": first["effect"], "presence": first["presence"]}
         passages = [
-            quoted(passage) | {"reason": passage_reason(passage), "example": passage_example(passage)}
+            quoted(passage) | {"reason": passage["reason"], "example": passage_example(passage)}
             for passage in found["passages"] or ()
         ]
         own["passages"] = None if found["passages"] is None else passages

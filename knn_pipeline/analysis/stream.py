@@ -31,7 +31,6 @@ from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
 from knn_pipeline.types import Precision, Representation, TextInput
 
-_LEAST_TO_DECIDE = 0.2
 _PROBE_ROWS = 64
 
 
@@ -61,11 +60,8 @@ class Reasons:
 
     @cached_property
     def decided_by(self) -> Ids:
-        """Each input's first reason if that speaks for the prediction and may well be there, and otherwise −1."""
-        if self.weighing is None or not self.weighing.beats_chance:
-            return np.full(len(self.keys), -1)
-        cells = np.arange(len(self.keys)), self.weighing.first
-        return np.where((self.effects[cells] > 0) & (self.presence[cells] >= _LEAST_TO_DECIDE), cells[1], -1)
+        """Each input's first reason of `because`, or −1."""
+        return np.full(len(self.keys), -1) if self.weighing is None else self.weighing.decided_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +114,7 @@ class Batch(TableBatch):
         run, options = self._model_pass, self.stream.options
         return [
             Reasons(
-                run.contents,
+                explainer.contents if run.contents is None else run.contents,
                 one,
                 one.index.keys_of(run.encoded.vectors),
                 explainer.vote(

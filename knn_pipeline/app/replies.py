@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from knn_pipeline import limits
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.explaining.wording import sentence_pieces
+from knn_pipeline.explaining.wording import summary_pieces
 from knn_pipeline.views import charts
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.html import environment
@@ -83,7 +83,7 @@ def _templates() -> Environment:
     templates.globals = templates.globals | {
         "charts": charts,
         "limits": limits,
-        "sentence_pieces": sentence_pieces,
+        "summary_pieces": summary_pieces,
         "truncated": TRUNCATED,
         "warnings": WARNINGS,
     }

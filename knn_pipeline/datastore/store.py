@@ -29,6 +29,7 @@ from knn_pipeline.files.drafts import check_writable
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.models.processes import spread
+from knn_pipeline.models.sentence_encoder import load_embedder
 from knn_pipeline.options import (
     AddOptions,
     BuildOptions,
@@ -71,6 +72,7 @@ class Datastore:
     ) -> None:
         self.contents, self.location, self.published = contents, location, published
         self._encoder = encoder
+        self.hub_options: dict[str, Any] = {}  # for fetching its sentence encoder as its model was fetched
         self._sweep: list[SweepRow] = []
         self._last_seen: dict[Path, bytes] = {}
 
@@ -158,7 +160,9 @@ class Datastore:
         Settings given earlier stay, a value given here replaces one, and "auto" hands one back to tuning.
         """
         changes = {"select_by": options["select_by"], "index_choice": options["index"], "seed": options["seed"]}
-        given = {name: value for name, value in changes.items() if value is not None}
+        given: dict[str, object] = {name: value for name, value in changes.items() if value is not None}
+        if options["embedder"] is not None:
+            given |= {"embedder_choice": fitting.embedder_name(options["embedder"]), "embedder": None}
         info = validate_options(BuildConfig, **dict(self.contents.info) | given)
         check_index_choice(info.index_choice)
         earlier = {name: label_set.requested for name, label_set in self.contents.label_sets.items()}
@@ -326,6 +330,7 @@ def encoder_for(
     # A model that was met before is checked again, since it may have been trained further in place.
     encoder = load_encoder(earlier=info, **arguments)
     attach_encoder(store, encoder)
+    store.hub_options |= {name: options[name] for name in ("token", "cache_dir", "local_files_only") if name in options}
     return encoder
 
 
@@ -355,7 +360,8 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
         )
         return
     cache = KeyCache.of_datastore(store.contents, store.contents.rows, encoder)
-    store._replace(with_passages(store.contents, cache))
+    embedder = None if after.info.embedder is None else load_embedder(after.info.embedder, encoder.device)
+    store._replace(with_passages(store.contents, cache, embedder))
     cache.discard_checkpoints()
 
 

@@ -29,6 +29,7 @@ def example_datastore() -> "Datastore":
 def build_example() -> "Datastore":
     """The example's datastore, built from its reviews."""
     from knn_pipeline.datastore.store import Datastore
+    from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER
 
     return Datastore.build(
         REVIEWS,
@@ -37,6 +38,7 @@ def build_example() -> "Datastore":
         label_columns=["reason"],
         label_separator=";",
         null_label="no reason",
+        embedder=DEFAULT_EMBEDDER,
         precision="exact",
         device="cpu",
         source="Model-written and model-labelled customer reviews that ship with knn_pipeline",

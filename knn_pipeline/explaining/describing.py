@@ -5,19 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from knn_pipeline.datastore.search.exact import Neighbors
+from knn_pipeline.datastore.search.identity import text_hashes
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
-from knn_pipeline.datastore.voting.passage_votes import PassageVotes, as_passage_votes
 from knn_pipeline.datastore.voting.row_votes import Votes, prediction_sets
-from knn_pipeline.explaining.results import FIELDS, Effect, Explanation, LabelScore, Neighbor, Passage
+from knn_pipeline.explaining.ablation import Ablation
+from knn_pipeline.explaining.predictions import Targets
+from knn_pipeline.explaining.results import FIELDS, Effect, Explanation, LabelScore, Neighbor, Part, Passage, Word
 from knn_pipeline.explaining.results import Span as SpanDict
 from knn_pipeline.explaining.weighing import Weighing
+from knn_pipeline.explaining.wording import summary
 from knn_pipeline.options import PipelineOptions
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.types import Span
+from knn_pipeline.types import Span, TextInput
 
 _LEAST_SHARE = 0.25
+_LIKELY = 0.5
 
 
 def describe(
@@ -25,13 +31,14 @@ def describe(
     label_set: LabelSet,
     votes: Votes,
     weighing: Weighing | None,
-    *,
+    inputs: Sequence[TextInput],
+    targets: Targets,
+    truncated: NDArray[np.bool_],
     against: NDArray[np.bool_],
-    texts: Ids,
     options: PipelineOptions,
 ) -> list[Explanation]:
-    """One label set's explanation of each input. `texts` holds the inputs' hashes."""
-    labels, rows, count = label_set.labels, votes.neighbors.rows, len(texts)
+    """One label set's explanation of each input."""
+    labels, rows, count, texts = label_set.labels, votes.neighbors.rows, len(inputs), text_hashes(inputs)
     admitted = prediction_sets(label_set, votes, options["coverage"])
     flags = {
         "low_support": np.zeros(count, bool) if votes.support is None else votes.support < LOW_SUPPORT,
@@ -53,20 +60,50 @@ def describe(
         scores = _scores(labels.names, votes.probabilities[i], order)
         reasons = [entry for entry in scores if entry["label"] != label_set.null_label]
         total = sum(entry["score"] for entry in reasons) if len(reasons) < len(scores) else 1.0
-        explanations.append(
-            {
-                "labels": scores,
-                "reasons": [{"label": entry["label"], "score": entry["score"] / total} for entry in reasons],
-                "neighbors": neighbors,
-                "support": None if votes.support is None else float(votes.support[i]),
-                "prediction_set": None if admitted is None else [labels.names[c] for c in order[admitted[i, order]]],
-                "warnings": [code for code, raised in flags.items() if raised[i]],
-                "effects": None if weighing is None else describe_effects(label_set, weighing, i),
-                "passages": None if passages is None else passages[i],
-                "beats_chance": None if weighing is None else weighing.beats_chance,
-            }
-        )
+        found: Explanation = {
+            "summary": "",
+            "because": None if weighing is None else [labels.names[c] for c in weighing.because[i]],
+            "despite": None if weighing is None else [labels.names[c] for c in weighing.despite[i]],
+            "unexplained": None if weighing is None else float(weighing.unexplained[i]),
+            "labels": scores,
+            "reasons": [{"label": entry["label"], "score": entry["score"] / total} for entry in reasons],
+            "neighbors": neighbors,
+            "support": None if votes.support is None else float(votes.support[i]),
+            "prediction_set": None if admitted is None else [labels.names[c] for c in order[admitted[i, order]]],
+            "warnings": [code for code, raised in flags.items() if raised[i]],
+            "effects": None if weighing is None else describe_effects(label_set, weighing, i),
+            "passages": None if passages is None else passages[i],
+            "beats_chance": None if weighing is None else weighing.beats_chance,
+        }
+        found["summary"] = _summary(label_set, found, weighing, i, targets, bool(truncated[i]))
+        explanations.append(found)
     return explanations
+
+
+def _summary(
+    label_set: LabelSet, found: Explanation, weighing: Weighing | None, i: int, targets: Targets, truncated: bool
+) -> str:
+    quote = guess = None
+    if weighing is not None and (place := weighing.unexplained_passages[i]) >= 0:
+        cut, presence = weighing.ablation.cut, weighing.passage_presence[place]
+        quote = cut.spans[i][place - cut.starts[i]].of(cut.inputs[i])
+        likely = np.flatnonzero((presence >= _LIKELY) & (weighing.beats_chance is not False))
+        guess = " or ".join(label_set.labels.names[c] for c in likely[np.argsort(-presence[likely])][:2]) or None
+    part = "the end of the text" if weighing and weighing.ablation.cut.unread[i] else "all of the text"
+    unread = part if truncated else None
+    return summary(targets.described(i), found, is_value=targets.are_values, unread=unread, quote=quote, guess=guess)
+
+
+def describe_effects_of_passages(ablation: Ablation, i: int) -> list[Part]:
+    """One input's passages in the text's order, with the ends that the model never read."""
+    cut, effects = ablation.cut, ablation.effects[ablation.cut.places(i)].tolist()
+    parts = [*zip(cut.spans[i], effects, strict=True), *((span, None) for span in cut.unread[i])]
+    parts.sort(key=lambda part: part[0])
+    return [{**_span(span), "effect": effect or 0.0, "read": effect is not None} for span, effect in parts]
+
+
+def describe_word(span: Span, effect: float) -> Word:
+    return {**_span(span), "effect": effect}
 
 
 def describe_effects(label_set: LabelSet, weighing: Weighing, position: int) -> list[Effect]:
@@ -83,56 +120,48 @@ def describe_passages(
     contents: DatastoreContents, label_set: LabelSet, weighing: Weighing, most: int, inputs: Sequence[int] | None = None
 ) -> list[list[Passage]]:
     """The passages of each of these inputs, or of all, in the text's order and with `most` neighbours each."""
-    cut, votes, effects = weighing.ablation.cut, weighing.votes, weighing.ablation.effects
+    cut, votes, names = weighing.ablation.cut, weighing.votes, label_set.labels.names
     inputs = range(len(cut.inputs)) if inputs is None else inputs
-    places = [place for i in inputs for place in range(cut.starts[i], cut.starts[i + 1])]
-    neighbors = iter(_voters(contents, label_set, votes, np.array(places, np.int64), most))
+    places = np.array([place for i in inputs for place in range(cut.starts[i], cut.starts[i + 1])], np.int64)
+    rows, distances = votes.neighbors.rows[places], votes.neighbors.distances[places]
+    found = Neighbors(rows, distances), votes.weights[places], most, (votes.stored, votes.voters[places])
+    voted = zip(places.tolist(), _voters(contents, label_set, *found), strict=True)
 
-    def passage(span: Span, place: int) -> Passage:
-        shares = votes.probabilities[place]
+    def passage(part: Part) -> Passage:
+        if not part["read"]:
+            return {**part, "reason": None, "labels": [], "no_reason": 0.0, "support": None, "neighbors": []}
+        place, neighbors = next(voted)
+        shares, reason = votes.probabilities[place], weighing.passage_reasons[place]
         total = float(shares.sum())
         return {
-            **_span(span),
-            "effect": 0.0 if effects is None else float(effects[place]),
-            "read": True,
-            "labels": _scores(label_set.labels.names, shares / (total or 1), np.argsort(-shares, kind="stable")),
+            **part,
+            "reason": names[reason] if reason >= 0 else None,
+            "labels": _scores(names, shares / (total or 1), np.argsort(-shares, kind="stable")),
             "no_reason": max(1 - total, 0.0) if weighing.null is None else float(shares[weighing.null]),
             "support": None if votes.support is None else float(votes.support[place]),
-            "neighbors": next(neighbors),
+            "neighbors": neighbors,
         }
 
-    def unread(span: Span) -> Passage:
-        return {
-            **_span(span),
-            "effect": 0.0,
-            "read": False,
-            "labels": [],
-            "no_reason": 0.0,
-            "support": None,
-            "neighbors": [],
-        }
-
-    return [
-        sorted(
-            [*map(passage, cut.spans[i], range(cut.starts[i], cut.starts[i + 1])), *map(unread, cut.unread[i])],
-            key=lambda one: (one["field"], one["start"]),
-        )
-        for i in inputs
-    ]
+    return [list(map(passage, describe_effects_of_passages(weighing.ablation, i))) for i in inputs]
 
 
 def describe_neighbors(
     contents: DatastoreContents, label_set: LabelSet, votes: Votes, most: int
 ) -> list[list[Neighbor]]:
     """For each input, the nearest of the rows that voted on it."""
-    return _voters(contents, label_set, as_passage_votes(votes), np.arange(len(votes.weights)), most)
+    return _voters(contents, label_set, votes.neighbors, votes.weights, most)
 
 
 def _voters(
-    contents: DatastoreContents, label_set: LabelSet, votes: PassageVotes, places: Ids, most: int
+    contents: DatastoreContents,
+    label_set: LabelSet,
+    neighbors: Neighbors,
+    weights: Floats,
+    most: int,
+    through: tuple[LabelledPassages, Ids] | None = None,
 ) -> list[list[Neighbor]]:
-    rows, stored, names = votes.neighbors.rows[places], label_set.passages, label_set.labels.names
-    voters = None if votes.voters is None else votes.voters[places]
+    """`through` holds the stored passages, and the (n, k) ones of them by which these rows voted."""
+    rows, names, (stored, voters) = neighbors.rows, label_set.labels.names, through or (None, None)
     shown = rows >= 0
     if stored is not None and voters is not None and label_set.null_label is None:
         shown &= stored.shares[voters].sum(axis=2) >= _LEAST_SHARE  # The others voted for no label.
@@ -147,16 +176,17 @@ def _voters(
         held = [names[c] for c in label_set.labels.ids[row, slots].tolist()]
         if label_set.null_label is not None and shares.sum() < 0.5:
             held = [label_set.null_label]
-        return held, _span(Span(*stored.encoded.spans[voter].tolist()))
+        span = Span(*stored.encoded.spans[voter].tolist())
+        return held, _span(span) if span.end else None
 
-    found = [list[Neighbor]() for _ in places]
+    found = [list[Neighbor]() for _ in weights]
     for place, row, voter, row_id, distance, weight, record in zip(
         np.nonzero(shown)[0].tolist(),
         rows.tolist(),
         [-1] * len(rows) if voters is None else voters[shown].tolist(),
         contents.rows.ids[rows].tolist(),
-        votes.neighbors.distances[places][shown].tolist(),
-        votes.weights[places][shown].tolist(),
+        neighbors.distances[shown].tolist(),
+        weights[shown].tolist(),
         contents.rows.take(rows, [*contents.rows.text_columns, *fields]),
         strict=True,
     ):

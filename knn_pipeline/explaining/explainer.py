@@ -1,58 +1,100 @@
-"""A datastore joined to its model. `Explainer.explain` runs the model, and then lets the stored rows vote."""
+"""A model joined to its datastore. `Explainer.explain` runs the model, and then lets the stored rows vote."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.cutting import part_read, split
 from knn_pipeline.datastore.building.fitting import PROBE_ROWS
-from knn_pipeline.datastore.search.identity import RowIdentity, text_hashes
+from knn_pipeline.datastore.building.passages import voters_of
+from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.passages import layer_keys, sentence_keys
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
-from knn_pipeline.datastore.voting import passage_votes as passage_vote
 from knn_pipeline.datastore.voting.against import opposed_reasons
+from knn_pipeline.datastore.voting.passage_votes import vote_on_passages
 from knn_pipeline.datastore.voting.row_votes import Votes, vote
-from knn_pipeline.explaining.ablation import Ablation, CutInputs, Run, ablate, word_effects
-from knn_pipeline.explaining.describing import describe
-from knn_pipeline.explaining.describing import describe_neighbors as describe_neighbors
-from knn_pipeline.explaining.predictions import predictions
-from knn_pipeline.explaining.results import FIELDS, Explanation, Word
-from knn_pipeline.explaining.results import Result as Result
+from knn_pipeline.errors import DatastoreError
+from knn_pipeline.explaining.ablation import SHORT, USUAL_PASSES, Ablation, CutInputs, ablate, screen, word_effects
+from knn_pipeline.explaining.describing import describe, describe_effects_of_passages, describe_word
+from knn_pipeline.explaining.predictions import Targets, predictions
+from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.models.interface import Encoded, Encoder
+from knn_pipeline.models.interface import Embeddings, Encoded, Encoder
+from knn_pipeline.models.sentence_encoder import load_embedder
 from knn_pipeline.options import Location, PipelineOptions
-from knn_pipeline.types import (
-    DeviceLike,
-    ModelLike,
-    Precision,
-    Representation,
-    Span,
-    TextInput,
-    TokenizerLike,
-    check_choice,
-)
+from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.types import DeviceLike, ModelLike, Precision, Representation, Span, TextInput, TokenizerLike
 
 WINDOW = 1_024
 
 
+class ModelCalls:
+    """The model, as one batch of inputs asks it about their passages. What `remember` has run is not run again."""
+
+    def __init__(self, encoder: Encoder, targets: Targets, precision: Precision, batch_size: int | None) -> None:
+        self._encoder, self._targets = encoder, targets
+        self._options: dict[str, Any] = {"precision": precision, "batch_size": batch_size}
+        self._known: dict[TextInput, tuple[Encoded, int]] = {}
+
+    def remember(self, inputs: Sequence[TextInput], encoded: Encoded) -> None:
+        self._known |= {one: (encoded, place) for place, one in enumerate(inputs) if any(one)}
+
+    def log_odds(
+        self, inputs: Sequence[TextInput], owners: Ids, keep: Sequence[Representation] | None = None
+    ) -> Floats:
+        """Each input's, for the target of its owner. With `keep`, its logits and those vectors are remembered."""
+        if keep is not None and (new := [one for one in dict.fromkeys(inputs) if one not in self._known]):
+            self.remember(new, self._encoder.encode(new, keep, **self._options))
+        found, targets = np.empty(len(inputs)), self._targets.outputs[owners]
+        known = np.array([one in self._known for one in inputs], bool)
+        old, new = ([one for one, same in zip(inputs, mask, strict=True) if same] for mask in (known, ~known))
+        found[known] = self._encoder.head.log_odds(self.logits(old), targets[known])
+        if new:
+            found[~known] = self._encoder.log_odds(new, targets[~known], **self._options)
+        return found
+
+    def logits(self, inputs: Sequence[TextInput]) -> Vectors:
+        rows = [part.logits[place] for part, place in map(self._known.__getitem__, inputs) if part.logits is not None]
+        return np.array(rows, np.float32).reshape(len(inputs), len(self._encoder.head.names))
+
+    def vectors(self, inputs: Sequence[TextInput], wanted: Representation) -> Vectors:
+        rows = [part.vectors[wanted][place] for part, place in map(self._known.__getitem__, inputs)]
+        return np.array(rows, np.float32).reshape(len(inputs), self._encoder.hidden_size)
+
+
 @dataclass(frozen=True, eq=False)
 class ModelPass:
-    """What the model made of some inputs, before any stored row votes. There is no `ablation` without effects."""
+    """What the model made of some inputs, before any stored row votes.
 
-    contents: DatastoreContents
+    Attributes:
+        ablation: None without effects.
+        passage_keys: By label set, the key of each passage of the ablation.
+    """
+
+    contents: DatastoreContents | None
     label_sets: Sequence[LabelSet]
     inputs: Sequence[TextInput]
     encoded: Encoded
+    targets: Targets
+    calls: ModelCalls
     ablation: Ablation | None
+    passage_keys: Mapping[str, Vectors]
 
 
 class Explainer:
-    """Safe to share between threads. It follows its datastore as that grows or is tuned."""
+    """Safe to share between threads. It follows its datastore as that grows or is tuned.
 
-    def __init__(self, store: Datastore, encoder: Encoder) -> None:
-        self.store, self.encoder = store, encoder
+    Without a datastore it says how much each passage counts, and names no reason.
+    """
+
+    def __init__(self, store: Datastore | None, encoder: Encoder) -> None:
+        self._store, self.encoder = store, encoder
         self._fast_becomes: dict[tuple[Representation, ...], Precision] = {}
 
     @staticmethod
@@ -70,6 +112,12 @@ class Explainer:
         return Explainer(store, encoder_for(store, model=model, tokenizer=tokenizer, device=device))
 
     @property
+    def store(self) -> Datastore:
+        if self._store is None:
+            raise DatastoreError("This needs reasons, and the model has none. Give a datastore (--datastore).")
+        return self._store
+
+    @property
     def contents(self) -> DatastoreContents:
         return self.store.contents
 
@@ -81,71 +129,57 @@ class Explainer:
         Args:
             leave_out: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
         """
-        self.contents.choose(options["label_sets"])
         return self.results(self.run(inputs, options), options, leave_out=leave_out) if inputs else []
 
     def run(
-        self, inputs: Sequence[TextInput], options: PipelineOptions, *, also: Sequence[Representation] = ()
-    ) -> ModelPass:
-        """Run the model on the inputs and on their passages. It `also` gives the inputs' vectors at these places."""
-        contents = self.contents
-        label_sets = contents.choose(options["label_sets"])
-        run = self._runner(label_sets, options["precision"], options["batch_size"])
-        weighs = options["evidence"] != "none" and self.encoder.head.kind != "generation"
-        encoded = run(inputs, sorted({*_representations(label_sets, passages=weighs), *also}))
-        ablation = self._ablate(contents, inputs, encoded, label_sets, run) if weighs else None
-        return ModelPass(contents, label_sets, inputs, encoded, ablation)
-
-    def weighing(self, label_set: LabelSet, ran: ModelPass, *, leave_out: RowIdentity | None = None) -> Weighing | None:
-        """One label set's effects and presences, if the pass measured effects."""
-        return (
-            None if ran.ablation is None else self._weigh(ran.contents, label_set, ran.ablation, ran.encoded, leave_out)
-        )
-
-    def results(
-        self, ran: ModelPass, options: PipelineOptions, *, leave_out: RowIdentity | None = None
-    ) -> list[Result]:
-        """The pipeline's result for each input of a pass."""
-        contents, label_sets, inputs = ran.contents, ran.label_sets, ran.inputs
-        encoded, ablation = ran.encoded, ran.ablation
-        head, run = self.encoder.head, self._runner(label_sets, options["precision"], options["batch_size"])
-        explanations: dict[str, list[Explanation]] = {}
-        for label_set in label_sets:
-            votes = self.vote(
-                label_set, encoded, leave_out=leave_out, k=options["k"], temperature=options["temperature"]
-            )
-            weighing = self.weighing(label_set, ran, leave_out=leave_out)
-            if weighing is None:
-                top = votes.probabilities.argmax(axis=1)
-                against = self._opposed(contents, label_set, encoded)[np.arange(len(top)), top]
-            else:
-                against = weighing.against
-            explanations[label_set.name] = describe(
-                contents, label_set, votes, weighing, against=against, texts=text_hashes(inputs), options=options
-            )
-        words = word_effects(ablation, encoded, head, run) if ablation and options["evidence"] == "words" else None
-
-        said = predictions(encoded, head, top_k=options["top_k"], function_to_apply=options["function_to_apply"])
-        return [
-            {
-                **said[i],
-                "truncated": bool(encoded.truncated[i]),
-                "words": None if words is None else [_word(*word) for word in words[i]],
-                "explanations": {name: per_input[i] for name, per_input in explanations.items()},
-            }
-            for i in range(len(inputs))
-        ]
-
-    def encode(
         self,
         inputs: Sequence[TextInput],
-        label_sets: Sequence[LabelSet],
+        options: PipelineOptions,
         *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
-    ) -> Encoded:
-        """One forward pass gives the predictions, and every vector that `vote` and `weigh` need."""
-        return self._runner(label_sets, precision, batch_size)(inputs, _representations(label_sets, passages=True))
+        also: Sequence[Representation] = (),
+        always: bool = False,
+    ) -> ModelPass:
+        """Run the model on the inputs and on their passages.
+
+        Args:
+            also: More places at which to keep the inputs' vectors.
+            always: Cut and key the passages even for a model that gives no effects. They are then 0.
+        """
+        contents, encoder = None if self._store is None else self.contents, self.encoder
+        label_sets = [] if contents is None else contents.choose(options["label_sets"])
+        generates = encoder.head.kind == "generation"
+        weighs = always or (options["evidence"] != "none" and not generates)
+        stored = {one.name: voters_of(contents, one) for one in label_sets if weighs and contents}
+        spaces = {name: one.encoded for name, one in stored.items()}
+        of_passages = sorted({name for space in spaces.values() for name in space.whitening})
+        precision, batch_size = self._precision(options["precision"], label_sets), options["batch_size"]
+
+        wanted = sorted({*_representations(label_sets), *of_passages, *also})
+        encoded = encoder.encode(inputs, wanted, precision=precision, batch_size=batch_size)
+        targets = Targets.of(encoded, encoder.head, options["target"], options["threshold"])
+        calls = ModelCalls(encoder, targets, precision, batch_size)
+        if not weighs:
+            return ModelPass(contents, label_sets, inputs, encoded, targets, calls, None, {})
+
+        at_commas = contents is not None and contents.info.cut_at_commas
+        cut = _cut(encoder, inputs, encoded, at_commas, (options["max_passes"] or USUAL_PASSES) - 1)
+        calls.remember(cut.inputs, encoded)
+        if generates:
+            calls.remember(cut.alone, encoder.encode(cut.alone, of_passages, predict=False))
+            scores = np.zeros(len(cut.owners))
+        else:
+            cut, scores = screen(cut, partial(calls.log_odds, keep=of_passages))
+
+        vectors: Embeddings = {name: calls.vectors(cut.alone, name) for name in of_passages}
+        keys = {name: layer_keys(space.whitening, vectors) for name, space in spaces.items() if space.whitening}
+        if by_sentence := spaces.keys() - keys.keys():
+            keys |= dict.fromkeys(by_sentence, self._sentence_keys(cut, calls, precision))
+        known, of_long = np.zeros(len(scores)), np.diff(cut.starts)[cut.owners] > SHORT
+        for one in label_sets if of_long.any() else ():
+            votes = vote_on_passages(one, stored[one.name], keys[one.name][of_long])
+            known[of_long] = np.maximum(known[of_long], votes.presence.max(axis=1))
+        ablation = Ablation(cut, scores) if generates else ablate(cut, scores, known, calls.log_odds)
+        return ModelPass(contents, label_sets, inputs, encoded, targets, calls, ablation, keys)
 
     def vote(
         self,
@@ -160,88 +194,84 @@ class Explainer:
         keys = label_set.index.keys_of(encoded.vectors)
         return vote(label_set, keys, leave_out=leave_out, k=k, temperature=temperature, device=self.encoder.device)
 
-    def weigh(
-        self,
-        inputs: Sequence[TextInput],
-        encoded: Encoded,
-        label_sets: Sequence[LabelSet],
-        *,
-        leave_out: RowIdentity | None = None,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
-    ) -> dict[str, Weighing]:
-        """Each label set's effects and presences, for inputs that `encode` has encoded for these label sets."""
-        contents = self.contents
-        ablation = self._ablate(contents, inputs, encoded, label_sets, self._runner(label_sets, precision, batch_size))
-        return {one.name: self._weigh(contents, one, ablation, encoded, leave_out) for one in label_sets}
+    def weighing(self, label_set: LabelSet, ran: ModelPass, *, leave_out: RowIdentity | None = None) -> Weighing | None:
+        """One label set's effects, presences and answers, if the pass measured effects."""
+        if ran.ablation is None or ran.contents is None:
+            return None
+        stored, keys = voters_of(ran.contents, label_set), ran.passage_keys[label_set.name]
+        of_passages = None if leave_out is None else leave_out[ran.ablation.cut.owners]
+        votes = vote_on_passages(label_set, stored, keys, leave_out=of_passages)
+        return Weighing(ran.ablation, votes, label_set.null, self._opposed(label_set, ran), ran.targets)
 
-    def _ablate(
-        self,
-        contents: DatastoreContents,
-        inputs: Sequence[TextInput],
-        encoded: Encoded,
-        label_sets: Sequence[LabelSet],
-        run: Run,
-    ) -> Ablation:
-        seen, unread = list(inputs), [list[Span]() for _ in inputs]
-        long = np.flatnonzero(encoded.truncated).tolist()
-        for i, read in zip(
-            long, self.encoder.characters_read([inputs[i] for i in long]).tolist() if long else (), strict=True
-        ):
+    def results(
+        self, ran: ModelPass, options: PipelineOptions, *, leave_out: RowIdentity | None = None
+    ) -> list[Result]:
+        """The pipeline's result for each input of a pass."""
+        encoded, ablation, head = ran.encoded, ran.ablation, self.encoder.head
+        explanations = {}
+        for one in ran.label_sets:
+            assert ran.contents is not None
+            votes = self.vote(one, encoded, leave_out=leave_out, k=options["k"], temperature=options["temperature"])
+            weighing = self.weighing(one, ran, leave_out=leave_out)
+            if weighing is None:
+                top = votes.probabilities.argmax(axis=1)
+                against = self._opposed(one, ran)[np.arange(len(top)), top] & ran.targets.predicted
+            else:
+                against = weighing.against
+            explanations[one.name] = describe(
+                ran.contents, one, votes, weighing, ran.inputs, ran.targets, encoded.truncated, against, options
+            )
+        words = None
+        if ablation and options["evidence"] == "words":
+            words = word_effects(ablation, ran.calls.log_odds, within_calls=options["max_passes"] is not None)
+        said = predictions(encoded, head, top_k=options["top_k"], function_to_apply=options["function_to_apply"])
+        return [
+            {
+                **said[i],
+                "truncated": bool(encoded.truncated[i]),
+                "target": ran.targets.described(i),
+                "passages": None if ablation is None else describe_effects_of_passages(ablation, i),
+                "words": None if words is None else [describe_word(*word) for word in words[i]],
+                "explanations": {name: per_input[i] for name, per_input in explanations.items()},
+            }
+            for i in range(len(ran.inputs))
+        ]
+
+    def _sentence_keys(self, cut: CutInputs, calls: ModelCalls, precision: Precision) -> Vectors:
+        record = self.contents.info.embedder
+        assert record is not None
+        embedder = load_embedder(record, self.encoder.device, **self.store.hub_options)
+        fields = (span.field for spans in cut.spans for span in spans)
+        texts = [one[field] or "" for one, field in zip(cut.alone, fields, strict=True)]
+        return sentence_keys(
+            embedder.sentences(texts, precision), self.encoder.head.all_log_odds(calls.logits(cut.alone))
+        )
+
+    def _opposed(self, label_set: LabelSet, ran: ModelPass) -> NDArray[np.bool_]:
+        assert ran.contents is not None
+        said = self.encoder.head.predictions(ran.encoded).names
+        return opposed_reasons(label_set, ran.contents, self.encoder, said)
+
+    def _precision(self, asked: Precision, label_sets: Sequence[LabelSet]) -> Precision:
+        """`"fast"` is kept only if it keeps the neighbours of some stored rows."""
+        if asked == "exact" or not label_sets:
+            return asked
+        if (representations := _representations(label_sets)) not in self._fast_becomes:
+            rows = self.contents.rows
+            probe = rows.inputs(rows.spread(PROBE_ROWS))
+            self._fast_becomes[representations] = self.encoder.resolve_precision("fast", probe, representations)
+        return self._fast_becomes[representations]
+
+
+def _representations(label_sets: Iterable[LabelSet]) -> tuple[Representation, ...]:
+    return tuple(sorted({name for label_set in label_sets for name in label_set.index.representations}))
+
+
+def _cut(encoder: Encoder, inputs: Sequence[TextInput], encoded: Encoded, at_commas: bool, calls: int) -> CutInputs:
+    seen, unread = list(inputs), [list[Span]() for _ in inputs]
+    if long := np.flatnonzero(encoded.truncated).tolist():
+        for i, read in zip(long, encoder.characters_read([inputs[i] for i in long]).tolist(), strict=True):
             seen[i] = part_read(inputs[i], read)
             ends = (Span(field, read[field], len(text)) for field, text in enumerate(inputs[i]) if text)
             unread[i] = [span for span in ends if span.of(inputs[i]).strip()]
-        at_commas = passage_vote.cuts_at_commas(contents)
-        cut = CutInputs(seen, [split(one, at_commas=at_commas) for one in seen], unread)
-        wanted = sorted({name for one in label_sets for name in passage_vote.representations_of(one)})
-        return ablate(cut, encoded, self.encoder.head, wanted, run)
-
-    def _weigh(
-        self,
-        contents: DatastoreContents,
-        label_set: LabelSet,
-        ablation: Ablation,
-        encoded: Encoded,
-        leave_out: RowIdentity | None,
-    ) -> Weighing:
-        owners, count = ablation.cut.owners, len(ablation.cut.inputs)
-        votes = passage_vote.vote_on_passages(
-            label_set,
-            ablation.vectors,
-            leave_out=None if leave_out is None else leave_out[owners],
-            device=self.encoder.device,
-        )
-        whole = self.vote(label_set, encoded, leave_out=leave_out) if passage_vote.needs_whole_vote(label_set) else None
-        return Weighing(
-            ablation=ablation,
-            votes=votes,
-            presence=passage_vote.presence_of(label_set, votes, owners, whole, count),
-            null=passage_vote.null_of(label_set),
-            opposed=self._opposed(contents, label_set, encoded),
-            beats_chance=bool(passage_vote.presence_model(label_set).slopes.any()),
-        )
-
-    def _opposed(self, contents: DatastoreContents, label_set: LabelSet, encoded: Encoded) -> NDArray[np.bool_]:
-        return opposed_reasons(label_set, contents.rows.answers, self.encoder.head.predictions(encoded).names)
-
-    def _runner(self, label_sets: Sequence[LabelSet], precision: Precision, batch_size: int | None) -> Run:
-        """Runs the model. `"fast"` is kept only if it keeps the neighbours of some stored rows."""
-        if check_choice("precision", precision, Precision) == "fast":
-            representations = _representations(label_sets, passages=False)
-            if representations not in self._fast_becomes:
-                rows = self.contents.rows
-                probe = rows.inputs(rows.spread(PROBE_ROWS))
-                self._fast_becomes[representations] = self.encoder.resolve_precision("fast", probe, representations)
-            precision = self._fast_becomes[representations]
-        return lambda inputs, wanted: self.encoder.encode(inputs, wanted, precision=precision, batch_size=batch_size)
-
-
-def _representations(label_sets: Iterable[LabelSet], *, passages: bool) -> tuple[Representation, ...]:
-    wanted = set[Representation]()
-    for label_set in label_sets:
-        wanted.update(label_set.index.representations, passage_vote.representations_of(label_set) if passages else ())
-    return tuple(sorted(wanted))
-
-
-def _word(span: Span, effect: float) -> Word:
-    return {"field": FIELDS[span.field], "start": span.start, "end": span.end, "effect": effect}
+    return CutInputs(seen, [split(one, at_commas=at_commas) for one in seen], unread, [calls] * len(inputs))

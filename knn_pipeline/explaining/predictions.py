@@ -1,25 +1,26 @@
-"""A prediction in the words of `text-classification`, with its `top_k` and `function_to_apply`."""
+"""A prediction in the words of `text-classification`, with its `top_k` and `function_to_apply`, and the target."""
 
-from dataclasses import replace
-from typing import Literal, TypedDict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.special import logit
 
 from knn_pipeline.errors import ModelError
+from knn_pipeline.explaining.results import LabelScore, Target
 from knn_pipeline.models.interface import Encoded
+from knn_pipeline.options import Activation
 from knn_pipeline.scoring.heads import Head, HeadKind
+from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.text import KnownLabels
 
-Activation = Literal["softmax", "sigmoid", "none"]
 _KINDS: dict[Activation, HeadKind] = {"softmax": "softmax", "sigmoid": "sigmoid", "none": "regression"}
 
 
-class Score(TypedDict):
-    label: str
-    score: float
-
-
-class Prediction(Score):
-    scores: list[Score] | None
+class Prediction(LabelScore):
+    scores: list[LabelScore] | None
 
 
 def predictions(
@@ -37,7 +38,45 @@ def predictions(
         ]
     table = replace(head, kind=_KINDS[function_to_apply] if function_to_apply else head.kind).scores(encoded.logits)
     order = np.argsort(-encoded.logits, axis=1, kind="stable")[:, : top_k or 1]
-    ranked: list[list[Score]] = [
+    ranked: list[list[LabelScore]] = [
         [{"label": head.names[i], "score": float(row[i])} for i in best] for row, best in zip(table, order, strict=True)
     ]
     return [{**best[0], "scores": best if top_k else None} for best in ranked]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For each of n inputs, the output that is explained: its place among the outputs, its name and its score.
+
+    Attributes:
+        are_values: Whether the scores are a regression's values. Those always count as predicted.
+    """
+
+    outputs: Ids
+    labels: list[str]
+    scores: Floats
+    predicted: NDArray[np.bool_]
+    are_values: bool = False
+
+    @classmethod
+    def of(cls, encoded: Encoded, head: Head, target: str | None, threshold: float) -> Self:
+        if (logits := encoded.logits) is None:
+            if target is not None:
+                raise ModelError("A model that generates its answer has no outputs for target= (--target) to name.")
+            scores = np.array(encoded.scores, np.float64)
+            return cls(np.zeros(len(scores), np.int64), encoded.labels or [], scores, np.ones(len(scores), bool))
+        outputs = best = logits.argmax(axis=1)
+        if target is not None:
+            if (name := KnownLabels(head.names).find(str(target))) is None:
+                raise ModelError(f"Expected target= (--target) to be one of {head.names!r:.600}, and got {target!r}.")
+            outputs = np.full(len(logits), head.names.index(name))
+        scores = head.scores(logits)[np.arange(len(logits)), outputs].astype(np.float32).astype(np.float64)
+        predicted = scores > threshold if head.kind == "sigmoid" else (outputs == best) | (head.kind == "regression")
+        return cls(outputs, [head.names[i] for i in outputs], scores, predicted, head.kind == "regression")
+
+    @cached_property
+    def log_odds(self) -> Floats:
+        return np.asarray(logit(self.scores.clip(1e-7, 1 - 1e-7)))
+
+    def described(self, i: int) -> Target:
+        return {"label": self.labels[i], "score": float(self.scores[i]), "predicted": bool(self.predicted[i])}

@@ -45,15 +45,21 @@ class Word(Span):
     effect: float
 
 
-class Passage(Span):
-    """A part of the input, with its effect and its own vote. One that the model never read has `read` false.
+class Part(Span):
+    """A passage of the input with its effect. One that the model never read has `read` false."""
+
+    effect: float
+    read: bool
+
+
+class Passage(Part):
+    """A passage with its own vote. `reason` is the one that it holds surely enough to say so, if any.
 
     `no_reason` is the share of the vote for none of the reasons. `labels` shares out the rest, and lists the null
     label too where there is one.
     """
 
-    effect: float
-    read: bool
+    reason: str | None
     labels: list[LabelScore]
     no_reason: float
     support: float | None
@@ -61,8 +67,12 @@ class Passage(Span):
 
 
 class Explanation(TypedDict):
-    """One label set's answer. `labels` says which examples the text is like, and `effects` why the model decided."""
+    """One label set's answer. `because` says why the model decided, and `labels` which examples the text is like."""
 
+    summary: str
+    because: list[str] | None
+    despite: list[str] | None
+    unexplained: float | None
     labels: list[LabelScore]
     reasons: list[LabelScore]
     neighbors: list[Neighbor]
@@ -74,11 +84,19 @@ class Explanation(TypedDict):
     beats_chance: bool | None
 
 
+class Target(LabelScore):
+    """The output that is explained."""
+
+    predicted: bool
+
+
 class Result(TypedDict):
     label: str
     score: float
     scores: list[LabelScore] | None
     truncated: bool
+    target: Target
+    passages: list[Part] | None
     words: list[Word] | None
     explanations: dict[str, Explanation]
 

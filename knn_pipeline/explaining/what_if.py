@@ -13,6 +13,7 @@ from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
+from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import Precision, Span, TextInput
 
 EDITS = 5
@@ -34,8 +35,11 @@ def what_if(
     contents, head = explainer.contents, explainer.encoder.head
     chosen = _label_set(contents, label_set, [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else _reason(chosen, name) for name in (remove, add))
-    encoded = explainer.encode([one], [chosen], precision=precision)
-    weighing = explainer.weigh([one], encoded, [chosen], precision=precision)[chosen.name]
+    ran = explainer.run(
+        [one], options_of(PipelineOptions, {"label_sets": chosen.name, "precision": precision}), always=True
+    )
+    encoded, weighing = ran.encoded, explainer.weighing(chosen, ran)
+    assert weighing is not None
     seen, spans = weighing.ablation.cut.inputs[0], weighing.ablation.cut.spans[0]
     if not spans:
         raise KnnPipelineError("Expected a text to edit, and got an empty one.")
@@ -115,27 +119,18 @@ def _examples(
     contents: DatastoreContents, label_set: LabelSet, weighing: Weighing, reason: int, place: int
 ) -> list[str]:
     """Of the stored passages that are typical of the reason, those nearest in topic to the passage at `place`."""
-    labels, stored, vectors = label_set.labels, label_set.passages, weighing.ablation.vectors
-    field = weighing.ablation.cut.spans[0][place].field
-    if stored is None:
-        having = np.flatnonzero((labels.ids == reason).any(axis=1))
-        sizes = (labels.ids[having] >= 0).sum(axis=1)
-        rows = having[sizes == sizes.min()]
-        keys, query = label_set.index.points.select(rows), label_set.index.project(label_set.index.keys_of(vectors))
-        spans = np.tile([field, 0, np.iinfo(np.int64).max], (len(rows), 1))
-    else:
-        shares = np.where(labels.ids[stored.rows] == reason, stored.shares, 0).sum(axis=1)
-        shares[stored.encoded.spans[:, 0] != field] /= 2
-        having = np.flatnonzero(shares >= 0.75 * shares.max())
-        scores = stored.points[having, : len(labels.names) + 1]
-        margins = scores[:, reason] - np.delete(scores, reason, axis=1).max(axis=1)
-        typical = having[np.argsort(-margins, kind="stable")[: max(EDITS, int(_TYPICAL_SHARE * len(having)))]]
-        rows, spans = stored.rows[typical], stored.encoded.spans[typical]
-        # The lowest layer knows the topic. Higher ones would favour examples with the tone of the removed passage.
-        lowest, whiten = next(iter(stored.encoded.whitening.items()))
-        query = whiten(vectors[lowest])
-        keys = Keys([stored.encoded.keys[typical, : query.shape[1]]])
-    nearest = ExactSearch(keys).search(query[place : place + 1], 2 * EDITS).rows[0]
+    labels, stored = label_set.labels, weighing.votes.stored
+    shares = np.where(labels.ids[stored.rows] == reason, stored.shares, 0).sum(axis=1)
+    shares[stored.encoded.spans[:, 0] != weighing.ablation.cut.spans[0][place].field] /= 2
+    having = np.flatnonzero(shares >= 0.75 * shares.max())
+    closeness = stored.closeness(stored.encoded.keys[having])[:, reason]
+    typical = having[np.argsort(-closeness, kind="stable")[: max(EDITS, int(_TYPICAL_SHARE * len(having)))]]
+    rows, spans = stored.rows[typical], stored.encoded.spans[typical]
+    # Of the model's own layers the lowest knows the topic. Higher ones would favour the tone of the removed passage.
+    topic = slice(next((whiten.matrix.shape[1] for whiten in stored.encoded.whitening.values()), None))
+    search = ExactSearch(Keys([stored.encoded.keys[typical, topic]]))
+    nearest = search.search(weighing.votes.keys[place : place + 1, topic], 2 * EDITS).rows[0]
+    nearest = nearest[nearest >= 0]
     texts = (
         Span(*span).of(row) or row.text
         for span, row in zip(spans[nearest].tolist(), contents.rows.inputs(rows[nearest]), strict=True)

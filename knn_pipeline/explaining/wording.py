@@ -1,13 +1,12 @@
-"""A result in words: the answer as a sentence, and each passage's reason and example."""
+"""A result in words: the answer as a sentence, and each passage's example."""
 
-from collections.abc import Sequence
+import re
+import textwrap
 from typing import NamedTuple
 
-from knn_pipeline.explaining.results import Effect, Explanation, Neighbor, Passage, Result
+from knn_pipeline.explaining.results import Explanation, Neighbor, Passage, Target
 
-_HELD, _PERHAPS_HELD = 0.5, 0.15
-_MINOR_REASON = 0.1
-_MOST_REASONS = 2
+_LONGEST_QUOTE = 200
 
 
 class Piece(NamedTuple):
@@ -15,61 +14,62 @@ class Piece(NamedTuple):
     is_reason: bool = False
 
 
-def first_reason(explanation: Explanation) -> str | None:
-    """That of `effects`, or without them that of `labels`."""
-    ranked = explanation["labels"] if explanation.get("effects") is None else explanation["effects"]
-    return ranked[0]["label"] if ranked else None
+def summary(
+    target: Target, found: Explanation, *, is_value: bool, unread: str | None, quote: str | None, guess: str | None
+) -> str:
+    """Such as "NEGATIVE, because of broke quickly, in spite of fast delivery."
+
+    Args:
+        is_value: Whether the target is a regression's value, which is no verdict.
+        unread: The part of the text that the model did not read, in words.
+        quote: The passage with the largest effect, if it holds no known reason and far outweighs those that do.
+        guess: That passage's reason, if it is likely but not sure enough to state.
+    """
+    because, despite = found["because"], found["despite"] or []
+    said = f"{target['label']} ({target['score']:.2f})" if is_value or not target["predicted"] else target["label"]
+    words = ("raised by", "lowered by") if is_value else ("because of", "in spite of")
+    ending = "" if unread is None else f", but the model did not read {unread}"
+    if not target["predicted"]:
+        return f"Not {said}{ending}."
+    if because is None:
+        like = found["labels"] and "low_support" not in found["warnings"]
+        return said + (f", and most like the examples of {found['labels'][0]['label']}" if like else "") + ending + "."
+    against = f", {words[1]} {' and '.join(despite)}" if despite else ""
+    doubt = " That reason usually goes with another prediction, so the model may be wrong."
+    doubt = doubt if "against_prediction" in found["warnings"] else ""
+    if because:
+        more = "" if quote is None else f" A passage of no known reason counted more: “{_shortened(quote)}”"
+        return f"{said}, {words[0]} {' and '.join(because)}{against}{ending}.{doubt}{more}"
+    if is_value and despite and quote is None:
+        return f"{said}{against}{ending}."
+    if found["beats_chance"] is False:
+        cause = "with no reason named, since the stored labels are told apart no better than by chance"
+    elif guess is not None:
+        cause = "for no reason that is known for sure"
+    else:
+        cause = "for none of the known reasons"
+    quoted = "" if quote is None else f" The passage that counted most: “{_shortened(quote)}”"
+    return f"{said}, {cause}{against}{ending}.{quoted}" + (f" It may be {guess}." if guess else "")
 
 
-def sentence(result: Result, explanation: Explanation) -> str:
-    """Such as "NEGATIVE, because of broke quickly, in spite of fast delivery"."""
-    return "".join(piece.text for piece in sentence_pieces(result, explanation))
+def _shortened(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= _LONGEST_QUOTE else textwrap.wrap(text, _LONGEST_QUOTE)[0] + "…"
 
 
-def sentence_pieces(result: Result, explanation: Explanation) -> list[Piece]:
-    label, effects = result["label"], explanation.get("effects")
-    if effects is None:
-        reason = first_reason(explanation)
-        return (
-            [Piece(label)]
-            if reason is None
-            else [Piece(f"{label}, and most like the examples of "), Piece(reason, True)]
-        )
-    if explanation["beats_chance"] is False:
-        return [Piece(f"{label}. No reason is named, because the vote did no better than chance on held-out rows")]
-    # "Toxic, because of …" would be false of a low score, and a regression's value is no verdict.
-    decided = result["score"] is None or 0.5 <= result["score"] <= 1
-    because, despite = ("because of", "in spite of") if decided else ("raised by", "lowered by")
-    favouring, opposing = _named(effects, 1, _HELD), _named(effects, -1, _HELD)
-    if not favouring or "low_support" in explanation["warnings"]:
-        favouring, because = favouring or _named(effects, 1, _PERHAPS_HELD)[:1], f"perhaps {because}"
-    pieces = [Piece(label if decided else f"{label} ({result['score']:.2f})")]
-    pieces += _listing(because, favouring) or [Piece(", for none of the known reasons")]
-    return pieces + _listing(despite, opposing)
-
-
-def _named(effects: Sequence[Effect], sign: int, least_presence: float) -> list[str]:
-    held = [one for one in effects if one["presence"] >= least_presence and sign * one["effect"] > 0]
-    held.sort(key=lambda one: -abs(one["effect"]))
-    return [
-        one["label"] for one in held[:_MOST_REASONS] if abs(one["effect"]) >= _MINOR_REASON * abs(held[0]["effect"])
-    ]
-
-
-def _listing(opening: str, reasons: Sequence[str]) -> list[Piece]:
-    joints = [f", {opening} ", " and "]
-    return [piece for joint, name in zip(joints, reasons, strict=False) for piece in (Piece(joint), Piece(name, True))]
-
-
-def passage_reason(passage: Passage) -> str | None:
-    """The label with the most votes, unless most of them went to no reason."""
-    return passage["labels"][0]["label"] if passage["labels"] and passage["no_reason"] < 0.5 else None
+def summary_pieces(explanation: Explanation) -> list[Piece]:
+    """The summary, cut so that a view can mark the reasons that it states."""
+    rest, pieces = explanation["summary"], list[Piece]()
+    for name in (*(explanation["because"] or ()), *(explanation["despite"] or ())):
+        if found := re.search(rf"(?<= of | by |and ){re.escape(name)}", rest):
+            pieces += [Piece(rest[: found.start()]), Piece(name, True)]
+            rest = rest[found.end() :]
+    return [*pieces, Piece(rest)]
 
 
 def passage_example(passage: Passage) -> str | None:
     """Of the listed neighbours with the passage's reason, the nearest that reads as a sentence, or else the nearest."""
-    reason = passage_reason(passage)
-    texts = [voting_text(row) for row in passage["neighbors"] if reason in row["labels"]]
+    texts = [voting_text(row) for row in passage["neighbors"] if passage["reason"] in row["labels"]]
     return min(texts, key=lambda text: text[:1].islower() or text[-1:].isalnum() or text.endswith(","), default=None)
 
 

@@ -106,9 +106,14 @@ class Predictor(ABC):
         precision: Precision = "exact",
         batch_size: int | None = None,
     ) -> Floats:
-        """For each input, the log-odds of the output at its place in `targets`. For a regression, that value."""
-        logits = self.predict(inputs, precision=precision, batch_size=batch_size).logits
-        assert logits is not None, "a model that generates its answer has no outputs to choose from"
+        """For each input, the log-odds of the output at its place in `targets`. For a regression, that value.
+
+        A classifier was never trained on an empty text. Even odds stand for that, where the head has such.
+        """
+        asked = [place for place, one in enumerate(inputs) if any(one) or self.head.kind != "softmax"]
+        logits = np.zeros((len(inputs), len(self.head.names)), np.float32)
+        if asked:
+            logits[asked] = self.predict([inputs[i] for i in asked], precision=precision, batch_size=batch_size).logits
         return self.head.log_odds(logits, targets)
 
     def is_current(self, given: object = None) -> bool:

@@ -207,7 +207,7 @@ class _Experiment:
 
     def _store(self, name: str) -> dict[str, Any]:
         """Only the stored rows are seen, so tuning cannot have used a held-out one."""
-        options = options_of(BuildOptions, {**_BLIMP, **STORES[name], "seed": self.seed})
+        options = options_of(BuildOptions, {**_BLIMP, **STORES[name], "seed": self.seed, "embedder": "model"})
         known = self._cache if self._builds_from_cache else None
         contents, _, cache = build(self.corpus.stored, self.encoder, options, known=known)
         cache.discard_checkpoints()
@@ -289,7 +289,8 @@ def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
 def _support(explainer: Explainer, blimp: pa.Table, cola: pa.Table) -> dict[str, dict[str, float] | None]:
     """The AUROC is the chance that a BLiMP sentence has more support than a CoLA one, with ties counted half."""
     label_sets = explainer.contents.choose(None)
-    near, far = explainer.encode(inputs_of(blimp), label_sets), explainer.encode(inputs_of(cola), label_sets)
+    options = options_of(PipelineOptions, {"evidence": "none"})
+    near, far = (explainer.run(inputs_of(rows), options).encoded for rows in (blimp, cola))
     found: dict[str, dict[str, float] | None] = {}
     for label_set in label_sets:
         inside = explainer.vote(label_set, near, leave_out=identity_of(blimp)).support

@@ -64,6 +64,13 @@ class Head:
         wide[rows, outputs] = -np.inf
         return np.asarray(own - np.logaddexp.reduce(wide, axis=1))
 
+    def all_log_odds(self, logits: NDArray[Any]) -> Floats:
+        """(n, outputs): `log_odds` of every output."""
+        if self.kind != "softmax":
+            return logits.astype(np.float64)
+        scores = self.scores(logits).clip(1e-12, 1 - 1e-12)
+        return np.asarray(np.log(scores) - np.log1p(-scores))
+
     def predictions(self, outputs: Outputs) -> "Predictions":
         """Read what `Encoder.encode` returned."""
         if self.kind == "generation":

@@ -64,3 +64,10 @@ def probability_of(probabilities: Floats, labels: Ids) -> Floats:
     """The (n, m) probabilities of each row's own labels: 0 for padding and for labels that the vote does not know."""
     known = (labels >= 0) & (labels < probabilities.shape[1])
     return np.where(known, np.take_along_axis(probabilities, np.where(known, labels, 0), axis=1), 0.0)
+
+
+def held_by(labels: Ids, n_labels: int) -> NDArray[np.bool_]:
+    """From (n, m) padded label ids, an (n, n_labels) mask. Ids of unknown labels are passed over."""
+    held = np.zeros((len(labels), n_labels + 1), bool)
+    held[np.arange(len(labels))[:, None], labels] = True
+    return held[:, :-1]

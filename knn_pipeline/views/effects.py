@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from knn_pipeline.explaining.results import FIELDS, Passage, Word
-from knn_pipeline.explaining.wording import passage_example, passage_reason
+from knn_pipeline.explaining.wording import passage_example
 from knn_pipeline.types import TextInput
 
 Side = Literal["for", "against", "neither", "unread"]
@@ -60,7 +60,7 @@ def _segment(text: str, index: int, passage: Passage, largest: float) -> Segment
     effect, part = passage["effect"], text[passage["start"] : passage["end"]]
     if not passage["read"]:
         return Segment(part, index, "unread")
-    return Segment(part, index, side_of(effect, largest), effect, passage_reason(passage), passage_example(passage))
+    return Segment(part, index, side_of(effect, largest), effect, passage["reason"], passage_example(passage))
 
 
 def side_of(effect: float | None, largest: float) -> Side:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.results import Effect, Explanation, Neighbor, Result
-from knn_pipeline.explaining.wording import Piece, sentence, sentence_pieces
+from knn_pipeline.explaining.wording import Piece, summary_pieces
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.effects import Segment, passage_segments, segments, telling_words
 from knn_pipeline.views.html import render_page
@@ -105,7 +105,7 @@ def print_explanation(text_input: Input | None, result: Result, *, neighbors: in
         console.print()
         console.print(Text.assemble(("Why, by ", "dim"), plain(section.name, "bold")))
         pieces = (plain(piece.text, "bold cyan" if piece.is_reason else "") for piece in section.sentence)
-        for line in (Text.assemble(*pieces, "."), *(plain(f"! {warning}", "yellow") for warning in section.warnings)):
+        for line in (Text.assemble(*pieces), *(plain(f"! {warning}", "yellow") for warning in section.warnings)):
             console.print(Padding.indent(line, 2))
         _print_grid("Effect of each reason on the prediction", (_effect_cells(*one) for one in section.effects))
         _print_grid("Passages", map(_passage_cells, section.passages))
@@ -171,7 +171,7 @@ def _words(text_input: Input | None, result: Result) -> list[tuple[str, float]]:
 
 
 def _summary(result: Result) -> str:
-    return "\n".join(sentence(result, explanation) for explanation in result["explanations"].values())
+    return "\n".join(explanation["summary"] for explanation in result["explanations"].values())
 
 
 def _score(result: Result) -> str | None:
@@ -205,7 +205,7 @@ def _section(name: str, text_input: Input | None, result: Result, neighbors: int
     warnings = [WARNINGS.get(code, code) for code in explanation["warnings"]]
     return _Section(
         name=name,
-        sentence=sentence_pieces(result, explanation),
+        sentence=summary_pieces(explanation),
         effects=_effects(explanation.get("effects") or []),
         passages=[part for field in marked for part in field if part.side] or passage_segments(passages),
         marked=marked,

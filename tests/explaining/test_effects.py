@@ -7,10 +7,9 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, load
-from knn_pipeline.cutting import MOST_PASSAGES
 from knn_pipeline.errors import DatastoreError
-from knn_pipeline.explaining.ablation import ALONE_WEIGHT
-from knn_pipeline.explaining.wording import sentence, voting_text
+from knn_pipeline.explaining.ablation import ADDED_WEIGHT
+from knn_pipeline.explaining.wording import voting_text
 from tests.explaining.conftest import build, long_reviews
 from tests.reviews import TOPICS, assert_close, reviews
 from tests.storage.released import FIXTURES, formula_model
@@ -54,7 +53,7 @@ def test_effects_equal_the_formula_on_the_models_own_outputs(config):
     assert parts(TEXT, found["passages"]) == SENTENCES
     for one, passage in zip(SENTENCES, found["passages"], strict=True):
         lost = log_odds(TEXT) - log_odds(" ".join(other for other in SENTENCES if other != one))
-        expected = (1 - ALONE_WEIGHT) * lost + ALONE_WEIGHT * (log_odds(one) - log_odds(""))
+        expected = (1 - ADDED_WEIGHT) * lost + ADDED_WEIGHT * (log_odds(one) - log_odds(""))
         assert passage["effect"] == pytest.approx(expected, abs=1e-3)
     for effect in found["effects"]:
         votes = [sum(v["score"] for v in p["labels"] if v["label"] == effect["label"]) for p in found["passages"]]

@@ -78,7 +78,7 @@ def write_joined(folder):
         for first, second in zip(reviews(40), reviews(40, seed=1), strict=True)
     ]
     with joining():
-        store = Datastore.build(rows, **formula_model(), label_columns="reason", precision="exact")
+        store = Datastore.build(rows, **formula_model(), label_columns="reason", precision="exact", embedder="model")
     store.remove(3)
     save(store, folder)
 

@@ -11,6 +11,8 @@ from tests.storage.released import FIXTURES, INPUTS, formula_model
 
 VERSIONS = range(1, FORMAT_VERSION + 1)
 WITH_PAIRS = [FIXTURES / f"format-{version}" / kind for version in VERSIONS for kind in ("exact", "graph")]
+# An older datastore gets today's answer. Its vote on the whole text stays as it was.
+RECOMPUTED = {"effects", "passages", "beats_chance", "warnings"}
 
 
 def name(folder):
@@ -29,15 +31,23 @@ def assert_includes(found, expected):
         assert_close(found, expected, 1e-3)
 
 
-@pytest.mark.parametrize("folder", [*WITH_PAIRS, FIXTURES / "format-2" / "joined"], ids=name)
+@pytest.mark.parametrize(
+    "folder", [*WITH_PAIRS, *(FIXTURES / f"format-{v}" / "joined" for v in VERSIONS[1:])], ids=name
+)
 def test_it_opens_whole_and_explains_as_it_did(folder, tmp_path):
     expected = json.loads(folder.with_suffix(".json").read_text(encoding="utf-8"))
+    if folder.parent.name != f"format-{FORMAT_VERSION}":
+        for explanation in (one for result in expected["results"] for one in result["explanations"].values()):
+            for key in explanation.keys() & RECOMPUTED:
+                del explanation[key]
     Datastore.from_pretrained(folder).save_pretrained(tmp_path)
     for place in (folder, tmp_path):
         store = Datastore.from_pretrained(place)
         assert store.to_dataset().to_list() == expected["rows"]
         assert_includes(store.label_sets, expected["label_sets"])
         assert_includes(load(store, **formula_model())(INPUTS), expected["results"])
+        for result in load(store, **formula_model())(INPUTS):
+            assert all(one["because"] is not None and one["summary"] for one in result["explanations"].values())
 
 
 @pytest.mark.parametrize("folder", WITH_PAIRS, ids=name)

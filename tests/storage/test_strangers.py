@@ -107,7 +107,7 @@ def test_arrays_must_be_what_the_manifest_says(reviews_copy, kind, name, change)
     ("path", "value", "message"),
     [
         ("format", "other", "is not a datastore"),
-        ("format_version", 3, "Upgrade knn_pipeline"),
+        ("format_version", 4, "Upgrade knn_pipeline"),
         ("format_version", "1", "format_version"),
         ("rows", 10**12, "row count"),
         ("data.0", "../outside-0123456789abcdef.parquet", "data.0"),

@@ -39,7 +39,7 @@ from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, Mod
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.transformer.model import as_transformers
 from knn_pipeline.models.transformer.variants import before_fine_tuning, differentiable
-from knn_pipeline.options import AuditOptions, Location, StoredModel, options_of, with_options
+from knn_pipeline.options import AuditOptions, Location, PipelineOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Simulator
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -149,13 +149,14 @@ class AuditInputs:
         else:  # The base model is loaded now, so that a wrong one shows before the long work.
             self.base = before_fine_tuning(model, name) if (name := options["base_model"]) else None
 
-        self.encoded = explainer.encode(inputs, label_sets, batch_size=batch_size)
+        asked = {"label_sets": [one.name for one in label_sets], "batch_size": batch_size}
+        explaining = options_of(PipelineOptions, asked | {"evidence": "passages" if effects else "none"})
+        ran = explainer.run(inputs, explaining)
+        self.encoded = ran.encoded
         if effects:
-            texts = AblatedTexts(explainer, inputs, self.encoded, identity, label_sets, batch_size)
-            self.replacer = Replacer(texts, explainer.contents, seed)
+            self.replacer = Replacer(AblatedTexts(explainer, ran, identity, batch_size), explainer.contents, seed)
         if effects and edits:
-            before = explainer.encode(edits.inputs, label_sets, batch_size=batch_size)
-            texts = AblatedTexts(explainer, edits.inputs, before, edits.identity, label_sets, batch_size)
+            texts = AblatedTexts(explainer, explainer.run(edits.inputs, explaining), edits.identity, batch_size)
             groups = edits.identity.units[edits.sources]
             self.edited = EditedTexts(edits, texts, Bootstrap(len(groups), groups=groups, seed=seed))
 

@@ -28,12 +28,10 @@ from knn_pipeline.analysis.audit.verdicts import (
 from knn_pipeline.cutting import as_sentence, replaced, split
 from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
-from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.datastore.voting.passage_votes import cuts_at_commas
-from knn_pipeline.datastore.voting.presence import any_passage
-from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.datastore.storage.contents import DatastoreContents
+from knn_pipeline.explaining.explainer import Explainer, ModelPass
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.models.interface import Embeddings, Encoded
+from knn_pipeline.models.interface import Embeddings
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares
 from knn_pipeline.types import Span, TextInput
@@ -47,21 +45,15 @@ _REST_OF_WORD = re.compile(r"\S{0,20}(?=\s|$)")
 class AblatedTexts:
     """Inputs with their passages' effects, as in any explanation, and what the model makes of edits of them."""
 
-    def __init__(
-        self,
-        explainer: Explainer,
-        inputs: Sequence[TextInput],
-        encoded: Encoded,
-        identity: RowIdentity,
-        label_sets: Sequence[LabelSet],
-        batch_size: int | None,
-    ) -> None:
-        assert encoded.logits is not None
-        weighings = explainer.weigh(inputs, encoded, label_sets, leave_out=identity, batch_size=batch_size)
-        head = explainer.encoder.head
-        self.weighings = {name: _signed_for_the_answer(one, head, encoded.logits) for name, one in weighings.items()}
-        self.cut, self.identity = self.weighings[label_sets[0].name].ablation.cut, identity
-        self._encoder, self._clean, self._batch_size = explainer.encoder, encoded.logits, batch_size
+    def __init__(self, explainer: Explainer, ran: ModelPass, identity: RowIdentity, batch_size: int | None) -> None:
+        assert ran.encoded.logits is not None and ran.ablation is not None
+        self.weighings = {
+            one.name: _signed_for_the_answer(weighing, explainer.encoder.head, ran.encoded.logits)
+            for one in ran.label_sets
+            if (weighing := explainer.weighing(one, ran, leave_out=identity))
+        }
+        self.cut, self.identity = ran.ablation.cut, identity
+        self._encoder, self._clean, self._batch_size = explainer.encoder, ran.encoded.logits, batch_size
         self._known: dict[TextInput, Outputs] = {}
         self._keyed: dict[object, Embeddings] = {}
 
@@ -85,7 +77,7 @@ class AblatedTexts:
 def _signed_for_the_answer(weighing: Weighing, head: Head, logits: Outputs) -> Weighing:
     """A sigmoid head that says no rests on what lowers its score most, and a regression on what moves it most."""
     effects = weighing.ablation.effects
-    if head.kind == "softmax" or effects is None:
+    if head.kind == "softmax":
         return weighing
     says_no = logits.max(axis=1)[weighing.ablation.cut.owners] <= 0
     turned = np.abs(effects) if head.kind == "regression" else np.where(says_no, -effects, effects)
@@ -94,9 +86,8 @@ def _signed_for_the_answer(weighing: Weighing, head: Head, logits: Outputs) -> W
 
 def with_votes(weighing: Weighing, probabilities: Floats, neighbors: Neighbors) -> Weighing:
     """The same passages with the same effects, under other votes."""
-    owners, count = weighing.ablation.cut.owners, len(weighing.presence)
-    votes = replace(weighing.votes, probabilities=probabilities, neighbors=neighbors)
-    return replace(weighing, votes=votes, presence=any_passage(probabilities, owners, count, weighing.null))
+    votes = replace(weighing.votes, probabilities=probabilities, presence=probabilities, neighbors=neighbors)
+    return replace(weighing, votes=votes)
 
 
 @dataclass(frozen=True)
@@ -205,7 +196,7 @@ class Replacer:
         """A stored row's passages, for each field."""
         if row not in self._stored:
             [one] = self._contents.rows.inputs(np.array([row]))
-            spans = split(one, at_commas=cuts_at_commas(self._contents))
+            spans = split(one, at_commas=self._contents.info.cut_at_commas)
             self._stored[row] = [[as_sentence(s.of(one)) for s in spans if s.field == f] or [""] for f in (0, 1)]
         return self._stored[row]
 

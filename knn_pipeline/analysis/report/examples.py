@@ -17,7 +17,7 @@ from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.explaining.describing import describe_passages
-from knn_pipeline.explaining.wording import passage_example, passage_reason
+from knn_pipeline.explaining.wording import passage_example
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import TextInput
@@ -81,7 +81,7 @@ def _passages(reasons: Reasons, i: int) -> list[MarkedPassage]:
             start=passage["start"],
             end=min(passage["end"], _MAX_CHARACTERS),
             effect=passage["effect"] if passage["read"] else None,
-            label=passage_reason(passage),
+            label=passage["reason"],
             like=(like := passage_example(passage)) and excerpt(like, 200),
         )
         for passage in passages

@@ -12,7 +12,7 @@ from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.results import Effect, Explanation, Neighbor
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
-from knn_pipeline.explaining.wording import sentence_pieces
+from knn_pipeline.explaining.wording import summary_pieces
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import TextInput
@@ -101,7 +101,7 @@ def _panel(
     sections = []
     for label_set, moved in zip(label_sets, asked, strict=True):
         explanation = results[moved]["explanations"][label_set.name]
-        pieces = sentence_pieces(results[moved], explanation)
+        pieces = summary_pieces(explanation)
         reasons = _listed(explanation, {piece.text for piece in pieces if piece.is_reason})
         sections.append(
             {

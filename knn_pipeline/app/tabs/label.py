@@ -16,13 +16,12 @@ from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.editing import apply, as_rows, copy_of, open_saved
 from knn_pipeline.app.work.results import ExplainedRow, TableResults
 from knn_pipeline.app.work.state import Label, Measure, Remove, Rename, Skip, Start
+from knn_pipeline.datastore.building.passage_labels import FEWEST_ROWS
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.store import Datastore
-from knn_pipeline.datastore.voting.presence import FEWEST_ROWS
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation
-from knn_pipeline.explaining.wording import passage_reason
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.pipeline import load
 from knn_pipeline.text import KnownLabels, clean_name, clean_text
@@ -188,7 +187,7 @@ def _suggested(explanation: Explanation, label_set: LabelSet) -> list[str]:
         return [one["label"] for one in explanation["labels"][:1]]
     effects = sorted(explanation["effects"], key=lambda one: -one["presence"])
     held = [one["label"] for one in effects if one["presence"] >= _HELD][: label_set.labels.ids.shape[1]]
-    marked = filter(None, [*map(passage_reason, explanation["passages"] or []), label_set.null_label])
+    marked = filter(None, [*(one["reason"] for one in explanation["passages"] or []), label_set.null_label])
     return held or list(marked)[:1]
 
 

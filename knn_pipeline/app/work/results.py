@@ -21,7 +21,7 @@ from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation, Result
-from knn_pipeline.explaining.wording import sentence, sentence_pieces
+from knn_pipeline.explaining.wording import summary_pieces
 from knn_pipeline.tables import Table, TableWriter
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
@@ -41,7 +41,7 @@ class NamedReasons(Record):
 
     @classmethod
     def of(cls, result: Result, explanation: Explanation) -> "NamedReasons":
-        names = [piece.text for piece in sentence_pieces(result, explanation) if piece.is_reason]
+        names = [piece.text for piece in summary_pieces(explanation) if piece.is_reason]
         effects = [one for one in explanation["effects"] or () if one["label"] in names]
         against = {one["label"] for one in effects if one["effect"] < 0}
         return cls(
@@ -215,7 +215,7 @@ def _cells(result: Result) -> dict[str, str | float | None]:
         cells |= {
             f"{label_set}_deciding": named.first,
             f"{label_set}_against": "; ".join(named.opposing) or None,
-            f"{label_set}_why": sentence(result, found),
+            f"{label_set}_why": found["summary"],
             f"{label_set}_notes": " ".join(notes) or None,
         }
     return cells | {"score": result["score"]}

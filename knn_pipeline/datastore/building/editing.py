@@ -82,8 +82,8 @@ def _unknown(label: str, where: str, known: Sequence[str]) -> DatastoreError:
 def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -> DatastoreContents:
     """The datastore after `edits`, calibrated and measured again. `contents` stays as it is.
 
-    The passages' whitening is a statistic of every row, and cannot be fitted again without the model. So once a row
-    is removed the result has no passages, and the caller encodes them anew.
+    Passages in the model's own layers are whitened by a statistic of every row, which cannot be fitted again without
+    the model. So once a row is removed the result lacks such passages, and the caller encodes them anew.
 
     Args:
         measure: Fit the settings and projection of the label sets that changed again, or of all if nothing did.
@@ -123,7 +123,9 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
             else:
                 label_set = calibrated(label_set, held_out)
             kept.append(name)
-        label_sets[name] = replace(label_set, passages=None) if removing else label_set
+        label_sets[name] = (
+            replace(label_set, passages=None) if removing and stored_representations([old]) else label_set
+        )
     result = with_passages_relabelled(replace(contents, rows=rows, label_sets=label_sets), kept)
     if outdated:
         result = refit(result, outdated, reuse_indexes=not removing)

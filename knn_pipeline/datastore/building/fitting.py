@@ -1,8 +1,10 @@
 """From stored rows to tuned, indexed, calibrated and measured label sets. `build`, `tune` and `edit` all end here."""
 
 import logging
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,13 @@ import torch
 from knn_pipeline.datastore.building.holdout import KeySource, KeySpace, Split, TuningRows, split_rows
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.building.models import load_new_model
-from knn_pipeline.datastore.building.passages import passage_representations, with_passages, with_passages_relabelled
+from knn_pipeline.datastore.building.passages import (
+    OWN_LAYERS,
+    chosen_embedder,
+    for_passages,
+    with_passages,
+    with_passages_relabelled,
+)
 from knn_pipeline.datastore.building.requests import candidates, stored_spelling, validate_options
 from knn_pipeline.datastore.building.sources import Source, null_labels_of
 from knn_pipeline.datastore.building.tuning import (
@@ -120,6 +128,7 @@ def build(
         index_choice=options["index"],
         select_by=options["select_by"],
         seed=options["seed"],
+        embedder_choice=embedder_name(options["embedder"]) or (earlier and earlier.embedder_choice),
         source=options["source"] or source.name,
         license=options["license"] or (earlier.license if earlier else None),
     )
@@ -149,6 +158,14 @@ def tune(
     return _fit(cache, info, requests, null_labels_of(contents.choose(None)))
 
 
+def embedder_name(given: object) -> str | None:
+    """As a datastore records it. A folder is found again from anywhere."""
+    if not isinstance(given, str | os.PathLike | None):
+        raise KnnPipelineError(f"Expected a Hub id or a folder as embedder= (--embedder), and got {given!r:.80}.")
+    is_folder = given not in (None, OWN_LAYERS) and (folder := Path(str(given)).expanduser()).is_dir()
+    return str(folder.resolve()) if is_folder else None if given is None else str(given)
+
+
 def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(map(str, columns)))
 
@@ -174,6 +191,7 @@ def _fit(
 ) -> Fitted:
     """`spaces` holds, for some label sets, the keys to use in place of choosing any."""
     encoder = cache.encoder
+    embedder = chosen_embedder(info, encoder)
     labels, plans = {name: cache.rows.labels(name) for name in requests}, []
     for name, request in requests.items():
         space = (spaces or {}).get(name)
@@ -188,8 +206,8 @@ def _fit(
     fitting = _SAMPLE_BYTES // (4 * encoder.hidden_size * len(compared))
     sample_rows = int(np.clip(fitting, *_SAMPLE_ROWS))
     samples = np.unique(np.concatenate([plan.sample(sample_rows) for plan in plans]))
-    for_passages = {name for request in requests.values() for name in passage_representations(request, encoder)}
-    cache.encode(samples, sorted({*compared, *for_passages}), predict=True)
+    of_passages = for_passages(requests.values(), encoder, tone=embedder is not None)
+    cache.encode(samples, sorted({*compared, *of_passages}), predict=True)
     for plan in plans:
         _shortlist(plan, sample_rows, cache.rows, info)
     if cache.precision != asked and _representations(plans) != compared and len(samples) < len(cache.rows) // 2:
@@ -211,7 +229,7 @@ def _fit(
     label_sets = _label_sets(plans, chosen, keys, cache.rows, info, earlier=())
     contents = DatastoreContents(info.model_copy(update={"precision": cache.precision}), cache.rows, label_sets)
     notify(contents)
-    return Fitted(with_passages(contents, cache), [row for plan in plans for row in plan.sweep.table], cache)
+    return Fitted(with_passages(contents, cache, embedder), [row for plan in plans for row in plan.sweep.table], cache)
 
 
 def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes: bool) -> DatastoreContents:

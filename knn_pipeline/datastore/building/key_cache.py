@@ -26,6 +26,8 @@ from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.types import Precision, Representation
 
+# Asked for among the representations, this gives the log-odds of all the model's outputs.
+LOG_ODDS = Representation(0, "ffn_output", "first")
 _PIECE_ROWS = {"cpu": 512, "accelerator": 4_096}
 _PIECES = 256
 _MOST_PIECE_BYTES = 2**27
@@ -57,6 +59,12 @@ class KeyCache:
         """A cache for other rows, which shares this one's keys and checkpoints."""
         other = copy.copy(self)
         other.rows = rows
+        return other
+
+    def for_model(self, encoder: Encoder) -> "KeyCache":
+        """An empty cache for another model, whose checkpoints are discarded with this one's."""
+        other = KeyCache(self.rows, encoder, self.precision)
+        other._checkpoints = self._checkpoints
         return other
 
     def adopt(self, other: "KeyCache") -> None:
@@ -143,7 +151,9 @@ class KeyCache:
 
     def _piece(self, rows: Ids, representations: list[Representation], predict: bool) -> Blob:
         inputs, began = self.rows.inputs(rows), time.perf_counter()
-        encoded = self.encoder.encode(inputs, representations, predict=predict, precision=self.precision)
+        hidden = [name for name in representations if name != LOG_ODDS]
+        scores = len(hidden) < len(representations)
+        encoded = self.encoder.encode(inputs, hidden, predict=predict or scores, precision=self.precision)
         self.model_seconds += time.perf_counter() - began
         for representation, vectors in encoded.vectors.items():
             if not (finite := np.isfinite(vectors).all(axis=1)).all():
@@ -153,6 +163,8 @@ class KeyCache:
                 )
         names = self.encoder.head.predictions(encoded).names if predict else None
         arrays = {str(name): np.ascontiguousarray(keys) for name, keys in encoded.vectors.items()}
+        if scores and encoded.logits is not None:
+            arrays[str(LOG_ODDS)] = self.encoder.head.all_log_odds(encoded.logits).astype(np.float32)
         return Blob(safetensors.numpy.save({"answers": np.frombuffer(json.dumps(names).encode(), np.uint8), **arrays}))
 
 

@@ -1,15 +1,19 @@
 """Stored rows cut into passages and encoded, so that they can vote on an input's passages."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from knn_pipeline.cutting import alone, part_read, split
-from knn_pipeline.datastore.building.key_cache import KeyCache
+from knn_pipeline.datastore.building.key_cache import LOG_ODDS, KeyCache
 from knn_pipeline.datastore.building.passage_labels import label_passages
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.building.requests import candidates
@@ -17,22 +21,27 @@ from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.datastore.storage.manifest import RequestedSettings
-from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages, passage_keys
+from knn_pipeline.datastore.storage.manifest import BuildConfig, RequestedSettings
+from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages, layer_keys, sentence_keys
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows
-from knn_pipeline.datastore.voting.passage_votes import cuts_at_commas
-from knn_pipeline.datastore.voting.presence import FEWEST_ROWS
-from knn_pipeline.models.interface import Encoder
+from knn_pipeline.errors import ModelError
+from knn_pipeline.models.interface import Embeddings, Encoder
+from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, OTHER_LANGUAGES, SentenceEncoder, load_embedder
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.types import Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
 
+OWN_LAYERS = "model"
+EMBEDDER_VARIABLE = "KNN_PIPELINE_EMBEDDER"
 MOST_ROWS = 5_000
-MOST_LABELS = 300
 _ROWS_OF_EACH_LABEL = 10
 _COMPONENTS = 128
-_PLAIN_SHARE = 0.98
+# The model's own layers are preferred to the default encoder only if their held-out Brier score is lower by a tenth,
+# on enough rows, since they are much worse at telling an unknown cause.
+_CLEARLY_LOWER, _ROWS_TO_COMPARE = 0.9, 50
+
+_OF_OLD_FORMATS: WeakKeyDictionary[LabelSet, LabelledPassages] = WeakKeyDictionary()
 
 
 def passage_representations(request: RequestedSettings, encoder: Encoder) -> list[Representation]:
@@ -47,23 +56,72 @@ def passage_representations(request: RequestedSettings, encoder: Encoder) -> lis
     return [replace(best, layer=layer) for layer in sorted({1, best.layer // 2, best.layer - 1, best.layer} - {0})]
 
 
-def with_passages(contents: DatastoreContents, cache: KeyCache) -> DatastoreContents:
-    """The datastore with passages for each label set that gains by them."""
-    encoding = _Encoding(contents, cache)
-    label_sets = {}
+def for_passages(requests: Iterable[RequestedSettings], encoder: Encoder, *, tone: bool) -> set[Representation]:
+    """What a build keeps of the rows that it encodes first, since a row that is one passage need not run again."""
+    wanted = {name for request in requests for name in passage_representations(request, encoder)}
+    return wanted | {LOG_ODDS} if tone and encoder.head.kind != "generation" else wanted
+
+
+def chosen_embedder(info: BuildConfig, encoder: Encoder) -> SentenceEncoder | None:
+    """The sentence encoder that a build or `tune` tries, if any."""
+    choice = _choice(info)
+    if choice == OWN_LAYERS:
+        return None
+    if info.embedder is not None:
+        return load_embedder(info.embedder, encoder.device)
+    if choice is not None:
+        return load_embedder(choice, encoder.device)
+    if (
+        info.columns.text_pair is not None
+    ):  # A pair's reason lies between its texts, which only the model reads both of.
+        return None
+    try:
+        return load_embedder(DEFAULT_EMBEDDER, encoder.device)
+    except ModelError as error:
+        logger.warning("Passages are compared in the model's own layers, which tell unknown causes worse. %s", error)
+        return None
+
+
+def _choice(info: BuildConfig) -> str | None:
+    return info.embedder_choice or os.environ.get(EMBEDDER_VARIABLE) or None
+
+
+def with_passages(contents: DatastoreContents, cache: KeyCache, embedder: SentenceEncoder | None) -> DatastoreContents:
+    """The datastore with passages for each label set, keyed by `embedder` or else by the model's own layers."""
+    info, label_sets = contents.info, {}
+    if embedder is not None and not embedder.can_read(contents.rows.inputs(contents.rows.spread(200))):
+        logger.warning("%s cannot read these texts. %s", embedder.identity.id, OTHER_LANGUAGES)
+        embedder = embedder if _choice(info) else None
+    # Only rows with several labels show that one sentence may hold several reasons.
+    several = any(label_set.labels.ids.shape[1] > 1 for label_set in contents.label_sets.values())
+    embedder_cache = None if embedder is None else cache.for_model(embedder)
     for name, label_set in contents.label_sets.items():
-        labels, stored = label_set.labels, None
-        if len(labels.labelled) >= FEWEST_ROWS and 2 <= len(labels.names) <= MOST_LABELS:
-            wanted = passage_representations(label_set.requested, cache.encoder)
-            rows = _sample(label_set, labels.labelled, MOST_ROWS, cache.has(wanted), contents.info.seed)
-            if _worth_encoding(label_set, rows, encoding.spans(rows), len(wanted)):
-                logger.info("Finding which passages hold the labels of %r", name)
-                ids, spans, vectors = encoding.encode(rows, wanted)
-                whitening = {one: _whitening(vectors[one]) for one in wanted}
-                passages = Passages(whitening, ids, spans, passage_keys(whitening, vectors))
-                stored = label_passages(passages, label_set, contents)
-        label_sets[name] = replace(label_set, passages=stored)
-    return replace(contents, label_sets=label_sets)
+        logger.info("Finding which passages hold the labels of %r", name)
+        wanted = passage_representations(label_set.requested, cache.encoder)
+        rows = _sample(label_set, label_set.labels.labelled, MOST_ROWS, cache.has(wanted), info.seed)
+        cut = _CutRows.of(contents, rows, cache, at_commas=several)
+        own = embedder is None or (_choice(info) is None and len(rows) >= _ROWS_TO_COMPARE)
+        vectors = cut.vectors(wanted if own else (), tone=embedder is not None)
+        spaces = [] if embedder_cache is None else [cut.in_sentence_space(embedder_cache, vectors)]
+        if own:
+            whitening = {one: _whitening(vectors[one]) for one in wanted}
+            spaces.append(Passages(whitening, cut.ids, cut.spans, layer_keys(whitening, vectors)))
+        tried = [_labelled(one, label_set, contents) for one in spaces]
+        label_sets[name] = replace(label_set, passages=min(tried, key=_error))
+    used = embedder if any(one.passages and not one.passages.encoded.whitening for one in label_sets.values()) else None
+    if used is not None:
+        logger.info(
+            "Passages are compared by the sentence encoder %s, which the datastore then needs too. To keep to the "
+            "model's own layers, pass embedder=%r (--embedder %s).",
+            *(used.identity.id, OWN_LAYERS, OWN_LAYERS),
+        )
+    info = info.model_copy(update={"embedder": used and used.identity, "cut_at_commas": several})
+    return DatastoreContents(info, contents.rows, label_sets)
+
+
+def _error(passages: LabelledPassages) -> float:
+    brier = passages.presence and passages.presence.brier
+    return (brier or 0.0) * (1.0 if passages.encoded.whitening else _CLEARLY_LOWER)
 
 
 def stored_representations(label_sets: Iterable[LabelSet]) -> list[Representation]:
@@ -73,26 +131,29 @@ def stored_representations(label_sets: Iterable[LabelSet]) -> list[Representatio
 
 def with_more_passages(contents: DatastoreContents, cache: KeyCache, new: Ids) -> DatastoreContents:
     """Encode the passages of the `new` rows, and infer all labels again. The label sets still hold the old ones."""
-    encoding = _Encoding(contents, cache)
-    label_sets = dict(contents.label_sets)
+    info, label_sets = contents.info, dict(contents.label_sets)
     for name, label_set in contents.label_sets.items():
-        if label_set.passages is not None:
-            old, labelled = label_set.passages.encoded, np.intersect1d(new, label_set.labels.labelled)
-            room = max(0, 2 * MOST_ROWS - len(np.unique(old.ids)))
-            rows = _sample(label_set, labelled, room, np.ones(len(contents.rows), bool), contents.info.seed)
-            if len(rows):
-                ids, spans, vectors = encoding.encode(rows, list(old.whitening))
-                keys = np.concatenate([old.keys, passage_keys(old.whitening, vectors)])
-                old = Passages(old.whitening, np.concatenate([old.ids, ids]), np.concatenate([old.spans, spans]), keys)
-            label_sets[name] = replace(label_set, passages=_relabelled(old, label_set, contents))
+        if label_set.passages is None:
+            continue
+        old, labelled = label_set.passages.encoded, np.intersect1d(new, label_set.labels.labelled)
+        room = max(0, 2 * MOST_ROWS - len(np.unique(old.ids)))
+        if len(rows := _sample(label_set, labelled, room, np.ones(len(contents.rows), bool), info.seed)):
+            cut = _CutRows.of(contents, rows, cache, at_commas=info.cut_at_commas)
+            vectors = cut.vectors(list(old.whitening), tone=not old.whitening)
+            if old.whitening:
+                keys = layer_keys(old.whitening, vectors)
+            else:
+                assert info.embedder is not None
+                embedder = load_embedder(info.embedder, cache.encoder.device)
+                keys = cut.in_sentence_space(cache.for_model(embedder), vectors).keys
+            ids, spans = np.concatenate([old.ids, cut.ids]), np.concatenate([old.spans, cut.spans])
+            old = replace(old, ids=ids, spans=spans, keys=np.concatenate([old.keys, keys]))
+        label_sets[name] = replace(label_set, passages=_relabelled(old, label_set, contents))
     return replace(contents, label_sets=label_sets)
 
 
 def with_passages_relabelled(contents: DatastoreContents, names: Collection[str]) -> DatastoreContents:
-    """After an edit: drop the passages of rows that are gone, and infer the others' labels again, with no model.
-
-    A label set loses its passages if some label is left with none.
-    """
+    """After an edit: drop the passages of rows that are gone, and infer the others' labels again, with no model."""
     label_sets = {
         name: replace(one, passages=one.passages and _relabelled(one.passages.encoded, one, contents))
         for name, one in contents.label_sets.items()
@@ -101,13 +162,36 @@ def with_passages_relabelled(contents: DatastoreContents, names: Collection[str]
     return replace(contents, label_sets={**contents.label_sets, **label_sets})
 
 
+def voters_of(contents: DatastoreContents, label_set: LabelSet) -> LabelledPassages:
+    """The label set's passages, calibrated. Where it stores none, as in format 1, its whole rows stand for them."""
+    stored = label_set.passages
+    if stored is not None and stored.presence is not None:
+        return stored
+    if label_set not in _OF_OLD_FORMATS:
+        passages = _whole_rows(contents, label_set) if stored is None else stored.encoded
+        _OF_OLD_FORMATS[label_set] = _labelled(passages, label_set, contents)
+    return _OF_OLD_FORMATS[label_set]
+
+
+def _whole_rows(contents: DatastoreContents, label_set: LabelSet) -> Passages:
+    everything = np.ones(len(contents.rows), bool)
+    rows = _sample(label_set, label_set.labels.labelled, MOST_ROWS, everything, contents.info.seed)
+    vectors = {name: keys.take(rows) for name, keys in label_set.index.parts.items()}
+    whitening = {name: _whitening(one) for name, one in vectors.items()}
+    spans = np.zeros((len(rows), 3), np.int64)
+    return Passages(whitening, contents.rows.ids[rows], spans, layer_keys(whitening, vectors))
+
+
+def _labelled(passages: Passages, label_set: LabelSet, contents: DatastoreContents) -> LabelledPassages:
+    return label_passages(passages, contents.rows.positions(passages.ids), label_set, contents.info.seed)
+
+
 def _relabelled(passages: Passages, label_set: LabelSet, contents: DatastoreContents) -> LabelledPassages | None:
     labels, rows = label_set.labels, contents.rows.positions(passages.ids)
     kept = (rows >= 0) & (labels.ids[rows, 0] >= 0)
-    known = np.unique(labels.ids[rows[kept]])
-    if np.count_nonzero(known >= 0) < len(labels.names) or len(labels.names) > MOST_LABELS:
-        return None
-    return label_passages(passages.select(kept), label_set, contents)
+    if np.count_nonzero(np.unique(labels.ids[rows[kept]]) >= 0) < len(labels.names):
+        return None  # Some label has no passage, so the caller encodes them anew.
+    return _labelled(passages.select(kept), label_set, contents)
 
 
 def _sample(label_set: LabelSet, rows: Ids, count: int, preferred: NDArray[np.bool_], seed: int) -> Ids:
@@ -117,14 +201,8 @@ def _sample(label_set: LabelSet, rows: Ids, count: int, preferred: NDArray[np.bo
     labels = label_set.labels.ids[rows][places, slots]
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return np.union1d(rows[:count], rows[places[order[ranks < _ROWS_OF_EACH_LABEL]]])
-
-
-def _worth_encoding(label_set: LabelSet, rows: Ids, spans: Sequence[Sequence[Span]], layers: int) -> bool:
-    """Rows of one passage and one label are passages already. Only a sample that is all of them can do better."""
-    plain = np.array([len({span.field for span in own}) == len(own) for own in spans])
-    plain &= (label_set.labels.ids[rows] >= 0).sum(axis=1) == 1
-    return plain.mean() < _PLAIN_SHARE or (layers > 1 and len(rows) == len(label_set.labels.labelled))
+    each = np.clip(2 * MOST_ROWS // len(label_set.labels.names), 2, _ROWS_OF_EACH_LABEL)
+    return np.union1d(rows[:count], rows[places[order[ranks < each]]])
 
 
 def _whitening(vectors: Vectors) -> LinearMap:
@@ -132,28 +210,48 @@ def _whitening(vectors: Vectors) -> LinearMap:
     return replace(whole, matrix=np.ascontiguousarray(whole.matrix[:, :_COMPONENTS]))
 
 
-class _Encoding:
-    """Encodes each passage once, for all label sets. A row that is its own passage uses the row's key."""
+@dataclass(frozen=True)
+class _CutRows:
+    """Some rows' passages: the id of each one's row, its span, and the input that has it alone."""
 
-    def __init__(self, contents: DatastoreContents, cache: KeyCache) -> None:
-        self._rows, self._cache, self._at_commas = contents.rows, cache, cuts_at_commas(contents)
-        self._split: dict[int, tuple[TextInput, list[Span]]] = {}
+    cache: KeyCache
+    ids: Ids
+    spans: Ids
+    inputs: list[TextInput]
 
-    def spans(self, rows: Ids) -> list[list[Span]]:
-        todo = np.array([row for row in rows.tolist() if row not in self._split], np.int64)
-        inputs = self._rows.inputs(todo)
-        for row, one, read in zip(todo.tolist(), inputs, self._cache.encoder.characters_read(inputs), strict=True):
-            seen = part_read(one, read)
-            self._split[row] = seen, split(seen, at_commas=self._at_commas)
-        return [self._split[row][1] for row in rows.tolist()]
+    @classmethod
+    def of(cls, contents: DatastoreContents, rows: Ids, cache: KeyCache, *, at_commas: bool) -> "_CutRows":
+        whole = contents.rows.inputs(rows)
+        read = list(map(part_read, whole, cache.encoder.characters_read(whole)))
+        spans = [split(one, at_commas=at_commas) or [Span(0, 0, 0)] for one in read]
+        inputs = [alone(one, own, i) for one, own in zip(read, spans, strict=True) for i in range(len(own))]
+        ids = contents.rows.ids[np.repeat(rows, list(map(len, spans)))]
+        return cls(cache, ids, np.array([span for own in spans for span in own], np.int64), inputs)
 
-    def encode(self, rows: Ids, wanted: Sequence[Representation]) -> tuple[Ids, Ids, Mapping[Representation, Vectors]]:
-        """For each passage of these rows: its row's id, its span and its vectors."""
-        spans = self.spans(rows)
-        owners = np.repeat(rows, list(map(len, spans)))
-        inputs = [alone(*self._split[row], i) for row in rows.tolist() for i in range(len(self._split[row][1]))]
-        table = pa.table({TEXT: [one.text for one in inputs], TEXT_PAIR: [one.text_pair for one in inputs]})
-        cache, everything = self._cache.for_rows(Rows.unanswered(table, RowIdentity.of(inputs))), np.arange(len(inputs))
-        cache.encode(everything, wanted, predict=False)
-        vectors = {one: cache.keys(one, everything).take(everything) for one in wanted}
-        return self._rows.ids[owners], np.array([span for own in spans for span in own], np.int64), vectors
+    def vectors(self, wanted: Sequence[Representation], *, tone: bool) -> Embeddings:
+        """The model's own. With `tone`, its log-odds too, if it has any."""
+        tone = tone and self.cache.encoder.head.kind != "generation"
+        return _vectors(self.cache, self.inputs, [*wanted, *([LOG_ODDS] if tone else [])])
+
+    def in_sentence_space(self, cache: KeyCache, vectors: Embeddings) -> Passages:
+        embedder = cache.encoder
+        assert isinstance(embedder, SentenceEncoder)
+        texts = [TextInput(one[field] or "") for one, field in zip(self.inputs, self.spans[:, 0], strict=True)]
+        embeddings = embedder.unit(_vectors(cache, texts, [embedder.representation]))
+        log_odds = vectors.get(LOG_ODDS, embeddings[:, :0])
+        keys = sentence_keys(embeddings, log_odds)
+        return Passages({}, self.ids, self.spans, keys, log_odds.shape[1], _other_subjects(embedder))
+
+
+@lru_cache(maxsize=1)
+def _other_subjects(embedder: SentenceEncoder) -> Vectors:
+    """Model-written sentences on what else people praise, complain of and report, so that no user has to give any."""
+    return embedder.sentences(Path(__file__).with_name("other_subjects.txt").read_text(encoding="utf-8").splitlines())
+
+
+def _vectors(cache: KeyCache, inputs: list[TextInput], wanted: Sequence[Representation]) -> Embeddings:
+    """A text that the cache has met before, as a row or in another label set, is not encoded again."""
+    table = pa.table({TEXT: [one.text for one in inputs], TEXT_PAIR: [one.text_pair for one in inputs]})
+    cache, everything = cache.for_rows(Rows.unanswered(table, RowIdentity.of(inputs))), np.arange(len(inputs))
+    cache.encode(everything, wanted, predict=False)
+    return {one: cache.keys(one, everything).take(everything) for one in wanted}

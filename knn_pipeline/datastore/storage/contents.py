@@ -50,6 +50,11 @@ class LabelSet:
         return self._searchers[device].search(vectors, k, leave_out)
 
     @cached_property
+    def null(self) -> int | None:
+        """The null label's id."""
+        return None if self.null_label is None else self.labels.names.index(self.null_label)
+
+    @cached_property
     def label_weights(self) -> Floats:
         return self.labels.weights(self.null_label, self.settings.null_weight)
 
@@ -58,10 +63,12 @@ class LabelSet:
         return recalibrate(plain, self.settings.power, self.label_weights)
 
     def summary(self) -> dict[str, Any]:
+        presence = self.passages and self.passages.presence
         return {
             "labels": dict(zip(self.labels.names, self.labels.counts.tolist(), strict=True)),
             "null_label": self.null_label,
             "settings": self.settings.model_dump(mode="json"),
+            "statements": held_out.model_dump() if presence and (held_out := presence.held_out) else None,
             "quality": None if self.quality is None else self.quality.model_dump(mode="json"),
         }
 

@@ -27,7 +27,7 @@ MANIFEST, CARD = "manifest.json", "README.md"
 # The tag by which a save knows a README.md for a datastore's card, which it may replace.
 CARD_MARK = "knn-pipeline-datastore"
 FORMAT: Final = "knn_pipeline.datastore"
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 # The only names that a manifest may list, so no path can leave the folder, and the only ones that a save deletes.
 FILE_PATTERN = r"^(data|keys|index|state|card)/[a-z0-9_-]+-[0-9a-f]{16}\.(parquet|safetensors|faiss|svg)$"
 
@@ -35,6 +35,7 @@ FilePath = Annotated[str, Field(pattern=FILE_PATTERN, max_length=200)]
 FilePaths = Annotated[tuple[FilePath, ...], Field(min_length=1)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 K = Annotated[int, Field(ge=1, le=MAX_K)]
 
 
@@ -133,14 +134,50 @@ class Quality(Figures):
         return self
 
 
+class Statements(Record):
+    """What the threshold of a `PresenceModel` comes to on the held-out rows that it was fitted on.
+
+    Attributes:
+        stated: The share of the rows with a reason for which some reason is sure enough to state.
+        right: The share of those rows whose surest reason is one of their own.
+        blamed: The share of rows that get some reason stated when their own reasons are left out of the datastore.
+    """
+
+    rows: Count
+    stated: Share
+    right: Share | None
+    blamed: Share | None
+
+
+class PresenceModel(Record):
+    """presence = sigmoid(weights · (logit of the vote, closeness, 1)), for a passage and a reason.
+
+    Attributes:
+        threshold: The least presence at which a reason is stated. None if held-out rows do not show that any is enough.
+        beats_chance: None if there were too few rows to tell.
+        brier: The Brier score of the vote on held-out rows.
+    """
+
+    weights: tuple[float, float, float]
+    threshold: Annotated[float, Field(ge=0.5, le=1)] | None = None
+    beats_chance: bool | None = None
+    brier: float | None = None
+    held_out: Statements | None = None
+
+
 class PassageRecord(Record):
-    """A label set's stored passages. `storage/passages.py` lists the tensors of their file."""
+    """A label set's stored passages. `storage/passages.py` lists the tensors of their file.
+
+    Without `representations`, their keys come from the datastore's `embedder`. Format 2 has no `presence`.
+    """
 
     file: FilePath
     count: Annotated[int, Field(ge=1)]
-    representations: Annotated[tuple[Representation, ...], Field(min_length=1, max_length=16)]
+    representations: Annotated[tuple[Representation, ...], Field(max_length=16)]
+    tones: Count = 0
     k: K
     temperature: Positive
+    presence: PresenceModel | None = None
 
 
 class LabelSetRecord(Record):
@@ -191,6 +228,8 @@ class BuildConfig(Record):
 
     `sites` gives each site's modules, from `model.base_model`, for readers who lack this package. `classes` are the
     model's names for its outputs, by which the stored answers follow a model whose classes are renamed.
+    `embedder` is the sentence encoder of the passages, if any, and `embedder_choice` is what the user asked for.
+    `cut_at_commas` says how the stored passages were cut, and so how inputs are.
     """
 
     model: ModelIdentity
@@ -205,6 +244,9 @@ class BuildConfig(Record):
     license: str | None
     sites: dict[Site, str] = Field(default_factory=dict)
     classes: tuple[str, ...] | None = None
+    embedder: ModelIdentity | None = None
+    embedder_choice: str | None = None
+    cut_at_commas: bool = False
 
     @field_validator("prompt")
     @classmethod

@@ -158,13 +158,17 @@ def unpack(manifest: Manifest, files: Mapping[str, Blob], where: str) -> Datasto
             name: _label_set(name, record, rows, indexes[record.index], files)
             for name, record in manifest.label_sets.items()
         }
+        by_sentence = any(one.passages and not one.passages.representations for one in manifest.label_sets.values())
+        if by_sentence and manifest.embedder is None:
+            raise _MismatchError("its passages need a sentence encoder, and it names none")
     except _MismatchError as error:
         raise damaged(where, str(error)) from error
     except _SIGNS_OF_DAMAGE as error:
         raise damaged(where, f"its files do not hold what the manifest describes ({error!r:.200})") from error
-    return DatastoreContents(
-        BuildConfig(**{name: getattr(manifest, name) for name in BuildConfig.model_fields}), rows, label_sets
-    )
+    info = {name: getattr(manifest, name) for name in BuildConfig.model_fields}
+    if manifest.format_version < 3:  # These did not record how they cut, and went by their labels.
+        info["cut_at_commas"] = any(one.labels.ids.shape[1] > 1 for one in label_sets.values())
+    return DatastoreContents(BuildConfig(**info), rows, label_sets)
 
 
 def _expect(what: str, expected: object, found: object) -> None:

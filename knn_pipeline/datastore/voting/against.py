@@ -7,34 +7,46 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
-from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.rows import Answers
-from knn_pipeline.scoring.vote import normalised
+from knn_pipeline.models.interface import Predictor
+from knn_pipeline.scoring.vote import Ids, normalised
+from knn_pipeline.types import TextInput
 
 _SIGNIFICANCE = 0.05
 _MOST_SHARE = 1 / 3
 _MOST_RATIO = 0.7
 _UNSEEN_SHARE, _ROWS_TO_SEE = 0.02, 50
-_MOST_ANSWERS = 2_000
+_MOST_ANSWERS, _MOST_NAMES = 2_000, 100
+_NAMED_RATIO = 3
 _TABLES: WeakKeyDictionary[LabelSet, NDArray[np.bool_]] = WeakKeyDictionary()
 
 
-def opposed_reasons(label_set: LabelSet, answers: Answers, predictions: Sequence[str]) -> NDArray[np.bool_]:
+def opposed_reasons(
+    label_set: LabelSet, contents: DatastoreContents, model: Predictor, predictions: Sequence[str]
+) -> NDArray[np.bool_]:
     """(inputs, labels): whether each reason goes with another answer than the one that the input got."""
+    answers, names = contents.rows.answers, label_set.labels.names
     if not 0 < len(answers.names) <= _MOST_ANSWERS:
-        return np.zeros((len(predictions), len(label_set.labels.names)), bool)
+        return np.zeros((len(predictions), len(names)), bool)
     if label_set not in _TABLES:
-        is_reason = [name != label_set.null_label for name in label_set.labels.names]
-        _TABLES[label_set] = _table(label_set, answers).T & is_reason
+        of_names = np.full(len(names), -1)
+        if len(names) <= _MOST_NAMES and contents.info.columns.text_pair is None and model.head.kind == "softmax":
+            said = model.head.predictions(model.predict([TextInput(name.replace("_", " ")) for name in names]))
+            of_names = answers.encode(said.names)
+        _TABLES[label_set] = _table(label_set, answers, of_names).T & (np.arange(len(names)) != label_set.null)
     return _TABLES[label_set][answers.encode(predictions)]
 
 
-def _table(label_set: LabelSet, answers: Answers) -> NDArray[np.bool_]:
+def _table(label_set: LabelSet, answers: Answers, of_names: Ids) -> NDArray[np.bool_]:
     """(labels, answers + 1), with the last column for an answer that no stored row got.
 
     A label goes with a class if its rows get some answer more often than the rest do, beyond chance. It then goes
     against the answers that its rows get seldom, and more seldom than the rest do. And every label goes against an
     answer that next to no stored row got.
+
+    That misses a reason that the model misreads half of the time. So a label also goes against all answers but the
+    one that its name gets (`of_names`), if its rows get that one far more often than rows of the other labels do.
     """
     labels, width = label_set.labels, len(answers.names) + 1
     rows = labels.labelled[answers.ids[labels.labelled] >= 0]
@@ -52,4 +64,12 @@ def _table(label_set: LabelSet, answers: Answers) -> NDArray[np.bool_]:
     )
     seldom = (shares <= _MOST_SHARE) & (shares < shares.max(axis=1, keepdims=True) / 2)
     unseen = (overall < _UNSEEN_SHARE) & (overall.max() > 1 - _UNSEEN_SHARE) & (len(rows) >= _ROWS_TO_SEE)
-    return np.asarray(seldom & (linked & (shares <= _MOST_RATIO * overall) | unseen))
+    opposed = seldom & (linked & (shares <= _MOST_RATIO * overall) | unseen)
+    reasons = np.arange(len(counts)) != label_set.null
+    for reason in np.flatnonzero(reasons & (of_names >= 0) & (of_names < width - 1)):
+        own, others = of_names[reason], counts[reasons & (of_names != of_names[reason])]
+        usual = (others[:, own].sum() + 1) / (others.sum() + 2)
+        by_chance = bdtrc(counts[reason, own] - 1, sizes[reason, 0], usual)
+        if shares[reason, own] >= _NAMED_RATIO * usual and by_chance < _SIGNIFICANCE / len(counts) ** 2:
+            opposed[reason] = np.arange(width) != own
+    return np.asarray(opposed)
