@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from knn_pipeline.explaining.results import Explanation, Neighbor, Passage, Target
 
+NO_REASONS = (
+    "Without a datastore, passages are weighed and no reason is named. To add reasons, label some texts and build one: "
+    "Datastore.build(DATA, model=MODEL, label_columns=COLUMN), or knn-explain build."
+)
 _LONGEST_QUOTE = 200
 
 

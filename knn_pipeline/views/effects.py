@@ -1,16 +1,19 @@
-"""A text cut into its passages, for and against the prediction, as every view marks them."""
+"""A text cut into its passages, for and against the prediction, and the reasons that every view lists."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, cast
 
-from knn_pipeline.explaining.results import FIELDS, Passage, Word
+from knn_pipeline.explaining.ablation import SHORT
+from knn_pipeline.explaining.results import FIELDS, Explanation, Part, Passage, Word
 from knn_pipeline.explaining.wording import passage_example
 from knn_pipeline.types import TextInput
 
 Side = Literal["for", "against", "neither", "unread"]
 
 _MINOR_PASSAGE = 0.03
+# Of a long text's passages without a stated reason, so many are marked, if they have this share of the largest effect.
+_MOST_IN_LONG_TEXT, _MINOR_IN_LONG_TEXT = 3, 0.5
 _MOST_WORDS, _MINOR_WORD = 6, 0.2
 
 
@@ -21,6 +24,7 @@ class Segment:
     Attributes:
         index: The passage's position in the explanation's `passages`.
         example: The stored text that is nearest among those with its `reason`.
+        deciding: Whether it is the strongest of the first reason's passages or, where none is stated, of all.
     """
 
     text: str
@@ -29,38 +33,70 @@ class Segment:
     effect: float | None = None
     reason: str | None = None
     example: str | None = None
+    deciding: bool = False
 
 
-def segments(one: TextInput, passages: Sequence[Passage]) -> list[list[Segment]]:
+@dataclass(frozen=True)
+class Bar:
+    """A reason's effect. `size` is its share of the largest, and `side` is "neither" unless the answer states it."""
+
+    label: str
+    effect: float
+    presence: float
+    size: float
+    side: Side
+
+    @property
+    def role(self) -> str:
+        return {"for": "decided", "against": "counted against"}.get(self.side, "not stated as a cause")
+
+
+def segments(one: TextInput, passages: Sequence[Part], answer: Explanation | None = None) -> list[list[Segment]]:
     """For the text and any second text, the stretches that make it up, in order."""
-    largest = max((abs(passage["effect"]) for passage in passages), default=0.0)
-    fields = []
+    fields, marks = [], passage_segments(passages, answer)
     for field, text in zip(FIELDS, one, strict=True):
         if text is None:
             continue
         found, end = [], 0
-        for index, passage in enumerate(passages):
+        for passage, mark in zip(passages, marks, strict=True):
             if passage["field"] == field:
-                found += [Segment(text[end : passage["start"]]), _segment(text, index, passage, largest)]
+                start = passage["start"]
+                found += [Segment(text[end:start]), replace(mark, text=text[start : passage["end"]])]
                 end = passage["end"]
         fields.append([segment for segment in (*found, Segment(text[end:])) if segment.text])
     return fields
 
 
-def passage_segments(passages: Sequence[Passage]) -> list[Segment]:
-    """The passages where their input is not at hand, each named by its offsets."""
-    largest = max((abs(passage["effect"]) for passage in passages), default=0.0)
-    return [
-        replace(_segment("", index, one, largest), text=f"{one['field']}[{one['start']}:{one['end']}]")
-        for index, one in enumerate(passages)
-    ]
+def passage_segments(passages: Sequence[Part], answer: Explanation | None = None) -> list[Segment]:
+    """The passages, each named by its offsets. The background of a long text gets neither a side nor a reason."""
+    because, despite = (answer["because"] or [], answer["despite"] or []) if answer else ([], [])
+    effects, reasons = [one["effect"] for one in passages], [one.get("reason") for one in passages]
+    ranked = sorted(range(len(passages)), key=lambda i: -abs(effects[i]))
+    largest = max(map(abs, effects), default=0.0)
+    deciding = next((i for i in ranked if effects[i] > 0 and (not because or reasons[i] == because[0])), None)
+    marks = []
+    for i, one in enumerate(passages):
+        mark = Segment(f"{one['field']}[{one['start']}:{one['end']}]", i, "unread")
+        if one["read"]:
+            mark = replace(mark, side="neither", effect=effects[i], deciding=i == deciding)
+            is_stated = reasons[i] in (because if effects[i] >= 0 else despite)
+            is_strong = i in ranked[:_MOST_IN_LONG_TEXT] and abs(effects[i]) >= _MINOR_IN_LONG_TEXT * largest
+            if is_stated or is_strong or mark.deciding or len(passages) <= SHORT:
+                mark = replace(mark, side=side_of(effects[i], 0 if is_stated else largest))
+                if reasons[i]:
+                    mark = replace(mark, reason=str(reasons[i]), example=passage_example(cast(Passage, one)))
+        marks.append(mark)
+    return marks
 
 
-def _segment(text: str, index: int, passage: Passage, largest: float) -> Segment:
-    effect, part = passage["effect"], text[passage["start"] : passage["end"]]
-    if not passage["read"]:
-        return Segment(part, index, "unread")
-    return Segment(part, index, side_of(effect, largest), effect, passage["reason"], passage_example(passage))
+def reason_bars(answer: Explanation, passages: Iterable[Segment]) -> list[Bar]:
+    """The reasons that the answer states, and then those that the marked passages surely hold."""
+    sides: dict[str, Side] = dict.fromkeys(answer["because"] or (), "for")
+    sides |= dict.fromkeys(answer["despite"] or (), "against")
+    sides |= {one.reason: "neither" for one in passages if one.reason and one.reason not in sides}
+    shown = [one for name in sides for one in answer["effects"] or () if one["label"] == name]
+    largest = max((abs(one["effect"]) for one in shown), default=0.0) or 1.0
+    return [Bar(**one, size=abs(one["effect"]) / largest, side=sides[one["label"]]) for one in shown]
 
 
 def side_of(effect: float | None, largest: float) -> Side:

@@ -1,8 +1,9 @@
 """One result of the pipeline, for the terminal, a notebook or a web page."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 from rich.padding import Padding
@@ -10,13 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.explaining.results import Effect, Explanation, Neighbor, Result
-from knn_pipeline.explaining.wording import Piece, summary_pieces
+from knn_pipeline.explaining.ablation import SHORT
+from knn_pipeline.explaining.results import Explanation, Neighbor, Result
+from knn_pipeline.explaining.wording import NO_REASONS, Piece, summary_pieces
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.effects import Segment, passage_segments, segments, telling_words
+from knn_pipeline.views.effects import Bar, Segment, passage_segments, reason_bars, segments, telling_words
 from knn_pipeline.views.html import render_page
 from knn_pipeline.views.terminal import bar, console, plain
-from knn_pipeline.views.text import percent, shorten
+from knn_pipeline.views.text import count, percent, shorten
 
 Input = str | TextInput | Mapping[str, str | None]
 
@@ -31,23 +33,24 @@ WARNINGS = {
 TRUNCATED = "The input was longer than the model takes; only part of it was read."
 _STYLES = {"for": "blue", "against": "dark_orange", "unread": "dim strike"}
 _MAX_BARS = 6
-_MINOR_EFFECT, _HELD = 0.05, 0.5
 _MAX_CHARACTERS = 400
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Section:
-    """What is shown of one label set, the same in every medium."""
+    """What is shown of one label set, or of a result that has none, the same in every medium."""
 
-    name: str
-    sentence: list[Piece]
-    effects: list[tuple[Effect, float]]  # with its size beside the largest
+    title: str
     passages: list[Segment]
     marked: list[list[Segment]]
-    bars: list[tuple[str, float, bool]]  # label, score, and whether it is a reason
-    notes: list[str]
-    warnings: list[str]
-    neighbors: list[Neighbor]
+    background: int  # how many passages of a long text are not listed
+    sentence: Sequence[Piece] = ()
+    effects: Sequence[Bar] = ()
+    bars: Sequence[tuple[str, float, bool]] = ()  # label, score, and whether it is a reason
+    vote_agrees: bool = True  # whether the vote on the whole text leads to a reason that the answer states
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    neighbors: Sequence[Neighbor] = ()
 
 
 def show(result: Result | Iterable[Result], text: Input | Iterable[Input] | None = None, *, neighbors: int = 5) -> None:
@@ -85,8 +88,10 @@ def explanation_html(text_input: Input | None, result: Result, *, neighbors: int
         words=_words(text_input, result),
         result=result,
         score=_score(result),
+        target=_target(result),
         truncated=TRUNCATED if result["truncated"] else None,
         sections=_sections(text_input, result, neighbors),
+        advice=None if result["explanations"] else NO_REASONS,
         limit=_MAX_CHARACTERS,
     )
 
@@ -102,23 +107,23 @@ def print_explanation(text_input: Input | None, result: Result, *, neighbors: in
         listed = ", ".join(f"{word} ({effect:+.1f})" for word, effect in words)
         console.print(Text.assemble(("Words that count most: ", "dim"), plain(listed)))
     for section in _sections(text_input, result, neighbors):
-        console.print()
-        console.print(Text.assemble(("Why, by ", "dim"), plain(section.name, "bold")))
-        pieces = (plain(piece.text, "bold cyan" if piece.is_reason else "") for piece in section.sentence)
-        for line in (Text.assemble(*pieces), *(plain(f"! {warning}", "yellow") for warning in section.warnings)):
-            console.print(Padding.indent(line, 2))
-        _print_grid("Effect of each reason on the prediction", (_effect_cells(*one) for one in section.effects))
-        _print_grid("Passages", map(_passage_cells, section.passages))
-        _print_grid(
-            "Labels of the examples that the whole text is like",
-            (
-                (plain(label), bar(score, 24, "cyan" if is_reason else "dim"), plain(percent(score).rjust(4)))
-                for label, score, is_reason in section.bars
-            ),
-        )
-        for note in section.notes:
-            console.print(Padding.indent(plain(note, "dim"), 2))
-        _print_grid("Nearest examples, with their share of the vote", map(_neighbor_cells, section.neighbors))
+        if section.sentence:
+            console.print(Text.assemble(("\nWhy, by ", "dim"), plain(section.title, "bold")))
+            pieces = (plain(piece.text, "bold cyan" if piece.is_reason else "") for piece in section.sentence)
+            for line in (Text.assemble(*pieces), *(plain(f"! {warning}", "yellow") for warning in section.warnings)):
+                console.print(Padding.indent(line, 2))
+        _print_grid("Effect of each reason on the prediction", map(_effect_cells, section.effects))
+        _print_grid(_target(result), map(_passage_cells, section.passages))
+        if section.background:
+            console.print(plain(f"  Not listed: {count(section.background, 'passage')} of less effect.", "dim"))
+        if section.vote_agrees:  # Otherwise its first label would be read as the cause.
+            _print_grid("Labels of the examples that the whole text is like", starmap(_vote_cells, section.bars))
+            for note in section.notes:
+                console.print(Padding.indent(plain(note, "dim"), 2))
+        if section.vote_agrees or not section.background:
+            _print_grid("Nearest examples, with their share of the vote", map(_neighbor_cells, section.neighbors))
+    if not result["explanations"]:
+        console.print(plain(NO_REASONS, "dim"))
     console.print()
 
 
@@ -133,9 +138,13 @@ def _print_grid(title: str, rows: Iterable[tuple[Text, Text, Text]]) -> None:
         console.print(Padding(grid, (0, 0, 0, 2), expand=False))
 
 
-def _effect_cells(effect: Effect, size: float) -> tuple[Text, Text, Text]:
-    figures = Text.assemble(f"{effect['effect']:+5.1f}", (f"  {percent(effect['presence'])} likely to be there", "dim"))
-    return plain(effect["label"]), bar(size, 24, _STYLES["for" if effect["effect"] > 0 else "against"]), figures
+def _effect_cells(one: Bar) -> tuple[Text, Text, Text]:
+    figures = Text.assemble(f"{one.effect:+5.1f}", (f"  {one.role}, {percent(one.presence)} sure it is there", "dim"))
+    return plain(one.label), bar(one.size, 16, _STYLES.get(one.side, "dim")), figures
+
+
+def _vote_cells(label: str, score: float, is_reason: bool) -> tuple[Text, Text, Text]:
+    return plain(label), bar(score, 24, "cyan" if is_reason else "dim"), plain(percent(score).rjust(4))
 
 
 def _passage_cells(part: Segment) -> tuple[Text, Text, Text]:
@@ -171,7 +180,7 @@ def _words(text_input: Input | None, result: Result) -> list[tuple[str, float]]:
 
 
 def _summary(result: Result) -> str:
-    return "\n".join(explanation["summary"] for explanation in result["explanations"].values())
+    return "\n".join(explanation["summary"] for explanation in result["explanations"].values()) or _verdict(result)
 
 
 def _score(result: Result) -> str | None:
@@ -184,14 +193,30 @@ def _verdict(result: Result) -> str:
     return f"{result['label']} ({score})" if score else str(result["label"])
 
 
+def _target(result: Result) -> str:
+    target = result["target"]
+    unpredicted = "" if target["predicted"] else f" ({target['score']:.3f}), which is not predicted"
+    return f"Passages, for and against {target['label']}{unpredicted}"
+
+
 def _sections(text_input: Input | None, result: Result, neighbors: int) -> list[_Section]:
-    return [_section(name, text_input, result, neighbors) for name in result["explanations"]]
+    sections = [_section(name, text_input, result, neighbors) for name in result["explanations"]]
+    return sections or [_passages("", text_input, result, None)]
+
+
+def _passages(title: str, text_input: Input | None, result: Result, answer: Explanation | None) -> _Section:
+    """Of a long text only the marked passages are listed, the deciding one first."""
+    passages = (answer or result)["passages"] or []
+    marked = segments(_as_input(text_input), passages, answer) if passages and text_input is not None else []
+    listed = [part for field in marked for part in field if part.side] or passage_segments(passages, answer)
+    if len(passages) > SHORT:
+        listed = sorted((part for part in listed if part.side != "neither"), key=lambda part: not part.deciding)
+    return _Section(title=title, passages=listed, marked=marked, background=len(passages) - len(listed))
 
 
 def _section(name: str, text_input: Input | None, result: Result, neighbors: int) -> _Section:
     explanation = result["explanations"][name]
-    passages = explanation.get("passages") or []
-    marked = segments(_as_input(text_input), passages) if passages and text_input is not None else []
+    section, because = _passages(name, text_input, result, explanation), explanation["because"]
     reasons = {entry["label"] for entry in explanation["reasons"]}
     labels = explanation["labels"]
     shown = labels[:1] + [entry for entry in labels[1:_MAX_BARS] if entry["score"] >= 0.005]
@@ -203,25 +228,16 @@ def _section(name: str, text_input: Input | None, result: Result, neighbors: int
         for row in explanation["neighbors"][:neighbors]
     ]
     warnings = [WARNINGS.get(code, code) for code in explanation["warnings"]]
-    return _Section(
-        name=name,
+    return replace(
+        section,
         sentence=summary_pieces(explanation),
-        effects=_effects(explanation.get("effects") or []),
-        passages=[part for field in marked for part in field if part.side] or passage_segments(passages),
-        marked=marked,
+        effects=reason_bars(explanation, section.passages),
         bars=bars,
+        vote_agrees=because is None or any(entry["label"] in because for entry in labels[:1]),
         notes=_notes(explanation),
         warnings=warnings,
         neighbors=nearest,
     )
-
-
-def _effects(effects: list[Effect]) -> list[tuple[Effect, float]]:
-    """Those that are likely to be there or that count for something, each with its size beside the largest."""
-    largest = max((abs(one["effect"]) for one in effects), default=0.0) or 1.0
-    sized = [(one, abs(one["effect"]) / largest) for one in effects]
-    ranked = sorted(sized, key=lambda pair: -pair[1])[:_MAX_BARS]
-    return [pair for pair in sized if pair in ranked and (pair[1] >= _MINOR_EFFECT or pair[0]["presence"] >= _HELD)]
 
 
 def _notes(explanation: Explanation) -> list[str]:

@@ -10,7 +10,6 @@ import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.tabs.compare import marked_words, moves
-from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import WARNINGS
 from knn_pipeline.views.text import percent
@@ -40,7 +39,7 @@ def expected_shares(result, name):
 
 def test_the_answer_is_the_pipelines_sentence(guest, pipeline):
     result, shown = pipeline(TEXT), words(answer(guest))
-    assert all(sentence(result, found) in shown for found in result["explanations"].values())
+    assert all(found["summary"] in shown for found in result["explanations"].values())
 
 
 def test_each_label_set_follows_its_own_sliders(guest, pipeline):
@@ -65,12 +64,11 @@ def test_texts_labels_and_fields_stay_text(guest, tmp_path):
     assert "server-only" not in "".join([*pages, guest.server.first_page(), guest.workspace.results.report])
 
 
-def test_moves_are_ordered_by_size_and_cover_both_sides():
-    a, b = (
-        {"labels": [{"label": label, "score": score} for label, score in side.items()]}
-        for side in ({"same": 0.5, "gone": 0.3, "less": 0.199, "tiny": 0.001}, {"same": 0.5, "new": 0.4, "less": 0.1})
-    )
-    assert moves(a, b) == [("new", 0, 0.4), ("gone", 0.3, 0), ("less", 0.199, 0.1), ("same", 0.5, 0.5)]
+def test_compare_draws_only_the_reasons_that_an_answer_states():
+    effects = [{"label": name, "effect": 2.0, "presence": 0.9} for name in ("late", "broke", "cheap")]
+    a, b = ({"because": because, "despite": [], "effects": effects} for because in (["late"], ["broke", "late"]))
+    roles = {label: [bar and bar.role for bar in bars] for label, bars in moves(a, b).items()}
+    assert roles == {"late": ["decided", "decided"], "broke": [None, "decided"]}
 
 
 def test_the_words_that_differ_are_marked():
@@ -82,8 +80,9 @@ def test_the_words_that_differ_are_marked():
 
 def test_quality_leads_with_words_and_then_gives_the_manifests_figures(guest, store):
     plain, _, figures = guest.reads("quality").partition("The figures")
-    accuracy = store.label_sets["reason"]["quality"]["accuracy"]
-    assert f"{min(round(10 * accuracy), 9)} times in 10" in plain
+    statements = store.label_sets["reason"]["statements"]
+    assert f"stated for {percent(statements['stated'])}" in plain
+    assert f"right for {percent(statements['right'])}" in plain
     assert not re.search("ECE|Brier|τ|support", plain)
     for label_set in store.label_sets.values():
         assert all(f"{label_set['quality'][key]:.3f}" in figures for key in ("accuracy", "ece", "brier"))

@@ -14,7 +14,6 @@ from gradio_client import Client
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.progress import progress
 from knn_pipeline.tables import read_table
 from tests.app.conftest import HOSTILE, MISLABELLED, TEXT, free_port
@@ -79,7 +78,7 @@ def explain(page, text):
 
 
 def expect_answer(page, result):
-    sentences = [f"{sentence(result, found)}." for found in result["explanations"].values()]
+    sentences = [found["summary"] for found in result["explanations"].values()]
     expect(page.locator(".sentence")).to_have_text(sentences)
 
 

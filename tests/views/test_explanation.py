@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import explanation_html, print_explanation, show
 from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert
@@ -19,8 +18,12 @@ def result(word="late", **changes):
         "support": 0.62,
         "prediction_set": [word, "fine"],
         "warnings": [],
+        "summary": "NEGATIVE.",
+        **dict.fromkeys(["because", "despite", "effects", "passages"]),
     }
-    return {"label": "NEGATIVE", "score": 0.97, "truncated": False, "explanations": {"reason": explanation | changes}}
+    said = {"label": "NEGATIVE", "score": 0.97}
+    rest = {"target": said | {"predicted": True}, "truncated": False, "passages": changes.get("passages")}
+    return said | rest | {"explanations": {"reason": explanation | changes}}
 
 
 @pytest.fixture(params=["terminal", "html"])
@@ -79,25 +82,31 @@ def test_show_refuses_what_is_not_a_result_per_text(arguments):
         show(*arguments)
 
 
-def weighed(text, word="broke", *, presence=0.9, **changes):
+def passage(start, end, label, effect):
+    voter = {"text": f"Oh. So {label}.", "labels": [label], "passage": {"field": "text", "start": 4, "end": 999}}
+    vote = {"reason": label, "labels": [{"label": label, "score": 1.0}], "no_reason": 0.0, "neighbors": [voter]}
+    return {"field": "text", "start": start, "end": end, "effect": effect, "read": True, **vote}
+
+
+def weighed(text, word="broke", **changes):
     """A result for `text`, whose second half counts for the prediction."""
-
-    def passage(start, end, label, effect):
-        voter = {"text": f"Oh. So {label}.", "labels": [label], "passage": {"field": "text", "start": 4, "end": 999}}
-        vote = {"labels": [{"label": label, "score": 1.0}], "no_reason": 0.0, "neighbors": [voter]}
-        return {"field": "text", "start": start, "end": end, "effect": effect, "read": True, **vote}
-
     half = len(text) // 2
-    effects = [{"label": word, "effect": 6.1, "presence": presence}, {"label": "fast", "effect": -1.9, "presence": 0.8}]
-    passages = [passage(0, half, "fast", -2.0), passage(half, len(text), word, 6.3)]
-    return result(**{"effects": effects, "passages": passages, "beats_chance": True} | changes)
+    sizes = [(word, 6.1, 0.9), ("absent", 3.0, 0.3), ("fast", -1.9, 0.8)]
+    answer = {
+        "summary": f"NEGATIVE, because of {word}, in spite of fast.",
+        "because": [word],
+        "despite": ["fast"],
+        "effects": [dict(zip(["label", "effect", "presence"], one, strict=True)) for one in sizes],
+        "passages": [passage(0, half, "fast", -2.0), passage(half, len(text), word, 6.3)],
+    }
+    return result(word, **answer | changes)
 
 
 def test_effects_lead_and_each_passage_has_its_reason_and_a_stored_example(shown):
     text = " ".join(shown("Came fast.Then died.", weighed("Came fast.Then died.")).split())
-    parts = ["because of", "in spite of", "+6.1", "90% likely", "So fast.", "So broke.", "whole text", "75%"]
+    parts = ["because of", "in spite of", "+6.1", "decided, 90% sure", "So fast.", "So broke.", "whole text", "75%"]
     places = [text.index(part) for part in parts]
-    assert places == sorted(places) and "Oh." not in text
+    assert places == sorted(places) and "Oh." not in text and "absent" not in text
     assert "So broke." in shown(None, weighed("Came fast.Then died."))
 
 
@@ -107,16 +116,26 @@ def test_passages_are_marked_for_and_against_and_stay_text():
     assert MARKUP in assert_inert(explanation_html(HOSTILE * 2, weighed(HOSTILE * 2, HOSTILE))).text
 
 
-@pytest.mark.parametrize(
-    ("one", "expected"),
-    [
-        (weighed("ab"), "NEGATIVE, because of broke, in spite of fast"),
-        (weighed("ab", presence=0.3), "NEGATIVE, perhaps because of broke, in spite of fast"),
-        (weighed("ab", presence=0.06), "NEGATIVE, for none of the known reasons, in spite of fast"),
-        (weighed("ab") | {"score": 3.2}, "NEGATIVE (3.20), raised by broke, lowered by fast"),
-        (weighed("ab", beats_chance=False), "NEGATIVE. No reason is named"),
-        (result(), "NEGATIVE, and most like the examples of late"),
-    ],
-)
-def test_the_sentence_claims_no_more_than_the_figures(one, expected):
-    assert sentence(one, one["explanations"]["reason"]).startswith(expected)
+def test_a_long_text_leads_with_its_deciding_passage_and_its_background_is_not_marked(capsys):
+    text = "So it is. " * 50 + "It died."
+    passages = [*(passage(10 * i, 10 * i + 9, None, 0.4) for i in range(50)), passage(500, 508, "broke", 6.3)]
+    one = weighed(text, passages=passages, despite=[])
+    print_explanation(text, one)
+    listed = capsys.readouterr().out.partition("Passages")[2]
+    assert "It died." in listed and "So it is" not in listed and "50 passages" in listed
+    in_view, _, folded = explanation_html(text, one).partition("<details")
+    assert 'knn-for">It died.' in in_view and 'knn-for">So it' not in in_view + folded
+
+
+def test_where_no_reason_is_stated_none_is_drawn_as_the_cause(capsys):
+    one = weighed("Odd.", summary="NEGATIVE.", because=[], despite=[], passages=[passage(0, 4, None, 6.3)])
+    print_explanation("Odd.", one)
+    assert "█" not in capsys.readouterr().out
+    assert "broke" not in explanation_html("Odd.", one).partition("<details")[0]
+
+
+def test_a_result_without_reasons_shows_its_passages_and_says_how_to_add_some(shown):
+    parts = [{"field": "text", "start": 0, "end": 4, "effect": -1.5, "read": True}]
+    target = {"label": "threat", "score": 0.02, "predicted": False}
+    text = " ".join(shown("Odd.", result() | {"explanations": {}, "passages": parts, "target": target}).split())
+    assert all(words in text for words in ["-1.5", "threat (0.020), which is not predicted", "To add reasons"])

@@ -52,6 +52,14 @@ function say(message, tone, place) {
   if (tone === "bad") note.scrollIntoView({ block: "nearest" });
 }
 
+// A long text scrolls within its box.
+function showDeciding(within) {
+  for (const passage of all("[data-deciding]", within)) {
+    const box = passage.closest(".text");
+    box.scrollTop = passage.offsetTop - Math.max(box.clientHeight - passage.offsetHeight, 0) / 2;
+  }
+}
+
 function fill(id, html) {
   const region = one(`#${id}`), active = document.activeElement;
   const focused = region?.contains(active) && !active.matches("[data-key]") && active.id;
@@ -65,6 +73,7 @@ function fill(id, html) {
   for (const details of all("details[id]", region)) details.open ||= open.includes(details.id);
   if (focused) one(`#${focused}`)?.focus({ preventScroll: true });
   if (caret) one(`#${focused}`)?.setSelectionRange(...caret);
+  showDeciding(region);
   const shown = one("[data-shown]")?.dataset.shown;
   if (shown) all("#map circle").forEach((dot, row) => dot.classList.toggle("out", shown[row] === "0"));
 }
@@ -128,6 +137,7 @@ function select(name) {
     tab.tabIndex = chosen ? 0 : -1;
     one(`#tab-${tab.dataset.tab}`).hidden = !chosen;
   }
+  showDeciding(panel());
 }
 
 function act(control, form = null) {

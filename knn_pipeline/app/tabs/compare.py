@@ -10,9 +10,7 @@ from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import TextInput
-
-_MOST_MOVES = 8
-_SMALLEST_SHARE = 0.005
+from knn_pipeline.views.effects import Bar, reason_bars
 
 
 def draw(visit: Visit, **typed: str) -> str:
@@ -44,12 +42,10 @@ def compare(visit: Visit, a: str, b: str, a_pair: str = "", b_pair: str = "") ->
     return Reply(regions={"comparison": page})
 
 
-def moves(a: Explanation, b: Explanation) -> list[tuple[str, float, float]]:
-    """Labels with their score in two explanations, the largest change first."""
-    before, after = ({entry["label"]: entry["score"] for entry in side["labels"]} for side in (a, b))
-    rows = [(label, before.get(label, 0.0), after.get(label, 0.0)) for label in before | after]
-    rows = [row for row in rows if max(row[1:]) >= _SMALLEST_SHARE]
-    return sorted(rows, key=lambda row: -abs(row[2] - row[1]))[:_MOST_MOVES]
+def moves(a: Explanation, b: Explanation) -> dict[str, list[Bar | None]]:
+    """Each reason that either answer states, with its bar on each side that does."""
+    sides = [{bar.label: bar for bar in reason_bars(side, ())} for side in (a, b)]
+    return {label: [side.get(label) for side in sides] for label in sides[0] | sides[1]}
 
 
 def marked_words(a: TextInput, b: TextInput) -> list[list[tuple[str, bool]]]:

@@ -10,15 +10,13 @@ from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.results import ExplainedRow
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.explaining.results import Effect, Explanation, Neighbor
+from knn_pipeline.explaining.results import Explanation, Neighbor
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
-from knn_pipeline.explaining.wording import summary_pieces
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import effects
 
-_MOST_REASONS, _LEAST_PRESENCE = 5, 0.15
 _LISTED_EXAMPLES = 4
 
 
@@ -101,16 +99,15 @@ def _panel(
     sections = []
     for label_set, moved in zip(label_sets, asked, strict=True):
         explanation = results[moved]["explanations"][label_set.name]
-        pieces = summary_pieces(explanation)
-        reasons = _listed(explanation, {piece.text for piece in pieces if piece.is_reason})
+        fields = effects.segments(one, explanation["passages"] or [], explanation)
+        reasons = effects.reason_bars(explanation, [part for field in fields for part in field])
         sections.append(
             {
                 "label_set": label_set,
                 "explanation": explanation,
-                "pieces": pieces,
-                "fields": effects.segments(one, explanation["passages"] or []),
+                "fields": fields,
                 "reasons": reasons,
-                "examples": [_examples_of(explanation, reason["label"]) for reason in reasons],
+                "examples": [_examples_of(explanation, reason.label) for reason in reasons],
                 "as_tuned": moved == (None, None),
             }
         )
@@ -125,13 +122,6 @@ def _panel(
         can_label=visit.site.allow_label,
         listed=_LISTED_EXAMPLES,
     )
-
-
-def _listed(explanation: Explanation, named: set[str]) -> list[Effect]:
-    """Those that the sentence names, and others that the text may well hold, in the order of their effects."""
-    found = explanation["effects"] or []
-    likely = sorted(found, key=lambda one: (one["label"] not in named, -one["presence"]))[:_MOST_REASONS]
-    return [one for one in found if one in likely and (one["label"] in named or one["presence"] >= _LEAST_PRESENCE)]
 
 
 def _examples_of(explanation: Explanation, reason: str) -> list[Neighbor]:

@@ -172,7 +172,7 @@ def _next_card(visit: Visit, results: TableResults, group: int | None) -> str:
         row=row,
         why=why,
         waiting=len(waiting),
-        fields=segments(row.input, explanation["passages"] or []),
+        fields=segments(row.input, explanation["passages"] or [], explanation),
         suggested=_suggested(explanation, explainer.contents.label_sets[name]),
         keys=dict(zip(workspace.reasons(name), chain(KEYS, repeat("")), strict=False)),
         **shared,

@@ -17,10 +17,10 @@ from knn_pipeline.scoring.labels import RARE_BELOW
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import quality
 
-Trust = Literal["high", "fair", "low", "none", "unknown"]
+Trust = Literal["high", "fair", "low", "none", "unknown", "unmeasured"]
 
-# Trust is high or fair where the lower end of the accuracy's interval reaches these.
-_HIGH, _FAIR = 0.8, 0.55
+# A reason is stated only where that is mostly right, so trust goes by how often one is, and by unknown causes.
+_OFTEN, _SOMETIMES, _SELDOM_BLAMED = 0.7, 0.4, 0.2
 _WEAK_BY = 0.1
 _NAMED = 3
 CHECKED_ROWS = 3_000
@@ -70,7 +70,11 @@ def verdict(label_set: LabelSet, check: LabelSetCheck) -> Assessment:
     ]
     confused = [(pair.first, pair.second) for pair in check.confusions[:2]]
     confused = confused or [(one.label, one.taken_for) for one in weak if one.taken_for and one.rows >= RARE_BELOW][:1]
-    return Assessment("high" if interval[0] >= _HIGH else "fair" if interval[0] >= _FAIR else "low", confused, weak)
+    if (statements := label_set.summary()["statements"]) is None:
+        return Assessment("unmeasured", confused, weak)
+    if statements["stated"] >= _OFTEN and (statements["blamed"] or 0) <= _SELDOM_BLAMED:
+        return Assessment("high", confused, weak)
+    return Assessment("fair" if statements["stated"] >= _SOMETIMES else "low", confused, weak)
 
 
 def check_of(store: Datastore, name: str) -> LabelSetCheck:

@@ -20,8 +20,7 @@ from knn_pipeline.app.work.state import ChosenColumns, Record
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.explaining.results import Explanation, Result
-from knn_pipeline.explaining.wording import summary_pieces
+from knn_pipeline.explaining.results import Result
 from knn_pipeline.tables import Table, TableWriter
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
@@ -33,22 +32,11 @@ _ROWS_TO_LABEL = 100
 
 
 class NamedReasons(Record):
-    """The reasons that an answer's sentence names: those for the prediction, strongest first, and those against."""
+    """An explanation's `because` and `despite`. Only results that an earlier release saved can be `unsure`."""
 
     favouring: list[str]
     opposing: list[str]
-    unsure: bool
-
-    @classmethod
-    def of(cls, result: Result, explanation: Explanation) -> "NamedReasons":
-        names = [piece.text for piece in summary_pieces(explanation) if piece.is_reason]
-        effects = [one for one in explanation["effects"] or () if one["label"] in names]
-        against = {one["label"] for one in effects if one["effect"] < 0}
-        return cls(
-            favouring=[name for name in names if name not in against],
-            opposing=[name for name in names if name in against],
-            unsure=any(one["presence"] < 0.5 for one in effects),
-        )
+    unsure: bool = False
 
     @property
     def first(self) -> str | None:
@@ -143,7 +131,8 @@ def explain_upload(
             gold=embedded.gold[place],
             wrong=None if math.isnan(embedded.errors[place]) else bool(embedded.errors[place]),
             reasons={
-                name: NamedReasons.of(results[place], one) for name, one in results[place]["explanations"].items()
+                name: NamedReasons(favouring=one["because"] or [], opposing=one["despite"] or [])
+                for name, one in results[place]["explanations"].items()
             },
             x=places[place][0],
             y=places[place][1],
@@ -209,12 +198,11 @@ def write_spreadsheet(table: Table, path: Path, explainer: Explainer, columns: C
 def _cells(result: Result) -> dict[str, str | float | None]:
     cells: dict[str, str | float | None] = {"prediction": result["label"]}
     for label_set, found in result["explanations"].items():
-        named = NamedReasons.of(result, found)
         notes = [TRUNCATED] if result["truncated"] else []
         notes += [WARNINGS.get(code, code) for code in found["warnings"]]
         cells |= {
-            f"{label_set}_deciding": named.first,
-            f"{label_set}_against": "; ".join(named.opposing) or None,
+            f"{label_set}_deciding": next(iter(found["because"] or ()), None),
+            f"{label_set}_against": "; ".join(found["despite"] or ()) or None,
             f"{label_set}_why": found["summary"],
             f"{label_set}_notes": " ".join(notes) or None,
         }

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 MAX_STEPS = 20_000
 _STATE = "state.json"
 _SNAPSHOTS_ON_DISK = 3
+_ANSWERS = 2  # Raise it with a release that gives other answers by the same datastore.
 
 MAX_BROWSERS = 200
 _DAYS_IN_TEMPORARY_FOLDER, _DAYS_FOR_A_BROWSER = 1, 30
@@ -79,7 +80,8 @@ class Workspace:
 
     @property
     def store_version(self) -> str:
-        return f"{'' if self.state.is_built else self.site.version}:{self.state.store_revision}"
+        """Results that were saved under another are out of date."""
+        return f"{_ANSWERS}:{'' if self.state.is_built else self.site.version}:{self.state.store_revision}"
 
     @property
     def explainer(self) -> Explainer:
