@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from knn_pipeline.datastore.hub.metric import ece_metric_path as ece_metric_path
     from knn_pipeline.datastore.hub.metric import push_metric as push_metric
     from knn_pipeline.datastore.store import Datastore as Datastore
+    from knn_pipeline.models.endpoint import Endpoint as Endpoint
     from knn_pipeline.models.transformer.architectures import Architecture as Architecture
     from knn_pipeline.models.transformer.architectures import register_architecture as register_architecture
     from knn_pipeline.models.transformer.sentence_classifier import SentenceClassifier as SentenceClassifier
@@ -45,6 +46,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "Architecture": "models.transformer.architectures",
     "Datastore": "datastore.store",
+    "Endpoint": "models.endpoint",
     "ErrorsByReasonCallback": "analysis.callback",
     "KnnExplanationPipeline": "pipeline",
     "SentenceClassifier": "models.transformer.sentence_classifier",

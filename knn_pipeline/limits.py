@@ -1,6 +1,7 @@
 """Limits on what comes from outside. Each lies well above real use; past one, the request is refused at once."""
 
 MAX_TEXT_CHARACTERS = 1_000_000
+MAX_WINDOWS = 10_000  # of one input
 MAX_K = 4_096
 MAX_LABELS = 10_000
 MAX_LABELS_PER_ROW = 256

@@ -21,6 +21,7 @@ from knn_pipeline.types import (
     Criterion,
     DeviceLike,
     IndexChoice,
+    LongText,
     ModelLike,
     Pooling,
     Precision,
@@ -189,11 +190,13 @@ _TEXT_COLUMN = _column("The column of texts, by name or by number from 1.", "tex
 _TEXT_PAIR_COLUMN = _column("The column of second texts, for models that take pairs.")
 _PRECISION = _running("'fast' runs the model in 16 bits where that leaves the nearest neighbours the same.", "fast")
 _DEVICE = _running("Where to run: cpu, cuda, cuda:1 or mps. By default the first accelerator.")
-_MOVED_MODEL = _running("Where the model is now, if it has moved or was never saved.", metavar="MODEL")
+_MOVED_MODEL = _running(
+    "The model, if no datastore says where it is: it has moved, say, or is a function.", metavar="MODEL"
+)
 _REVISION = Option("The branch, tag or commit of a datastore on the Hub.")
 _TOKENIZER = Option("The tokenizer of a model object.", flag=False)
 _MAX_LENGTH = _running("Truncate inputs to this many tokens. By default the model's limit.", least=1)
-_MAX_NEIGHBORS = Option("How many of the nearest examples to list.", 5, least=0)
+_MAX_NEIGHBORS = Option("How many of the nearest examples to list. With 0, no stored text is shown.", 5, least=0)
 _SELECT_BY = _setting("The metric to tune for: brier, ece, log-loss or accuracy.", "brier", metavar="NAME")
 _INDEX = Option("How to search. 'auto' is exact up to 20,000 rows, and above that an approximate HNSW graph.", "auto")
 _EMBEDDER = Option(
@@ -229,11 +232,25 @@ class StoredModel(Loading, total=False):
     model: Annotated["ModelLike | None", _MOVED_MODEL]
 
 
-class NewModel(Loading, total=False):
-    """For verbs that are given a model of which nothing is recorded yet."""
+class LongTexts(TypedDict, total=False):
+    max_length: Annotated[
+        int | None,
+        _running(
+            "The most tokens to read at once; for a function or an endpoint, words. By default as in the datastore, or "
+            "else the model's limit.",
+            least=1,
+        ),
+    ]
+    long_text: Annotated[
+        LongText | None,
+        _running(
+            "'truncate' cuts a longer text. 'max' and 'mean' read all of it in overlapping windows, and join their "
+            "scores. By default as in the datastore, or else 'truncate'."
+        ),
+    ]
 
-    model_revision: Annotated[str | None, _running("The model's branch, tag or commit on the Hub.")]
-    max_length: Annotated[int | None, _MAX_LENGTH]
+
+class Asking(TypedDict, total=False):
     prompt: Annotated[str | None, _asking("For a language model, a template with {text} and perhaps {text_pair}.")]
     chat: Annotated[bool, _asking("Send the prompt through the chat template.", False)]
     candidate_labels: Annotated[
@@ -247,6 +264,12 @@ class NewModel(Loading, total=False):
         str | None, _asking("For an NLI model, the hypothesis. By default 'This example is {}.'")
     ]
     multi_label: Annotated[bool, _asking("For an NLI model, judge each candidate on its own.", False)]
+
+
+class NewModel(Loading, LongTexts, Asking, total=False):
+    """For verbs that are given a model of which nothing is recorded yet."""
+
+    model_revision: Annotated[str | None, _running("The model's branch, tag or commit on the Hub.")]
     trust_pickle: Annotated[bool, Option("Load a SetFit model's pickled head, which can run code.", False, flag=False)]
 
 
@@ -317,13 +340,17 @@ class Gold(TypedDict, total=False):
 # Explaining.
 
 
-class Explaining(LabelSets, Encoding, total=False):
-    """What every verb that explains takes: the pipeline, `explain`, `evaluate`, `report` and `compare`."""
-
+class Targeting(TypedDict, total=False):
     target: Annotated[str | None, Option("The output to explain. By default the one with the highest score.")]
+    answer: Annotated[str | None, _asking("For a model that generates, the answer to explain. By default its own.")]
     threshold: Annotated[
         float, Option("The score from which a sigmoid output counts as predicted.", 0.5, above=0, below=1)
     ]
+
+
+class Explaining(LabelSets, Targeting, Encoding, LongTexts, total=False):
+    """What every verb that explains takes: the pipeline, `explain`, `evaluate`, `report` and `compare`."""
+
     max_passes: Annotated[
         int | None,
         _running("The most model calls for one input. With too few, a long text's passages stay joined.", least=3),
@@ -370,11 +397,11 @@ class PipelineOptions(ExplainOptions, total=False):
     function_to_apply: Annotated[Activation | None, Option("As in text-classification.", flag=False)]
 
 
-class ExplainTableOptions(ExplainOptions, StoredColumns, StoredModel, Overwrite, total=False):
+class ExplainTableOptions(ExplainOptions, StoredColumns, StoredModel, Asking, Overwrite, total=False):
     max_neighbors: Annotated[int, replace(_MAX_NEIGHBORS, default=3)]
 
 
-class WhatIfOptions(LabelSet, total=False):
+class WhatIfOptions(LabelSet, Targeting, total=False):
     remove: Annotated[str | None, Option("Take out the passages with this reason.", metavar="REASON")]
     add: Annotated[str | None, Option("Put in stored passages with this reason, one in each edit.", metavar="REASON")]
     precision: Annotated[Precision, replace(_PRECISION, default="exact")]
@@ -482,6 +509,7 @@ class CheckOptions(LabelSets, Seed, Overwrite, total=False):
 
 
 class DiscoverOptions(Gold, NewColumns, GroupColumn, Encoding, NewModel, Seed, Overwrite, total=False):
+    embedder: Annotated[Location | None, Option("For a function or an endpoint, the sentence encoder of the rows.")]
     to_label: Annotated[
         Location | None,
         Option(
@@ -732,11 +760,12 @@ class RationaleReproduceOptions(Perturbing, Generating, Overwrite, total=False):
     ]
 
 
-def prompt_of(options: NewModel) -> Prompt | None:
+def prompt_of(given: Mapping[str, Any]) -> Prompt | None:
     """How the options ask a language model or a zero-shot classifier, if any of them does."""
+    options = options_of(Asking, given)
     if isinstance(labels := options["candidate_labels"], str):
         raise ModelError(f"Expected candidate_labels to be a list of answers, and got the text {labels!r}.")
-    given: dict[str, Any] = {
+    given = {
         "template": options["prompt"],
         "chat": options["chat"] or None,
         "candidate_labels": tuple(labels) or None,

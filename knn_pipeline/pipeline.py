@@ -3,45 +3,56 @@
 import difflib
 import json
 import logging
-import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, cast, get_args, overload
 
 import torch
 import transformers
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from knn_pipeline.datastore.building.models import configured
+from knn_pipeline.datastore.building.models import check_asking, configured, load_encoder
 from knn_pipeline.datastore.hub.pipelines import open_saved, push_pipeline, save_pipeline, saved_with
 from knn_pipeline.datastore.hub.upload import Pushed, Session
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import (
     Datastore,
     as_datastore,
     attach_encoder,
     encoder_for,
 )
-from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
-from knn_pipeline.example import example_datastore
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.example import example_datastore, example_for
 from knn_pipeline.explaining.explainer import WINDOW, Explainer
 from knn_pipeline.explaining.inputs import One, is_one, many, text_input
 from knn_pipeline.explaining.results import Result, WhatIf
 from knn_pipeline.explaining.what_if import what_if
+from knn_pipeline.explaining.wording import NO_REASONS
 from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.loading import as_encoder, gives_only_scores, parts_of_pipeline
 from knn_pipeline.models.transformer.loading import load_model_and_tokenizer
 from knn_pipeline.models.transformer.model import TransformersModel, as_transformers
 from knn_pipeline.models.transformer.tokens import Truncation
-from knn_pipeline.options import Location, PipelineOptions, keywords, options_of
+from knn_pipeline.options import (
+    Asking,
+    Location,
+    LongTexts,
+    PipelineOptions,
+    WhatIfOptions,
+    keywords,
+    options_of,
+    prompt_of,
+)
 from knn_pipeline.progress import progress
-from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.types import TASK, DeviceLike, ModelLike, TextInput, check_number
+from knn_pipeline.types import TASK, DeviceLike, LongText, ModelLike, TextInput
 
 logger = logging.getLogger(__name__)
 
 _OPTIONS = list(keywords(PipelineOptions))
-_TOKENIZER_OPTIONS = ["max_length", "truncation", "padding"]
-_ZERO_SHOT_OPTIONS = ["candidate_labels", "hypothesis_template", "multi_label"]
+_TOKENIZER_OPTIONS = ["truncation", "padding"]
+_ASKING_OPTIONS = list(keywords(Asking))
 _CONSTRUCTOR_OPTIONS = ["datastore", "datastore_revision", "datastore_token", "cache_dir"]
 
 
@@ -52,18 +63,25 @@ class KnnExplanationPipeline(transformers.Pipeline):
     hold for every call, and a call's own override them:
 
     - `evidence`: "passages" weighs the text's passages, "words" its words too, and "none" runs the model only once.
+    - `target`, `threshold`: the output to explain, and the score from which a sigmoid output counts as predicted.
+    - `answer`: for a model that generates, the answer to explain in place of its own.
+    - `max_passes`: the most model calls for one input.
     - `k`, `temperature`: other values than the stored ones get the plain formula, and no `prediction_set`.
-    - `max_neighbors`: how many of the k voters are listed (5).
+    - `max_neighbors`: how many of the k voters are listed (5). With 0 the result holds no stored text.
     - `label_sets`: which label sets to explain by (all).
     - `coverage`: how often `prediction_set` should hold the right label (0.9).
     - `precision`: "exact", or "fast" for 16-bit products where the device has them.
     - `batch_size`: the most inputs in one forward pass. By default batches are filled by their tokens.
     - `top_k`, `function_to_apply`: as in `text-classification`. With `top_k`, the result lists its `scores`.
     - `max_length`, `truncation`, `padding`: as for a tokenizer. By default inputs are cut as the stored rows were.
+    - `long_text`: "max" or "mean" reads all of a longer text, in overlapping windows of `max_length`.
 
     Args:
+        model: A transformers model or pipeline, a function of a list of texts, a scikit-learn estimator or an
+            `Endpoint`. Without a datastore, `prompt`, `chat` and `candidate_labels` say how it is asked.
         datastore: A `Datastore`, a folder or a Hub id, fetched by `datastore_revision`, `datastore_token` and
-            `cache_dir`. By default the one that was saved with the model, or else the built-in example.
+            `cache_dir`. By default the one that was saved with the model, or the built-in example for its model.
+            Without any, the passages are weighed and no reason is named.
     """
 
     _load_tokenizer = None  # optional, since a model object may bring its own
@@ -71,7 +89,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
 
     def __init__(
         self,
-        model: PreTrainedModel,
+        model: ModelLike,
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         datastore: Datastore | Location | None = None,
@@ -81,23 +99,38 @@ class KnnExplanationPipeline(transformers.Pipeline):
         local_files_only: bool = False,
         **options: Any,
     ) -> None:
-        model, tokenizer = load_model_and_tokenizer(model, tokenizer, revision=None, device=None, dtype=None)
-        super().__init__(model, cast(Any, tokenizer), **options)
-        encoder = self._new_encoder()
+        if stock := parts_of_pipeline(model):
+            model, tokenizer, options = stock.pop("model"), stock.pop("tokenizer"), stock | options
+        if has_weights := not gives_only_scores(model):
+            model, tokenizer = load_model_and_tokenizer(model, tokenizer, revision=None, device=None, dtype=None)
+            super().__init__(model, cast(Any, tokenizer), **options)
+        else:  # The base class would move the model to a device, and so needs a torch module.
+            super().__init__(cast(Any, SimpleNamespace(device=torch.device("cpu"), to=lambda device: None)), **options)
+            self.model = cast(Any, model)
         hub_options: dict[str, Any] = {"revision": datastore_revision, "token": datastore_token, "cache_dir": cache_dir}
         hub_options["local_files_only"] = local_files_only
-        if datastore is None and (saved := saved_with(self.model, token=datastore_token)):
+        if datastore is None and has_weights and (saved := saved_with(self.model, token=datastore_token)):
             contents, location, published = open_saved(saved, self.model, **hub_options)
             datastore = Datastore(contents, location=location, published=published)
             self._forward_params: dict[str, Any] = self._sanitize_parameters(**saved.options)[1] | self._forward_params
-        store = as_datastore(self._default_datastore() if datastore is None else datastore, **hub_options)
-        self._join(store, encoder)
-        self._explainer.contents.choose(self._options({})["label_sets"])
+        store = None if datastore is None else as_datastore(datastore, **hub_options)
+        fetching = {name: value for name, value in hub_options.items() if value and name != "revision"}
+        if store is None:
+            store = example_for(encoder := self._new_encoder(None))
+        if store is not None:
+            store.hub_options |= fetching
+        self._join(store, self._new_encoder(store) if datastore is not None else encoder)
+        if self.datastore is None:
+            logger.warning(NO_REASONS)
+        self._explainer.choose(self._options({})["label_sets"])
         self._explainer_for({})
 
     @property
-    def datastore(self) -> Datastore:
-        return self._explainer.store
+    def datastore(self) -> Datastore | None:
+        return self._explainer.datastore
+
+    def __repr__(self) -> str:
+        return f"KnnExplanationPipeline(model={type(self.model).__name__}, datastore={self.datastore!r})"
 
     @overload  # type: ignore[override]
     def __call__(self, inputs: One, **options: Any) -> Result: ...
@@ -117,10 +150,18 @@ class KnnExplanationPipeline(transformers.Pipeline):
         if not isinstance(rows, Sized):
             return self._stream(self._checked(rows), options, total=None)
         # A bad input is refused before any work is done.
-        return list(self._stream(iter(list(self._checked(rows))), options, total=len(rows)))
+        checked, passages = list(self._checked(rows)), self._options(options)["evidence"] != "none"
+        self._explainer_for(options).encoder.expect(checked, passages=passages)
+        return list(self._stream(iter(checked), options, total=len(rows)))
 
     def what_if(
-        self, text: One, *, remove: str | None = None, add: str | None = None, label_set: str | None = None
+        self,
+        text: One,
+        *,
+        remove: str | None = None,
+        add: str | None = None,
+        label_set: str | None = None,
+        **options: Any,
     ) -> WhatIf:
         """Edit a reason out of a text or into it, or both, and run the model on the edited texts.
 
@@ -128,9 +169,12 @@ class KnnExplanationPipeline(transformers.Pipeline):
             remove: A reason that the text holds. Its passages are taken out.
             add: A reason of which up to five stored passages are put in, one in each edit.
             label_set: Needed only where several label sets have these reasons.
+            options: As for a call. `target` and `threshold` say which output each edit's `target` reports on.
         """
-        one, precision = self.preprocess(text), self._options({})["precision"]
-        return what_if(explainer_of(self), one, remove=remove, add=add, label_set=label_set, precision=precision)
+        given = options_of(
+            WhatIfOptions, {**self._options(options), "remove": remove, "add": add, "label_set": label_set}
+        )
+        return what_if(self._explainer_for(options), self.preprocess(text), **given)
 
     def __getstate__(self) -> dict[str, Any]:
         """What the pipeline was made of, and nothing that changes with use, so that `Dataset.map` can cache."""
@@ -139,7 +183,8 @@ class KnnExplanationPipeline(transformers.Pipeline):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._join(vars(self).pop("_datastore"), self._new_encoder())
+        store = vars(self).pop("_datastore")
+        self._join(store, self._new_encoder(store))
 
     def save_pretrained(self, save_directory: Location, *, remote_code: bool = False, **kwargs: Any) -> None:
         """Save the model with its datastore and options, so that `pipeline("knn-explanation", model=FOLDER)` is enough.
@@ -150,12 +195,12 @@ class KnnExplanationPipeline(transformers.Pipeline):
             remote_code: Add a shim for `pipeline(model=FOLDER, trust_remote_code=True)`, which needs no import.
             kwargs: For the model's own `save_pretrained`.
         """
-        published = self.datastore.published
+        published = self._explainer.store.published
         save_pipeline(
             Path(save_directory).expanduser(),
             self._explainer.contents,
             explainer_of(self).encoder,
-            published=published if published and published.repo_id == self.datastore.location else None,
+            published=published if published and published.repo_id == self._explainer.store.location else None,
             options=self._options_to_save(),
             remote_code=remote_code,
             **kwargs,
@@ -186,7 +231,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
             repo_id,
             self._explainer.contents,
             explainer_of(self).encoder,
-            published=self.datastore.published,
+            published=self._explainer.store.published,
             datastore_id=datastore_id,
             options=self._options_to_save(),
             remote_code=remote_code,
@@ -199,7 +244,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         return dict(json.loads(json.dumps(options, default=lambda v: v.tolist() if hasattr(v, "tolist") else list(v))))
 
     def preprocess(self, one: object, **_: object) -> TextInput:  # type: ignore[override]
-        columns = self._explainer.contents.info.columns
+        columns = Columns() if self.datastore is None else self.datastore.contents.info.columns
         return text_input(one, columns.text, columns.text_pair)
 
     def _forward(self, one: TextInput, **options: Any) -> Result:  # type: ignore[override]
@@ -213,13 +258,13 @@ class KnnExplanationPipeline(transformers.Pipeline):
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         of_calls = [*_OPTIONS, *_TOKENIZER_OPTIONS]
-        for name in options.keys() - {*of_calls, *_ZERO_SHOT_OPTIONS, "num_workers"}:
+        for name in options.keys() - {*of_calls, *_ASKING_OPTIONS, "num_workers"}:
             hint = difflib.get_close_matches(name, of_calls + _CONSTRUCTOR_OPTIONS, n=1)
             raise KnnPipelineError(
                 f"Unknown option {name!r}{f' (did you mean {hint[0]!r}?)' if hint and hint != [name] else ''}. "
                 f"A call takes {', '.join(of_calls)}; pipeline(...) also takes {', '.join(_CONSTRUCTOR_OPTIONS)}."
             )
-        given = [name for name in (*of_calls, *_ZERO_SHOT_OPTIONS) if name in options]
+        given = [name for name in (*of_calls, *_ASKING_OPTIONS) if name in options]
         # For `top_k` alone, None says something: all of the scores.
         return {}, {name: options[name] for name in given if options[name] is not None or name == "top_k"}, {}
 
@@ -228,7 +273,10 @@ class KnnExplanationPipeline(transformers.Pipeline):
 
     def _options(self, of_call: Mapping[str, Any]) -> PipelineOptions:
         given, encoder = self._given(of_call), self._explainer.encoder
-        _check_zero_shot(given, encoder)
+        if self.datastore is not None:
+            check_asking(given, encoder)
+        for name in () if self.datastore else of_call.keys() & set(_ASKING_OPTIONS):
+            raise KnnPipelineError(f"Give {name}= when you make the pipeline, rather than in a call.")
         if given.get("top_k", 1) is None:
             given["top_k"] = len(encoder.head.names) or 1
         if isinstance(function := given.get("function_to_apply"), str):
@@ -236,32 +284,41 @@ class KnnExplanationPipeline(transformers.Pipeline):
             given["function_to_apply"] = None if name == "default" else name
         return options_of(PipelineOptions, given)
 
-    def _new_encoder(self) -> TransformersModel:
-        return TransformersModel(self.model, cast(PreTrainedTokenizerBase, self.tokenizer))
+    def _new_encoder(self, store: Datastore | None) -> Encoder:
+        if store is not None:
+            where = {**self._place, **store.hub_options}
+            return load_encoder(self.model, earlier=store.contents.info, tokenizer=self.tokenizer, **where)
+        asking = dict(self._forward_params)
+        if isinstance(labels := asking.get("candidate_labels"), str):
+            asking["candidate_labels"] = [label.strip() for label in labels.split(",")]
+        return as_encoder(self.model, tokenizer=self.tokenizer, prompt=prompt_of(asking), **self._place)
 
-    def _join(self, store: Datastore, encoder: Encoder) -> None:
-        encoder = configured(encoder, store.contents.info)
-        attach_encoder(store, encoder)
+    @property
+    def _place(self) -> dict[str, Any]:
+        """Where a sentence encoder runs for a model that has no weights of its own."""
+        return {"device": self.device} if gives_only_scores(self.model) else {}
+
+    def _join(self, store: Datastore | None, encoder: Encoder) -> None:
+        if store is not None:
+            attach_encoder(store, encoder := configured(encoder, store.contents.info))
         self._explainer = Explainer(store, encoder)
-        self._other_cuts: dict[tuple[int, Truncation], Explainer] = {}
+        self._other_cuts: dict[tuple[int, Truncation, LongText], Explainer] = {}
 
     def _explainer_for(self, of_call: Mapping[str, Any]) -> Explainer:
-        """The explainer of the model as it is now, which cuts inputs as the options ask."""
+        """The explainer of the model as it is now, which reads long inputs as the options ask."""
         if not self._explainer.encoder.is_current(self.model):
             try:
-                self._join(self.datastore, self._new_encoder())
+                self._join(self.datastore, self._new_encoder(self.datastore))
             except ModelError as error:
                 raise ModelError(f"The model was changed after this pipeline was made. {error}") from error
-        given, explainer, cuts = self._given(of_call), self._explainer, self._other_cuts
-        check_number("max_length", given.get("max_length"), whole=True, least=1)
-        stored = explainer.encoder.max_length
-        cut = (given.get("max_length", stored), _truncation(given) or "longest_first")
-        if cut == (stored, "longest_first"):
-            return explainer
-        if cut not in cuts:
-            cuts[cut] = Explainer(explainer.store, as_transformers(explainer.encoder, "Another cut").cutting(*cut))
-            if cut[0] != stored:
-                logger.warning("Inputs are cut at %d tokens, but the stored rows were cut at %d.", cut[0], stored)
+        given, encoder, cuts = self._given(of_call), self._explainer.encoder, self._other_cuts
+        asked, truncation = options_of(LongTexts, given), _truncation(given) or "longest_first"
+        length, long_text = asked["max_length"] or encoder.max_length, asked["long_text"] or encoder.long_text
+        if (cut := (length, truncation, long_text)) not in cuts:
+            if truncation != "longest_first":
+                encoder = as_transformers(encoder, f"truncation={truncation!r}").cutting(length, truncation)
+            explainer = self._explainer if encoder is self._explainer.encoder else Explainer(self.datastore, encoder)
+            cuts[cut] = explainer.reading(long_text, length)
         return cuts[cut]
 
     def _explain(self, inputs: list[TextInput], of_call: Mapping[str, Any]) -> list[Result]:
@@ -288,16 +345,6 @@ class KnnExplanationPipeline(transformers.Pipeline):
                 yield from self._explain(window, of_call)
                 advance(len(window))
 
-    def _default_datastore(self) -> Datastore | str:
-        name = self.model.name_or_path
-        if name in (EXAMPLE_MODEL, EXAMPLE_MODEL.split("/")[1]):
-            return example_datastore()
-        raise DatastoreError(
-            f"The model {name or 'given'} needs a datastore of labelled examples to explain by. Build one with\n"
-            f"  knn-explain build DATA --model {shlex.quote(name or 'MODEL')} --label-column COLUMN --out STORE\n"
-            'and pass datastore="STORE".'
-        )
-
 
 def _truncation(given: Mapping[str, Any]) -> Truncation | None:
     """The tokenizer's strategy that a call asks for, or None if inputs must not be cut."""
@@ -309,19 +356,6 @@ def _truncation(given: Mapping[str, Any]) -> Truncation | None:
             f"Expected truncation= to be True, False or one of {list(get_args(Truncation))}, and got {value!r}."
         )
     return None if value in (False, "do_not_truncate") else "longest_first"
-
-
-def _check_zero_shot(given: Mapping[str, Any], encoder: Encoder) -> None:
-    """The options of `zero-shot-classification` shape the keys, so a call may only repeat those of the build."""
-    for name in given.keys() & set(_ZERO_SHOT_OPTIONS):
-        value, stored = given[name], getattr(encoder.prompt, name, None)
-        if name == "candidate_labels":
-            value = tuple(label.strip() for label in value.split(",")) if isinstance(value, str) else tuple(value)
-        if value != stored and not (name == "candidate_labels" and stored and sorted(value) == sorted(stored)):
-            raise KnnPipelineError(
-                f"This datastore was built with {name}={stored!r}, and its vectors depend on that, but the call has "
-                f"{value!r}. Build another from it: Datastore.build(STORE, model=MODEL, candidate_labels=...)."
-            )
 
 
 def load(
@@ -338,21 +372,35 @@ def load(
     trust_pickle: bool = False,
     **options: Any,
 ) -> KnnExplanationPipeline:
-    """The pipeline for a datastore, with the model that it names. Without one, the built-in example.
+    """The pipeline for a datastore, with the model that it names; or for a `model` alone; or else the example.
 
     Args:
-        revision: Of a datastore on the Hub. `token`, `cache_dir` and `local_files_only` serve its model too.
-        model: Where the datastore's model is now, if it has moved. Another model is refused.
+        revision: Of a datastore on the Hub, or without one of the model. `token`, `cache_dir` and
+            `local_files_only` serve both.
+        model: A Hub id, a folder, or any model that `KnnExplanationPipeline` takes. With a datastore it must be that
+            datastore's own, and is needed if it has moved, or is a function or an endpoint.
         trust_pickle: Allow a SetFit model's pickled head to be loaded, which can run any code.
         options: Defaults for every call, as `KnnExplanationPipeline` lists them.
     """
     hub_options = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only or None}
     given: dict[str, Any] = {name: value for name, value in hub_options.items() if value is not None}
-    store = example_datastore() if datastore is None else as_datastore(datastore, revision=revision, **given)
-    given |= {} if dtype is None else {"dtype": dtype}
-    encoder = encoder_for(store, model=model, tokenizer=tokenizer, device=device, trust_pickle=trust_pickle, **given)
-    parts = as_transformers(encoder, "A pipeline").pipeline_arguments()
-    return KnnExplanationPipeline(**parts, datastore=store, task=TASK, **options)
+    if datastore is None:
+        store = example_datastore() if model is None else None
+    else:
+        store = as_datastore(datastore, revision=revision, **given)
+    given |= {"tokenizer": tokenizer, "device": device, "trust_pickle": trust_pickle, "dtype": dtype}
+    options |= {"datastore": store, "datastore_token": token, "cache_dir": cache_dir, "task": TASK}
+    options["local_files_only"] = local_files_only
+    model = model.unwrapped if isinstance(model, Encoder) else model
+    if model is not None and (gives_only_scores(model) or parts_of_pipeline(model)):
+        return KnnExplanationPipeline(model, device=device, **options)
+    if store is None:
+        encoder = as_encoder(cast(ModelLike, model), revision=revision, **given)
+    else:
+        encoder = encoder_for(store, model=model, **given)
+    own = encoder.unwrapped
+    parts = own.pipeline_arguments() if isinstance(own, TransformersModel) else {"model": own, "device": device}
+    return KnnExplanationPipeline(**parts, **options)
 
 
 def explainer_of(pipeline: KnnExplanationPipeline) -> Explainer:

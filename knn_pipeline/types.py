@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
@@ -29,13 +30,14 @@ class Predicts(Protocol):
 
 
 # These are strings, so that naming them imports no torch.
-ModelLike: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | SetFitLike | Predicts"
+ModelLike: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | SetFitLike | Predicts | Callable[[Any], Any]"
 TokenizerLike: TypeAlias = "str | os.PathLike[str] | PreTrainedTokenizerBase | None"
 DeviceLike: TypeAlias = "str | int | torch.device | None"
 
 Site = Literal["ffn_input", "ffn_output"]
 Pooling = Literal["first", "mean", "last"]
 Precision = Literal["exact", "fast"]
+LongText = Literal["truncate", "max", "mean"]
 Projection = Literal["none", "whiten", "lda"]
 Criterion = Literal["brier", "ece", "log-loss", "accuracy"]
 IndexChoice = Literal["auto", "exact", "graph"]

@@ -1,7 +1,6 @@
 """The `knn-explanation` task, as users call it."""
 
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -225,9 +224,11 @@ def test_a_checkpoint_without_a_head_is_refused(bert_folder, reviews_folder, tmp
         pipeline(TASK, model=str(tmp_path), datastore=reviews_folder)
 
 
-def test_a_model_without_a_datastore_gets_the_command_that_builds_one(bert_folder):
-    with pytest.raises(KnnPipelineError, match=re.escape(f"knn-explain build DATA --model {bert_folder}")):
-        pipeline(TASK, model=str(bert_folder))
+def test_a_model_without_a_datastore_has_passages_and_is_told_how_to_add_reasons(bert_folder, reviews_folder, caplog):
+    text = "The parcel came late. The price is good."
+    result = pipeline(TASK, model=str(bert_folder))(text)
+    assert result["explanations"] == {} and "knn-explain build" in caplog.text
+    assert_close(result["passages"], knn_pipeline.load(reviews_folder)(text)["passages"])
 
 
 def test_a_model_that_has_moved_can_be_pointed_to(bert_folder, tmp_path):

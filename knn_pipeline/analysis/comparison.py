@@ -26,13 +26,12 @@ from knn_pipeline.analysis.results import (
     read_saved,
 )
 from knn_pipeline.analysis.stream import TableStream, can_be_read_only_once
-from knn_pipeline.datastore.building.models import load_encoder
+from knn_pipeline.datastore.building.models import difference_from, load_encoder
 from knn_pipeline.datastore.search.identity import pair_hashes
 from knn_pipeline.datastore.store import Datastore, as_datastore, reencoded
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.models.transformer.identity import same_model
 from knn_pipeline.options import CompareOptions, Loading, Location, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables import Data
@@ -269,7 +268,7 @@ def compare_models(
 
 
 def _explainer(store: Datastore, encoder: Encoder) -> Explainer:
-    if same_model(store.contents.info.model, encoder.identity):
+    if difference_from(store.contents, encoder) is None:
         return Explainer.open(store, model=encoder)
     logger.info("Encoding the datastore's rows for %s", encoder.identity.id or "the other model")
     return Explainer(reencoded(store, model=encoder), encoder)

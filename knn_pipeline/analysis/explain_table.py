@@ -30,6 +30,7 @@ _NEIGHBORS = pa.list_(
 _EFFECTS = pa.list_(pa.struct({"label": _TEXT, "effect": _NUMBER, "presence": _NUMBER}))
 _PART = {"field": _TEXT, "start": pa.int64(), "end": pa.int64(), "text": _TEXT, "effect": _NUMBER}
 _WORDS = pa.list_(pa.struct(_PART))
+_PARTS = pa.list_(pa.struct(_PART | {"read": pa.bool_()}))
 _PASSAGES = pa.list_(pa.struct(_PART | {"read": pa.bool_(), "reason": _TEXT, "example": _TEXT}))
 # A new column's type, and how to get its cell: from a result, and from one label set's explanation.
 _OF_RESULT: dict[str, tuple[pa.DataType, Callable[[Result], object]]] = {
@@ -72,7 +73,7 @@ def explain_table(
     data: Data,
     output: str | os.PathLike[str],
     *,
-    datastore: Datastore | Location | Explainer,
+    datastore: Datastore | Location | Explainer | None = None,
     **options: Unpack[ExplainTableOptions],
 ) -> ExplainedTable:
     """Write every row with the pipeline's result beside it, in bounded memory. Rows without text keep their place.
@@ -85,6 +86,7 @@ def explain_table(
 
     Args:
         output: A .csv, .tsv, .xlsx, .json, .jsonl or .parquet file. It appears whole, or not at all.
+        datastore: Without one, `model` is explained by its passages alone, which `knn_passages` lists.
     """
     writer = TableWriter(output, overwrite=options["overwrite"])
     stream = TableStream(data, open_explainer(datastore, options), options)
@@ -113,6 +115,7 @@ def _added_columns(
 ) -> dict[str, pa.Array]:
     cells = [row and _cells(*row) for row in rows]
     kinds = {name: kind for name, (kind, _) in _OF_RESULT.items()} | ({"words": _WORDS} if evidence == "words" else {})
+    kinds |= {} if label_sets or evidence == "none" else {"passages": _PARTS}
     of_set = ({} if evidence == "none" else _OF_EFFECTS) | {name: kind for name, (kind, _) in _OF_EXPLANATION.items()}
     kinds |= {f"{label_set}_{name}": kind for label_set in label_sets for name, kind in of_set.items()}
     return {name: pa.array([row and row.get(name) for row in cells], kind) for name, kind in kinds.items()}
@@ -124,6 +127,7 @@ def _cells(one: TextInput, result: Result) -> dict[str, object]:
 
     cells = {name: cell(result) for name, (_, cell) in _OF_RESULT.items()}
     cells["words"] = result["words"] and list(map(quoted, result["words"]))
+    cells["passages"] = result["passages"] and list(map(quoted, result["passages"]))
     for label_set, found in result["explanations"].items():
         own = {name: cell(found) for name, (_, cell) in _OF_EXPLANATION.items()}
         own |= {"why": found["summary"], "effects": found["effects"]}

@@ -367,7 +367,10 @@ def _encoder_of(found: Discovery, *, model: "ModelLike | None", **options: Any) 
             was = f"the model at {model}, which is gone" if model else "a model that was never saved"
             raise KnnPipelineError(f"The groups were found with {was}. Say where it is, with {option_name('model')}.")
         options |= {"revision": setup.revision, "max_length": setup.max_length}
-    return load_encoder(model, earlier=None, prompt=setup.prompt if setup else None, **options)
+    if setup is not None:
+        options |= {"prompt": setup.prompt, "long_text": setup.long_text, "embedder": setup.embedder}
+        options |= {} if setup.long_text == "truncate" else {"max_length": setup.max_length}
+    return load_encoder(model, earlier=None, **options)
 
 
 def _tables(exclude: Data | None) -> Sequence[Data]:

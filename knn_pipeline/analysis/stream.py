@@ -2,16 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.analysis.gold import GoldLabels, gold_labels
+from knn_pipeline.datastore.building.models import check_asking, load_new_model
 from knn_pipeline.datastore.building.reading import TableBatch, overridden, read_batches
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.search.keys import Vectors
@@ -19,12 +20,14 @@ from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.datastore.voting.row_votes import Votes
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.example import example_for
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Encoded, Encoder
-from knn_pipeline.options import Location, PipelineOptions, StoredModel, options_of
+from knn_pipeline.models.windows import reading
+from knn_pipeline.options import Asking, Location, NewModel, PipelineOptions, StoredModel, options_of
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Answer, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -178,13 +181,15 @@ class TableStream:
         vectors: Sequence[Representation] = (),
         batch_rows: int | None = None,
     ) -> None:
-        self.explainer = model if isinstance(model, Explainer) else None
-        self.encoder: Encoder = model.encoder if isinstance(model, Explainer) else model
         self.options = options_of(PipelineOptions, options)
-        self.label_sets = self.explainer.contents.choose(self.options["label_sets"]) if self.explainer else []
+        lengths = self.options["long_text"], self.options["max_length"]
+        self.explainer = model.reading(*lengths) if isinstance(model, Explainer) else None
+        self.encoder = self.explainer.encoder if self.explainer else reading(cast(Encoder, model), *lengths)
+        self.label_sets = self.explainer.choose(self.options["label_sets"]) if self.explainer else []
+        store = self.explainer.datastore if self.explainer else None
         column, head = options.get("gold_column"), self.encoder.head
         self.gold = gold_labels(column, head, options.get("label_map"), tolerance=options.get("tolerance"))
-        self.columns, named = columns_of(options, self.explainer.contents.info.columns if self.explainer else None)
+        self.columns, named = columns_of(options, None if store is None else store.contents.info.columns)
         self.name, self.rows_without_text, self.vectors = "the table", 0, vectors
         self._data, self._required, self._optional = data, [*named, *required], optional
         self._batch_rows = batch_rows or WINDOW
@@ -201,6 +206,8 @@ class TableStream:
         self.check_gold(first_batch=False)
         done, self.rows_without_text = 0, 0
         wanted: dict[str, Any] = {"required": self._required, "optional": self._optional}
+        if not can_be_read_only_once(self._data):  # Only a model whose calls are dear reads this.
+            self._expect(one for rows in read_batches(self._data, self.columns) for one in rows.inputs)
         with progress(self._activity) as advance:
             for rows in read_batches(self._data, self.columns, **wanted, batch_rows=self._batch_rows):
                 self.name = rows.table.name
@@ -242,9 +249,13 @@ class TableStream:
     def _activity(self) -> str:
         return "Explaining" if self.explainer else "Running the model"
 
+    def _expect(self, inputs: Iterable[TextInput]) -> None:
+        self.encoder.expect(inputs, passages=self.explainer is not None and self.options["evidence"] != "none")
+
     def _in_order(self, whole: TableBatch, order: Ids) -> Iterator[Batch]:
         self.name, self.rows_without_text = whole.table.name, len(whole.table) - len(whole.inputs)
         gold = self._gold_of(whole)
+        self._expect(whole.inputs)
         with progress(self._activity, len(order)) as advance:
             for places in np.split(order, range(self._batch_rows, len(order), self._batch_rows)):
                 positions, inputs = [whole.positions[i] for i in places], [whole.inputs[i] for i in places]
@@ -258,9 +269,18 @@ class TableStream:
         return [answers[position] for position in rows.positions]
 
 
-def open_explainer(datastore: Datastore | Location | Explainer, options: Mapping[str, Any]) -> Explainer:
-    """A datastore with its model, as a verb's `options` say where that is."""
-    return Explainer.open(datastore, **options_of(StoredModel, options))
+def open_explainer(datastore: Datastore | Location | Explainer | None, options: Mapping[str, Any]) -> Explainer:
+    """A datastore with its model, as a verb's `options` say where that is. Without one, their `model` alone."""
+    if datastore is None:
+        if options["model"] is None:
+            raise KnnPipelineError("Expected datastore= (--datastore) or model= (--model), and got neither.")
+        encoder = load_new_model(options["model"], options_of(NewModel, options), columns_of(options)[0])
+        if (datastore := example_for(encoder)) is None:
+            return Explainer(None, encoder)
+        options = {**options, "model": encoder}
+    explainer = Explainer.open(datastore, **options_of(StoredModel, options))
+    check_asking({name: value for name, value in options_of(Asking, options).items() if value}, explainer.encoder)
+    return explainer
 
 
 def columns_of(options: Mapping[str, Any], usual: Columns | None = None) -> tuple[Columns, list[str]]:

@@ -54,6 +54,8 @@ def serve(
         logger.warning("Anyone who reaches %s can read the stored examples. auth= (--auth) adds a login.", host)
     editable = _folder_of(datastore) if allow_edit else None
     pipeline = load(datastore, revision=revision, **options_of(StoredModel, options))
+    if pipeline.datastore is None:
+        raise KnnPipelineError("The page names reasons, so it needs this model's datastore= (--datastore).")
     site = Website(
         pipeline=pipeline, is_example=datastore is None, allow_build=options["allow_build"], editable=editable
     )

@@ -31,7 +31,7 @@ from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
 from knn_pipeline.errors import DataError, HubError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import Location, PushModelOptions, PushSpaceOptions, options_of, with_options
-from knn_pipeline.pipeline import load
+from knn_pipeline.pipeline import explainer_of, load
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.types import ModelIdentity
 from knn_pipeline.views.explanation import Input
@@ -190,7 +190,8 @@ def _push_pages(
     _check_consent(space, private_store, "the rows that its pages quote", expose)
 
     explain = load(store, **loading)
-    contents = explain.datastore.contents
+    explainer = explainer_of(explain)
+    contents = explainer.contents
     rows = contents.rows
     inputs: list[Input] = [examples] if isinstance(examples, str | Mapping) else list(examples)
     are_stored = not inputs and store is not None
@@ -203,7 +204,7 @@ def _push_pages(
         sample = rows.take(rows.spread(_REPORT_ROWS), rows.text_columns)
         names = [name for name in (columns.text, columns.text_pair) if name]
         table = [dict(zip(names, row.values(), strict=True)) for row in sample]
-        figures = report(table, datastore=explain.datastore, check_rows=_REPORT_ROWS)
+        figures = report(table, datastore=explainer, check_rows=_REPORT_ROWS)
         figures = figures.model_copy(update={"data": f"{len(table):,} stored rows, each explained by the others"})
     pages = static_pages(explained, figures, are_stored=are_stored, source=contents.info.source)
     metadata = {key: value for key, value in space_metadata().items() if key not in ("sdk_version", "python_version")}

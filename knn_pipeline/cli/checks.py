@@ -82,9 +82,10 @@ def check_saved_results(*names: Location | None) -> None:
             raise KnnPipelineError(f"There is no file {str(name)[:300]!r}. Name a page or JSON file that --out wrote.")
 
 
-def check_models(*names: Location | None) -> None:
-    for name in filter(None, names):
-        check_model_location(os.fspath(name))
+def check_models(*models: object) -> None:
+    for name in models:
+        if name and isinstance(name, str | os.PathLike):
+            check_model_location(os.fspath(name))
 
 
 def _check_files(

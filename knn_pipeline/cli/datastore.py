@@ -10,7 +10,7 @@ import typer
 
 import knn_pipeline
 from knn_pipeline.cli.checks import check_first, check_labels, check_models, local_manifest
-from knn_pipeline.cli.flags import Json, Model, Overwrite, Reader, Table, with_flags
+from knn_pipeline.cli.flags import AnyModel, Json, Overwrite, Reader, Table, with_flags
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import AddOptions, BuildOptions, LabelSet, Settings, TuneOptions, options_of, prompt_of
 from knn_pipeline.views.quality import print_datastore
@@ -33,7 +33,7 @@ def build(
         ),
     ],
     *,
-    model: Model,
+    model: AnyModel,
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")],
     background: Annotated[
         str | None,

@@ -12,6 +12,7 @@ from knn_pipeline.cli.flags import Json, Reader, Store, StoreOrExample, Table, w
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.example import ENCODED, example_datastore
 from knn_pipeline.options import (
+    Asking,
     EvaluateOptions,
     ExplainOptions,
     Overwrite,
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 TextPair = Annotated[str | None, typer.Option(help="The second text, for a model that takes pairs.")]
 
 
-class ExplainFlags(ExplainOptions, StoredColumns, StoredModel, Overwrite):
+class ExplainFlags(ExplainOptions, StoredColumns, StoredModel, Asking, Overwrite):
     pass
 
 
@@ -62,7 +63,7 @@ def explain(
     if output is not None and table is None:
         raise KnnPipelineError("--output goes with --input FILE. For texts, use --json and redirect the output.")
     data = None if table is None else read(table)
-    check_first(options, data, datastore=ENCODED if datastore is None else datastore)
+    check_first(options, data, datastore=datastore or (None if options["model"] else ENCODED))
     check_first({"overwrite": options["overwrite"]}, outputs={"--output": output})  # It may replace --input.
     explainer = _open_explainer(datastore, options)
     from knn_pipeline.analysis.explain_table import explain_rows
@@ -78,6 +79,7 @@ def explain(
     explained: Iterable[tuple[TextInput, Result] | None]
     if data is None:
         inputs = [_typed_input(text, text_pair) for text in texts or ()]
+        explainer = explainer.reading(options["long_text"], options["max_length"])
         explained = zip(inputs, explainer.explain(inputs, options_of(PipelineOptions, options)), strict=True)
     else:
         explained = explain_rows(data, explainer, options)
@@ -103,7 +105,7 @@ def what_if(
     reasons = [options["remove"], options["add"]]
     if reasons == [None, None]:
         raise KnnPipelineError("Name a reason to take out with --remove, or one to put in with --add.")
-    check_first(options, datastore=ENCODED if datastore is None else datastore, labels=reasons)
+    check_first(options, datastore=datastore or (None if options["model"] else ENCODED), labels=reasons)
     explainer, one = _open_explainer(datastore, options), _typed_input(text, text_pair)
     from knn_pipeline.explaining import what_if as editing
     from knn_pipeline.views.what_if import print_what_if
@@ -126,14 +128,10 @@ def evaluate(
 
 
 def _open_explainer(datastore: str | None, options: StoredModel) -> "Explainer":
-    """The explainer of a datastore, or without one that of the built-in example."""
-    if datastore is None and (model := options["model"]) is not None:
-        raise KnnPipelineError(
-            f"--model needs a --datastore. Build one: knn-explain build DATA --model {model} --label-column C --out DIR"
-        )
-    from knn_pipeline.explaining.explainer import Explainer
+    """The explainer of a datastore, or of a model alone, or without either that of the built-in example."""
+    from knn_pipeline.analysis.stream import open_explainer
 
-    return Explainer.open(example_datastore() if datastore is None else datastore, **options_of(StoredModel, options))
+    return open_explainer(example_datastore() if datastore is None and options["model"] is None else datastore, options)
 
 
 def _typed_input(text: str, text_pair: str | None) -> TextInput:

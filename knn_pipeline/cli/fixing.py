@@ -9,7 +9,7 @@ import typer
 
 import knn_pipeline
 from knn_pipeline.cli.checks import check_first, check_models, check_saved_results
-from knn_pipeline.cli.flags import Json, Model, Overwrite, Page, Reader, Store, Table, with_flags
+from knn_pipeline.cli.flags import AnyModel, Json, Model, Overwrite, Page, Reader, Store, Table, model_of, with_flags
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import (
     CheckOptions,
@@ -34,7 +34,7 @@ from knn_pipeline.views.text import count
 def discover(
     data: Table,
     *,
-    model: Model,
+    model: AnyModel,
     out: Page = None,
     as_json: Json = False,
     read: Reader,
@@ -180,6 +180,12 @@ def compare(
         str | None,
         typer.Option(metavar="STORE", help="With --data, break the comparison down by this datastore's reasons."),
     ] = None,
+    endpoint_models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--endpoint-model", metavar="NAME", help="For two URLs, the chat model's name: once, or for each."
+        ),
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     read: Reader,
@@ -195,9 +201,11 @@ def compare(
     else:
         if fail_if_worse and options["gold_column"] is None:
             raise KnnPipelineError("--fail-if-worse compares errors. Name the true classes with --gold-column.")
-        check_models(before, after)
+        names: list[str | None] = [*endpoint_models] if endpoint_models else [None]
+        first, second = model_of(before, names[0]), model_of(after, names[-1])
+        check_models(first, second)
         check_first({**options, "overwrite": overwrite}, read(data), datastore=datastore, page=out)
-        result = knn_pipeline.compare_models(before, after, data=read(data), datastore=datastore, **options)
+        result = knn_pipeline.compare_models(first, second, data=read(data), datastore=datastore, **options)
     if fail_if_worse and result.worse is None:
         raise KnnPipelineError("--fail-if-worse compares errors, so both reports need gold labels (--gold-column).")
     deliver(view_of(result), as_json=as_json, out=out)

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import inspect
+import pkgutil
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
+import knn_pipeline
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import Keyword, Location, Option, keywords, options_of
 
@@ -24,6 +27,19 @@ StoreOrExample = Annotated[
     str | None, typer.Option(metavar="STORE", help="A folder or Hub id. By default the built-in example.")
 ]
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help="The model's folder or Hub id.")]
+AnyModel = Annotated[
+    str,
+    typer.Option("--model", metavar="MODEL", help="A folder, a Hub id, a function as package.module:name, or a URL."),
+]
+EndpointModel = Annotated[
+    str | None,
+    typer.Option(
+        "--endpoint-model",
+        metavar="NAME",
+        help="With --model URL, the chat model's name on that OpenAI-compatible server.",
+        rich_help_panel="Running the model",
+    ),
+]
 Page = Annotated[
     Path | None,
     typer.Option("--out", metavar="FILE.html", help="The HTML page to write. Name a .json file to get the figures."),
@@ -94,6 +110,12 @@ def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
         for name, keyword in keywords(group).items()
         if keyword.flag
     }
+    hints = [keyword.hint for keyword, _ in flagged.values() if keyword.name == "model"]
+    takes_any_model = any("ModelLike" in str(hint) for hint in hints) or any(p.annotation is AnyModel for p in own)
+    if takes_any_model:
+        own.append(
+            inspect.Parameter("endpoint_model", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=EndpointModel)
+        )
 
     @functools.wraps(verb)
     def run(**given: Any) -> None:
@@ -103,12 +125,29 @@ def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
         for prefix, group in groups.items():
             checked = options_of(group, values[group])
             given |= checked if prefix == catch_all else {prefix: group(**checked)}
+        if takes_any_model:
+            given["model"] = model_of(given["model"], given.pop("endpoint_model"))
         verb(**given)
 
     parameters = [*own, *(_parameter(name, keyword, keywords(group)) for name, (keyword, group) in flagged.items())]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def model_of(name: str | None, endpoint_model: str | None) -> Any:
+    """What a typed model stands for. Only the command reads a string as code or as an address, never the library."""
+    if name and name.startswith(("http://", "https://")):
+        return knn_pipeline.Endpoint(name, model=endpoint_model)
+    if endpoint_model is not None:
+        raise KnnPipelineError("--endpoint-model names a model on a server. Give that server's address as --model.")
+    if not name or not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
+        return name
+    sys.path.append(str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise KnnPipelineError(f"Cannot import the model {name}: {error}. Expected package.module:name.") from error
 
 
 def _parameter(name: str, keyword: Keyword, group: Mapping[str, Keyword]) -> inspect.Parameter:

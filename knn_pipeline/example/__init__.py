@@ -11,6 +11,7 @@ from knn_pipeline.registration import EXAMPLE_COMMIT, EXAMPLE_MODEL
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.store import Datastore
+    from knn_pipeline.models.interface import Encoder
 
 REVIEWS = Path(__file__).with_name("reviews.tsv")
 ENCODED = Path(__file__).with_name("encoded")
@@ -24,6 +25,14 @@ def example_datastore() -> "Datastore":
     from knn_pipeline.example.compact import read_compact
 
     return Datastore(read_compact(ENCODED))
+
+
+def example_for(encoder: "Encoder") -> "Datastore | None":
+    """The example's datastore, if this is its model."""
+    from knn_pipeline.datastore.storage.manifest import MANIFEST, parse_manifest
+
+    info = parse_manifest((ENCODED / MANIFEST).read_bytes(), str(ENCODED))
+    return example_datastore() if encoder.head.names == info.classes and not encoder.difference(info.model) else None
 
 
 def build_example() -> "Datastore":

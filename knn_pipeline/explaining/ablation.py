@@ -36,7 +36,7 @@ _LARGE = 0.25
 _JOINT_REMOVALS = 3
 _DILUTION = 0.3
 
-# L of some texts, each for the target of the input whose position goes with it.
+# L of some texts, each for the target of the input whose position goes with it. NaN where the model gave no answer.
 LogOdds = Callable[[Sequence[TextInput], Ids], Floats]
 # The work on one input. It yields texts and is sent their L, so that all inputs' texts can share the model's batches.
 Steps = Generator[list[TextInput], Floats, T]
@@ -169,13 +169,14 @@ def _effects(
     empty = [only(one, spans, span.field, ()) for span in spans] if count <= SHORT else []
     found = yield [one, *(without(one, spans, [j]) for j in tested), *empty]
     whole, lost = found[0], np.zeros(count)
-    lost[tested] = whole - found[1 : 1 + len(tested)]
-    pushes = scores - (found[1 + len(tested) :] if count <= SHORT else 0)
+    lost[tested] = np.nan_to_num(whole - found[1 : 1 + len(tested)])
+    pushes = np.nan_to_num(scores - (found[1 + len(tested) :] if count <= SHORT else 0))
     # A mild complaint among harsh ones lowers L a little by diluting them. It does not count against them.
     lost = np.where(lost < 0, np.minimum(lost + _DILUTION * np.maximum(pushes, 0), 0), lost)
     if count <= SHORT:
         return (1 - ADDED_WEIGHT) * lost + ADDED_WEIGHT * pushes, calls
 
+    scores = np.where(np.isnan(scores), np.fmin.reduce(scores), scores)
     added, large = lost.copy(), _LARGE * np.ptp(scores)
     alike = [j for j in tested if lost[j] >= 0 and scores[j] >= scores.max() - 2 * large]
     alike = sorted(alike, key=lambda j: (not is_known[j], -lost[j]))[: max(_TESTED, int(is_known[alike].sum()))]
@@ -214,7 +215,7 @@ def word_effects(ablation: Ablation, log_odds: LogOdds, *, within_calls: bool) -
     for i, runs, before, effect in zip(cut.owners, runs_of, scores, ablation.effects, strict=False):
         moves = np.full(len(runs), np.sign(effect))
         if effect and len(runs) > 1:
-            moves, place = before - scores[place : place + len(runs)], place + len(runs)
+            moves, place = np.nan_to_num(before - scores[place : place + len(runs)]), place + len(runs)
         found[i] += zip(runs, (abs(effect) * moves / max(np.abs(moves).sum(), 1e-12)).tolist(), strict=True)
     return found
 

@@ -1,8 +1,10 @@
 """A model joined to its datastore. `Explainer.explain` runs the model, and then lets the stored rows vote."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -25,13 +27,26 @@ from knn_pipeline.explaining.describing import describe, describe_effects_of_pas
 from knn_pipeline.explaining.predictions import Targets, predictions
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.models.interface import Embeddings, Encoded, Encoder
+from knn_pipeline.models.interface import Embeddings, Encoded, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import load_embedder
+from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Location, PipelineOptions
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.types import DeviceLike, ModelLike, Precision, Representation, Span, TextInput, TokenizerLike
+from knn_pipeline.types import (
+    DeviceLike,
+    LongText,
+    ModelLike,
+    Precision,
+    Representation,
+    Span,
+    TextInput,
+    TokenizerLike,
+)
+
+logger = logging.getLogger(__name__)
 
 WINDOW = 1_024
+_NOISE_DEVIATIONS = 3 * 2**0.5  # An effect is the difference of two answers.
 
 
 class ModelCalls:
@@ -49,14 +64,20 @@ class ModelCalls:
         self, inputs: Sequence[TextInput], owners: Ids, keep: Sequence[Representation] | None = None
     ) -> Floats:
         """Each input's, for the target of its owner. With `keep`, its logits and those vectors are remembered."""
-        if keep is not None and (new := [one for one in dict.fromkeys(inputs) if one not in self._known]):
-            self.remember(new, self._encoder.encode(new, keep, **self._options))
-        found, targets = np.empty(len(inputs)), self._targets.outputs[owners]
-        known = np.array([one in self._known for one in inputs], bool)
-        old, new = ([one for one, same in zip(inputs, mask, strict=True) if same] for mask in (known, ~known))
-        found[known] = self._encoder.head.log_odds(self.logits(old), targets[known])
-        if new:
-            found[~known] = self._encoder.log_odds(new, targets[~known], **self._options)
+        generates, targets = self._encoder.head.kind == "generation", self._targets.outputs[owners]
+        found, known = np.empty(len(inputs)), np.zeros(len(inputs), bool)
+        with allowing_refusals(), np.errstate(invalid="ignore"):
+            if keep is not None and (new := [one for one in dict.fromkeys(inputs) if one not in self._known]):
+                self.remember(new, self._encoder.encode(new, keep, predict=not generates, **self._options))
+            if not generates:
+                known[:] = [one in self._known for one in inputs]
+                found[known] = self._encoder.head.log_odds(self.logits(list(compress(inputs, known))), targets[known])
+            if new := list(compress(inputs, ~known)):
+                found[~known] = self._encoder.log_odds(new, targets[~known], **self._options)
+        if refused := np.isnan(found).sum():
+            logger.warning(
+                "The model gave no answer for %d parts of texts. Effects that needed them are too small.", refused
+            )
         return found
 
     def logits(self, inputs: Sequence[TextInput]) -> Vectors:
@@ -94,7 +115,7 @@ class Explainer:
     """
 
     def __init__(self, store: Datastore | None, encoder: Encoder) -> None:
-        self._store, self.encoder = store, encoder
+        self.datastore, self.encoder = store, encoder
         self._fast_becomes: dict[tuple[Representation, ...], Precision] = {}
 
     @staticmethod
@@ -113,13 +134,27 @@ class Explainer:
 
     @property
     def store(self) -> Datastore:
-        if self._store is None:
+        if self.datastore is None:
             raise DatastoreError("This needs reasons, and the model has none. Give a datastore (--datastore).")
-        return self._store
+        return self.datastore
 
     @property
     def contents(self) -> DatastoreContents:
         return self.store.contents
+
+    def choose(self, names: Sequence[str] | None) -> list[LabelSet]:
+        """These label sets, or all that there are."""
+        return [] if self.datastore is None and not names else self.contents.choose(names)
+
+    def reading(self, long_text: LongText | None, max_length: int | None) -> "Explainer":
+        """The same, with a model that reads long texts in this way and this many tokens at once."""
+        encoder, stored = self.encoder, self.encoder.max_length
+        if long_text in (None, encoder.long_text) and max_length in (None, stored):
+            return self
+        encoder = reading(encoder, long_text, max_length)
+        if self.datastore is not None and encoder.long_text == "truncate" and encoder.max_length != stored:
+            logger.warning("Inputs are cut at %d tokens, but the stored rows were cut at %d.", max_length, stored)
+        return Explainer(self.datastore, encoder)
 
     def explain(
         self, inputs: Sequence[TextInput], options: PipelineOptions, *, leave_out: RowIdentity | None = None
@@ -137,18 +172,15 @@ class Explainer:
         options: PipelineOptions,
         *,
         also: Sequence[Representation] = (),
-        always: bool = False,
     ) -> ModelPass:
         """Run the model on the inputs and on their passages.
 
         Args:
             also: More places at which to keep the inputs' vectors.
-            always: Cut and key the passages even for a model that gives no effects. They are then 0.
         """
-        contents, encoder = None if self._store is None else self.contents, self.encoder
-        label_sets = [] if contents is None else contents.choose(options["label_sets"])
-        generates = encoder.head.kind == "generation"
-        weighs = always or (options["evidence"] != "none" and not generates)
+        contents, encoder = None if self.datastore is None else self.contents, self.encoder
+        label_sets = self.choose(options["label_sets"])
+        weighs = options["evidence"] != "none"
         stored = {one.name: voters_of(contents, one) for one in label_sets if weighs and contents}
         spaces = {name: one.encoded for name, one in stored.items()}
         of_passages = sorted({name for space in spaces.values() for name in space.whitening})
@@ -156,7 +188,7 @@ class Explainer:
 
         wanted = sorted({*_representations(label_sets), *of_passages, *also})
         encoded = encoder.encode(inputs, wanted, precision=precision, batch_size=batch_size)
-        targets = Targets.of(encoded, encoder.head, options["target"], options["threshold"])
+        targets = Targets.of(encoder, inputs, encoded, options)
         calls = ModelCalls(encoder, targets, precision, batch_size)
         if not weighs:
             return ModelPass(contents, label_sets, inputs, encoded, targets, calls, None, {})
@@ -164,11 +196,7 @@ class Explainer:
         at_commas = contents is not None and contents.info.cut_at_commas
         cut = _cut(encoder, inputs, encoded, at_commas, (options["max_passes"] or USUAL_PASSES) - 1)
         calls.remember(cut.inputs, encoded)
-        if generates:
-            calls.remember(cut.alone, encoder.encode(cut.alone, of_passages, predict=False))
-            scores = np.zeros(len(cut.owners))
-        else:
-            cut, scores = screen(cut, partial(calls.log_odds, keep=of_passages))
+        cut, scores = screen(cut, partial(calls.log_odds, keep=of_passages))
 
         vectors: Embeddings = {name: calls.vectors(cut.alone, name) for name in of_passages}
         keys = {name: layer_keys(space.whitening, vectors) for name, space in spaces.items() if space.whitening}
@@ -178,7 +206,9 @@ class Explainer:
         for one in label_sets if of_long.any() else ():
             votes = vote_on_passages(one, stored[one.name], keys[one.name][of_long])
             known[of_long] = np.maximum(known[of_long], votes.presence.max(axis=1))
-        ablation = Ablation(cut, scores) if generates else ablate(cut, scores, known, calls.log_odds)
+        ablation = ablate(cut, scores, known, calls.log_odds)
+        is_noise = np.abs(ablation.effects) < _NOISE_DEVIATIONS * encoder.noise
+        ablation = replace(ablation, effects=np.where(is_noise, 0.0, ablation.effects))
         return ModelPass(contents, label_sets, inputs, encoded, targets, calls, ablation, keys)
 
     def vote(
@@ -274,4 +304,9 @@ def _cut(encoder: Encoder, inputs: Sequence[TextInput], encoded: Encoded, at_com
             seen[i] = part_read(inputs[i], read)
             ends = (Span(field, read[field], len(text)) for field, text in enumerate(inputs[i]) if text)
             unread[i] = [span for span in ends if span.of(inputs[i]).strip()]
-    return CutInputs(seen, [split(one, at_commas=at_commas) for one in seen], unread, [calls] * len(inputs))
+    spans = [split(one, at_commas=at_commas) for one in seen]
+    if encoder.head.kind == "generation" and encoder.is_language_model:
+        # Of a context and a question, only the context is weighed. That is the text with more passages.
+        fields = [int(2 * sum(span.field for span in own) > len(own)) for own in spans]
+        spans = [[span for span in own if span.field == field] for own, field in zip(spans, fields, strict=True)]
+    return CutInputs(seen, spans, unread, [calls] * len(inputs))

@@ -1,20 +1,23 @@
 """A prediction in the words of `text-classification`, with its `top_k` and `function_to_apply`, and the target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import logit
+from scipy.special import expit, logit
 
 from knn_pipeline.errors import ModelError
 from knn_pipeline.explaining.results import LabelScore, Target
-from knn_pipeline.models.interface import Encoded
-from knn_pipeline.options import Activation
+from knn_pipeline.models.interface import Encoded, Encoder
+from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.options import Activation, Targeting
 from knn_pipeline.scoring.heads import Head, HeadKind
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.text import KnownLabels
+from knn_pipeline.types import TextInput
 
 _KINDS: dict[Activation, HeadKind] = {"softmax": "softmax", "sigmoid": "sigmoid", "none": "regression"}
 
@@ -48,23 +51,33 @@ def predictions(
 class Targets:
     """For each of n inputs, the output that is explained: its place among the outputs, its name and its score.
 
+    For a model that generates, the answer's text stands for its place.
+
     Attributes:
         are_values: Whether the scores are a regression's values. Those always count as predicted.
     """
 
-    outputs: Ids
+    outputs: NDArray[Any]
     labels: list[str]
     scores: Floats
     predicted: NDArray[np.bool_]
     are_values: bool = False
 
     @classmethod
-    def of(cls, encoded: Encoded, head: Head, target: str | None, threshold: float) -> Self:
+    def of(cls, encoder: Encoder, inputs: Sequence[TextInput], encoded: Encoded, options: Targeting) -> Self:
+        if options["target"] is not None and options["answer"] is not None:
+            raise ModelError("target= (--target) and answer= (--answer) both say what to explain. Give one of them.")
+        target = options["answer"] if options["target"] is None else options["target"]
+        head, threshold = encoder.head, options["threshold"]
         if (logits := encoded.logits) is None:
-            if target is not None:
-                raise ModelError("A model that generates its answer has no outputs for target= (--target) to name.")
-            scores = np.array(encoded.scores, np.float64)
-            return cls(np.zeros(len(scores), np.int64), encoded.labels or [], scores, np.ones(len(scores), bool))
+            own, scores = encoded.labels or [], np.array(encoded.scores, np.float64)
+            known = [one if target is None else KnownLabels([one]).find(target) for one in own]
+            labels = [str(target) if one is None else one for one in known]
+            answers, predicted = np.array(labels, object), np.array([one is not None for one in known], bool)
+            if others := np.flatnonzero(~predicted).tolist():
+                found = encoder.log_odds([inputs[i] for i in others], answers[others])
+                scores[others] = np.exp(found) if isinstance(encoder.unwrapped, TransformersModel) else expit(found)
+            return cls(answers, labels, scores, predicted)
         outputs = best = logits.argmax(axis=1)
         if target is not None:
             if (name := KnownLabels(head.names).find(str(target))) is None:

@@ -105,11 +105,13 @@ class Edit(TypedDict):
     text: str
     text_pair: str | None
     scores: dict[str, float]
+    target: Target
 
 
 class WhatIf(TypedDict):
     """The model's scores on the input, and their mean over the edited texts."""
 
+    target: Target
     before: dict[str, float]
     after: dict[str, float]
     edits: list[Edit]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.explaining.predictions import Targets
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
-from knn_pipeline.options import PipelineOptions, options_of
+from knn_pipeline.options import PipelineOptions, Targeting, options_of
 from knn_pipeline.types import Precision, Span, TextInput
 
 EDITS = 5
@@ -28,6 +30,7 @@ def what_if(
     add: str | None = None,
     label_set: str | None = None,
     precision: Precision = "exact",
+    **targeting: Any,
 ) -> WhatIf:
     """Drop the passages that hold `remove`, put stored passages of `add` in their place or at the end, and predict."""
     if remove is None and add is None:
@@ -36,7 +39,7 @@ def what_if(
     chosen = _label_set(contents, label_set, [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else _reason(chosen, name) for name in (remove, add))
     ran = explainer.run(
-        [one], options_of(PipelineOptions, {"label_sets": chosen.name, "precision": precision}), always=True
+        [one], options_of(PipelineOptions, {"label_sets": chosen.name, "precision": precision} | targeting)
     )
     encoded, weighing = ran.encoded, explainer.weighing(chosen, ran)
     assert weighing is not None
@@ -67,12 +70,15 @@ def what_if(
         scores = [dict(zip(head.names, row, strict=True)) for row in table.tolist()]
     before, *each = scores
     names = dict.fromkeys(name for row in each for name in row)
+    fixed = options_of(Targeting, targeting | {"target": ran.targets.labels[0], "answer": None})
+    targets = Targets.of(explainer.encoder, edits, after, fixed)
     return {
+        "target": ran.targets.described(0),
         "before": before,
         "after": {name: sum(row.get(name, 0.0) for row in each) / len(each) for name in names},
         "edits": [
-            {"text": edit.text, "text_pair": edit.text_pair, "scores": row}
-            for edit, row in zip(edits, each, strict=True)
+            {"text": edit.text, "text_pair": edit.text_pair, "scores": row, "target": targets.described(i)}
+            for i, (edit, row) in enumerate(zip(edits, each, strict=True))
         ],
     }
 

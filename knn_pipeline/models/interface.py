@@ -5,21 +5,39 @@ only vectors, which an `Embedder` gives. An `Encoder` is both, and is what a dat
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from knn_pipeline.errors import ModelError
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.types import ModelIdentity, Pooling, Precision, Prompt, Representation, Site, TextInput
+from knn_pipeline.types import LongText, ModelIdentity, Pooling, Precision, Prompt, Representation, Site, TextInput
 
 if TYPE_CHECKING:
     import torch
 
 Embeddings = Mapping[Representation, NDArray[np.float32]]
+# For each input, the place of one of the head's outputs or, for a model that generates, the text of an answer.
+Targets = NDArray[Any]
+# How the fingerprint begins of a model that is known only by its answers.
+BY_ANSWERS = "answers:"
+MAY_NOT_ANSWER = ContextVar("MAY_NOT_ANSWER", default=False)
+
+
+@contextmanager
+def allowing_refusals() -> Iterator[None]:
+    """For asking about parts of texts: one that the model refuses gets scores of NaN, in place of an error."""
+    token = MAY_NOT_ANSWER.set(True)
+    try:
+        yield
+    finally:
+        MAY_NOT_ANSWER.reset(token)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,13 +96,19 @@ class Predictor(ABC):
     Attributes:
         head: What the model's outputs mean.
         prompt: How a language model or a zero-shot classifier is asked.
-        max_length: The most tokens that it reads of an input.
+        max_length: The most tokens that it reads at once.
+        long_text: What it does with a longer input.
+        noise: The standard deviation of its log-odds when it is asked about one text again and again.
+        is_language_model: Whether it takes a prompt.
         is_nli: Whether it judges entailment, so that candidate labels can make it a zero-shot classifier.
     """
 
     head: Head
     prompt: Prompt | None = None
     max_length: int
+    long_text: LongText = "truncate"
+    noise = 0.0
+    is_language_model = False
     is_nli = False
 
     @property
@@ -101,12 +125,12 @@ class Predictor(ABC):
     def log_odds(
         self,
         inputs: Sequence[TextInput],
-        targets: Ids,
+        targets: Targets,
         *,
         precision: Precision = "exact",
         batch_size: int | None = None,
     ) -> Floats:
-        """For each input, the log-odds of the output at its place in `targets`. For a regression, that value.
+        """For each input, the log-odds of its target: for a regression the value, for an answer its log-probability.
 
         A classifier was never trained on an empty text. Even odds stand for that, where the head has such.
         """
@@ -116,13 +140,30 @@ class Predictor(ABC):
             logits[asked] = self.predict([inputs[i] for i in asked], precision=precision, batch_size=batch_size).logits
         return self.head.log_odds(logits, targets)
 
+    def predict_anew(self, inputs: Sequence[TextInput]) -> Encoded:
+        """`predict`, past any cache."""
+        return self.predict(inputs)
+
+    def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:  # noqa: B027
+        """A job is about to ask about these inputs, and perhaps their `passages`. A dear model says what that takes."""
+
+    def difference(self, recorded: ModelIdentity) -> str | None:
+        """What differs between this model and a datastore's record of one, as a plural noun, if anything does."""
+        return None if recorded.fingerprint == self.identity.fingerprint else "fingerprints"
+
     def is_current(self, given: object = None) -> bool:
         """False if the user's model has been changed in place, or is not the `given` one."""
         return True
 
     def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
         """The model as it is now, asked with this prompt and cut at this length. None stands for its own."""
+        if prompt is not None:
+            raise ModelError("This model takes no prompt= (--prompt) and no candidate_labels=. Leave them out.")
         return self
+
+    def fits(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
+        """(n,): whether the model reads each input whole."""
+        return np.ones(len(inputs), bool)
 
     def characters_read(self, inputs: Sequence[TextInput]) -> NDArray[np.int64]:
         """(n, 2): the offsets in each `text` and `text_pair` up to which the model reads.
@@ -141,7 +182,6 @@ class Embedder(ABC):
         site_paths: The modules whose first input or whose output each site is, with `*` for a block's number.
         default_pooling: What the model's head reads.
         poolings: The poolings worth comparing. A decoder's first token, for one, has seen nothing of the text.
-        is_language_model: Whether the vectors are those of a prompt, of which only the end has seen the question.
     """
 
     hidden_size: int
@@ -150,7 +190,6 @@ class Embedder(ABC):
     site_paths: Mapping[Site, str]
     default_pooling: Pooling
     poolings: tuple[Pooling, ...]
-    is_language_model: bool
 
     @property
     @abstractmethod
@@ -186,6 +225,11 @@ class Embedder(ABC):
 
 class Encoder(Predictor, Embedder):
     """A predictor and an embedder together. Threads may share one."""
+
+    @property
+    def unwrapped(self) -> "Encoder":
+        """The model itself, where this one runs it over windows."""
+        return self
 
     @abstractmethod
     def encode(

@@ -103,7 +103,7 @@ def test_explain_prints_a_line_of_json_for_each_input(run, reviews_folder, tmp_p
         ("evaluate rows.csv --datastore ./new", "no manifest.json"),
         ("evaluate rows.csv --datastore STORE --coverage 90", "--coverage"),
         ("explain", "--input"),
-        ("explain good --model MODEL", "knn-explain build"),
+        ("what-if good --add price --model MODEL", "--datastore"),
         ("explain good --datastore STORE --label-set '\x1b[2J'", "'reason', 'mood'"),
         ("explain good --datastore './\x1b[2J'", "no manifest.json"),
     ],

@@ -205,14 +205,14 @@ def test_a_pair_has_passages_in_both_texts():
     assert explain.what_if(one, add="quality")["edits"][0]["text"].startswith(one["text"])
 
 
-def test_a_language_model_has_effects_only_with_candidates():
+def test_a_language_model_has_effects_with_and_without_candidates():
     rows, options = long_reviews(20), {"prompt": "review {text} answer", "temperature": 1.0}
     chosen = load(build(rows, tiny_lm(), candidate_labels=["yes", "no"], **options))
     result, rest = chosen([" ".join(SENTENCES[:2]), SENTENCES[1]], top_k=None)
     assert len(why(result)["passages"]) == 2 and why(result)["effects"]
     assert why(result)["passages"][0]["effect"] != 0 and rest["label"] in ("yes", "no")
     free = why(load(build(rows, tiny_lm(), max_new_tokens=2, **options))(TEXT))
-    assert (free["effects"], free["passages"]) == (None, None) and free["labels"]
+    assert free["effects"] and free["passages"] and free["labels"]
 
 
 def test_a_datastore_of_format_1_has_effects_at_once_and_stored_passages_after_tune():

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from knn_pipeline import Datastore
 from tests.hub.loopback import READER, STRANGER
-from tests.reviews import assert_close
+from tests.reviews import FIXED, assert_close, reviews
+from tests.tiny_models import save_tiny_embedder
 
 pytestmark = pytest.mark.slow
 
@@ -167,6 +169,13 @@ def test_a_local_model_is_noticed_and_offered(hub, user, expected, bert_folder):
     assert list(hub.repos) == [KEY]
     assert "Publish it too, as ann/store-model?" in user.command(PUSH, typing="y").err
     assert_close(user.value("load('ann/store')(TEXTS)"), expected)
+
+
+def test_a_local_sentence_encoder_stops_the_push(hub, user, bert_folder, tmp_path):
+    embedder, store = save_tiny_embedder(tmp_path / "embedder"), tmp_path / "with-embedder"
+    Datastore.build(reviews(60), model=bert_folder, label_columns="reason", embedder=embedder, out=store, **FIXED)
+    assert "only the local folder" in user.error(f"Datastore.from_pretrained({str(store)!r}).push_to_hub('ann/store')")
+    assert not hub.repos
 
 
 def test_a_public_datastore_over_a_private_model_is_noticed(user):

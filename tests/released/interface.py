@@ -47,7 +47,7 @@ def exports():
                 for member in vars(owner) if owner.__module__.startswith("knn_pipeline") else ():
                     if not member.startswith("_") or member in SPECIAL_METHODS:
                         value = getattr(thing, member)
-                        found[f"{prefix}{name}:{member}"] = parameters(value) if inspect.isroutine(value) else None
+                        found[f"{prefix}{name}:{member}"] = parameters(value) if callable(value) else None
     return found
 
 

@@ -134,7 +134,7 @@ class AuditInputs:
         if effects and self.encoder.head.kind == "generation":
             effects = False
             self.skipped.append(
-                "Effects were not tested: a model that generates freely has none. Give it candidate labels."
+                "Effects were not tested: that test needs a fixed set of outputs. Give the model candidate labels."
             )
         try:
             model = differentiable(as_transformers(self.encoder, "Perturbing the tokens"))

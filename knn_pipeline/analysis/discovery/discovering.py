@@ -15,6 +15,7 @@ from knn_pipeline.analysis.discovery.space import EmbeddedTable, embed, similari
 from knn_pipeline.analysis.exclusion import record_of
 from knn_pipeline.analysis.rates import rate
 from knn_pipeline.analysis.stream import columns_of, read_all
+from knn_pipeline.datastore.building.fitting import embedder_name
 from knn_pipeline.datastore.building.models import load_new_model
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.errors import DataError, KnnPipelineError
@@ -49,7 +50,8 @@ def discover(data: Data, *, model: ModelLike, **options: Unpack[DiscoverOptions]
     columns, required = columns_of(options)
     rows = read_all(data, columns, required)
     _check_rows(len(np.unique(rows.identity.units)), rows.table.name)
-    encoder = load_new_model(model, options, columns)
+    embedder = embedder_name(options["embedder"])
+    encoder = load_new_model(model, options, columns, embedder=embedder)
     if gold_column is None and encoder.head.kind == "regression":
         raise _no_uncertainty()
     table = embed(encoder, rows, options)
@@ -59,6 +61,8 @@ def discover(data: Data, *, model: ModelLike, **options: Unpack[DiscoverOptions]
         revision=encoder.identity.commit,
         prompt=encoder.prompt,
         max_length=encoder.max_length,
+        long_text=encoder.long_text,
+        embedder=embedder,
         columns=columns,
         gold_column=gold_column,
         label_map={str(value): None if name is None else str(name) for value, name in (label_map or {}).items()},

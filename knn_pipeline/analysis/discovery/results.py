@@ -7,7 +7,7 @@ from pydantic import Field
 
 from knn_pipeline.analysis.results import Estimate, Record, read_saved
 from knn_pipeline.datastore.storage.manifest import Columns
-from knn_pipeline.types import Prompt
+from knn_pipeline.types import LongText, Prompt
 
 GroupedBy = Literal["errors", "uncertainty"]
 
@@ -74,6 +74,8 @@ class Setup(Record):
     revision: str | None
     prompt: Prompt | None
     max_length: int
+    long_text: LongText = "truncate"
+    embedder: str | None = None
     columns: Columns
     gold_column: str | None
     label_map: dict[str, str | None]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from knn_pipeline.cutting import alone, split
 from knn_pipeline.datastore.building.holdout import KeySource, KeySpace, Split, TuningRows, split_rows
 from knn_pipeline.datastore.building.key_cache import KeyCache
-from knn_pipeline.datastore.building.models import load_new_model
+from knn_pipeline.datastore.building.models import OWN_LAYERS, load_new_model, recorded
 from knn_pipeline.datastore.building.passages import (
-    OWN_LAYERS,
+    MOST_ROWS,
     chosen_embedder,
     for_passages,
     with_passages,
@@ -44,7 +45,7 @@ from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables import Data
-from knn_pipeline.types import ModelLike, Precision, Representation
+from knn_pipeline.types import ModelLike, Precision, Representation, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -119,10 +120,11 @@ def build(
     else:
         source, earlier = Source.of_table(data, names, columns, null_label), None
     source = source.with_settings(**options_of(SettingOptions, options)).with_null_labels(null_label, background)
-    encoder = load_new_model(model, options, source.columns, earlier)
+    encoder = load_new_model(model, options, source.columns, earlier, embedder_name(options["embedder"]))
+    encoder.expect(_texts_to_ask(source.rows), passages=False)
     info = validate_options(
         BuildConfig,
-        **_about(encoder),
+        **recorded(encoder),
         columns=source.columns,
         precision=options["precision"],
         index_choice=options["index"],
@@ -145,7 +147,7 @@ def build_alike(contents: DatastoreContents, encoder: Encoder) -> Fitted:
     source = Source.of_datastore(contents, ()).with_settings(
         layer={name: "auto" for name in contents.label_sets if name not in spaces}
     )
-    info = contents.info.model_copy(update=_about(encoder))
+    info = contents.info.model_copy(update=recorded(encoder))
     return _fit(KeyCache(source.rows, encoder, info.precision), info, source.requests, source.null_labels, spaces)
 
 
@@ -166,19 +168,15 @@ def embedder_name(given: object) -> str | None:
     return str(folder.resolve()) if is_folder else None if given is None else str(given)
 
 
+def _texts_to_ask(rows: Rows) -> Iterator[TextInput]:
+    """What a build asks the model about: each row, and the passages of up to `MOST_ROWS`."""
+    for number, one in enumerate(rows.inputs(np.arange(len(rows)))):
+        passages = split(one, at_commas=False) if number < MOST_ROWS else []
+        yield from {one, *(alone(one, passages, j) for j in range(len(passages)))}
+
+
 def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(map(str, columns)))
-
-
-def _about(encoder: Encoder) -> dict[str, object]:
-    """The fields of `BuildConfig` that the model decides."""
-    return {
-        "model": encoder.identity,
-        "prompt": encoder.prompt,
-        "max_length": encoder.max_length,
-        "sites": dict(encoder.site_paths),
-        "classes": encoder.head.names or None,
-    }
 
 
 def _fit(

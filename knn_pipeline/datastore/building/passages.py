@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from knn_pipeline.cutting import alone, part_read, split
 from knn_pipeline.datastore.building.key_cache import LOG_ODDS, KeyCache
+from knn_pipeline.datastore.building.models import EMBEDDER_VARIABLE, OWN_LAYERS
 from knn_pipeline.datastore.building.passage_labels import label_passages
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.building.requests import candidates
@@ -25,15 +26,13 @@ from knn_pipeline.datastore.storage.manifest import BuildConfig, RequestedSettin
 from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages, layer_keys, sentence_keys
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.interface import Embeddings, Encoder
+from knn_pipeline.models.interface import Embeddings, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, OTHER_LANGUAGES, SentenceEncoder, load_embedder
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.types import Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
 
-OWN_LAYERS = "model"
-EMBEDDER_VARIABLE = "KNN_PIPELINE_EMBEDDER"
 MOST_ROWS = 5_000
 _ROWS_OF_EACH_LABEL = 10
 _COMPONENTS = 128
@@ -65,6 +64,8 @@ def for_passages(requests: Iterable[RequestedSettings], encoder: Encoder, *, ton
 def chosen_embedder(info: BuildConfig, encoder: Encoder) -> SentenceEncoder | None:
     """The sentence encoder that a build or `tune` tries, if any."""
     choice = _choice(info)
+    if choice in (None, OWN_LAYERS) and info.row_embedder is not None:
+        return load_embedder(info.row_embedder, encoder.device)
     if choice == OWN_LAYERS:
         return None
     if info.embedder is not None:
@@ -91,7 +92,7 @@ def with_passages(contents: DatastoreContents, cache: KeyCache, embedder: Senten
     info, label_sets = contents.info, {}
     if embedder is not None and not embedder.can_read(contents.rows.inputs(contents.rows.spread(200))):
         logger.warning("%s cannot read these texts. %s", embedder.identity.id, OTHER_LANGUAGES)
-        embedder = embedder if _choice(info) else None
+        embedder = embedder if _choice(info) or info.row_embedder else None
     # Only rows with several labels show that one sentence may hold several reasons.
     several = any(label_set.labels.ids.shape[1] > 1 for label_set in contents.label_sets.values())
     embedder_cache = None if embedder is None else cache.for_model(embedder)
@@ -100,7 +101,7 @@ def with_passages(contents: DatastoreContents, cache: KeyCache, embedder: Senten
         wanted = passage_representations(label_set.requested, cache.encoder)
         rows = _sample(label_set, label_set.labels.labelled, MOST_ROWS, cache.has(wanted), info.seed)
         cut = _CutRows.of(contents, rows, cache, at_commas=several)
-        own = embedder is None or (_choice(info) is None and len(rows) >= _ROWS_TO_COMPARE)
+        own = embedder is None or (not (_choice(info) or info.row_embedder) and len(rows) >= _ROWS_TO_COMPARE)
         vectors = cut.vectors(wanted if own else (), tone=embedder is not None)
         spaces = [] if embedder_cache is None else [cut.in_sentence_space(embedder_cache, vectors)]
         if own:
@@ -109,7 +110,7 @@ def with_passages(contents: DatastoreContents, cache: KeyCache, embedder: Senten
         tried = [_labelled(one, label_set, contents) for one in spaces]
         label_sets[name] = replace(label_set, passages=min(tried, key=_error))
     used = embedder if any(one.passages and not one.passages.encoded.whitening for one in label_sets.values()) else None
-    if used is not None:
+    if used is not None and info.row_embedder is None:
         logger.info(
             "Passages are compared by the sentence encoder %s, which the datastore then needs too. To keep to the "
             "model's own layers, pass embedder=%r (--embedder %s).",
@@ -253,5 +254,6 @@ def _vectors(cache: KeyCache, inputs: list[TextInput], wanted: Sequence[Represen
     """A text that the cache has met before, as a row or in another label set, is not encoded again."""
     table = pa.table({TEXT: [one.text for one in inputs], TEXT_PAIR: [one.text_pair for one in inputs]})
     cache, everything = cache.for_rows(Rows.unanswered(table, RowIdentity.of(inputs))), np.arange(len(inputs))
-    cache.encode(everything, wanted, predict=False)
+    with allowing_refusals():
+        cache.encode(everything, wanted, predict=False)
     return {one: cache.keys(one, everything).take(everything) for one in wanted}

@@ -15,7 +15,7 @@ from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
 
 if TYPE_CHECKING:
-    from knn_pipeline.models.interface import Embedder
+    from knn_pipeline.models.interface import Encoder
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -66,7 +66,7 @@ def suggested_columns(table: Table) -> list[str]:
     return [name.removeprefix(SUGGESTED_PREFIX) for name in table.column_names if name.startswith(SUGGESTED_PREFIX)]
 
 
-def candidates(request: RequestedSettings, encoder: "Embedder") -> list[Representation]:
+def candidates(request: RequestedSettings, encoder: "Encoder") -> list[Representation]:
     """The representations that a request leaves open, deepest first: without evidence, the first is taken."""
     poolings = [request.pooling or encoder.default_pooling]
     # A language model is explained by its state at the end of the prompt, unless the user says otherwise.

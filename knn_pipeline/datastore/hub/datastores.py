@@ -11,9 +11,10 @@ from knn_pipeline.datastore.storage.card import card_files
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST
 from knn_pipeline.datastore.storage.packing import pack
+from knn_pipeline.errors import HubError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.interface import BY_ANSWERS, Encoder
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def datastore_commit(
     message: str | None = None,
 ) -> Commit:
     """A datastore that names `model`: a checkpoint on the Hub, a repository of the same push, or none."""
-    columns = tuple(contents.rows.table.column_names)
+    contents, columns = _without_local_embedder(contents), tuple(contents.rows.table.column_names)
     logger.warning(
         "%s can read these columns of its %s rows once it is pushed: %s.",
         f"Those with access to the {'private' if destination.private else 'gated'} dataset {destination.id}"
@@ -50,6 +51,19 @@ def datastore_commit(
 
     message = message or f"Upload a datastore of {len(contents.rows):,} rows"
     return Commit(destination=destination, files=files, stale=FILE_PATTERN, message=message, columns=columns)
+
+
+def _without_local_embedder(contents: DatastoreContents) -> DatastoreContents:
+    """Nobody else could load a sentence encoder from a local folder, and its path is nobody else's business."""
+    info = contents.info
+    for embedder in (info.row_embedder, info.embedder):
+        if embedder is not None and not is_hub_id(embedder.id):
+            raise HubError(
+                f"The datastore's sentence encoder is only the local folder {embedder.id}, so others could not use "
+                "the datastore. Publish that encoder, and build again with its Hub id as embedder= (--embedder)."
+            )
+    choice = info.embedder_choice if is_hub_id(info.embedder_choice) else None
+    return replace(contents, info=info.model_copy(update={"embedder_choice": choice}))
 
 
 def push_datastore(
@@ -75,7 +89,7 @@ def push_datastore(
     named = contents.info.model if encoder is None else encoder.identity
     if found := find_checkpoint(session, named, contents.info.prompt):
         _notice_hidden_model(destination, found.repo_id, session.is_restricted(found.repo_id, "model"))
-    else:
+    elif not named.fingerprint.startswith(BY_ANSWERS):
         where = f"only the local folder {named.id}" if named.id else "not on the Hub"
         if is_hub_id(named.id):
             where = f"not what the Hub has as {named.id} (was it trained further, or has that repository changed?)"

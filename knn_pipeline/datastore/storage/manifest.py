@@ -14,6 +14,7 @@ from knn_pipeline.limits import MAX_K, MAX_MANIFEST_BYTES, MAX_NEW_TOKENS
 from knn_pipeline.types import (
     Criterion,
     IndexChoice,
+    LongText,
     ModelIdentity,
     Pooling,
     Precision,
@@ -229,7 +230,8 @@ class BuildConfig(Record):
     `sites` gives each site's modules, from `model.base_model`, for readers who lack this package. `classes` are the
     model's names for its outputs, by which the stored answers follow a model whose classes are renamed.
     `embedder` is the sentence encoder of the passages, if any, and `embedder_choice` is what the user asked for.
-    `cut_at_commas` says how the stored passages were cut, and so how inputs are.
+    `cut_at_commas` says how the stored passages were cut, and so how inputs are. `row_embedder` is the sentence
+    encoder that keys the whole rows for a model without layers, such as a function.
     """
 
     model: ModelIdentity
@@ -247,6 +249,8 @@ class BuildConfig(Record):
     embedder: ModelIdentity | None = None
     embedder_choice: str | None = None
     cut_at_commas: bool = False
+    long_text: LongText = "truncate"
+    row_embedder: ModelIdentity | None = None
 
     @field_validator("prompt")
     @classmethod

@@ -78,7 +78,7 @@ def layer_keys(whitening: Mapping[Representation, LinearMap], vectors: Embedding
 
 def sentence_keys(embeddings: Vectors, log_odds: NDArray[np.floating]) -> Vectors:
     """From a sentence encoder's unit vectors, and the explained model's (n, outputs) log-odds for the same passages."""
-    tone = _TONE_WEIGHT * (1 + np.tanh(log_odds / 3)) / 2
+    tone = _TONE_WEIGHT * (1 + np.tanh(np.nan_to_num(log_odds) / 3)) / 2  # A refused passage counts as neutral.
     return np.concatenate([embeddings, tone], axis=1, dtype=np.float32)
 
 

@@ -146,13 +146,7 @@ def answer_tokens(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, *, seq2seq
         raise ModelError(f"Expected two or more candidate labels, but got {labels!r}.")
     if prompt.max_new_tokens < 1:
         raise ModelError(f"Expected max_new_tokens of at least 1, but got {prompt.max_new_tokens}.")
-    tokenizer = copy.deepcopy(tokenizer)
-    if seq2seq:
-        answers = [tokenizer(text_target=label)["input_ids"] for label in labels]
-    else:
-        before = _FIELD.sub("text", _full_template(tokenizer, prompt))
-        space = "" if before[-1].isspace() or prompt.chat else " "
-        answers = [_continuation(tokenizer, before, space + label) for label in labels]
+    answers = tokens_of_answers(copy.deepcopy(tokenizer), prompt, labels, seq2seq=seq2seq)
     for (label, tokens), (other, longer) in permutations(zip(labels, answers, strict=True), 2):
         if tokens == longer[: len(tokens)]:
             raise ModelError(
@@ -160,6 +154,19 @@ def answer_tokens(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, *, seq2seq
                 "likelier. Reword one of them."
             )
     return answers
+
+
+def tokens_of_answers(
+    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, texts: Sequence[str], *, seq2seq: bool
+) -> list[list[int]]:
+    """The tokens that the model would generate for each text. An empty one is the end token."""
+    if seq2seq:
+        found = {text: tokenizer(text_target=text)["input_ids"] for text in set(texts)}
+    else:
+        before = _FIELD.sub("text", _full_template(tokenizer, prompt))
+        space = "" if before[-1].isspace() or prompt.chat else " "
+        found = {text: _continuation(tokenizer, before, space + text) if text else [] for text in set(texts)}
+    return [found[text] or [tokenizer.eos_token_id or 0] for text in texts]
 
 
 def _continuation(tokenizer: PreTrainedTokenizerBase, before: str, answer: str) -> list[int]:

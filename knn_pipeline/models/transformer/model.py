@@ -17,12 +17,12 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from knn_pipeline.errors import KnnPipelineError, ModelError
-from knn_pipeline.models.interface import Encoded, Encoder, Predictor
+from knn_pipeline.models.interface import BY_ANSWERS, Encoded, Encoder, Targets
 from knn_pipeline.models.transformer import precision as arithmetic
 from knn_pipeline.models.transformer.architectures import kind_of_model
 from knn_pipeline.models.transformer.hooks import Embeddings, Vectors, no_embeddings, word_embeddings
-from knn_pipeline.models.transformer.identity import fingerprint
-from knn_pipeline.models.transformer.input_formats import input_format
+from knn_pipeline.models.transformer.identity import difference, fingerprint
+from knn_pipeline.models.transformer.input_formats import input_format, tokens_of_answers
 from knn_pipeline.models.transformer.loading import load_model_and_tokenizer, origin_of, without_wrapper
 from knn_pipeline.models.transformer.model_copy import Snapshot
 from knn_pipeline.models.transformer.passes import PassSettings
@@ -38,6 +38,7 @@ from knn_pipeline.models.transformer.tokens import (
     length_limit,
 )
 from knn_pipeline.models.transformer.zero_shot import ZeroShotTokenizer, entailment_index
+from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.types import (
     DeviceLike,
     ModelIdentity,
@@ -156,6 +157,9 @@ class TransformersModel(Encoder):
     def vector_fingerprint(self) -> str:
         return repr((self.identity.fingerprint, self._inner.dtype, self.prompt, self.max_length))
 
+    def difference(self, recorded: ModelIdentity) -> str | None:
+        return "kinds" if recorded.fingerprint.startswith(BY_ANSWERS) else difference(recorded, self.identity)
+
     def is_current(self, given: object = None) -> bool:
         return (given is None or given is self.model) and self._snapshot.holds()
 
@@ -167,6 +171,8 @@ class TransformersModel(Encoder):
     def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
         if self.is_current() and (prompt, max_length) == (self.prompt, self.max_length):
             return self
+        if self.is_current() and prompt == self.prompt and max_length is not None:
+            return self.cutting(max_length)
         return type(self)(self.model, self.tokenizer, prompt=prompt, max_length=max_length)
 
     def cutting(self, max_length: int, truncation: Truncation = "longest_first") -> Self:
@@ -257,6 +263,29 @@ class TransformersModel(Encoder):
             encoded = replace(encoded, labels=texts, scores=[score for _, score in answers])
         encoded = replace(encoded, vectors={name: table.numpy() for name, table in vectors.items()})
         return encoded if len(rows) == len(order) else encoded.take(order)
+
+    def log_odds(
+        self,
+        inputs: Sequence[TextInput],
+        targets: Targets,
+        *,
+        precision: Precision = "exact",
+        batch_size: int | None = None,
+    ) -> Floats:
+        if self.head.kind != "generation" or self.prompt is None:
+            return super().log_odds(inputs, targets, precision=precision, batch_size=batch_size)
+        check_inputs(inputs)
+        numbers: dict[tuple[TextInput, str], int] = {}
+        order = [numbers.setdefault(pair, len(numbers)) for pair in zip(inputs, map(str, targets), strict=True)]
+        distinct, texts = [one for one, _ in numbers], [text for _, text in numbers]
+        tokenizer, seq2seq = self._format.tokenize.tokenizer, self._settings.kind == "seq2seq_lm"
+        with TOKENIZER_LOCK:
+            answers = tokens_of_answers(tokenizer, self.prompt, texts, seq2seq=seq2seq)
+        return self._exact.score_answers(self._format.rows(distinct), answers, batch_size=batch_size)[order]
+
+    def fits(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
+        check_inputs(inputs)
+        return np.array([not row.truncated for row in self._format.rows(inputs)], bool)
 
     def characters_read(self, inputs: Sequence[TextInput]) -> NDArray[np.int64]:
         check_inputs(inputs)
@@ -350,8 +379,8 @@ class TransformersModel(Encoder):
         return logits, vectors
 
 
-def as_transformers(model: Predictor, purpose: str) -> TransformersModel:
+def as_transformers(encoder: Encoder, purpose: str) -> TransformersModel:
     """For whatever needs a model's gradients, tokens or weights. `purpose` names that, as a sentence's subject."""
-    if not isinstance(model, TransformersModel):
+    if not isinstance(model := encoder.unwrapped, TransformersModel):
         raise ModelError(f"{purpose} needs a transformers model, and this model gives only its scores.")
     return model

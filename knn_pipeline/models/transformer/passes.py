@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedModel
+from transformers import DynamicCache, DynamicLayer, PreTrainedModel
 
 from knn_pipeline.models.transformer.architectures import Kind
 from knn_pipeline.models.transformer.hooks import (
@@ -235,3 +236,42 @@ def generate(
     counted = is_end.cumsum(1) == is_end  # no end token came before
     tokens = [row[:length] for row, length in zip(new.tolist(), counted.sum(1).tolist(), strict=True)]
     return tokens, steps.masked_fill(~counted, 0).sum(1).exp().tolist()
+
+
+def score_continuations(copied: ModelCopy, prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> list[float]:
+    """A causal model's log-probability of each answer after its prompt.
+
+    The prompts run in sorted order, and each takes the keys and values of its common beginning from the one before.
+    """
+    model, pairs = (
+        copied.model,
+        [(tuple(prompt), tuple(answer)) for prompt, answer in zip(prompts, answers, strict=True)],
+    )
+    found, cache, cached = {}, None, tuple[int, ...]()
+    for prompt, answer in sorted(set(pairs)):
+        row = prompt + answer[:-1]
+        shared = len(commonprefix([prompt[:-1], cached]))  # noqa: RUF071
+        if cache is not None:
+            cache.crop(shared - len(cached))
+        ids = torch.tensor([row[shared:]], device=model.device)
+        last = torch.arange(ids.shape[1] - len(answer), ids.shape[1], device=ids.device)
+        with copied.running(), _reading_at(last[None]):
+            output = model(input_ids=ids, attention_mask=ids.new_ones(1, len(row)), cache=cache, use_cache=True)
+        steps = output.logits[0, -len(answer) :].float().log_softmax(-1)
+        found[prompt, answer] = steps[list(range(len(answer))), list(answer)].sum().item()
+        cache, cached = getattr(output, "cache", None), row
+        # A sliding window or a recurrent state cannot be taken back to an earlier token.
+        if type(cache) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in cache.layers):
+            cache, cached = None, ()
+    return [found[pair] for pair in pairs]
+
+
+def score_outputs(copied: ModelCopy, batch: TokenBatch, answers: Sequence[list[int]]) -> list[float]:
+    """A sequence-to-sequence model's log-probability of each row's answer."""
+    ids, model = batch["input_ids"], copied.model
+    labels = nn.utils.rnn.pad_sequence([ids.new_tensor(one) for one in answers], batch_first=True, padding_value=-1)
+    start = nn.functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=start_token(model))
+    with copied.running():
+        output = model(input_ids=ids, attention_mask=batch["attention_mask"], decoder_input_ids=start, use_cache=False)
+    losses = nn.functional.cross_entropy(output.logits.float().mT, labels, ignore_index=-1, reduction="none")
+    return (-losses.sum(1)).tolist()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,10 +14,18 @@ from transformers import PreTrainedModel
 from knn_pipeline.errors import ModelError
 from knn_pipeline.models.transformer.hooks import Embeddings, Vectors, last_position, swapping
 from knn_pipeline.models.transformer.packed import PackedPass
-from knn_pipeline.models.transformer.passes import ModelPass, PassSettings, copy_for, generate
+from knn_pipeline.models.transformer.passes import (
+    ModelPass,
+    PassSettings,
+    copy_for,
+    generate,
+    score_continuations,
+    score_outputs,
+)
 from knn_pipeline.models.transformer.precision import is_quantised, lower_precision
 from knn_pipeline.models.transformer.probing import Batching, model_errors, pass_for, quickest_batching
 from knn_pipeline.models.transformer.tokens import TokenBatch, Tokens, collate, padding_id, plan_batches
+from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.types import Representation
 
 logger = logging.getLogger(__name__)
@@ -150,6 +159,18 @@ class Runner:
             tokens, scores = generate(self.copied, batch, max_new_tokens=max_new_tokens, pad_id=self._pad_id)
             answers.update(zip(numbers, zip(tokens, scores, strict=True), strict=True))
         return [answers[i] for i in range(len(rows))]
+
+    @torch.no_grad()
+    def score_answers(self, rows: Sequence[Tokens], answers: Sequence[list[int]], *, batch_size: int | None) -> Floats:
+        """The log-probability of each row's answer."""
+        with model_errors(self._model, "a prompt with its answer"):
+            if self._settings.kind == "causal_lm":
+                return np.array(score_continuations(self.copied, [row.ids for row in rows], answers))
+            scores = np.empty(len(rows))
+            for numbers in self._batches(rows, batch_size or _GENERATION_ROWS):
+                batch = self.collate([rows[i] for i in numbers])
+                scores[numbers] = score_outputs(self.copied, batch, [answers[i] for i in numbers])
+            return scores
 
     def _groups(self, rows: Sequence[list[int]]) -> list[list[int]]:
         """The numbers of the rows that may share a batch. BART's head wants equally many end tokens in all."""
