@@ -63,7 +63,7 @@ def serve(
     page = Page(site, workspace=folder, for_owner=is_local)
     page.listen(host=host, port=options["port"], auth=users)
     if folder is not None:
-        logger.info("Work is kept in %s", folder)
+        logger.info("Work is kept in %s", page.answering.workspaces.root)
     print(f"The app is running at {page.local_url}", flush=True)
     if block:
         try:

@@ -79,6 +79,7 @@ class Server:
             "facts": _facts(visit),
             "job": fragment("page", "job", job=running, ahead=running and self.jobs.ahead_of(running)),
             "keeping": self._keeping(visit, visitor),
+            "login": fragment("page", "login", name=visitor.name if visitor.kind == "user" else None),
         }
         return replace(reply, regions=status | reply.regions, version=visit.workspace.version, busy=job is not None)
 

@@ -1,11 +1,12 @@
 """What all visitors share: the served datastore, and what its owner allows."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 from knn_pipeline import limits
+from knn_pipeline.app.work.state import Rename
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
@@ -29,12 +30,14 @@ class Website:
     Attributes:
         allow_build: Whether a visitor may make a datastore of their own, by building or by correcting.
         editable: The served datastore's folder, if visitors may save their corrections to it.
+        renames: Those that visitors have saved to it, in their order.
     """
 
     pipeline: KnnExplanationPipeline
     is_example: bool = False
     allow_build: bool = True
     editable: Path | None = None
+    renames: list[Rename] = field(default_factory=list)
 
     @property
     def served(self) -> Explainer:

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, validate_call
 from knn_pipeline.app.replies import Reply, notices
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.work.jobs import Job, Jobs
+from knn_pipeline.app.work.sharing import renamed
 from knn_pipeline.app.work.state import Edit
 from knn_pipeline.app.work.workspace import Workspace
 from knn_pipeline.datastore.store import Datastore
@@ -87,9 +88,15 @@ class Visit:
             raise KnnPipelineError("The owner of this page has not allowed that.")
 
     def check_current(self) -> None:
-        """For an action that names a row by its number, which means something else once the work has changed."""
-        if self.seen != self.workspace.version:
+        """For an action that names a row by its number, or the last step. What others save changes neither."""
+        if (self.seen or "").partition(":")[2] != self.workspace.state.revision:
             raise KnnPipelineError("Your work was changed in another window. This is how it stands now: choose again.")
+
+    def current_name(self, name: str, label_set: str) -> str:
+        """A reason that the visitor's page showed, by the name that someone else may have given it since."""
+        if (self.seen or "").startswith(self.site.version) or name in self.workspace.reasons(label_set):
+            return name
+        return name if self.workspace.state.is_built else renamed(name, label_set, self.site.renames)
 
 
 ACTIONS: dict[str, Callable[..., Reply]] = {}

@@ -17,6 +17,7 @@ from knn_pipeline.app.tabs.quality import check_of
 from knn_pipeline.app.work.jobs import Job, Jobs
 from tests.app.conftest import MISLABELLED, TEXT
 from tests.app.visitors import Guest, labels_by_text, words
+from tests.reviews import FIXED, reviews
 
 
 def test_corrections_reach_the_download_and_undo_takes_each_back(start, store):
@@ -24,7 +25,7 @@ def test_corrections_reach_the_download_and_undo_takes_each_back(start, store):
     first = next(iter(stored))
     guest.label(TEXT, "Brand  new")
     guest.label(MISLABELLED, "DELIVERY")
-    guest.do("settle", stored=0, labels=None)
+    guest.do("settle", row=[first, None], labels=None)
     guest.do("rename", old="Brand new", new="quality")
     corrected = guest.datastore()
     assert labels_by_text(corrected) == {text: one for text, one in stored.items() if text != first} | {
@@ -85,7 +86,7 @@ def test_quality_counts_only_the_doubts_that_label_still_lists(start, store):
 
     before, _ = counts()
     assert counts() == (before, before)
-    guest.do("settle", stored=len(store) - 1, labels=["quality"])
+    guest.do("settle", row=[MISLABELLED, None], labels=["quality"])
     assert counts() == (before - 1, before - 1)
 
 
@@ -100,9 +101,9 @@ def test_a_suspect_is_shown_with_an_example_of_the_suggested_reason(store):
 def test_a_settled_suspect_is_not_raised_again_and_the_figures_are_current(start, store):
     guest = Guest(start())
     assert MISLABELLED in guest.do("check_labels").regions["doubts"]
-    guest.do("settle", stored=len(store) - 1, labels=["quality"])
+    guest.do("settle", row=[MISLABELLED, None], labels=["quality"])
     assert MISLABELLED not in guest.do("check_labels").regions["doubts"]
-    guest.do("settle", stored=len(store) - 1, labels=["delivery"])
+    guest.do("settle", row=[MISLABELLED, None], labels=["delivery"])
     assert "have changed since" not in guest.reads("quality")
 
 
@@ -133,6 +134,74 @@ def test_the_served_datastore_changes_only_by_leave(start, folder, store):
     other.do("save_to_served")
     both = labels_by_text(store) | {TEXT: ["one's"], "good": ["other's"]}
     assert labels_by_text(Datastore.from_pretrained(folder)) == both == labels_by_text(server.site.served.store)
+
+
+@pytest.fixture
+def team(start, folder, tmp_path):
+    server = start(tmp_path / "work", pipeline=knn_pipeline.load(folder), editable=folder)
+    return Guest(server), Guest(server)
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "choice"),
+    [(["quality"], ["delivery"], "theirs"), (["quality"], None, "theirs"), (None, ["delivery"], "mine")],
+    ids=["confirmed and relabelled", "confirmed and removed", "removed and relabelled"],
+)
+def test_whoever_saves_a_changed_row_later_is_told_and_chooses(team, folder, mine, theirs, choice):
+    (me, other), row = team, [MISLABELLED, None]
+    me.do("settle", row=row, labels=mine)
+    me.label(TEXT, "quality")
+    other.do("settle", row=row, labels=theirs)
+    other.do("save_to_served")
+    assert "Nothing was saved" in me.refusal("save_to_served")
+    assert "Keep theirs" in me.reads("label")
+    assert labels_by_text(me.workspace.explainer.store).get(MISLABELLED) == theirs
+    me.do("settle", row=row, labels=(chosen := theirs if choice == "theirs" else mine))
+    me.do("save_to_served")
+    saved = labels_by_text(Datastore.from_pretrained(folder))
+    assert (saved.get(MISLABELLED), saved[TEXT]) == (chosen, ["quality"])
+
+
+def test_labels_and_keys_follow_what_another_saves_meanwhile(team, start, folder, table, tmp_path):
+    me, other = team
+    me.upload(table).explain_rows()
+    me.label(TEXT, "delivery")
+    me.label("good", "mine")
+    keys = me.workspace.keys("reason")
+    other.label("bad", "a new one")
+    other.do("rename", old="delivery", new="shipping")
+    other.do("rename", old="nothing", new="quality")
+    other.do("save_to_served")
+    me.do("label_row", row=0, suggested=[], labels=["delivery"])
+    moved = {"delivery": "shipping", "nothing": None}
+    expected, first = [*(moved.get(name, name) for name in keys), "a new one"], me.workspace.results.rows[0].input.text
+    assert me.workspace.keys("reason") == expected
+    me.server.close()
+    me.server = start(tmp_path / "work", pipeline=knn_pipeline.load(folder), editable=folder)
+    me.do("save_to_served")
+    saved = labels_by_text(Datastore.from_pretrained(folder))
+    assert saved[TEXT] == saved[first] == ["shipping"] and me.workspace.keys("reason") == expected
+
+
+@pytest.mark.parametrize("column", ["reason", "mood"])
+def test_one_workspace_keeps_the_work_on_two_datastores_apart(start, model, folder, tmp_path, column):
+    guest = Guest(start(tmp_path / "work"))
+    guest.label(TEXT, "my own")
+    another = Datastore.build(reviews(20, seed=7), model=model, label_columns=list({column, "mood"}), **FIXED)
+    for datastore, is_there in ((another, False), (folder, True)):
+        guest.server.close()
+        guest.server = start(tmp_path / "work", pipeline=knn_pipeline.load(datastore))
+        assert ("my own" in guest.reads("label")) == is_there
+
+
+def test_a_typed_name_is_shown_as_it_is_stored(start, model):
+    split = Datastore.build(reviews(20), model=model, label_columns="reason", label_separator=";", **FIXED)
+    guest = Guest(start(pipeline=knn_pipeline.load(split)))
+    guest.label(TEXT, "cold food; slow service")
+    assert guest.workspace.reasons("reason")[-2:] == ["cold food", "slow service"]
+    assert labels_by_text(guest.workspace.explainer.store)[TEXT] == ["cold food", "slow service"]
+    whole = Guest(start())
+    assert "several" in whole.refusal("label_text", text=TEXT, pair=None, label_set="reason", reason="delivery; cold")
 
 
 def test_results_are_stale_after_a_restart_only_if_the_datastore_has_changed(start, folder, table, tmp_path):

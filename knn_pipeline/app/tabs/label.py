@@ -15,7 +15,8 @@ from knn_pipeline.app.tabs.quality import check_of, open_doubts
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.editing import apply, as_rows, copy_of, open_saved
 from knn_pipeline.app.work.results import ExplainedRow, TableResults
-from knn_pipeline.app.work.state import Label, Measure, Remove, Rename, Skip, Start
+from knn_pipeline.app.work.sharing import Clash, rebased
+from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip, Start
 from knn_pipeline.datastore.building.passage_labels import FEWEST_ROWS
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.store import Datastore
@@ -24,9 +25,11 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Explanation
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.pipeline import load
+from knn_pipeline.tables.labels import labels_of, likely_separator
 from knn_pipeline.text import KnownLabels, clean_name, clean_text
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.effects import segments
+from knn_pipeline.views.text import count, quoted
 
 # The keys that give reasons. S, U, N and M are left out, as they stand for Skip, Undo, New and Multiple.
 KEYS = "1234567890abcdefghijklopqrtvwxyz"
@@ -53,6 +56,8 @@ def draw(visit: Visit, group: int | None = None) -> str:
         label_sets=workspace.label_sets,
         reasons=workspace.reasons(name),
         state=state,
+        clashes=workspace.clashes,
+        is_shared=workspace.folder.name.startswith("owner-"),
         undoable=workspace.undoable,
         can_save=site.editable is not None and state.is_own and not state.is_built,
         can_build=site.allow_build and len(state.labelled(name)) >= FEWEST_ROWS,
@@ -79,9 +84,8 @@ def check_labels(visit: Visit) -> Reply:
         ),
         "counts": fragment("label", "counts", labels=store.label_sets[name]["labels"]),
     }
-    if workspace.state is state:  # Otherwise these ids may be other rows' by now.
-        suspects, conflicts = open_doubts(store, name, state.settled(name))
-        regions["doubts"] = fragment("label", "doubts", suspects=suspects, conflicts=conflicts, most=_LISTED_SUSPECTS)
+    suspects, conflicts = open_doubts(store, name, workspace.state.settled(name))
+    regions["doubts"] = fragment("label", "doubts", suspects=suspects, conflicts=conflicts, most=_LISTED_SUSPECTS)
     return Reply(regions=regions)
 
 
@@ -107,7 +111,7 @@ def label_text(visit: Visit, text: str, pair: str | None, label_set: str, reason
     visit.check_allowed()
     edit = _label(visit, visit.site.checked(text, pair), [reason] if reason.strip() else [], label_set)
     visit.workspace.edit(edit)
-    return Reply(notice=f"Stored under “{edit.rows[0][1][0]}”. You can undo that under Label.")
+    return Reply(notice=f"Stored under {quoted(edit.rows[0][1])}. You can undo that under Label.")
 
 
 @action(changes=True)
@@ -117,15 +121,13 @@ def skip_row(visit: Visit, row: Annotated[int, Field(ge=0)], **_: object) -> Rep
 
 
 @action(changes=True)
-def settle(visit: Visit, stored: int, labels: list[str] | None) -> Reply:
-    """Give a stored row these labels, which may be those that it has. None removes it."""
+def settle(visit: Visit, row: TextInput, labels: list[str] | None, label_set: str | None = None) -> Reply:
+    """Give a stored text these labels, which may be those that it has. None removes it."""
     visit.check_allowed()
-    visit.check_current()
-    rows = visit.workspace.at_hand.contents.rows
-    if (position := rows.positions(np.array([stored])))[0] < 0:
-        raise KnnPipelineError("That row is no longer stored.")
-    (one,) = rows.inputs(position)
-    visit.workspace.edit(Remove(row=one) if labels is None else _label(visit, one, labels))
+    label_set = label_set or visit.workspace.label_set
+    visit.workspace.edit(
+        Remove(row=row, label_set=label_set) if labels is None else _label(visit, row, labels, label_set)
+    )
     return Reply()
 
 
@@ -137,7 +139,10 @@ def rename(visit: Visit, old: str, new: str) -> Reply:
     known = visit.workspace.reasons(label_set)
     if not new.strip():
         raise DataError("Type the new name, or the name of the reason to merge this one into.")
-    name = _checked_names(visit, [new], known, replacing=old)[0]
+    old = visit.current_name(old, label_set)
+    name, *more = _checked_names(visit, [new], known, replacing=old)
+    if more:
+        raise DataError("This datastore would read that name as several reasons. Type one without a mark between them.")
     if name == old:
         raise DataError("That is its name already. Type another.")
     visit.workspace.edit(Rename(label_set=label_set, old=old, new=name, merged=name in known))
@@ -174,7 +179,7 @@ def _next_card(visit: Visit, results: TableResults, group: int | None) -> str:
         waiting=len(waiting),
         fields=segments(row.input, explanation["passages"] or [], explanation),
         suggested=_suggested(explanation, explainer.contents.label_sets[name]),
-        keys=dict(zip(workspace.reasons(name), chain(KEYS, repeat("")), strict=False)),
+        keys={label: key for label, key in zip(workspace.keys(name), chain(KEYS, repeat("")), strict=False) if label},
         **shared,
     )
 
@@ -201,12 +206,19 @@ def _table_row(visit: Visit, row: int) -> ExplainedRow:
 def _label(visit: Visit, one: TextInput, typed: list[str], label_set: str | None = None) -> Label:
     label_set = label_set or visit.workspace.label_set
     known = visit.workspace.reasons(label_set)
-    chosen = _checked_names(visit, typed, known)
+    chosen = _checked_names(visit, [visit.current_name(name, label_set) for name in typed], known)
     return Label(label_set=label_set, rows=[(one, chosen)], new=[name for name in chosen if name not in known])
 
 
 def _checked_names(visit: Visit, typed: list[str], names: list[str], replacing: str = "") -> list[str]:
-    """A name that differs from one of `names` only in case or spacing is that one, unless it is `replacing` it."""
+    """A name that differs from one of `names` only in case or spacing is that one, unless it is `replacing` it.
+
+    Names are split as the datastore splits a cell, so that the page shows what is stored.
+    """
+    separator = visit.workspace.at_hand.contents.info.columns.label_separator
+    typed = [part for one in typed for part in ((one,) if one in names else labels_of([one], separator))]
+    if separator is None and (found := likely_separator([*names, *typed], names)):
+        raise DataError(f"“{found[1]}” reads as several reasons. Choose each by itself, or leave out the “{found[0]}”.")
     known = KnownLabels(name for name in names if name != replacing)
     chosen = [one if one in names else known.find(one) or clean_name(clean_text(one)) for one in typed]
     if not all(chosen) or not chosen:
@@ -273,15 +285,22 @@ def save_to_served(visit: Visit) -> Reply:
         raise KnnPipelineError("The owner of this page has not allowed that.")
     encoder, edits = site.served.encoder, [edit for edit in workspace.state.edits if not isinstance(edit, Measure)]
 
-    def work() -> Datastore:
+    def work() -> tuple[Datastore, list[Edit], list[Clash]]:
         store = open_saved(folder, encoder)
-        apply(store, [*edits, Measure()], encoder)
-        return store
+        steps, clashes = rebased(edits, store.contents, site.renames)
+        if not clashes:
+            apply(store, [*steps, Measure()], encoder)
+        return store, steps, clashes
 
-    def keep(store: Datastore) -> Reply:
-        store.save_pretrained(folder)  # Refused if another program has changed the folder meanwhile.
+    def keep(made: tuple[Datastore, list[Edit], list[Clash]]) -> Reply:
+        store, steps, clashes = made
+        if not clashes:
+            store.save_pretrained(folder)  # Refused if another program has changed the folder meanwhile.
         site.pipeline = load(store, model=encoder)
-        workspace.edit(Start(kind="save"))
+        if clashes:
+            changed = f"Someone else has changed {count(len(clashes), 'row')} since you did."
+            return Reply(error=f"Nothing was saved. {changed} Choose for each, and save again.", cause="keep")
+        workspace.saved(steps)
         return Reply(notice="Saved. The served datastore now has your corrections, for everyone.", cause="keep")
 
     return visit.start("Saving to the served datastore", work, keep, cause="keep")

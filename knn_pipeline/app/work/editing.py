@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from knn_pipeline.app.site import Website
-from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip, Start
+from knn_pipeline.app.work.sharing import rebased
+from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip, Start, State
 from knn_pipeline.datastore.building.editing import Edits
 from knn_pipeline.datastore.store import Datastore, apply_edits, attach_encoder
 from knn_pipeline.models.interface import Encoder
@@ -62,7 +63,14 @@ class DatastoreCache:
         self._made.append(_Cached(self._site.version, len(history), history[-1], store))
 
     def _nearest(self, history: Sequence[Edit]) -> tuple[Datastore, Sequence[Edit]]:
-        start = origin(history)
+        """A datastore on the way, and the steps that are left to take."""
+        store, waiting = self._latest(history)
+        if State.model_construct(history=list(history)).is_built:
+            return store, waiting
+        return store, rebased(waiting, self._site.served.contents, self._site.renames)[0]
+
+    def _latest(self, history: Sequence[Edit]) -> tuple[Datastore, Sequence[Edit]]:
+        start = origin(history, self._site.version)
         fitting = [
             made
             for made in self._made.copy()
@@ -80,9 +88,14 @@ class DatastoreCache:
         return store, history[start:]
 
 
-def origin(history: Sequence[Edit]) -> int:
-    """The number of steps up to the last one that saved its datastore or started afresh. Replaying begins there."""
-    return max((n + 1 for n, edit in enumerate(history) if edit.snapshot or isinstance(edit, Start)), default=0)
+def origin(history: Sequence[Edit], served_version: str) -> int:
+    """The number of steps up to the last one that saved its datastore or started afresh. Replaying begins there.
+
+    A saved copy of the served datastore no longer counts once that has changed.
+    """
+    versions = served_version, None
+    starts = (isinstance(edit, Start) or (edit.snapshot and edit.served_version in versions) for edit in history)
+    return max((n + 1 for n, is_start in enumerate(starts) if is_start), default=0)
 
 
 def copy_of(store: Datastore, encoder: Encoder) -> Datastore:
@@ -110,8 +123,9 @@ def apply(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> None:
         for step in steps:
             if isinstance(step, Remove) and (ids := store.contents.rows.ids_with_text([step.row])[0]):
                 apply_edits(store, Edits(remove=ids), measure=False)
-            elif isinstance(step, Rename) and step.old in store.contents.choose(step.label_set)[0].labels.names:
-                apply_edits(store, Edits(names={step.label_set: {step.old: step.new}}), measure=False)
+            elif isinstance(step, Rename) and step.old != step.new:
+                if step.old in store.contents.label_sets[step.label_set].labels.names:
+                    apply_edits(store, Edits(names={step.label_set: {step.old: step.new}}), measure=False)
             elif isinstance(step, Measure):
                 apply_edits(store, Edits())
 

@@ -1,7 +1,7 @@
 """`state.json`: all that a visitor has chosen and corrected. Later releases must read it, so new fields need defaults.
 
 Corrections name stored rows by their text, not by id. So they still apply after someone else has changed the served
-datastore, and applying a label twice does no harm.
+datastore, and applying a label twice does no harm. `sharing.py` says what becomes of those that the change touches.
 """
 
 from typing import Annotated, Literal
@@ -48,9 +48,19 @@ class Upload(Record):
 
 
 class Step(Record):
-    """One step of the history. `snapshot` is the datastore as this step left it, where that is slow to make again."""
+    """One step of the history.
+
+    Attributes:
+        snapshot: The datastore as this step left it, where that is slow to make again.
+        served_version: Of the served datastore when the step was taken.
+        renames_seen: How many renames had been saved to the served datastore by then.
+        served: The labels that each of the step's texts had in it, or None for a text that was not stored.
+    """
 
     snapshot: Name | None = None
+    served_version: str | None = None
+    renames_seen: int = 0
+    served: list[list[str] | None] | None = None
 
 
 class Label(Step):
@@ -71,6 +81,7 @@ class Skip(Step):
 class Remove(Step):
     kind: Literal["remove"] = "remove"
     row: TextInput
+    label_set: str = ""
 
 
 class Rename(Step):
@@ -99,12 +110,19 @@ Edit = Annotated[Label | Skip | Remove | Rename | Measure | Start, Field(discrim
 
 
 class State(Record):
-    """`revision` changes with everything, and `store_revision` with the datastore."""
+    """`revision` changes with everything, and `store_revision` with the datastore.
+
+    Attributes:
+        refused: A file that cannot be read as it is set. It takes the place of `upload` only once it can.
+        keys: By label set, the reasons in the order in which they got their keys.
+    """
 
     format: Literal[1] = 1
     revision: str = ""
     store_revision: str = ""
     upload: Upload | None = None
+    refused: Upload | None = None
+    keys: dict[str, list[str]] = {}
     label_set: str | None = None
     history: list[Edit] = []
 

@@ -14,28 +14,32 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.work import uploads
 from knn_pipeline.app.work.editing import DatastoreCache, origin
 from knn_pipeline.app.work.jobs import Job
 from knn_pipeline.app.work.results import TableResults
-from knn_pipeline.app.work.state import ChosenColumns, Edit, Label, Rename, Skip, State, Upload
+from knn_pipeline.app.work.sharing import Clash, rebased, stored_labels
+from knn_pipeline.app.work.state import ChosenColumns, Edit, Label, Record, Remove, Rename, Skip, Start, State, Upload
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.files.drafts import check_writable, replacing
+from knn_pipeline.files.drafts import check_writable, replacing, write_text
 from knn_pipeline.tables import Table
 
 logger = logging.getLogger(__name__)
 
 MAX_STEPS = 20_000
-_STATE = "state.json"
+_STATE, _SERVED, _RENAMES = "state.json", "datastore.json", "renames.json"
+_RENAME_LIST = TypeAdapter(list[Rename])
+_SAMPLED_TEXTS = 64
 _SNAPSHOTS_ON_DISK = 3
 _ANSWERS = 2  # Raise it with a release that gives other answers by the same datastore.
 
@@ -105,18 +109,33 @@ class Workspace:
         return chosen if chosen is not None and chosen in names else names[0]
 
     def reasons(self, label_set: str) -> list[str]:
-        """A new reason comes last and a renamed one stays in its place, so that the others keep their keys."""
-        store, waiting = self.stores.at_hand(self.state.history)
-        known = [*store.contents.choose(label_set)[0].labels.names]
-        known += [name for edit in waiting if edit.label_set == label_set for _, names in edit.rows for name in names]
-        order = [] if self.state.is_built else [*self.site.served.contents.choose(label_set)[0].labels.names]
-        for edit in self.state.edits:
-            if isinstance(edit, Label) and edit.label_set == label_set:
-                order += edit.new
-            elif isinstance(edit, Rename) and edit.label_set == label_set and edit.new not in order:
-                order = [edit.new if name == edit.old else name for name in order]
-        placed = [name for name in order if name in known]
-        return list(dict.fromkeys([*(name for name in known if name not in placed), *placed]))
+        return list(filter(None, self.keys(label_set)))
+
+    def keys(self, label_set: str) -> list[str | None]:
+        """The reason on each key. A new one comes last, a renamed one stays, and one that is gone leaves a gap."""
+        with self.lock:
+            state, (store, waiting) = self.state, self.stores.at_hand(self.state.history)
+            known = [*store.contents.choose(label_set)[0].labels.names]
+            known += [x for edit in waiting if edit.label_set == label_set for _, names in edit.rows for x in names]
+            given = state.keys.get(label_set, [])
+            keys: list[str | None] = [*given]
+            for one in (*self.site.renames, *(edit for edit in state.edits if isinstance(edit, Rename))):
+                if one.label_set == label_set and one.old not in known and one.new not in keys:
+                    keys = [one.new if name == one.old else name for name in keys]
+            if (new := [name for name in dict.fromkeys(known) if name not in keys]) and self.folder.exists():
+                self._write(state.model_copy(update={"keys": state.keys | {label_set: given + new}}))
+            return [name if name in known else None for name in keys + new]
+
+    @property
+    def clashes(self) -> list[Clash]:
+        edits = [edit for edit in self.state.edits if edit.served_version not in (None, self.site.version)]
+        return rebased(self.state.edits, self.site.served.contents, self.site.renames)[1] if edits else []
+
+    def saved(self, edits: list[Edit]) -> None:
+        """These steps are now in the served datastore. Other visitors' steps will follow their renames."""
+        self.site.renames += [edit for edit in edits if isinstance(edit, Rename)]
+        write_text(self.folder.parent / _RENAMES, _RENAME_LIST.dump_json(self.site.renames).decode())
+        self.edit(Start(kind="save"))
 
     @property
     def results(self) -> TableResults | None:
@@ -160,10 +179,13 @@ class Workspace:
         with self.lock:
             state = self.state.model_copy(update=changes | {"revision": secrets.token_hex(8)})
             self._make_folder()
-            with replacing(self.folder / _STATE) as draft:
-                draft.write_text(state.model_dump_json(), encoding="utf-8")
-            self.state = state
+            self._write(state)
             self._delete_unused()
+
+    def _write(self, state: State) -> None:
+        with replacing(self.folder / _STATE) as draft:
+            draft.write_text(state.model_dump_json(), encoding="utf-8")
+        self.state = state
 
     def edit(self, edit: Edit, done: Datastore | None = None) -> None:
         """Take a step, unless it fails. `done` is its result if a job has made that already; it is then saved."""
@@ -173,6 +195,13 @@ class Workspace:
                 raise KnnPipelineError(
                     f"The page keeps {MAX_STEPS:,} corrections. Download your datastore, and delete your work here."
                 )
+            if isinstance(edit, Label | Remove | Rename):
+                self._make_folder()
+                self.keys(edit.label_set)  # They are given out before the step can change the reasons' order.
+                if not self.state.is_built:
+                    served = None if isinstance(edit, Rename) else stored_labels(self.site.served.contents, edit)
+                    seen = {"served_version": self.site.version, "renames_seen": len(self.site.renames)}
+                    edit = edit.model_copy(update={**seen, "served": served})
             if done is not None:
                 snapshot = self.new_path("datastore")
                 done.save_pretrained(snapshot)
@@ -187,7 +216,7 @@ class Workspace:
         history = self.state.history
         if not history or history[-1].kind == "save":
             return None
-        snapshot = history[start - 1].snapshot if (start := origin(history[:-1])) else None
+        snapshot = history[start - 1].snapshot if (start := origin(history[:-1], self.site.version)) else None
         return history[-1] if snapshot is None or (self.folder / snapshot).exists() else None
 
     def undo(self) -> None:
@@ -204,7 +233,8 @@ class Workspace:
 
     def _set_history(self, history: list[Edit], edit: Edit) -> None:
         revision = self.state.store_revision if isinstance(edit, Skip) else secrets.token_hex(8)
-        self.change(history=history, store_revision=revision)
+        keys = {} if edit.kind in ("build", "reset") else self.state.keys
+        self.change(history=history, store_revision=revision, keys=keys)
 
     def _make_folder(self) -> None:
         if not self.folder.exists():
@@ -212,9 +242,10 @@ class Workspace:
             self.folder.mkdir(mode=0o700)
 
     def _delete_unused(self) -> None:
-        upload = self.state.upload
+        upload, refused = self.state.upload, self.state.refused
         snapshots = [edit.snapshot for edit in self.state.history if edit.snapshot]
         used = {*snapshots[-_SNAPSHOTS_ON_DISK:], *((upload.file, upload.results) if upload else ())}
+        used.add(refused.file if refused else None)
         for kind in ("upload", "results", "datastore"):
             for path in self.folder.glob(f"{kind}-*"):
                 if path.name not in used:
@@ -234,8 +265,12 @@ class Workspaces:
     def __init__(self, site: Website, root: Path | None) -> None:
         self.site, self.lasting = site, root is not None
         self._temporary = None if root else tempfile.TemporaryDirectory(prefix="knn-work-", ignore_cleanup_errors=True)
-        self.root = Path(self._temporary.name if self._temporary else root or "").resolve()
+        served = _Served.of(site)
+        self.root = served.root_in(Path(self._temporary.name if self._temporary else root or "").resolve(), site)
         self._claim = _claimed(self.root)
+        write_text(self.root / _SERVED, served.model_dump_json())
+        with suppress(FileNotFoundError):
+            site.renames = _RENAME_LIST.validate_json((self.root / _RENAMES).read_bytes())
         self._lock, self._closed = threading.Lock(), threading.Event()
         # One object per folder, so that its lock holds. It lives while a request or a job uses it, or it is recent.
         self._open: WeakValueDictionary[Path, Workspace] = WeakValueDictionary()
@@ -290,26 +325,60 @@ class Workspaces:
             self.sweep()
 
 
-def default_root(site: Website) -> Path:
-    """The datastore's own folder among the user's data. It is not in the cache, which may be deleted at any time.
+class _Served(Record):
+    """Which datastore a workspace is for. `kind` stands for its model and label sets, and `texts` for some rows.
 
-    A datastore is known by where it lies, so its work is still there after rows were added or corrected. A datastore
-    of another model or of other label sets is a different one even there, since the saved work would not fit it.
+    It is known by where it lies, so its work is still there after rows were added or corrected, or else by most of its
+    texts, so that it can move. Another `kind` is another datastore, since the saved work would not fit it.
     """
+
+    place: str
+    kind: str
+    texts: list[int]
+
+    @classmethod
+    def of(cls, site: Website) -> Self:
+        contents, location = site.served.contents, site.served.store.location
+        texts = contents.rows.identity.texts
+        if site.is_example:
+            place = "example"
+        elif location is None:
+            place = f"unsaved-{_short_hash(texts.tobytes())}"
+        else:
+            path = Path(location).expanduser()
+            name = re.sub(r"[^\w-]", "_", path.resolve().name[:40])
+            place = f"{name}-{_short_hash(os.fsencode(path.resolve() if path.is_dir() else str(location).lower()))}"
+        kind = repr((contents.info.model.fingerprint, sorted(contents.label_sets), site.takes_pairs))
+        sample = texts[contents.rows.spread(_SAMPLED_TEXTS)].tolist()
+        return cls(place=place, kind=_short_hash(kind.encode()), texts=sample)
+
+    def root_in(self, root: Path, site: Website) -> Path:
+        """`root`, or a folder within it if it holds the work on another datastore."""
+        inner, contents = root / f"{self.place}-{self.kind}", site.served.contents
+        if (root / _SERVED).is_file():
+            other = self.model_validate_json((root / _SERVED).read_bytes())
+            shared = np.isin(np.array(other.texts, contents.rows.identity.texts.dtype), contents.rows.identity.texts)
+            is_own = other.kind == self.kind and (other.place == self.place or shared.mean() > 0.5)
+        else:  # An earlier release left no record, so its work is judged by the label sets that it names.
+            named = set[str]()
+            for path in root.glob(f"*/{_STATE}"):
+                with suppress(ValidationError):
+                    history = State.model_validate_json(path.read_bytes()).history
+                    named |= {edit.label_set for edit in history if isinstance(edit, Label | Rename)}
+            is_own = named <= contents.label_sets.keys()
+        return root if is_own and not inner.exists() else inner
+
+
+def default_root(site: Website) -> Path:
+    """The datastore's own folder among the user's data. It is not in the cache, which may be deleted at any time."""
     parent = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "knn_pipeline", "workspaces")
     if site.is_example:
         return parent / "example"
-    contents, location = site.served.contents, site.served.store.location
-    if location is None:
-        place = f"unsaved-{_short_hash(contents.rows.identity.texts.tobytes())}"
-    else:
-        path = Path(location).expanduser()
-        name = re.sub(r"[^\w-]", "_", path.resolve().name[:40])
-        place = f"{name}-{_short_hash(os.fsencode(path.resolve() if path.is_dir() else str(location).lower()))}"
-    kind = repr((contents.info.model.fingerprint, sorted(contents.label_sets), site.takes_pairs))
-    root = parent / f"{place}-{_short_hash(kind.encode())}"
-    for earlier in (one for one in parent.glob(f"{place}-*") if not root.exists() and any(one.glob("*/state.json"))):
-        logger.warning("The datastore had another model or other label sets before. That work stays in %s.", earlier)
+    served = _Served.of(site)
+    root = parent / f"{served.place}-{served.kind}"
+    for earlier in parent.glob(f"{served.place}-*"):
+        if not root.exists() and any(earlier.glob(f"*/{_STATE}")):
+            logger.warning("The datastore had another model or other label sets. That work stays in %s.", earlier)
     return root
 
 
