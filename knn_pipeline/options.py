@@ -340,12 +340,15 @@ class Gold(TypedDict, total=False):
 # Explaining.
 
 
-class Targeting(TypedDict, total=False):
+class Target(TypedDict, total=False):
     target: Annotated[str | None, Option("The output to explain. By default the one with the highest score.")]
-    answer: Annotated[str | None, _asking("For a model that generates, the answer to explain. By default its own.")]
     threshold: Annotated[
         float, Option("The score from which a sigmoid output counts as predicted.", 0.5, above=0, below=1)
     ]
+
+
+class Targeting(Target, total=False):
+    answer: Annotated[str | None, _asking("For a model that generates, the answer to explain. By default its own.")]
 
 
 class Explaining(LabelSets, Targeting, Encoding, LongTexts, total=False):
@@ -485,8 +488,8 @@ class ReportOptions(CompareOptions, StoredModel, Overwrite, total=False):
     to_label: Annotated[
         Location | None,
         Option(
-            "A table to write a varied sample of the inputs that are unlike the stored rows to, for you to label and "
-            "add to the datastore.",
+            "A table to write deciding passages of no known reason and inputs unlike the stored rows to, for you to "
+            "label and add to the datastore.",
         ),
     ]
     to_label_rows: Annotated[int, _TO_LABEL_ROWS]
@@ -508,7 +511,7 @@ class CheckOptions(LabelSets, Seed, Overwrite, total=False):
     device: Annotated[DeviceLike, Option("Where to search: cpu, cuda or mps. By default the CPU.")]
 
 
-class DiscoverOptions(Gold, NewColumns, GroupColumn, Encoding, NewModel, Seed, Overwrite, total=False):
+class DiscoverOptions(Gold, Target, NewColumns, GroupColumn, Encoding, NewModel, Seed, Overwrite, total=False):
     embedder: Annotated[Location | None, Option("For a function or an endpoint, the sentence encoder of the rows.")]
     to_label: Annotated[
         Location | None,

@@ -16,7 +16,7 @@ from scipy.special import betainc
 
 from knn_pipeline.analysis.rates import Change, Z, change, design_effect
 from knn_pipeline.analysis.report.reporting import Reporter
-from knn_pipeline.analysis.report.results import LabelSetReport, Mistake, Outcomes, Reason, Report, select_command
+from knn_pipeline.analysis.report.results import LabelSetReport, Mistake, Outcomes, Report, select_command
 from knn_pipeline.analysis.results import (
     Estimate,
     Record,
@@ -65,9 +65,15 @@ class PairedChange(Record):
 
 
 class ReasonChange(Record):
+    """`share` is that of the rows that hold the reason, and `decides` of those whose `because` starts with it.
+
+    `decides` is None unless both reports have `because`.
+    """
+
     label: str
     share: Change
     error_rate: Change
+    decides: Change | None = None
     paired: PairedChange | None = None
 
 
@@ -141,6 +147,11 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
             f"Expected reports with the same tolerance for errors, but got {first.tolerance} and {second.tolerance}. "
             "Make both with the same tolerance= (--tolerance)."
         )
+    if first.target != second.target:
+        raise DataError(
+            f"Expected reports on the same output, but their targets are {first.target!r} and {second.target!r}. "
+            "Make both with the same target= (--target)."
+        )
     if shared and first.evidence != second.evidence:
         logger.warning(
             "One report counts reasons by their presence, and the other by the vote on the whole text, so their shares "
@@ -193,22 +204,25 @@ def _compare(
     before: LabelSetReport, after: LabelSetReport, name: str, paired: Mapping[tuple[str, str], PairedChange], tests: int
 ) -> LabelSetComparison:
     old, new = ({reason.label: reason for reason in side.reasons} for side in (before, after))
-    reasons = [
-        _reason(label, paired.get((name, label)), tests, old.get(label), new.get(label))
-        for label in sorted({*old, *new})
-    ]
+    reasons = []
+    for label in sorted({*old, *new}):
+        sides = old.get(label), new.get(label)
+        share, error_rate, decides = (
+            change(*(side and getattr(side, measure) for side in sides), tests=tests)
+            for measure in ("share", "error_rate", "decides")
+        )
+        reasons.append(
+            ReasonChange(
+                label=label,
+                share=share,
+                error_rate=error_rate,
+                decides=decides if before.stated and after.stated else None,
+                paired=paired.get((name, label)),
+            )
+        )
     reasons.sort(key=lambda reason: -reason.share.difference.value if reason.share.difference else 2)
     low_support = change(*(side.coverage.share if side.coverage else None for side in (before, after)))
     return LabelSetComparison(reasons=reasons, low_support=low_support)
-
-
-def _reason(label: str, paired: PairedChange | None, tests: int, *sides: Reason | None) -> ReasonChange:
-    return ReasonChange(
-        label=label,
-        share=change(*(side.share if side else None for side in sides), tests=tests),
-        error_rate=change(*(side.error_rate if side else None for side in sides), tests=tests),
-        paired=paired,
-    )
 
 
 def _side(report: Report) -> Side:

@@ -25,6 +25,7 @@ from knn_pipeline.tables import Data, LabelMerger
 logger = logging.getLogger(__name__)
 
 _EDGES = np.arange(1, 10) / 10
+_SHARES = ("stated", "stated_right", "blamed", "first_reason_accuracy")
 
 
 @with_options
@@ -40,8 +41,9 @@ def evaluate(
         Per label set: `accuracy`, `ece`, `brier`, `log_loss` and `agreement`; their 95% `intervals`; the `baseline`
         that ignores the input; `ece_if_calibrated`; the `reliability` table; `prediction_sets`; the share with
         `low_support`; and counts of the `rows` scored and of those that were set apart. `effects` holds
-        `first_reason_accuracy`, `against_prediction`, `presence_f1` and `presence_ece`, with their `intervals`. It is
-        None with `evidence="none"`, which runs the model only once on each row.
+        `stated`, `stated_right`, `blamed`, `first_reason_accuracy`, `against_prediction`, `presence_f1` and
+        `presence_ece`, with their `intervals`. It is None with `evidence="none"`, which runs the model only once on
+        each row.
     """
     explainer = open_explainer(datastore, options)
     names = [label_set.name for label_set in explainer.contents.choose(options["label_sets"])]
@@ -101,6 +103,7 @@ class _Tally:
             self._add(set_sizes=sets[used], covered=probability_of(sets[used].astype(float), gold[used]).any(axis=1))
         if weighing is not None:
             self.weighed.append(EffectOutcomes.of(weighing, gold, batch.identity.groups, used))
+        said = batch.stream.encoder.head.predictions(batch.encoded)
         self.scored.append(
             Scored.of(
                 votes.probabilities[used],
@@ -108,7 +111,7 @@ class _Tally:
                 frequencies=label_set.labels.frequencies,
                 groups=batch.identity.groups[used],
                 simulator=self._simulator,
-                answers=self.contents.rows.answers.encode(batch.predictions.names)[used],
+                answers=self.contents.rows.answers.encode(said.names)[used],
             )
         )
 
@@ -130,8 +133,19 @@ class _Tally:
 
 
 class EffectFigures(TypedDict):
-    """`first_reason_accuracy` is over the rows that have a reason, and is None if none has."""
+    """A share of no rows is None. Rows whose target is not predicted have no `because`, and are not in the first three.
 
+    Attributes:
+        stated: Of the rows with a reason that the datastore knows, the share whose `because` is not empty.
+        stated_right: Of all rows whose `because` is not empty, the share in which it has only the row's own reasons.
+        blamed: Of the rows with the null label or only unknown ones, the share whose `because` is not empty.
+        first_reason_accuracy: Of the rows with a reason, the share that hold the first of `because` or, where that is
+            empty, the candidate with the largest effect.
+    """
+
+    stated: float | None
+    stated_right: float | None
+    blamed: float | None
     first_reason_accuracy: float | None
     against_prediction: float
     presence_f1: float
@@ -143,12 +157,12 @@ class EffectOutcomes(NamedTuple):
     """One entry for each row.
 
     Attributes:
-        right: Whether its first reason is one of its own. NaN for a row with no reason.
+        shares: (n, 4): 1 or 0 for each of `_SHARES`, or NaN where the row does not count for it.
         counts: (n, 2): twice its reasons with a presence over 0.5, and the number of all such and of its reasons.
         gaps: (n, 10): in each bin of presence, the presences less the reasons held, as a mean over the reasons.
     """
 
-    right: Floats
+    shares: Floats
     against: Floats
     counts: Floats
     gaps: Floats
@@ -162,10 +176,17 @@ class EffectOutcomes(NamedTuple):
         said, gaps = presence > 0.5, np.zeros((len(gold), len(_EDGES) + 1))
         np.add.at(gaps, (np.arange(len(gold))[:, None], np.searchsorted(_EDGES, presence)), presence - held)
         has_reason = ((gold >= 0) & (gold != weighing.null)).any(axis=1)
-        right = np.where(has_reason, (weighing.first >= 0) & (gold == weighing.first[:, None]).any(axis=1), np.nan)
+        known, stated = held.any(axis=1), weighing.decided_by >= 0
+        first = np.where(stated, weighing.decided_by, weighing.first)
+        all_right = [set(because) <= set(own) for because, own in zip(weighing.because, gold.tolist(), strict=True)]
+        shares = np.where(
+            [known & weighing.predicted, stated, ~known & weighing.predicted, has_reason],
+            [stated, all_right, stated, (first >= 0) & (gold == first[:, None]).any(axis=1)],
+            np.nan,
+        )
         counts = np.stack([2.0 * (said & held).sum(axis=1), said.sum(axis=1) + held.sum(axis=1)], axis=1)
         return cls(
-            right[used],
+            shares.T[used],
             weighing.against[used].astype(np.float64),
             counts[used],
             gaps[used] / max(reasons.sum(), 1),
@@ -175,8 +196,8 @@ class EffectOutcomes(NamedTuple):
 
 def effect_figures(parts: Sequence[EffectOutcomes], *, seed: int) -> EffectFigures:
     """F1 is the micro average at a presence of 0.5, and ECE is over every pair of a row and a reason."""
-    right, against, counts, gaps, groups = map(np.concatenate, zip(*parts, strict=True))
-    judged, everything = ~np.isnan(right), np.arange(len(right))
+    shares, against, counts, gaps, groups = map(np.concatenate, zip(*parts, strict=True))
+    count, everything = len(groups), np.arange(len(groups))
 
     def f1(rows: Ids) -> float:
         found, total = counts[rows].sum(axis=0)
@@ -186,16 +207,22 @@ def effect_figures(parts: Sequence[EffectOutcomes], *, seed: int) -> EffectFigur
         return float(np.abs(gaps[rows].mean(axis=0)).sum())
 
     # F1 is a ratio of sums. Where every row is right its bootstrap has no width, and the rows' own interval stands in.
-    low, high = interval(f1, len(right), groups=groups, seed=seed)
+    low, high = interval(f1, count, groups=groups, seed=seed)
     intervals = {
         "against_prediction": mean_interval(against, groups=groups, seed=seed),
-        "presence_f1": (low, high) if low < high else mean_interval(np.full(len(right), low), groups=groups, seed=seed),
-        "presence_ece": interval(ece, len(right), groups=groups, seed=seed),
+        "presence_f1": (low, high) if low < high else mean_interval(np.full(count, low), groups=groups, seed=seed),
+        "presence_ece": interval(ece, count, groups=groups, seed=seed),
     }
-    if judged.any():
-        intervals["first_reason_accuracy"] = mean_interval(right[judged], groups=groups[judged], seed=seed)
+    means = {}
+    for name, values in zip(_SHARES, shares.T, strict=True):
+        if (judged := ~np.isnan(values)).any():
+            means[name] = float(values[judged].mean())
+            intervals[name] = mean_interval(values[judged], groups=groups[judged], seed=seed)
     return {
-        "first_reason_accuracy": float(right[judged].mean()) if judged.any() else None,
+        "stated": means.get("stated"),
+        "stated_right": means.get("stated_right"),
+        "blamed": means.get("blamed"),
+        "first_reason_accuracy": means.get("first_reason_accuracy"),
         "against_prediction": float(against.mean()),
         "presence_f1": f1(everything),
         "presence_ece": ece(everything),

@@ -12,9 +12,9 @@ import pyarrow as pa
 from knn_pipeline.analysis.stream import TableStream, open_explainer
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.explaining.results import FIELDS, Explanation, Passage, Result, Word
+from knn_pipeline.explaining.results import FIELDS, Explanation, Part, Result, Word
 from knn_pipeline.explaining.wording import passage_example
-from knn_pipeline.options import Evidence, ExplainTableOptions, Location, with_options
+from knn_pipeline.options import ExplainTableOptions, Location, with_options
 from knn_pipeline.tables import Data, TableWriter
 from knn_pipeline.types import TextInput
 
@@ -38,11 +38,15 @@ _OF_RESULT: dict[str, tuple[pa.DataType, Callable[[Result], object]]] = {
     "score": (_NUMBER, lambda result: result["score"]),
     "truncated": (pa.bool_(), lambda result: result["truncated"]),
 }
+_OF_TARGET = {"target": _TEXT, "target_score": _NUMBER, "target_predicted": pa.bool_()}
 _OF_EFFECTS = {
     "why": _TEXT,
     "reason": _TEXT,
     "effect": _NUMBER,
     "presence": _NUMBER,
+    "because": _TEXTS,
+    "despite": _TEXTS,
+    "unexplained": _NUMBER,
     "effects": _EFFECTS,
     "passages": _PASSAGES,
 }
@@ -79,9 +83,11 @@ def explain_table(
     """Write every row with the pipeline's result beside it, in bounded memory. Rows without text keep their place.
 
     The new columns are `knn_prediction`, `knn_score` and `knn_truncated`, and for each label set `knn_<set>_` with
-    `why` (a sentence), `reason` (the first), its `effect` and `presence`, all `effects` and the `passages`; then, of
-    the vote on the whole text, `label`, `score`, `support`, `warnings`, `prediction_set`, `nearest_text`,
-    `distribution` and `neighbors`. `evidence="words"` adds `knn_words`, and `"none"` leaves the first six out.
+    `why` (a sentence), `reason` (the first of `because`, or blank), its `effect` and `presence`, `because`, `despite`,
+    `unexplained`, all `effects` and the `passages`; then, of the vote on the whole text, `label`, `score`, `support`,
+    `warnings`, `prediction_set`, `nearest_text`, `distribution` and `neighbors`. `evidence="words"` adds `knn_words`,
+    and `"none"` leaves the first nine out. With `target`, or a sigmoid head, `knn_target`, `knn_target_score` and
+    `knn_target_predicted` say which output is explained.
     If the table has such names already, the new ones start with `knn2_`.
 
     Args:
@@ -90,10 +96,11 @@ def explain_table(
     """
     writer = TableWriter(output, overwrite=options["overwrite"])
     stream = TableStream(data, open_explainer(datastore, options), options)
-    rows, names, headers = 0, [label_set.name for label_set in stream.label_sets], list[str]()
+    rows, kinds, headers = 0, _kinds(stream), list[str]()
     with writer:
         for batch in stream.every_row():
-            added = _added_columns(batch.results_by_row(), names, options["evidence"])
+            cells = [row and _cells(*row) for row in batch.results_by_row()]
+            added = {name: pa.array([row and row.get(name) for row in cells], kind) for name, kind in kinds.items()}
             headers = headers or free_names(list(added), batch.table.arrow.column_names)
             writer.write(batch.table, added=dict(zip(headers, added.values(), strict=True)))
             rows += len(batch.table)
@@ -110,29 +117,31 @@ def explain_rows(
         yield from batch.results_by_row()
 
 
-def _added_columns(
-    rows: Sequence[tuple[TextInput, Result] | None], label_sets: Sequence[str], evidence: Evidence
-) -> dict[str, pa.Array]:
-    cells = [row and _cells(*row) for row in rows]
-    kinds = {name: kind for name, (kind, _) in _OF_RESULT.items()} | ({"words": _WORDS} if evidence == "words" else {})
-    kinds |= {} if label_sets or evidence == "none" else {"passages": _PARTS}
+def _kinds(stream: TableStream) -> dict[str, pa.DataType]:
+    """The new columns and their types."""
+    evidence, kinds = stream.options["evidence"], {name: kind for name, (kind, _) in _OF_RESULT.items()}
+    kinds |= _OF_TARGET if stream.target or stream.head.kind == "sigmoid" else {}
+    kinds |= {"passages": _PARTS} if evidence != "none" and not stream.label_sets else {}
+    kinds |= {"words": _WORDS} if evidence == "words" else {}
     of_set = ({} if evidence == "none" else _OF_EFFECTS) | {name: kind for name, (kind, _) in _OF_EXPLANATION.items()}
-    kinds |= {f"{label_set}_{name}": kind for label_set in label_sets for name, kind in of_set.items()}
-    return {name: pa.array([row and row.get(name) for row in cells], kind) for name, kind in kinds.items()}
+    return kinds | {f"{one.name}_{name}": kind for one in stream.label_sets for name, kind in of_set.items()}
 
 
 def _cells(one: TextInput, result: Result) -> dict[str, object]:
-    def quoted(part: Word | Passage) -> dict[str, object]:
+    def quoted(part: Word | Part) -> dict[str, object]:
         return {**part, "text": (one[FIELDS.index(part["field"])] or "")[part["start"] : part["end"]]}
 
     cells = {name: cell(result) for name, (_, cell) in _OF_RESULT.items()}
+    target = result["target"]
+    cells |= {"target": target["label"], "target_score": target["score"], "target_predicted": target["predicted"]}
     cells["words"] = result["words"] and list(map(quoted, result["words"]))
     cells["passages"] = result["passages"] and list(map(quoted, result["passages"]))
     for label_set, found in result["explanations"].items():
         own = {name: cell(found) for name, (_, cell) in _OF_EXPLANATION.items()}
         own |= {"why": found["summary"], "effects": found["effects"]}
-        if found["effects"]:
-            first = found["effects"][0]
+        own |= {"because": found["because"], "despite": found["despite"], "unexplained": found["unexplained"]}
+        if because := found["because"]:
+            first = next(effect for effect in found["effects"] or () if effect["label"] == because[0])
             own |= {"reason": first["label"], "effect": first["effect"], "presence": first["presence"]}
         passages = [
             quoted(passage) | {"reason": passage["reason"], "example": passage_example(passage)}

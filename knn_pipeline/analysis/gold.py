@@ -65,10 +65,6 @@ class GoldLabels:
         """(n,): 1 where the model is wrong, 0 where it is right, and NaN where there is no gold."""
         return predictions.errors(gold, self.tolerance)
 
-    def names(self, gold: Sequence[Answer | None]) -> list[str | None]:
-        """For people to read."""
-        return [None if answer is None else self.head.name(answer) for answer in gold]
-
     def unmatched(self, table: Table) -> list[str]:
         """The distinct gold values that `read` would refuse for matching no class, in the order of their rows."""
         values = dict.fromkeys(value for row in self._values(table) for value in row or ())

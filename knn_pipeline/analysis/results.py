@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.errors import DataError
-from knn_pipeline.options import Gold
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,8 +109,10 @@ def column_flags(columns: Columns) -> dict[str, str | list[str]]:
     return {name: value for name, value in flags.items() if value}
 
 
-def gold_flags(gold: Gold) -> dict[str, str | list[str]]:
+def gold_flags(gold: Mapping[str, Any]) -> dict[str, str | list[str]]:
+    """What another command needs to count the same rows as errors."""
     pairs = [f"{value}={'' if name is None else name}" for value, name in (gold["label_map"] or {}).items()]
     tolerance = None if gold["tolerance"] is None else str(gold["tolerance"])
-    flags = {"gold_column": gold["gold_column"], "label_map": pairs, "tolerance": tolerance}
+    flags = {"gold_column": gold["gold_column"], "label_map": pairs, "tolerance": tolerance, "target": gold["target"]}
+    flags["threshold"] = None if gold["threshold"] == 0.5 else str(gold["threshold"])
     return {name: value for name, value in flags.items() if value}

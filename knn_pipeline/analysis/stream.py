@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import logit
 
 from knn_pipeline.analysis.gold import GoldLabels, gold_labels
 from knn_pipeline.datastore.building.models import check_asking, load_new_model
@@ -20,18 +21,20 @@ from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.datastore.voting.row_votes import Votes
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.example import example_for
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
+from knn_pipeline.explaining.predictions import Targets
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Encoded, Encoder
 from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Asking, Location, NewModel, PipelineOptions, StoredModel, options_of
 from knn_pipeline.progress import progress
-from knn_pipeline.scoring.heads import Answer, Predictions
+from knn_pipeline.scoring.heads import Answer, Head, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import Precision, Representation, TextInput
 
 _PROBE_ROWS = 64
@@ -92,7 +95,12 @@ class Batch(TableBatch):
 
     @cached_property
     def predictions(self) -> Predictions:
-        return self.stream.encoder.head.predictions(self.encoded)
+        return self.stream.predictions(self.encoded)
+
+    @property
+    def targets(self) -> Targets:
+        """The output that is explained for each input."""
+        return self._model_pass.targets
 
     @cached_property
     def errors(self) -> Floats:
@@ -166,6 +174,8 @@ class TableStream:
         batch_rows: The most rows of a batch.
 
     Attributes:
+        target: The output that the options name, as the model spells it.
+        head: The model's head, as far as it is judged. Of a sigmoid head with a `target`, that is the one output.
         name: What messages call the table, once reading has begun.
         rows_without_text: How many of the rows so far had none.
     """
@@ -188,6 +198,10 @@ class TableStream:
         self.label_sets = self.explainer.choose(self.options["label_sets"]) if self.explainer else []
         store = self.explainer.datastore if self.explainer else None
         column, head = options.get("gold_column"), self.encoder.head
+        self.target = None if (asked := self.options["target"]) is None else KnownLabels(head.names).find(str(asked))
+        if asked is not None and self.target is None:
+            raise ModelError(f"Expected target= (--target) to be one of {head.names!r:.600}, and got {asked!r}.")
+        self.head = Head("sigmoid", (self.target,)) if self.target and head.kind == "sigmoid" else head
         self.gold = gold_labels(column, head, options.get("label_map"), tolerance=options.get("tolerance"))
         self.columns, named = columns_of(options, None if store is None else store.contents.info.columns)
         self.name, self.rows_without_text, self.vectors = "the table", 0, vectors
@@ -245,6 +259,13 @@ class TableStream:
             inputs, self.vectors, precision=self._precision, batch_size=self.options["batch_size"]
         )
 
+    def predictions(self, encoded: Encoded) -> Predictions:
+        """The answers that are judged: for a sigmoid head those above `threshold`, and only the `target` if given."""
+        if self.head.kind != "sigmoid" or encoded.logits is None:
+            return self.head.predictions(encoded)
+        outputs = [self.encoder.head.names.index(name) for name in self.head.names]
+        return self.head.from_logits(encoded.logits[:, outputs] - logit(self.options["threshold"]))
+
     @property
     def _activity(self) -> str:
         return "Explaining" if self.explainer else "Running the model"
@@ -266,6 +287,8 @@ class TableStream:
 
     def _gold_of(self, rows: TableBatch) -> list[Answer | None]:
         answers = self.gold.read(rows.table) if self.gold else [None] * len(rows.table)
+        if self.head != self.encoder.head:
+            answers = [answer and tuple(name for name in self.head.names if name in answer) for answer in answers]
         return [answers[position] for position in rows.positions]
 
 

@@ -30,7 +30,7 @@ from knn_pipeline.views.text import count, p_value, percent, quoted, share, shor
 _VERDICTS: dict[Trend | None, str] = {"lower": "Better", "higher": "Worse", None: "No clear change"}
 _TONES: dict[Trend | None, Tone] = {"lower": "good", "higher": "bad", None: "muted"}
 _ARROWS: dict[Trend | None, str] = {"lower": "▼ ", "higher": "▲ ", None: ""}
-_MEASURES = {"share": "Share", "error_rate": "Error rate"}
+_MEASURES = {"decides": "Share decided", "share": "Share present", "error_rate": "Error rate"}
 _MOST_BARS = 12
 
 
@@ -117,11 +117,12 @@ def _paired_table(name: str, part: LabelSetComparison) -> Section | None:
 def _shares(comparison: Comparison, name: str, part: LabelSetComparison) -> Section:
     """Beside a paired comparison, which says more, these are folded away."""
     is_paired, has_gold = comparison.verdict_from == "paired", comparison.error_rate.difference is not None
-    measures = _MEASURES if has_gold and not is_paired else {"share": "Share"}
+    main = "decides" if any(one.decides and one.decides.difference for one in part.reasons) else "share"
+    measures = {key: _MEASURES[key] for key in (main, "error_rate" if has_gold and not is_paired else "share")}
     columns, rows = [shorten(name, 40)], []
     for heading in measures.values():
         columns += [heading, "Change, in points"]
-    for reason in sorted(part.reasons, key=lambda one: -abs((one.share.after or 0) - (one.share.before or 0))):
+    for reason in sorted(part.reasons, key=lambda one: -abs(_gap(getattr(one, main)))):
         row: list[Inline] = [shorten(reason.label, 120)]
         for change in (getattr(reason, measure) for measure in measures):
             row += [
@@ -134,7 +135,7 @@ def _shares(comparison: Comparison, name: str, part: LabelSetComparison) -> Sect
         "reasons. A dash marks a reason that a report's datastore lacks, or that has no rows with a gold label."
     )
     blocks = [
-        Note(_movement(part), headline=not has_gold),
+        Note(_movement(part, main), headline=not has_gold),
         Items([_chart(part, measure) for measure in measures], abreast=True),
         Table(columns, rows, caption, most=1_000),
     ]
@@ -151,7 +152,7 @@ def _chart(part: LabelSetComparison, measure: str) -> Chart | None:
             label,
             gap.value,
             (gap.low, gap.high),
-            of_shares[one.trend] if measure == "share" else _TONES[one.trend] or "muted",
+            of_shares[one.trend] if measure != "error_rate" else _TONES[one.trend] or "muted",
             _before_and_after(one),
         )
         for label, one in ((reason.label, getattr(reason, measure)) for reason in part.reasons)
@@ -249,13 +250,19 @@ def _points(change: Change | PairedChange) -> str:
     return f"{100 * gap.value:+.1f} ({100 * gap.low:+.1f} to {100 * gap.high:+.1f})"
 
 
-def _movement(part: LabelSetComparison) -> str:
-    moved = [reason for reason in part.reasons if reason.share.trend]
+def _gap(change: Change) -> float:
+    return (change.after or 0) - (change.before or 0)
+
+
+def _movement(part: LabelSetComparison, measure: str) -> str:
+    changes = ((reason.label, getattr(reason, measure)) for reason in part.reasons)
+    moved = sorted((one for one in changes if one[1].trend), key=lambda one: -_gap(one[1]))
+    rows = " of the rows decided" if measure == "decides" else ""
     ends = [(moved[0], "higher", "grew"), (moved[-1], "lower", "shrank")] if moved else []
     sentences = [
-        f"“{reason.label}” {verb} most, from {share(reason.share.before)} to {share(reason.share.after)}."
-        for reason, way, verb in ends
-        if reason.share.trend == way
+        f"“{label}” {verb} most, from {share(change.before)} to {share(change.after)}{rows}."
+        for (label, change), way, verb in ends
+        if change.trend == way
     ]
     return " ".join(sentences) or "No reason's share changed by more than chance would explain."
 

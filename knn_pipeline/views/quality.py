@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from knn_pipeline.views.blocks import Block, Blocks, Paragraph, Section, Table, View
+from knn_pipeline.views.blocks import Block, Blocks, Inline, Paragraph, Section, Table, View
 from knn_pipeline.views.terminal import print_blocks
 from knn_pipeline.views.text import percent
 
@@ -14,10 +14,18 @@ Figures = Mapping[str, Any]
 
 MEASURES = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier score", "agreement": "Agreement with the model"}
 _EFFECT_MEASURES = {
-    "first_reason_accuracy": "The first reason is a true one",
+    "stated": "A reason is stated, where the row has a known one",
+    "stated_right": "All that is stated is then right",
+    "blamed": "A reason is stated, where the row has no known one",
+    "first_reason_accuracy": "The first reason or candidate is a true one",
     "against_prediction": "It usually goes with another prediction",
     "presence_f1": "Presence: F1",
     "presence_ece": "Presence: ECE",
+}
+_STATEMENTS = {
+    "stated": "A reason is stated, where the row has one",
+    "right": "The surest one is then right",
+    "blamed": "A reason is stated, with the row's own left out",
 }
 METHODS = {
     "held-out": "held-out rows",
@@ -45,8 +53,20 @@ def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
                 )
             measured = _vote_figures(quality, notes)
         settings = Paragraph(describe_settings(label_set["settings"]))
-        blocks.append(Section(f"{name}: {len(label_set['labels']):,} labels", [settings, *measured]))
+        stated = label_set["statements"] and _statements(label_set["statements"])
+        blocks.append(Section(f"{name}: {len(label_set['labels']):,} labels", [settings, stated, *measured]))
     print_blocks(blocks)
+
+
+def _statements(figures: Figures) -> Table:
+    from knn_pipeline.analysis.rates import rate
+
+    rows: list[list[Inline]] = []
+    for (key, title), count in zip(_STATEMENTS.items(), figures.get("counts") or (0, 0, 0), strict=True):
+        if (value := figures[key]) is not None:
+            found = rate(value * count, count)
+            rows.append([title, value, f"{found.low:.3f} – {found.high:.3f}" if found else None])
+    return Table([f"Stated reasons, on {figures['rows']:,} held-out rows", "Value", "95% interval"], rows)
 
 
 def print_evaluation(results: Mapping[str, Figures]) -> None:

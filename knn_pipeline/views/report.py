@@ -41,14 +41,6 @@ from knn_pipeline.views.text import count, listed, number, p_value, percent, quo
 MEASURES = {"error_rate": "Error rate", "uncertainty": "Uncertainty", "share": "Share"}
 _FEW_ERRORS = 20
 _MOST_BARS, _BARS_PER_GROUP = 12, 6
-_MARKS: Inline = [
-    " Passages are marked ",
-    Mark("for", "for"),
-    " and ",
-    Mark("against", "against"),
-    " the model's answer, each with its reason and its effect, which is how far the answer's log-odds (or a "
-    "regression's value) would fall without it.",
-]
 
 
 def report_view(report: Report, *, commands: bool = True) -> View:
@@ -71,7 +63,7 @@ def _overview(report: Report, commands: bool) -> Iterator[Block]:
     yield Section("", [lead], link="Findings" if report.errors else "")
     yield Tiles([*_tiles(report)])
     yield from (Note(note, "warn") for note in _notes(report))
-    marks = _MARKS if report.evidence == "passages" else ""
+    marks = _marks(report) if report.evidence == "passages" else ""
     if report.findings:
         about = (
             "Each is significantly associated with errors, after correcting for the number of reasons and pairs tested."
@@ -95,6 +87,21 @@ def _overview(report: Report, commands: bool) -> Iterator[Block]:
         counts: list[list[Inline]] = [[shorten(o.label, 80), o.gold_rows, o.false, o.missed] for o in report.outputs]
         about = "“False” counts false positives, and “Missed” counts false negatives. Either makes a row wrong."
         yield Section("Errors by output", [Table(["Output", "Gold rows", "False", "Missed"], counts, most=50)], about)
+
+
+def _explained(report: Report) -> str:
+    """What the effects are for."""
+    if report.target is not None:
+        return f"the output “{shorten(report.target, 80)}”"
+    return "the model's answer" if report.threshold is None else "the output with the highest score"
+
+
+def _marks(report: Report) -> Inline:
+    return [
+        [" Passages are marked ", Mark("for", "for"), " and ", Mark("against", "against")],
+        f" {_explained(report)}, each with its reason and its effect, which is how far its log-odds (or a "
+        "regression's value) would fall without the passage.",
+    ]
 
 
 def _tiles(report: Report) -> Iterator[tuple[Inline, str]]:
@@ -146,12 +153,13 @@ def _finding(report: Report, found: Finding, rank: int) -> Section:
 def _label_set(report: Report, name: str, *, with_matrix: bool, commands: bool) -> Iterator[Block]:
     part = report.label_sets[name]
     yield Section("The reasons", [*_reasons(report, name)], link="Reasons")
+    if part.unexplained_groups:
+        about = "These passages decided their rows, hold none of the reasons, and are as alike as those of one reason."
+        yield Section("What no known reason explains", [*_unexplained(part, commands)], about, link="Unexplained")
     if part.predictions:
         about = "The share of rows that hold each reason."
         if report.evidence == "passages":
-            about += (
-                " A bar is blue where the reason's mean effect is for the prediction, and brown where it is against it."
-            )
+            about += f" A bar is blue where the mean effect is for {_explained(report)}, and brown where against."
         cards = _breakdowns(part.predictions, part, most=12)
         yield Section("Behind each prediction", [cards], about, link="Predictions", page_only=True)
     if part.cells:
@@ -207,8 +215,8 @@ def _reasons(report: Report, name: str) -> Iterator[Block]:
         columns["Errors"] = [number(one.errors, 0 if (one.errors or 0) >= 9.95 else 1) for one in reasons]
     columns[MEASURES[report.ranked_by]] = [figure(_measure(report, one)) for one in reasons]
     legend = (
-        "A reason decides the rows in which it has the largest effect for the model's answer. Effects are in log-odds "
-        "of the prediction. A row counts as much as the reason is likely to be in it, so counts are estimates."
+        "A reason decides the rows whose explanation states it first. Effects are in log-odds of "
+        f"{_explained(report)}. A row is present as much as the reason is likely to be in it, so counts are estimates."
     )
     yield Table(
         [shorten(name, 40), *list(columns)[1:]],
@@ -220,7 +228,7 @@ def _reasons(report: Report, name: str) -> Iterator[Block]:
     )
     if unvoted := len(part.reasons) - len(reasons):
         yield Paragraph(f"{count(unvoted, 'label')} got no vote.", "small", page_only=True)
-    yield from (Note(note, "warn") for note in _label_set_notes(part))
+    yield from (Note(note, "warn") for note in _label_set_notes(part, by_passages))
 
 
 def _typical_rows(reason: Reason) -> Blocks:
@@ -262,6 +270,17 @@ def _slices(report: Report, part: LabelSetReport, column: str) -> Table:
         if group.column == column
     ]
     return Table([column, "Rows", "Error rate" if report.gold_rows else "Uncertainty", "Main reasons"], rows, most=50)
+
+
+def _unexplained(part: LabelSetReport, commands: bool) -> Iterator[Block]:
+    for group in part.unexplained_groups:
+        wrong = f", wrong on {with_interval(group.error_rate)}" if group.error_rate else ""
+        rows = Items([_quote(one) for one in group.examples], page_only=True)
+        passages = Paragraph([[Span(f"“{text}”"), " "] for text in group.passages[:3]])
+        heading: Inline = [Span(group.name), Span(f": {count(group.rows, 'row')}{wrong}", "muted")]
+        yield Section(heading, [passages, rows], style="card")
+    if commands:
+        yield Paragraph([Span("--to-label FILE", "code"), " writes these passages, for you to name and add."], "small")
 
 
 def _coverage(found: Coverage | None, commands: bool) -> Iterator[Block]:
@@ -317,9 +336,8 @@ def _marked(one: Example, field: str) -> Span:
 
 def _how_to_read(report: Report, commands: bool) -> Section:
     voting = (
-        "Each row here is cut into passages, and the stored texts nearest to a passage in the model's hidden space "
-        "vote on its reason. A passage's effect is what the model's answer loses without it, in log-odds, or for a "
-        "regression in its value."
+        "Each row here is cut into passages, and the stored texts nearest to a passage vote on its reason. A passage's "
+        f"effect is what {_explained(report)} loses without it, in log-odds, or for a regression in its value."
         if report.evidence == "passages"
         else "The stored texts nearest to a row in the model's hidden space vote on its reason."
     )
@@ -342,7 +360,7 @@ def _how_to_read(report: Report, commands: bool) -> Section:
 
 def _figures(report: Report) -> str:
     """What `compare_reports` reads back from a page."""
-    lists = dict.fromkeys(("predictions", "cells", "slices"), True)
+    lists = dict.fromkeys(("predictions", "cells", "slices", "unexplained_groups"), True)
     detail = {**lists, "coverage": {"groups"}, "reasons": {"__all__": {"typical", "typical_errors"}}}
     whole = dict.fromkeys(("check", "likely_errors", "suspect_gold", "next_command"), True)
     left_out: Any = {**whole, "label_sets": {"__all__": detail}, "findings": {"__all__": {"examples"}}}
@@ -389,7 +407,12 @@ def finding_details(found: Finding, *, technical: bool = True) -> list[str]:
 def _notes(report: Report) -> list[str]:
     """What a reader must know of the rows before trusting the figures."""
     tested = max((part.tested_rows for part in report.label_sets.values()), default=0)
+    output = _explained(report).removeprefix("the ")
     candidates = {
+        f"An output counts as predicted above a score of {report.threshold}.": report.threshold not in (None, 0.5),
+        f"The {output} is predicted for {count(report.predicted or 0, 'row')}, and only there does a reason "
+        "decide.": report.predicted not in (None, report.rows),
+        f"Only the {output} counts for the errors.": report.target and report.threshold and report.gold_rows,
         "Without gold labels this report shows how common each reason is, but not the errors. "
         "Name a column of true classes with --gold-column to see the errors.": not report.gold_rows,
         f"A prediction counts as wrong when it is over {report.tolerance} from gold.": report.tolerance is not None,
@@ -406,11 +429,11 @@ def _notes(report: Report) -> list[str]:
     return [note for note, applies in candidates.items() if applies]
 
 
-def _label_set_notes(part: LabelSetReport) -> list[str]:
+def _label_set_notes(part: LabelSetReport, by_passages: bool) -> list[str]:
     candidates = {
         "This label set has no null label, so every input is given one of its reasons. If only failures were "
         "labelled, ordinary inputs are given a cause of failure too: build the datastore again with "
-        "--background FILE, a file of ordinary rows.": part.null_label is None,
+        "--background FILE, a file of ordinary rows.": part.null_label is None and not by_passages,
         "On held-out stored rows, this label set's vote did no better than chance, so its figures say little.": (
             part.beats_chance is False
         ),
@@ -470,10 +493,19 @@ def _commonest(report: Report) -> str:
     reasons = [one for part in parts for one in part.reasons if one.label != part.null_label]
     if deciding := [(one.decides.value, one.label) for one in reasons if one.decides and one.decides.value]:
         most, label = max(deciding)
-        return f"The reason that decides most often is “{label}”, in {share(most)} of the rows."
+        return f"The reason that decides most often is “{label}”, in {share(most)} of the rows.{_next_reason(report)}"
+    if any(part.stated for part in parts):
+        return f"None of the datastore's reasons decides any row.{_next_reason(report)}"
     if not (top := max(reasons, key=lambda one: one.rows, default=None)) or not top.rows:
         return "No row holds any of the datastore's reasons."
     return f"The commonest reason is “{top.label}”, in {share(top.share.value)} of the rows."
+
+
+def _next_reason(report: Report) -> str:
+    groups = (group for part in report.label_sets.values() for group in part.unexplained_groups)
+    if not (top := max(groups, key=lambda group: group.rows, default=None)):
+        return ""
+    return f" {count(top.rows, 'row')} are decided by like passages of no known reason, such as “{top.passages[0]}”"
 
 
 def _about_likely_errors(report: Report) -> str:
@@ -549,7 +581,7 @@ def _measure(report: Report, reason: Reason) -> Estimate | None:
 
 
 def _deciding_chart(part: LabelSetReport) -> Chart | None:
-    """The reasons that most often have the largest effect, each with the share of rows that hold it at all."""
+    """The reasons that most often decide, each with the share of rows that hold it at all."""
     bars = [
         replace(
             _bar(one.label, one.decides, "accent"),
@@ -560,7 +592,8 @@ def _deciding_chart(part: LabelSetReport) -> Chart | None:
     ]
     bars.sort(key=lambda bar: -(bar.value or 0))
     draw = partial(bar_chart, bars[:_MOST_BARS], title="Share of the predictions that each reason decides")
-    caption = "The share of rows in which a reason has the largest effect for the model's answer."
+    caption = "The share of rows whose explanation states a reason first."
+    caption += f" For {share(1 - part.stated.value)} none is stated." if part.stated else ""
     return Chart("Which reason decides", draw, caption) if bars else None
 
 

@@ -85,9 +85,9 @@ class Embedding:
 
     def add(self, batch: Batch) -> Vectors:
         """Returns the batch's joined vectors."""
-        places, gold = batch.places, batch.stream.gold
+        places = batch.places
         self._predictions[places], self._uncertainty[places] = batch.predictions.names, batch.predictions.uncertainty
-        self._gold[places], self._errors[places] = gold.names(batch.gold) if gold else None, batch.errors
+        self._gold[places], self._errors[places] = batch.gold_names, batch.errors
         self._seen[places] = True
         self._truncated += int(batch.encoded.truncated.sum())
         keys = joined_vectors(batch.encoded.vectors, self._representations)

@@ -27,6 +27,7 @@ EXAMPLES = 3
 NEIGHBORS = 3
 _MAX_CHARACTERS = 1_000
 _PASSAGE_NEIGHBORS = 5
+Record = dict[str, object]
 Voters = list[tuple[int, float]]
 SAMPLE_ROWS = 2_000
 _MOST_GROUPS = 6
@@ -138,39 +139,47 @@ class TypicalInputs:
 
 
 @dataclass
-class _Entry:
+class Entry:
     example: Example
     point: Vectors
-    record: dict[str, object]
+    record: Record
+    input: TextInput
+    error: float
     copies: int = 1
 
-    @property
-    def input(self) -> TextInput:
-        return TextInput(self.example.text, self.example.text_pair)
 
-
-class UncoveredSample:
+class InputSample:
     """A uniform sample of distinct texts: those whose salted hashes are the largest, so input order does not matter."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed % 2**32
         self._salt = int(np.random.default_rng(seed).integers(2**63))
         self._heap: list[int] = []
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, Entry] = {}
 
-    def add(self, batch: Batch, reasons: Reasons, rows: Ids, records: Sequence[dict[str, object]]) -> None:
+    def offer(self, batch: Batch, reasons: Reasons, i: int, point: Vectors, record: Record, text: TextInput) -> None:
+        """Input `i` of a batch, with its row in a sheet to label, and the `text` that `point` stands for."""
+        key = int(batch.identity.plain_forms[i]) ^ self._salt
+        if key in self._entries:
+            self._entries[key].copies += 1
+        elif len(self._heap) < SAMPLE_ROWS or key > self._heap[0]:
+            shown = example(batch, reasons, i, float(reasons.presence[i].max()))
+            self._entries[key] = Entry(shown, point.copy(), record, text, batch.errors[i])
+            heapq.heappush(self._heap, key)
+            if len(self._heap) > SAMPLE_ROWS:
+                del self._entries[heapq.heappop(self._heap)]
+
+    def entries(self) -> list[Entry]:
+        return [self._entries[key] for key in sorted(self._entries)]
+
+
+class UncoveredSample(InputSample):
+    """Inputs that are unlike every stored row."""
+
+    def add(self, batch: Batch, reasons: Reasons, rows: Ids, records: Sequence[Record]) -> None:
         """Offer these `rows` of a batch. `pick` returns their `records`."""
-        points = reasons.label_set.index.project(reasons.keys[rows])
-        for i, point in zip(rows.tolist(), points, strict=True):
-            key = int(batch.identity.plain_forms[i]) ^ self._salt
-            if key in self._entries:
-                self._entries[key].copies += 1
-            elif len(self._heap) < SAMPLE_ROWS or key > self._heap[0]:
-                shown = example(batch, reasons, i, float(reasons.presence[i].max()))
-                self._entries[key] = _Entry(shown, point.copy(), records[i])
-                heapq.heappush(self._heap, key)
-                if len(self._heap) > SAMPLE_ROWS:
-                    del self._entries[heapq.heappop(self._heap)]
+        for i, point in zip(rows.tolist(), reasons.label_set.index.project(reasons.keys[rows]), strict=True):
+            self.offer(batch, reasons, i, point, records[i], TextInput(excerpt(batch.inputs[i].text)))
 
     def groups(self, total: float) -> list[UncoveredGroup]:
         """Groups of similar inputs, largest first, with sizes scaled up to `total` inputs."""
@@ -186,20 +195,19 @@ class UncoveredSample:
             for members in clusters
         ]
 
-    def pick(self, count: int) -> list[dict[str, object]]:
+    def pick(self, count: int) -> list[Record]:
         """The most central input of each of `count` clusters: varied, yet typical rather than outlying."""
         return [members[0].record for members in self._clusters(count)]
 
-    def _clusters(self, count: int) -> list[list[_Entry]]:
+    def _clusters(self, count: int) -> list[list[Entry]]:
         """k-means clusters, largest first, each with its most central member first."""
         from sklearn.cluster import KMeans
 
-        entries = [self._entries[key] for key in sorted(self._entries)]
-        if not entries:
+        if not (entries := self.entries()):
             return []
         points = np.stack([entry.point for entry in entries]).astype(np.float64)
         fitted = KMeans(min(count, len(np.unique(points, axis=0))), n_init=1, random_state=self._seed).fit(points)
-        clusters: dict[int, list[_Entry]] = {}
+        clusters: dict[int, list[Entry]] = {}
         for i in np.argsort(np.linalg.norm(points - fitted.cluster_centers_[fitted.labels_], axis=1), kind="stable"):
             clusters.setdefault(fitted.labels_[i], []).append(entries[i])
         return sorted(clusters.values(), key=lambda members: -sum(entry.copies for entry in members))

@@ -1,8 +1,9 @@
 """`report`: every input of a table is explained, and the explanations are summed."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, Unpack
 
 import numpy as np
@@ -56,8 +57,9 @@ class Reporter:
         self._stream, self._options = stream, options_of(ReportOptions, options)
         self.tallies = [Tally(label_set, seed=self._options["seed"]) for label_set in stream.label_sets]
         self._review = ReviewLists(stream.encoder, self._options["review_rows"] if self.tallies else 0)
-        self._outputs, self._mistakes = OutputCounts(stream.encoder.head), KeptMistakes()
+        self._outputs, self._mistakes = OutputCounts(stream.head), KeptMistakes()
         self._sums, self._own_rows, self._truncated = np.zeros(len(Sums._fields)), 0, 0
+        self._predicted = 0
         self._samples: list[Sample] = []
 
     def add(self, batch: Batch) -> None:
@@ -70,6 +72,7 @@ class Reporter:
             self._samples = [Sample.joined([*self._samples, Sample.of(batch)])]
             return
         stored = batch.reasons[0].contents
+        self._predicted += int(batch.targets.predicted.sum())
         self._own_rows += int(np.count_nonzero(stored.rows.identity.count_matches(batch.identity)))
         slices = {column: batch.labels(column, None) for column in _slice_columns(self._options)}
         records = _records(batch, stored.info.columns) if self._options["to_label"] else [{}] * len(batch.inputs)
@@ -96,7 +99,7 @@ class Reporter:
         causes = [(rank, cause, tally) for tally in tallies for rank, cause in enumerate(searches[tally].causes)]
         causes.sort(key=lambda one: (one[0], one[1].p_value))
         held = {
-            one.label_set.name: one.sample.with_gold.holders(one.label_set.labels.names)
+            one.label_set.name: one.sample.with_gold.holders(one.label_set.labels.names, by_vote=not one.has_passages)
             for one in tallies
             if total.gold_rows
         }
@@ -114,8 +117,11 @@ class Reporter:
             uncertainty=total.uncertainty(sample.overall_design_effect),
             ranked_by=total.ranking,
             findings=[tally.finding(cause, total) for _, cause, tally in causes],
-            evidence="passages" if tallies and tallies[0].beats_chance is not None else "none",
+            evidence="passages" if tallies and tallies[0].has_passages else "none",
             tolerance=stream.gold.tolerance if stream.gold else None,
+            target=stream.target,
+            threshold=options["threshold"] if stream.head.kind == "sigmoid" else None,
+            predicted=self._predicted if tallies else None,
             label_sets={tally.label_set.name: tally.summary(total, searches[tally]) for tally in tallies},
             outputs=self._outputs.summary(),
             likely_errors=self._review.likely_errors.items(),
@@ -147,22 +153,24 @@ def _records(batch: Batch, stored: Columns) -> list[dict[str, object]]:
 
 
 def _write_to_label(writer: TableWriter, tallies: Sequence[Tally], contents: DatastoreContents, count: int) -> int:
-    """The label sets take turns, each offering its largest clusters first."""
+    """The label sets take turns. Up to two thirds of the rows are deciding passages of no known reason."""
     if not all(tally.knows_support for tally in tallies):
         logger.warning(
             "The datastore is too small to tell which inputs are unlike its rows, so the rows to label are picked from "
             "the whole table."
         )
     stored = contents.info.columns
-    turns = zip_longest(*(tally.uncovered.pick(count) for tally in tallies))
-    distinct = {
-        (row[stored.text], stored.text_pair and row[stored.text_pair]): row for turn in turns for row in turn if row
-    }
+    passages = [tally.unexplained.pick(math.ceil(2 / 3 * count / len(tallies))) for tally in tallies]
+    distinct: dict[object, dict[str, object]] = {}
+    for turn in chain(zip_longest(*passages), zip_longest(*(tally.uncovered.pick(count) for tally in tallies))):
+        for row in filter(None, turn):
+            key = row[stored.text], stored.text_pair and row[stored.text_pair]
+            distinct.setdefault(key, row | {"selected_for": row.get("selected_for", "unlike the stored rows")})
     rows = list(distinct.values())[:count]
     first = [name for name in (stored.text, stored.text_pair, *contents.label_sets) if name]
     cells = {name: [row.get(name) for row in rows] for name in [*first, *(key for row in rows for key in row)]}
     cells |= {name: [None] * len(rows) for name in contents.label_sets}
-    cells.setdefault("selected_for", ["unlike the stored rows"] * len(rows))
+    cells.setdefault("selected_for", [])
     with writer:
         writer.write(pa.table({name: to_arrow(column) for name, column in cells.items()}))
     return len(rows)

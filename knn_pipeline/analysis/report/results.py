@@ -69,7 +69,7 @@ class Reason(Record):
 
     Attributes:
         trend: Set where the interval of what it is ranked by excludes the base rate. Only `findings` are tested.
-        decides: The share of all inputs that hold it, and in which it has the largest effect for the prediction.
+        decides: The share of all inputs whose `because` starts with it.
         decided_errors: The number of errors among those.
         effect: Its mean effect on the prediction, where it is present.
     """
@@ -158,6 +158,14 @@ class UncoveredGroup(Record):
     examples: list[Example]
 
 
+class UnexplainedGroup(UncoveredGroup):
+    """Inputs that were decided by like `passages`, none of which holds a known reason: perhaps a reason to add."""
+
+    name: str
+    passages: list[str]
+    error_rate: Estimate | None
+
+
 class Coverage(Record):
     """The inputs with low support. `trend` compares their share with the `expected` one."""
 
@@ -174,6 +182,8 @@ class LabelSetReport(Record):
 
     Attributes:
         beats_chance: Whether the datastore's held-out votes told its labels apart. If not, no reason decides.
+        stated: The share of all inputs whose `because` is not empty. None without passages.
+        unexplained_groups: The largest first. Empty where the deciding passages of no known reason are not alike.
         tested_rows: The rows on which findings were sought: they have a gold label, and tuned nothing.
         tested_errors: The errors among them.
         tested: How many reasons and combinations had rows enough to be tested.
@@ -188,6 +198,8 @@ class LabelSetReport(Record):
     slices: list[Breakdown] = []
     coverage: Coverage | None
     beats_chance: bool | None = None
+    stated: Estimate | None = None
+    unexplained_groups: list[UnexplainedGroup] = []
     tested_rows: int = 0
     tested_errors: int = 0
     tested: int = 0
@@ -301,6 +313,9 @@ class Report(Record):
         suspect_gold: The errors whose gold label is most likely wrong, with 1 less that risk as `score`.
         risk_from: What the risk is made of. None for a regression, whose suspects are those furthest from gold.
         tolerance: How far a regression may be from gold and still be right.
+        target: The output that was named to be explained. Of a sigmoid head, only that one is judged.
+        threshold: The score above which an output of a sigmoid head is predicted. None for other heads.
+        predicted: The rows on which the explained output is predicted. Only those have a reason that decides.
         read_with: The columns and the label map, as flags for `next_command`.
     """
 
@@ -320,6 +335,9 @@ class Report(Record):
     findings: list[Finding] = []
     evidence: Literal["passages", "none"] = "none"
     tolerance: float | None = None
+    target: str | None = None
+    threshold: float | None = None
+    predicted: int | None = None
     label_sets: dict[str, LabelSetReport]
     outputs: list[OutputErrors] = []
     likely_errors: list[Example] = []
@@ -347,7 +365,7 @@ class Report(Record):
         """A DataFrame for each list, over all label sets.
 
         They are `findings`, `reasons`, `predictions`, `cells`, `slices`, `outputs`, `examples`, `likely_errors`,
-        `suspect_gold` and `uncovered`, and the check's.
+        `suspect_gold`, `uncovered` and `unexplained_groups`, and the check's.
         """
         rows: dict[str, list[dict[str, object]]] = {
             name: [record.to_dict() for record in getattr(self, name)]
@@ -366,7 +384,8 @@ class Report(Record):
             rows["uncovered"] += [
                 {"label_set": name, **group.to_dict()} for group in (part.coverage.groups if part.coverage else [])
             ]
-        own = frames_by_label_set(self.label_sets, ("reasons",)) | {name: frame(table) for name, table in rows.items()}
+        own = frames_by_label_set(self.label_sets, ("reasons", "unexplained_groups"))
+        own |= {name: frame(table) for name, table in rows.items()}
         return own | (self.check.tables() if self.check else {})
 
     def __repr__(self) -> str:

@@ -74,10 +74,14 @@ class Sample:
     def presence_of(self, label: int) -> Floats:
         return np.asarray(self.by_label[:, [label]].toarray()[:, 0])
 
-    def holders(self, names: Sequence[str]) -> dict[str, Ids]:
-        """Each label's rows, where it must be all or nothing: a row holds its likeliest label, and any above a half."""
+    def holders(self, names: Sequence[str], *, by_vote: bool) -> dict[str, Ids]:
+        """Each label's rows, where it must be all or nothing: those in which it is likelier than not.
+
+        Args:
+            by_vote: The presences are shares of a vote on the whole text, whose winner counts too.
+        """
         cells = self.presence.tocoo()
-        kept = (cells.data > 0.5) | (cells.data == self.presence.max(axis=1).toarray().ravel()[cells.row])
+        kept = (cells.data > 0.5) | by_vote & (cells.data == self.presence.max(axis=1).toarray().ravel()[cells.row])
         held = sparse.csc_array((np.ones(kept.sum(), bool), (cells.row[kept], cells.col[kept])), shape=cells.shape)
         return {n: rows for n, rows in zip(names, np.split(held.indices, held.indptr[1:-1]), strict=True) if len(rows)}
 

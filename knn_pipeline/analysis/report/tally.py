@@ -20,6 +20,7 @@ from knn_pipeline.analysis.report.results import (
     Reason,
 )
 from knn_pipeline.analysis.report.sample import Sample
+from knn_pipeline.analysis.report.unexplained import UnexplainedSample
 from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.identity import scrambled
@@ -104,13 +105,14 @@ class Tally:
 
     def __init__(self, label_set: LabelSet, *, seed: int) -> None:
         self.label_set = label_set
-        self.uncovered = UncoveredSample(seed)
+        self.uncovered, self.unexplained = UncoveredSample(seed), UnexplainedSample(seed)
         self.errors = Best[_KeptError](KEPT_ERRORS)
         # With 19 calibration rows or fewer no support is under 0.05, and "0% not covered" would mislead.
         self._calibration_rows = len(label_set.calibration.rows) if label_set.calibration else 0
         self.knows_support = 1 / (self._calibration_rows + 1) < LOW_SUPPORT
         self._names, self._explained, self._has_classes = label_set.labels.names, 0, True
-        self.beats_chance: bool | None = None  # None without passages.
+        self.has_passages = False
+        self.beats_chance: bool | None = None  # None without passages, or with too few rows to tell.
         self._by_reason, self._by_deciding = np.zeros((2, len(self._names), _WIDTH))
         self._low_by_reason, self._effects = np.zeros((2, len(self._names)))
         self._low = np.zeros(_WIDTH)
@@ -131,11 +133,11 @@ class Tally:
         new = Sample.of(batch, reasons)
         self.sample = Sample.joined([self.sample, new] if hasattr(self, "sample") else [new])
         self._explained += int(reasons.votes.probabilities.any(axis=1).sum())
+        self.has_passages = reasons.weighing is not None
         self.beats_chance = None if reasons.weighing is None else reasons.weighing.beats_chance
         self._by_reason += presence.T @ measures
         self._effects += reasons.effects.sum(axis=0)
-        first = reasons.decided_by[decided]
-        np.add.at(self._by_deciding, first, presence[decided, first][:, None] * measures[decided])
+        np.add.at(self._by_deciding, reasons.decided_by[decided], measures[decided])
 
         values = np.hstack([measures, presence, reasons.effects])
         self._predictions.add(([] if said is None else [said] for said in _classes(batch)), values)
@@ -157,9 +159,11 @@ class Tally:
         self._low += measures[low].sum(axis=0)
         self._low_by_reason += presence[low].sum(axis=0)
         self.uncovered.add(batch, reasons, np.flatnonzero(low), records)
+        self.unexplained.add(batch, reasons, records)
 
     def summary(self, total: Sums, search: Search) -> LabelSetReport:
         reasons = [self._reason(label, total) for label in range(len(self._names))]
+        stated = _share(self._by_deciding[:, 0].sum(), total.rows, self.sample.overall_design_effect)
         return LabelSetReport(
             null_label=self.label_set.null_label,
             unexplained=round(total.rows - self._explained),
@@ -173,6 +177,8 @@ class Tally:
             ],
             coverage=self._coverage(total),
             beats_chance=self.beats_chance,
+            stated=stated if self.has_passages else None,
+            unexplained_groups=self.unexplained.groups,
             tested_rows=search.rows,
             tested_errors=search.errors,
             tested=search.tested,
@@ -191,7 +197,7 @@ class Tally:
         kept = sorted(self.errors.items(), key=lambda one: -by_row.get(one.example.row, 0))
         shares = np.array([by_row.get(one.example.row, 0) for one in kept])
         effects = np.array([[one.effects.get(label, 0) for label in labels] for one in kept])
-        means = (shares @ effects / shares.sum()).tolist() if self.beats_chance and shares.any() else None
+        means = (shares @ effects / shares.sum()).tolist() if self._has_effects and shares.any() else None
         examples = [
             one.example.model_copy(update={"score": share})
             for one, share in zip(kept[:EXAMPLES], shares.tolist(), strict=False)
@@ -217,12 +223,16 @@ class Tally:
             else self._typical_errors.examples(*labels),
         )
 
+    @property
+    def _has_effects(self) -> bool:
+        return self.has_passages and self.beats_chance is not False
+
     def _reason(self, label: int, total: Sums) -> Reason:
         sums, deciding, sample = Sums(*self._by_reason[label]), Sums(*self._by_deciding[label]), self.sample
         weights = sample.presence_of(label) if sample.has_units else None
         error_rate = sums.error_rate(sample.design_effect(weights, of_errors=True))
         uncertainty = sums.uncertainty(sample.design_effect(weights))
-        has_effect = self.beats_chance and self._names[label] != self.label_set.null_label
+        has_effect = self._has_effects and self._names[label] != self.label_set.null_label
         return Reason(
             label=self._names[label],
             rows=sums.rows,
@@ -288,7 +298,9 @@ def _classes(batch: Batch) -> Sequence[str | None]:
 
 
 def _kept(batch: Batch, reasons: Reasons, i: int) -> _KeptError:
-    effects = {label: float(reasons.effects[i, label]) for label in np.flatnonzero(reasons.effects[i]).tolist()}
+    """Effects are for the wrong answer, and so against an output that was not predicted."""
+    own = reasons.effects[i] * (1 if reasons.weighing is None or reasons.weighing.predicted[i] else -1)
+    effects = {label: float(own[label]) for label in np.flatnonzero(own).tolist()}
     return _KeptError(example(batch, reasons, i, 1.0), effects)
 
 

@@ -11,6 +11,7 @@ from knn_pipeline.analysis.report.findings import ErrorTest, search
 from knn_pipeline.analysis.report.sample import Sample
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import report as words
@@ -32,6 +33,10 @@ def tagged_at_random(seed):
 @pytest.fixture(scope="module")
 def random_store(build):
     return build(tagged_at_random(0), null_label="fine")
+
+
+def encoded_by(explainer, texts):
+    return explainer.run(texts, options_of(PipelineOptions, {"evidence": "none"})).encoded
 
 
 def sample_of(label_set, explainer, encoded, inputs, errors):
@@ -75,7 +80,7 @@ def test_errors_tagged_at_random_name_no_cause(random_store, inputs):
 def test_random_tags_give_a_finding_in_at_most_5_of_100_runs(random_store, inputs):
     explainer, texts = Explainer.open(random_store), [TextInput(row["text"]) for row in inputs]
     (stored,) = explainer.contents.choose(None)
-    encoded, errors = explainer.encode(texts, [stored]), np.array([row["reason"] == FAULT for row in inputs], float)
+    encoded, errors = encoded_by(explainer, texts), np.array([row["reason"] == FAULT for row in inputs], float)
     named = tested = 0
     for seed in range(100):
         ids = np.array([[stored.labels.names.index(row["reason"])] for row in tagged_at_random(seed)])
@@ -89,7 +94,7 @@ def test_random_tags_give_a_finding_in_at_most_5_of_100_runs(random_store, input
 def test_random_errors_give_a_finding_in_at_most_5_of_100_runs(store, inputs):
     explainer, texts = Explainer.open(store), [TextInput(row["text"]) for row in inputs]
     (label_set,) = explainer.contents.choose(None)
-    sample = sample_of(label_set, explainer, explainer.encode(texts, [label_set]), texts, np.zeros(len(texts)))
+    sample = sample_of(label_set, explainer, encoded_by(explainer, texts), texts, np.zeros(len(texts)))
     draws = np.random.default_rng(0).random((100, len(texts))) < np.linspace(0.03, 0.4, 100)[:, None]
     assert sum(bool(search(replace(sample, errors=1.0 * wrong), label_set).causes) for wrong in draws) <= 5
 
@@ -98,7 +103,7 @@ def test_random_errors_stored_with_a_background_give_a_finding_in_at_most_5_of_1
     """The table is the datastore's own, and there is one reason, so only the test of the errors stands in the way."""
     explainer, texts = Explainer.open(random_store), [TextInput(row["text"]) for row in reviews(180, seed=1)]
     (stored,) = explainer.contents.choose(None)
-    keys, named = explainer.encode(texts, [stored]), 0
+    keys, named = encoded_by(explainer, texts), 0
     for errors in np.random.default_rng(0).random((100, len(texts))) < 0.25:
         label_set = replace(stored, labels=Labels(("fine", "hard"), errors[:, None].astype(int)))
         named += bool(search(sample_of(label_set, explainer, keys, texts, 1.0 * errors), label_set).causes)

@@ -42,7 +42,7 @@ def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
     for text in (printed, page.text):
         assert f"wrong on {found.errors} of 180 rows" in text
         assert f"Errors are more common in rows with the reason “{FAULT}”" in text
-        assert "--background" in text
+        assert "--background" not in text
     assert page.tags.count("svg") >= 7
 
     (tmp_path / "b.json").write_text(run("report", "rows.csv", "--datastore", "store", "--json"), encoding="utf-8")

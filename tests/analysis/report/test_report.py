@@ -35,6 +35,7 @@ def plain(store, inputs):
             **entry,
             "score": entry["presence"],
             "first": i == 0,
+            "decides": result["explanations"]["reason"]["because"][:1] == [entry["label"]],
             "prediction": result["label"],
             "doubt": 1 - result["score"],
         }
@@ -58,9 +59,8 @@ def test_figures_equal_plain_sums_of_the_pipelines_results(found, plain):
         own = plain[plain.label == reason.label]
         assert reason.rows == pytest.approx(own.score.sum(), abs=1e-3)
         assert reason.effect == pytest.approx(own.effect.sum() / own.score.sum(), abs=1e-3)
-        deciding = own["first"] & (own.effect > 0) & (own.score >= 0.2)
-        assert reason.decides.value * found.rows == pytest.approx(own.score[deciding].sum(), abs=1e-3)
-        assert reason.decided_errors == pytest.approx(own.score[deciding & wrong].sum(), abs=1e-3)
+        assert reason.decides.value * found.rows == pytest.approx(own.decides.sum())
+        assert reason.decided_errors == (own.decides & wrong).sum()
         assert reason.error_rate.value == pytest.approx(own.score[wrong].sum() / own.score.sum(), abs=1e-4)
         assert reason.uncertainty.value == pytest.approx((own.score * own.doubt).sum() / own.score.sum(), abs=1e-4)
         assert [example.score for example in reason.typical] == pytest.approx(own.score.nlargest(3).tolist(), abs=1e-4)
