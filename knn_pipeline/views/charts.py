@@ -8,7 +8,7 @@ import math
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
@@ -158,6 +158,18 @@ def line_chart(
         names = [_label(line.label, 24) for line in lines]
         axes.legend(handles, names, loc="lower left", bbox_to_anchor=(-0.12, 1), ncols=2, columnspacing=1)
         return _svg(axes, title)
+
+
+def reliability_diagram(bins: Sequence[Mapping[str, Any]], title: str = "Reliability diagram") -> Markup:
+    """Accuracy against confidence, for the bins of `calibration_bins` that hold rows."""
+    filled, total = [one for one in bins if one["count"]], sum(one["count"] for one in bins)
+    confidences = [one["confidence"] for one in filled]
+    lines = [
+        Line("Accuracy", confidences, [one["accuracy"] for one in filled]),
+        Line("Calibrated", [0, 1], [0, 1], dashed=True),
+        Line("Share of rows", confidences, [one["count"] / total for one in filled]),
+    ]
+    return line_chart(lines, title=title, x_label="Confidence", x_format=as_percent)
 
 
 def _reference(axes: Axes, name: str, value: float, count: int) -> None:

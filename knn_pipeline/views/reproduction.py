@@ -1,6 +1,6 @@
 """The view of what `reproduce` found."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from markupsafe import Markup
 
 from knn_pipeline.views.blocks import Chart, Inline, Items, Note, Paragraph, Section, Span, Table, Tiles, View
-from knn_pipeline.views.charts import Bar, Line, as_percent, bar_chart, line_chart
+from knn_pipeline.views.charts import Bar, Line, bar_chart, line_chart, reliability_diagram
 from knn_pipeline.views.text import number, percent
 
 Results = Mapping[str, Any]
@@ -121,7 +121,7 @@ def _studies(results: Results) -> Iterator[Section]:
 
     def diagrams(rule: str) -> Items:
         draw = {
-            title: partial(_reliability, rules[rule][name]["reliability"], title=f"{_RULES[rule]}: {title}")
+            title: partial(reliability_diagram, rules[rule][name]["reliability"], title=f"{_RULES[rule]}: {title}")
             for name, title in _SETS.items()
         }
         return Items([Chart(title, one) for title, one in draw.items()], abreast=True)
@@ -231,18 +231,6 @@ def _settings(settings: Mapping[str, Any]) -> str:
     parts += [f"joined with layer {one['layer']} {one['pooling']}" for one in settings.get("joined", ())]
     parts += ["half-whitened"] if settings.get("projection") == "whiten" else []
     return ", ".join([*parts, f"K={settings['k']}", f"τ={settings['temperature']:g}"])
-
-
-def _reliability(bins: Sequence[Results], title: str) -> Markup:
-    """Accuracy against confidence, for the bins of `calibration_bins` that hold rows."""
-    filled, total = [one for one in bins if one["count"]], sum(one["count"] for one in bins)
-    confidences = [one["confidence"] for one in filled]
-    lines = [
-        Line("Accuracy", confidences, [one["accuracy"] for one in filled]),
-        Line("Calibrated", [0, 1], [0, 1], dashed=True),
-        Line("Share of rows", confidences, [one["count"] / total for one in filled]),
-    ]
-    return line_chart(lines, title=title, x_label="Confidence", x_format=as_percent)
 
 
 def _ablation(results: Results, factor: str, measure: str) -> Markup:
