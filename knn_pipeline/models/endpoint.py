@@ -14,7 +14,9 @@ from functools import cached_property
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+import numpy as np
 import requests
+from numpy.typing import NDArray
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
@@ -115,6 +117,13 @@ class Endpoint(Function):
         )
         if calls >= _LONG_JOB:
             logger.warning("This takes about %s calls to %s, less those that are cached.", f"{calls:,}", self.url)
+
+    def refuses(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
+        replies = self._replies(inputs, None, {})
+        if refusals := [reply for reply in replies if isinstance(reply, NoAnswer)]:
+            message = "The model gave no answer for %d of %d rows, which count as rows without text. %s"
+            logger.warning(message, len(refusals), len(replies), refusals[0])
+        return np.array([isinstance(reply, NoAnswer) for reply in replies], bool)
 
     def predict_anew(self, inputs: Sequence[TextInput]) -> Encoded:
         self._renew(inputs, replies := self._ask(inputs))

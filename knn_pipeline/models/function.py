@@ -263,7 +263,8 @@ def _call(model: Any, texts: list[Any]) -> Any:
     elif hasattr(model, "decision_function") and classes is not None:
         margins = np.asarray(model.decision_function(texts))
         margins = np.stack([0 * margins, margins], axis=1) if margins.ndim == 1 else margins
-        table = expit(margins) if getattr(model, "multilabel_", False) else softmax(margins, axis=1)
+        last_step = model[-1] if hasattr(model, "steps") else model
+        table = expit(margins) if getattr(last_step, "multilabel_", False) else softmax(margins, axis=1)
     else:
         return model(texts) if callable(model) else model.predict(texts)
     return table if classes is None else [dict(zip(classes, row, strict=True)) for row in table]

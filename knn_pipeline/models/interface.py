@@ -147,6 +147,10 @@ class Predictor(ABC):
     def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:  # noqa: B027
         """A job is about to ask about these inputs, and perhaps their `passages`. A dear model says what that takes."""
 
+    def refuses(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
+        """(n,): the inputs that it is found to give no answer for, so that a table can go on without them."""
+        return np.zeros(len(inputs), bool)
+
     def difference(self, recorded: ModelIdentity) -> str | None:
         """What differs between this model and a datastore's record of one, as a plural noun, if anything does."""
         return None if recorded.fingerprint == self.identity.fingerprint else "fingerprints"

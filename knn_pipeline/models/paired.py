@@ -68,6 +68,9 @@ class Paired(Encoder):
     def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:
         self.predictor.expect(inputs, passages=passages)
 
+    def refuses(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
+        return self.predictor.refuses(self._read(inputs))
+
     def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
         predictor = self.predictor.configured(prompt, None)
         return replace(self, predictor=predictor, max_length=max_length or MAX_TEXT_CHARACTERS)

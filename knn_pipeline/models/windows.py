@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import log_expit, log_softmax, logsumexp
 
 from knn_pipeline.cutting import split, words
@@ -61,6 +62,11 @@ class Windowed(Encoder):
 
     def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:
         self._model.expect((window for one in inputs for window in self._windows([one])[0]), passages=passages)
+
+    def refuses(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
+        windows, own = self._windows(inputs)
+        refused = self._model.refuses(windows)
+        return np.array([refused[part].any() for part in own], bool)
 
     def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
         return type(self)(self._model.configured(prompt, max_length), self.long_text)

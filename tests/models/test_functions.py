@@ -11,6 +11,8 @@ import pytest
 import transformers
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
@@ -19,8 +21,10 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError, load
 from knn_pipeline.cli.app import app
+from knn_pipeline.models.interface import Encoded, Predictor
 from knn_pipeline.pipeline import explainer_of
-from knn_pipeline.types import TextInput
+from knn_pipeline.scoring.heads import Head
+from knn_pipeline.types import ModelIdentity, TextInput
 from tests.reviews import assert_close, reviews
 from tests.tiny_models import save_tiny, save_tiny_embedder, tiny_lm
 
@@ -105,6 +109,28 @@ def test_estimators_predict_as_they_do_themselves(head):
     assert said == pytest.approx(estimator.predict(texts[:20]).tolist(), abs=1e-5)
     text = "The dog. Late late. The cat."
     assert top_passage(explain(text, target=None if isinstance(head, Ridge) else "y"), text) == "Late late."
+
+
+@pytest.mark.parametrize("head", [OneVsRestClassifier(LinearSVC()), MultiOutputClassifier(LogisticRegression(C=100))])
+def test_an_estimator_of_several_labels_decides_each_on_its_own(head):
+    texts = [row["text"] for row in reviews(200)]
+    estimator = make_pipeline(TfidfVectorizer(), head).fit(texts, [["late" in t, "dog" in t] for t in texts])
+    found = load(model=estimator)(texts[:30], top_k=None, evidence="none")
+    said = [[one["score"] > 0.5 for one in sorted(result["scores"], key=lambda one: one["label"])] for result in found]
+    assert said == estimator.predict(texts[:30]).tolist()
+
+
+def test_a_new_kind_of_model_is_one_small_class(embedder):
+    class Shouting(Predictor):
+        head = Head("sigmoid", ("shouting",))
+        identity = ModelIdentity(id=None, commit=None, fingerprint="shouting-1")
+
+        def predict(self, inputs, *, precision="exact", batch_size=None):
+            logits = np.array([[one.text.count("!") - 0.5] for one in inputs], np.float32).reshape(-1, 1)
+            return Encoded.of_logits(self.head, logits, truncated=np.zeros(len(inputs), bool))
+
+    store = Datastore.build(reviews(40), model=Shouting(), label_columns="reason", embedder=embedder)
+    assert effects(load(store, model=Shouting())("It is late. Send it now!")) == pytest.approx([0, 1])
 
 
 def test_a_stock_pipeline_is_its_model_and_a_function_of_it_gives_the_same_effects(bert_folder):
