@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from knn_pipeline.analysis.report.checking import check_datastore as check_datastore
     from knn_pipeline.analysis.report.reporting import report as report
     from knn_pipeline.analysis.selection import select as select
+    from knn_pipeline.analysis.what_if_table import what_if_table as what_if_table
     from knn_pipeline.app import serve as serve
     from knn_pipeline.app.deploy import push_space as push_space
     from knn_pipeline.corpora.error_types import label_error_types as label_error_types
@@ -72,6 +73,7 @@ _EXPORTS = {
     "serve": "app",
     "show": "views.explanation",
     "train_classifier": "training.classifier",
+    "what_if_table": "analysis.what_if_table",
 }
 __all__ = ["KnnPipelineError"]
 __all__ += _EXPORTS

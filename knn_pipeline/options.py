@@ -410,6 +410,15 @@ class WhatIfOptions(LabelSet, Targeting, total=False):
     precision: Annotated[Precision, replace(_PRECISION, default="exact")]
 
 
+class OverTable(StoredColumns, GroupColumn, Seed, Overwrite, total=False):
+    max_rows: Annotated[int | None, Option("Edit a sample of this many rows of the table.", least=1)]
+    output: Annotated[Location | None, Option("A table to write the edited rows to, for instance to train on.")]
+
+
+class WhatIfTableOptions(WhatIfOptions, OverTable, StoredModel):
+    pass
+
+
 class EvaluateOptions(
     PassageEvidence, Explaining, Voting, StoredColumns, GroupColumn, LabelSeparator, StoredModel, Seed, total=False
 ):

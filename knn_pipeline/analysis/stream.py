@@ -198,7 +198,9 @@ class TableStream:
         self.label_sets = self.explainer.choose(self.options["label_sets"]) if self.explainer else []
         store = self.explainer.datastore if self.explainer else None
         column, head = options.get("gold_column"), self.encoder.head
-        self.target = None if (asked := self.options["target"]) is None else KnownLabels(head.names).find(str(asked))
+        self.target = asked = self.options["target"]
+        if asked is not None and head.names:  # Without fixed outputs, any text is a target.
+            self.target = KnownLabels(head.names).find(str(asked))
         if asked is not None and self.target is None:
             raise ModelError(f"Expected target= (--target) to be one of {head.names!r:.600}, and got {asked!r}.")
         self.head = Head("sigmoid", (self.target,)) if self.target and head.kind == "sigmoid" else head
@@ -230,10 +232,10 @@ class TableStream:
                 yield Batch(rows.table, rows.positions, rows.inputs, rows.identity, places, self._gold_of(rows), self)
                 advance(len(rows.table))
 
-    def shuffled(self) -> Iterator[Batch]:
-        """The rows of `read_all` in the order of `shuffle`."""
+    def shuffled(self, most: int | None = None) -> Iterator[Batch]:
+        """The rows of `read_all` in the order of `shuffle`, or the first `most` of them."""
         assert isinstance(self._data, TableBatch)
-        return self._in_order(self._data, shuffle(self._data))
+        return self._in_order(self._data, shuffle(self._data)[:most])
 
     def check_gold(self, *, first_batch: bool = True) -> None:
         """Read gold ahead of the model: all of it for a regression's default tolerance, or else the `first_batch`."""
@@ -276,7 +278,7 @@ class TableStream:
     def _in_order(self, whole: TableBatch, order: Ids) -> Iterator[Batch]:
         self.name, self.rows_without_text = whole.table.name, len(whole.table) - len(whole.inputs)
         gold = self._gold_of(whole)
-        self._expect(whole.inputs)
+        self._expect(whole.inputs[place] for place in order)
         with progress(self._activity, len(order)) as advance:
             for places in np.split(order, range(self._batch_rows, len(order), self._batch_rows)):
                 positions, inputs = [whole.positions[i] for i in places], [whole.inputs[i] for i in places]

@@ -20,11 +20,13 @@ from knn_pipeline.options import (
     StoredColumns,
     StoredModel,
     WhatIfOptions,
+    WhatIfTableOptions,
     options_of,
 )
 from knn_pipeline.text import clean_text
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.quality import print_evaluation
+from knn_pipeline.views.results import deliver, view_of
 from knn_pipeline.views.terminal import console, plain, print_json
 
 if TYPE_CHECKING:
@@ -34,10 +36,6 @@ TextPair = Annotated[str | None, typer.Option(help="The second text, for a model
 
 
 class ExplainFlags(ExplainOptions, StoredColumns, StoredModel, Asking, Overwrite):
-    pass
-
-
-class WhatIfFlags(WhatIfOptions, StoredModel):
     pass
 
 
@@ -94,19 +92,37 @@ def explain(
 
 @with_flags
 def what_if(
-    text: Annotated[str, typer.Argument(help="The text to edit.")],
+    text: Annotated[str | None, typer.Argument(help="The text to edit.")] = None,
     *,
     text_pair: TextPair = None,
+    table: Annotated[str | None, typer.Option("--input", metavar="FILE", help="Edit each row of a table.")] = None,
+    fail_if_it_matters: Annotated[
+        bool,
+        typer.Option(
+            "--fail-if-it-matters", help="With --input, exit with status 1 if the model depends on the reason."
+        ),
+    ] = False,
     datastore: StoreOrExample = None,
     as_json: Json = False,
-    **options: Unpack[WhatIfFlags],
+    read: Reader,
+    **options: Unpack[WhatIfTableOptions],
 ) -> None:
-    """Edit a reason out of a text or into it, and see what the model says then."""
+    """Edit a reason out of a text or into it, or every row of a table, and see what the model says then."""
+    if (text is None) == (table is None) or (table is not None and text_pair is not None):
+        raise KnnPipelineError("Give either a text to edit, with its --text-pair if it has one, or --input FILE.")
+    if table is None and (fail_if_it_matters or options["output"] or options["max_rows"]):
+        raise KnnPipelineError("--fail-if-it-matters, --output and --max-rows go with --input FILE.")
     reasons = [options["remove"], options["add"]]
     if reasons == [None, None]:
         raise KnnPipelineError("Name a reason to take out with --remove, or one to put in with --add.")
-    check_first(options, datastore=datastore or (None if options["model"] else ENCODED), labels=reasons)
-    explainer, one = _open_explainer(datastore, options), _typed_input(text, text_pair)
+    data, store = None if table is None else read(table), datastore or (None if options["model"] else ENCODED)
+    check_first(options, data, datastore=store, labels=reasons, outputs={"--output": options["output"]})
+    explainer, one = _open_explainer(datastore, options), _typed_input(text or "", text_pair)
+    if data is not None:
+        result = knn_pipeline.what_if_table(data, datastore=explainer, **options)
+        notice = options["output"] and f"Wrote {result.rows:,} edited rows to {options['output']}."
+        deliver(view_of(result), as_json=as_json, notice=notice or None)
+        raise typer.Exit(int(fail_if_it_matters and result.matters))
     from knn_pipeline.explaining import what_if as editing
     from knn_pipeline.views.what_if import print_what_if
 

@@ -36,8 +36,8 @@ def what_if(
     if remove is None and add is None:
         raise KnnPipelineError("Name a reason to take out with remove= (--remove), or one to put in with add= (--add).")
     contents, head = explainer.contents, explainer.encoder.head
-    chosen = _label_set(contents, label_set, [name for name in (remove, add) if name is not None])
-    removed, added = (None if name is None else _reason(chosen, name) for name in (remove, add))
+    chosen = label_set_with(contents, label_set, [name for name in (remove, add) if name is not None])
+    removed, added = (None if name is None else reason_id(chosen, name) for name in (remove, add))
     ran = explainer.run(
         [one], options_of(PipelineOptions, {"label_sets": chosen.name, "precision": precision} | targeting)
     )
@@ -83,7 +83,7 @@ def what_if(
     }
 
 
-def _label_set(contents: DatastoreContents, name: str | None, reasons: Sequence[object]) -> LabelSet:
+def label_set_with(contents: DatastoreContents, name: str | None, reasons: Sequence[object]) -> LabelSet:
     """The named one, or the only one that has these reasons."""
     sets = contents.choose(name)
     fitting = [one for one in sets if all(reason in one.labels.names for reason in reasons)] if len(sets) > 1 else sets
@@ -98,7 +98,7 @@ def _label_set(contents: DatastoreContents, name: str | None, reasons: Sequence[
     raise KnnPipelineError(f"Expected reasons from one of the label sets {known!r:.600}, but got {list(reasons)}.")
 
 
-def _reason(label_set: LabelSet, name: object) -> int:
+def reason_id(label_set: LabelSet, name: object) -> int:
     reasons = [label for label in label_set.labels.names if label != label_set.null_label]
     if isinstance(name, str) and name in reasons:
         return label_set.labels.names.index(name)

@@ -19,8 +19,8 @@ def save_report(result: object, path: str | os.PathLike[str], *, overwrite: bool
     """Write a result as a page or as JSON.
 
     Args:
-        result: What `report`, `compare_reports`, `compare_models`, `check_datastore`, `discover`, `audit`,
-            `reproduce`, `rationales.audit` or `rationales.reproduce` returned.
+        result: What `report`, `compare_reports`, `compare_models`, `check_datastore`, `discover`,
+            `what_if_table`, `audit`, `reproduce`, `rationales.audit` or `rationales.reproduce` returned.
         path: An `.html` file for one self-contained page, or a `.json` file for all the figures.
         overwrite: Whether an existing file may be replaced.
     """
@@ -55,7 +55,7 @@ def deliver(view: View, *, as_json: bool, out: Path | None = None, notice: str |
 def view_of(result: Any, *, saved: Path | None = None) -> View:
     """The view of a result that has a page. `saved` is where it is written, for next steps that read it back."""
     # The views are imported as they are needed: every command uses this module, and those of the audits load torch.
-    from knn_pipeline.views import check, comparison, discovery, report
+    from knn_pipeline.views import check, comparison, discovery, report, what_if_table
 
     match getattr(result, "kind", None):
         case "report":
@@ -66,6 +66,8 @@ def view_of(result: Any, *, saved: Path | None = None) -> View:
             return check.check_view(result)
         case "discovery":
             return discovery.discovery_view(result, saved=saved)
+        case "what-if":
+            return what_if_table.what_if_table_view(result)
     from knn_pipeline.analysis.audit.auditing import LabelSetAudit
     from knn_pipeline.rationales.auditing import RationaleAudit
     from knn_pipeline.rationales.reproduction import Reproduction
