@@ -23,6 +23,7 @@ from knn_pipeline import limits
 from knn_pipeline.app.replies import Reply
 from knn_pipeline.app.routes import add_routes
 from knn_pipeline.app.server import PageRequest, Server
+from knn_pipeline.app.service import Service
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.visit import Transfers
 from knn_pipeline.app.work.workspace import Visitor
@@ -50,6 +51,8 @@ class Page(gr.Blocks):
             self._transfers = opened.enter_context(_transfer_folder())
             self.answering = Server(site, Transfers(Path(self._transfers), self._offer), workspace)
             opened.callback(self.answering.close)
+            self._service = Service(site)
+            opened.callback(self._service.close)
             self._threads = ThreadPoolExecutor(_THREADS)
             opened.callback(self._threads.shutdown, cancel_futures=True)
             with _environment(GRADIO_TEMP_DIR=self._transfers), self:
@@ -91,6 +94,9 @@ class Page(gr.Blocks):
                     run_history=False,
                     enable_monitoring=False,
                     ssr_mode=False,
+                    # Gradio makes a session, with a copy of the page, for each call of a route. None is needed later.
+                    state_session_capacity=limits.MAX_APP_QUEUE,
+                    app_kwargs={"routes": self._service.routes(auth, lambda http: self.app.get_current_user(http))},
                 )
         except BaseException as error:
             self.close(verbose=False)

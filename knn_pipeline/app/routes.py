@@ -28,7 +28,7 @@ def add_routes(site: Website, jobs: Jobs) -> None:
     def explain_batch(texts: list[str], text_pairs: list[str | None] | None = None) -> list[dict[str, Any]]:
         """What /explain returns, for each of several texts or pairs."""
         with _raised_to_caller():
-            return [dict(result) for result in site.pipeline(_batch(site, texts, text_pairs))]
+            return [dict(result) for result in site.pipeline(checked_batch(site, texts, text_pairs))]
 
     def what_if(
         text: str,
@@ -47,7 +47,7 @@ def add_routes(site: Website, jobs: Jobs) -> None:
     api(explain_batch, api_name="explain_batch", concurrency_limit=1)
 
 
-def _batch(site: Website, texts: list[str], text_pairs: list[str | None] | None) -> list[TextInput]:
+def checked_batch(site: Website, texts: list[str], text_pairs: list[str | None] | None) -> list[TextInput]:
     if not isinstance(texts, list):
         raise DataError(f"Expected a list of texts, and got {texts!r:.100}. For one text, call /explain.")
     if len(texts) > MAX_BATCH_INPUTS:
@@ -61,9 +61,13 @@ def _batch(site: Website, texts: list[str], text_pairs: list[str | None] | None)
             inputs.append(site.checked(text, pair))
         except DataError as error:
             raise DataError(f"Input {position}: {error}") from None
-    if (total := sum(len(part or "") for one in inputs for part in one)) > MAX_BATCH_CHARACTERS:
+    if (total := characters(inputs)) > MAX_BATCH_CHARACTERS:
         raise DataError(f"A batch may have {MAX_BATCH_CHARACTERS:,} characters, and this one has {total:,}. Split it.")
     return inputs
+
+
+def characters(inputs: list[TextInput]) -> int:
+    return sum(len(part or "") for one in inputs for part in one)
 
 
 @contextmanager
