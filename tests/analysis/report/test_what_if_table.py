@@ -88,4 +88,5 @@ def test_the_command_fails_if_it_matters(store, tmp_path):
     answers = [json.loads(run.stdout) for run in runs]
     assert [run.exit_code for run in runs] == [int(answer["matters"]) for answer in answers]
     assert {run.exit_code for run in runs} == {0, 1} and answers[0]["control_reason"] in WORDS
-    assert CliRunner().invoke(app, ["what-if", "a text", "--add", "fun", "--fail-if-it-matters"]).exit_code == 2
+    refused = CliRunner().invoke(app, ["what-if", "a text", "--add", "fun", "--fail-if-it-matters"])
+    assert "go with --input" in str(refused.exception)
