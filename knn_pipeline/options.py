@@ -450,7 +450,15 @@ class Settings(TypedDict, total=False):
     ]
 
 
-class BuildOptions(NewColumns, GroupColumn, LabelSeparator, Settings, NewModel, Seed, Overwrite, total=False):
+class ReasonsOptions(NewColumns, GroupColumn, LabelSeparator, NewModel, Seed, Overwrite, total=False):
+    embedder: Annotated[Location | None, _EMBEDDER]
+    index: Annotated[IndexChoice, _INDEX]
+    precision: Annotated[Precision, _PRECISION]
+    source: Annotated[str | None, Option("Where the rows come from, for the card.")]
+    license: Annotated[str | None, Option("The rows' licence, such as cc-by-4.0, for the card.")]
+
+
+class BuildOptions(ReasonsOptions, Settings, total=False):
     label_columns: Annotated[
         str | Sequence[str],
         _column(
@@ -466,12 +474,7 @@ class BuildOptions(NewColumns, GroupColumn, LabelSeparator, Settings, NewModel, 
         PerSet[str],
         Option("The label that means 'no reason', for rows with nothing to explain."),
     ]
-    embedder: Annotated[Location | None, _EMBEDDER]
     select_by: Annotated[Criterion, _SELECT_BY]
-    index: Annotated[IndexChoice, _INDEX]
-    precision: Annotated[Precision, _PRECISION]
-    source: Annotated[str | None, Option("Where the rows come from, for the card.")]
-    license: Annotated[str | None, Option("The rows' licence, such as cc-by-4.0, for the card.")]
 
 
 class AddOptions(StoredColumns, GroupColumn, LabelSeparator, StoredModel):

@@ -46,14 +46,15 @@ from knn_pipeline.options import (
     prompt_of,
 )
 from knn_pipeline.progress import progress
-from knn_pipeline.types import TASK, DeviceLike, LongText, ModelLike, TextInput
+from knn_pipeline.registration import EXAMPLE_MODEL
+from knn_pipeline.types import TASK, DeviceLike, LongText, ModelLike, Reasons, TextInput
 
 logger = logging.getLogger(__name__)
 
 _OPTIONS = list(keywords(PipelineOptions))
 _TOKENIZER_OPTIONS = ["truncation", "padding"]
 _ASKING_OPTIONS = list(keywords(Asking))
-_CONSTRUCTOR_OPTIONS = ["datastore", "datastore_revision", "datastore_token", "cache_dir"]
+_CONSTRUCTOR_OPTIONS = ["datastore", "reasons", "embedder", "datastore_revision", "datastore_token", "cache_dir"]
 
 
 class KnnExplanationPipeline(transformers.Pipeline):
@@ -82,6 +83,8 @@ class KnnExplanationPipeline(transformers.Pipeline):
         datastore: A `Datastore`, a folder or a Hub id, fetched by `datastore_revision`, `datastore_token` and
             `cache_dir`. By default the one that was saved with the model, or the built-in example for its model.
             Without any, the passages are weighed and no reason is named.
+        reasons: In place of a datastore, the names of your reasons, as `Datastore.from_reasons` takes them.
+        embedder: The sentence encoder that reads those names. The default one reads English.
     """
 
     _load_tokenizer = None  # optional, since a model object may bring its own
@@ -93,6 +96,8 @@ class KnnExplanationPipeline(transformers.Pipeline):
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         datastore: Datastore | Location | None = None,
+        reasons: Reasons | None = None,
+        embedder: Location | None = None,
         datastore_revision: str | None = None,
         datastore_token: str | bool | None = None,
         cache_dir: Location | None = None,
@@ -109,6 +114,12 @@ class KnnExplanationPipeline(transformers.Pipeline):
             self.model = cast(Any, model)
         hub_options: dict[str, Any] = {"revision": datastore_revision, "token": datastore_token, "cache_dir": cache_dir}
         hub_options["local_files_only"] = local_files_only
+        if reasons is not None and datastore is not None:
+            raise KnnPipelineError("Give reasons= or datastore=, and not both. A datastore has its own reasons.")
+        if reasons is None and embedder is not None:
+            raise KnnPipelineError("embedder= goes with reasons=. For a datastore, use its `tune(embedder=...)`.")
+        if reasons is not None:
+            datastore = Datastore.from_reasons(reasons, model=self._new_encoder(None), embedder=embedder)
         if datastore is None and has_weights and (saved := saved_with(self.model, token=datastore_token)):
             contents, location, published = open_saved(saved, self.model, **hub_options)
             datastore = Datastore(contents, location=location, published=published)
@@ -380,12 +391,13 @@ def load(
         model: A Hub id, a folder, or any model that `KnnExplanationPipeline` takes. With a datastore it must be that
             datastore's own, and is needed if it has moved, or is a function or an endpoint.
         trust_pickle: Allow a SetFit model's pickled head to be loaded, which can run any code.
-        options: Defaults for every call, as `KnnExplanationPipeline` lists them.
+        options: Defaults for every call, as `KnnExplanationPipeline` lists them, or its `reasons` and `embedder`.
     """
     hub_options = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only or None}
     given: dict[str, Any] = {name: value for name, value in hub_options.items() if value is not None}
     if datastore is None:
-        store = example_datastore() if model is None else None
+        store = example_datastore() if model is None and options.get("reasons") is None else None
+        model = EXAMPLE_MODEL if model is None and store is None else model
     else:
         store = as_datastore(datastore, revision=revision, **given)
     given |= {"tokenizer": tokenizer, "device": device, "trust_pickle": trust_pickle, "dtype": dtype}

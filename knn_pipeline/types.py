@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
@@ -34,6 +34,8 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | torch.nn.Module | SetFitLike | 
 TokenizerLike: TypeAlias = "str | os.PathLike[str] | PreTrainedTokenizerBase | None"
 DeviceLike: TypeAlias = "str | int | torch.device | None"
 
+# Names, or for each name a description or some example sentences.
+Reasons: TypeAlias = Sequence[str] | Mapping[str, str | Sequence[str] | None]
 Site = Literal["ffn_input", "ffn_output"]
 Pooling = Literal["first", "mean", "last"]
 Precision = Literal["exact", "fast"]

@@ -10,9 +10,19 @@ import typer
 
 import knn_pipeline
 from knn_pipeline.cli.checks import check_first, check_labels, check_models, local_manifest
-from knn_pipeline.cli.flags import AnyModel, Json, Overwrite, Reader, Table, with_flags
+from knn_pipeline.cli.flags import AnyModel, Json, Naming, Overwrite, Reader, Table, with_flags
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.options import AddOptions, BuildOptions, LabelSet, Settings, TuneOptions, options_of, prompt_of
+from knn_pipeline.options import (
+    AddOptions,
+    BuildOptions,
+    LabelSet,
+    ReasonsOptions,
+    Settings,
+    TuneOptions,
+    keywords,
+    options_of,
+    prompt_of,
+)
 from knn_pipeline.views.quality import print_datastore
 from knn_pipeline.views.terminal import console, plain, print_json
 from knn_pipeline.views.text import count
@@ -27,11 +37,13 @@ Sweep = Annotated[Path | None, typer.Option("--sweep", metavar="FILE", help="Wri
 @with_flags
 def build(
     data: Annotated[
-        str,
+        str | None,
         typer.Argument(
-            metavar="DATA", help="A table of texts and their reasons, or a datastore to rebuild for this model."
+            metavar="[DATA]",
+            help="A table of texts and their reasons, or a datastore to rebuild for this model. With --reason, a "
+            "table of unlabelled texts, if you have any.",
         ),
-    ],
+    ] = None,
     *,
     model: AnyModel,
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")],
@@ -46,9 +58,10 @@ def build(
     sweep: Sweep = None,
     as_json: Json = False,
     read: Reader,
+    named: Naming,
     **options: Unpack[BuildOptions],
 ) -> None:
-    """Turn a labelled table into a tuned datastore for a model."""
+    """Turn a labelled table, or the names of your reasons, into a datastore for a model."""
     from knn_pipeline.datastore.building.requests import no_label_column, per_set, suggested_columns
     from knn_pipeline.datastore.storage.destination import check_destination, holds_datastore
 
@@ -57,6 +70,25 @@ def build(
         per_set(name, value, label_columns)
     prompt_of(options)
     check_destination(out.expanduser(), overwrite=options["overwrite"])
+    if (reasons := named()) is not None:
+        own = options_of(ReasonsOptions, options)
+        others = {name: one.flag for name, one in keywords(BuildOptions).items() if name not in own}
+        given, usual = dict(options), dict(options_of(BuildOptions, {}))
+        if (
+            extra := [flag for name, flag in others.items() if given[name] != usual[name]]
+            + ["--background"] * bool(background)
+            + ["--sweep"] * bool(sweep)
+        ):
+            raise KnnPipelineError(f"{extra[0]} goes with labelled rows. Leave it out, or leave out the reasons.")
+        check_models(model)
+        check_first(own, texts := None if data is None else read(data))
+        store = knn_pipeline.Datastore.from_reasons(reasons, model=model, data=texts, out=out, **own)
+        then = (
+            f"Next, confirm or correct some guesses: knn-explain check --datastore {shlex.quote(str(out))} --sheet FILE"
+        )
+        return _show(store, out, f"Saved {len(store):,} rows to {out}", as_json, then=then if data else None)
+    if data is None:
+        raise KnnPipelineError("Give a table of labelled rows as DATA, or name your reasons with --reason NAME.")
     if holds_datastore(Path(data).expanduser()):
         check_first({"label_sets": label_columns}, datastore=data)
     check_models(model)
@@ -69,7 +101,7 @@ def build(
     store = knn_pipeline.Datastore.build(read(data), model=model, background=ordinary, out=out, **options)
     _write_sweep(store, sweep, options["overwrite"])
     then = f"Next, see what is behind errors: knn-explain report DATA --datastore {shlex.quote(str(out))} --out FILE"
-    _show(store, out, f"Saved {len(store):,} rows to {out}", as_json, then=then)
+    return _show(store, out, f"Saved {len(store):,} rows to {out}", as_json, then=then)
 
 
 @with_flags

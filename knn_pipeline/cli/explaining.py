@@ -8,13 +8,14 @@ import typer
 
 import knn_pipeline
 from knn_pipeline.cli.checks import check_first
-from knn_pipeline.cli.flags import Json, Reader, Store, StoreOrExample, Table, with_flags
+from knn_pipeline.cli.flags import Json, Naming, Reader, Store, StoreOrExample, Table, with_flags
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.example import ENCODED, example_datastore
 from knn_pipeline.options import (
     Asking,
     EvaluateOptions,
     ExplainOptions,
+    NewModel,
     Overwrite,
     PipelineOptions,
     StoredColumns,
@@ -23,6 +24,7 @@ from knn_pipeline.options import (
     WhatIfTableOptions,
     options_of,
 )
+from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.text import clean_text
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.quality import print_evaluation
@@ -30,6 +32,7 @@ from knn_pipeline.views.results import deliver, view_of
 from knn_pipeline.views.terminal import console, plain, print_json
 
 if TYPE_CHECKING:
+    from knn_pipeline.datastore.store import Datastore
     from knn_pipeline.explaining.explainer import Explainer
 
 TextPair = Annotated[str | None, typer.Option(help="The second text, for a model that takes pairs.")]
@@ -51,6 +54,8 @@ def explain(
     datastore: StoreOrExample = None,
     as_json: Json = False,
     read: Reader,
+    named: Naming,
+    embedder: Annotated[str | None, typer.Option(help="The sentence encoder that reads the names of --reason.")] = None,
     **options: Unpack[ExplainFlags],
 ) -> None:
     """Say why the model predicts what it does, for texts or for each row of a table."""
@@ -60,10 +65,18 @@ def explain(
         raise KnnPipelineError("--text-pair goes with one text. For many pairs, use --input and --text-pair-column.")
     if output is not None and table is None:
         raise KnnPipelineError("--output goes with --input FILE. For texts, use --json and redirect the output.")
-    data = None if table is None else read(table)
-    check_first(options, data, datastore=datastore or (None if options["model"] else ENCODED))
+    data, reasons = None if table is None else read(table), named()
+    if (datastore if reasons is not None else embedder) is not None:
+        raise KnnPipelineError("Give either --datastore, or --reason with an --embedder if it needs one.")
+    check_first(options, data, datastore=datastore or (None if options["model"] or reasons else ENCODED))
     check_first({"overwrite": options["overwrite"]}, outputs={"--output": output})  # It may replace --input.
-    explainer = _open_explainer(datastore, options)
+    if reasons is None:
+        explainer = _open_explainer(datastore, options)
+    else:
+        loading = options_of(NewModel, options)
+        model = options["model"] or EXAMPLE_MODEL
+        store = knn_pipeline.Datastore.from_reasons(reasons, model=model, embedder=embedder, **loading)
+        explainer = _open_explainer(store, options_of(StoredModel, {}))
     from knn_pipeline.analysis.explain_table import explain_rows
     from knn_pipeline.explaining.results import Result
     from knn_pipeline.views.explanation import print_explanation
@@ -143,7 +156,7 @@ def evaluate(
     (print_json if as_json else print_evaluation)(results)
 
 
-def _open_explainer(datastore: str | None, options: StoredModel) -> "Explainer":
+def _open_explainer(datastore: "Datastore | str | None", options: StoredModel) -> "Explainer":
     """The explainer of a datastore, or of a model alone, or without either that of the built-in example."""
     from knn_pipeline.analysis.stream import open_explainer
 

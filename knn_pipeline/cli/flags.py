@@ -18,6 +18,7 @@ from knn_pipeline.options import Keyword, Location, Option, keywords, options_of
 
 if TYPE_CHECKING:
     from knn_pipeline.tables import TableSource
+    from knn_pipeline.types import Reasons
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
@@ -85,6 +86,29 @@ class Reader:
         one_hot = {name: [label.strip() for label in labels.split(",")] for name, _, labels in named}
         chosen: dict[str, Any] = vars(self) | {"one_hot": one_hot or None}
         return TableSource(location, **chosen)
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """The flags that name reasons, in place of labelled rows."""
+
+    reasons: Annotated[
+        Sequence[str], Option("A reason to start from, with no labelled row.", metavar="NAME[=DESCRIPTION]")
+    ]
+    file: Annotated[
+        Location | None,
+        Option(
+            "The reasons in a file: a line each as for --reason, JSON, or a table with a column name and a column "
+            "description or example.",
+            flag="--reasons",
+            metavar="FILE",
+        ),
+    ]
+
+    def __call__(self) -> "Reasons | None":
+        from knn_pipeline.tables.reasons import read_reasons
+
+        return None if self.file is None and not self.reasons else read_reasons(self.file, self.reasons or ())
 
 
 def with_flags(verb: Callable[..., None]) -> Callable[..., None]:

@@ -12,6 +12,7 @@ from knn_pipeline.datastore.building.editing import Edits, LabelCell, add_rows, 
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.building.models import check_model, load_encoder, own_model, with_present_answers
 from knn_pipeline.datastore.building.passages import with_passages
+from knn_pipeline.datastore.building.reasons import notify_of_names, worth_confirming
 from knn_pipeline.datastore.building.requests import merge_requests, validate_options
 from knn_pipeline.datastore.building.tuning import SweepRow
 from knn_pipeline.datastore.hub.datastores import datastore_destination, push_datastore
@@ -34,6 +35,7 @@ from knn_pipeline.options import (
     AddOptions,
     BuildOptions,
     Location,
+    ReasonsOptions,
     Settings,
     StoredModel,
     TuneOptions,
@@ -41,7 +43,7 @@ from knn_pipeline.options import (
     with_options,
 )
 from knn_pipeline.tables import Data, TableSource
-from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
+from knn_pipeline.types import DeviceLike, ModelLike, Reasons, TokenizerLike, check_number
 
 if TYPE_CHECKING:
     import datasets
@@ -104,11 +106,48 @@ class Datastore:
         """
         if distributed:
             return spread(lambda: cls.build(data, model=model, background=background, out=out, **options))
+        rows = _table_or_contents(data, named_labels=bool(options["label_columns"]))
+        return cls._built(rows, model, options, out, background=background)
+
+    @classmethod
+    @with_options
+    def from_reasons(
+        cls,
+        reasons: Reasons,
+        *,
+        model: ModelLike,
+        data: Data | None = None,
+        label_set: str = "reason",
+        out: Location | None = None,
+        **options: Unpack[ReasonsOptions],
+    ) -> Self:
+        """Start from the names of your reasons, with no labelled row. `to_confirm` and `relabel` then improve it.
+
+        Its rows are marked as model-labelled, and it claims no accuracy until people's labels have measured it.
+
+        Args:
+            reasons: A list of names, or a dict from each name to a description or to a list of example sentences.
+            model: As for `build`, and so is `out`.
+            data: A table of your own unlabelled texts. Their passages are stored, each with a guess at its reason.
+        """
+        building = options_of(BuildOptions, {**options, "label_columns": [label_set]})
+        store = cls._built(data, model, building, out, reasons=() if reasons is None else reasons)
+        notify_of_names(*store.contents.choose(None))
+        return store
+
+    @classmethod
+    def _built(
+        cls,
+        data: Data | DatastoreContents | None,
+        model: ModelLike,
+        options: BuildOptions,
+        out: Location | None,
+        **more: Any,
+    ) -> Self:
         check_index_choice(options["index"])
         if out is not None:
             check_destination(Path(out).expanduser(), overwrite=options["overwrite"])
-        rows = _table_or_contents(data, named_labels=bool(options["label_columns"]))
-        contents, sweep, cache = fitting.build(rows, model, options, background=background)
+        contents, sweep, cache = fitting.build(data, model, options, **more)
         store = cls(contents, encoder=cache.encoder)
         store._sweep = sweep
         if out is not None:
@@ -147,6 +186,19 @@ class Datastore:
         A label may be new, and None leaves a row unlabelled in this set. The rows stop being marked as model-labelled.
         """
         apply_edits(self, Edits(labels={one_label_set(self.contents, label_set): _mapping(labels, "ids to labels")}))
+
+    def to_confirm(self, n: int = 20, *, label_set: str | None = None) -> list[dict[str, Any]]:
+        """The `n` guessed rows from which a label would teach most: each one's `id`, `text`, `label` and `score`.
+
+        Give them to `relabel`, with the same label or a better one. The other rows are then guessed anew.
+        """
+        check_number("n", n, whole=True, least=0)
+        one, stored = self.contents.label_sets[one_label_set(self.contents, label_set)], self.contents.rows
+        rows, scores = worth_confirming(one, n)
+        return [
+            {"id": int(stored.ids[row]), "text": text, "label": one.labels.names_of(row)[0], "score": float(score)}
+            for row, (text, _), score in zip(rows, stored.inputs(rows), scores, strict=True)
+        ]
 
     def rename_labels(self, names: Mapping[str, str], *, label_set: str | None = None) -> None:
         """Rename labels, as in `{"late": "slow delivery"}`. Those that then share a name are merged and measured."""
@@ -361,7 +413,7 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
         return
     cache = KeyCache.of_datastore(store.contents, store.contents.rows, encoder)
     embedder = None if after.info.embedder is None else load_embedder(after.info.embedder, encoder.device)
-    store._replace(with_passages(store.contents, cache, embedder))
+    store._replace(with_passages(store.contents, cache, embedder, before))
     cache.discard_checkpoints()
 
 

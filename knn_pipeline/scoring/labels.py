@@ -14,10 +14,22 @@ RARE_BELOW = 5
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """`ids` is (rows, most labels on one row): positions in `names`, padded on the right with −1."""
+    """`ids` is (rows, most labels on one row): positions in `names`, padded on the right with −1.
+
+    Attributes:
+        guessed: In a label set that started from names, the rows that nobody has confirmed, so long as there are any.
+        defining: Those of them that are a reason's name or description.
+    """
 
     names: tuple[str, ...]
     ids: Ids
+    guessed: NDArray[np.bool_] | None = None
+    defining: NDArray[np.bool_] | None = None
+
+    @cached_property
+    def confirmed(self) -> "Labels":
+        """Without the guesses, which must never be taken for the truth."""
+        return self if self.guessed is None else Labels(self.names, np.where(self.guessed[:, None], -1, self.ids))
 
     @cached_property
     def labelled(self) -> Ids:

@@ -149,12 +149,15 @@ def _positions(rows: Rows, ids: Iterable[int]) -> Ids:
 
 
 def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator: str | None) -> tuple[Rows, bool]:
-    """The rows, and whether any label differs. Giving a row the label that it has still confirms it."""
+    """The rows, and whether any label differs. Giving a row the label that it has still confirms it.
+
+    Where other rows are guessed from the confirmed ones, that counts as a difference too.
+    """
     positions, labels = _positions(rows, cells), rows.labels(name)
     merge = LabelMerger(name, labels.names)
     given = merge(Table.from_cells({name: list(cells.values())}, name="the labels").labels(name, separator=separator))
     merge.notify()
-    column, differs = [tuple(labels.names_of(row)) for row in range(len(rows))], False
+    column, differs = [tuple(labels.names_of(row)) for row in range(len(rows))], labels.guessed is not None
     for position, new in zip(positions.tolist(), given, strict=True):
         if len(new) > MAX_LABELS_PER_ROW:
             raise KnnPipelineError(f"A row may have {MAX_LABELS_PER_ROW} labels in {name!r}, and got {len(new):,}.")
@@ -162,8 +165,8 @@ def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator
     marks = rows.model_labelled(name).copy()
     if marks.any():
         marks[positions] = False
-        rows = _with_column(rows, model_labelled_column(name), pa.array(marks))
-    return _with_column(rows, name, label_cells(column)), differs
+        rows = rows.with_column(model_labelled_column(name), pa.array(marks))
+    return rows.with_column(name, label_cells(column)), differs
 
 
 def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | None) -> tuple[Rows, str | None]:
@@ -180,11 +183,7 @@ def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | 
     changes = {old: merge([[new]])[0][0] for old, new in changes.items()}
     merge.notify()
     column = [tuple(dict.fromkeys(changes.get(one, one) for one in labels.names_of(row))) for row in range(len(rows))]
-    return _with_column(rows, name, label_cells(column)), null_label and changes.get(null_label, null_label)
-
-
-def _with_column(rows: Rows, name: str, cells: pa.Array) -> Rows:
-    return replace(rows, table=rows.table.set_column(rows.table.column_names.index(name), name, cells))
+    return rows.with_column(name, label_cells(column)), null_label and changes.get(null_label, null_label)
 
 
 def _check(rows: Rows, contents: DatastoreContents) -> None:

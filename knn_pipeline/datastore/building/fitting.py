@@ -18,9 +18,11 @@ from knn_pipeline.datastore.building.passages import (
     MOST_ROWS,
     chosen_embedder,
     for_passages,
+    passage_representations,
     with_passages,
     with_passages_relabelled,
 )
+from knn_pipeline.datastore.building.reasons import check_embedder, rows_of_reasons
 from knn_pipeline.datastore.building.requests import candidates, stored_spelling, validate_options
 from knn_pipeline.datastore.building.sources import Source, null_labels_of
 from knn_pipeline.datastore.building.tuning import (
@@ -45,7 +47,7 @@ from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables import Data
-from knn_pipeline.types import ModelLike, Precision, Representation, TextInput
+from knn_pipeline.types import ModelLike, Precision, Reasons, Representation, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -94,17 +96,19 @@ class Fitted(NamedTuple):
 
 
 def build(
-    data: Data | DatastoreContents,
+    data: Data | DatastoreContents | None,
     model: ModelLike,
     options: BuildOptions,
     *,
     background: Data | None = None,
     known: KeyCache | None = None,
+    reasons: Reasons | None = None,
 ) -> Fitted:
     """Read the rows, load the model, and fit. Mistakes in the rows and options are told before the model loads.
 
     Args:
         known: Keys of `model` that were encoded earlier, which are used if their precision is the one needed.
+        reasons: Names for the one label set. `data` then holds unlabelled texts, if there is any.
     """
     columns = validate_options(
         Columns,
@@ -117,7 +121,11 @@ def build(
     names, null_label = _names(options["label_columns"]), options["null_label"]
     if isinstance(data, DatastoreContents):
         source, earlier = Source.of_datastore(data, names, columns), data.info
+    elif reasons is not None:
+        rows = rows_of_reasons(reasons, data, columns, names[0], options["seed"])
+        source, earlier = Source(rows, columns, {names[0]: RequestedSettings()}), None
     else:
+        assert data is not None
         source, earlier = Source.of_table(data, names, columns, null_label), None
     source = source.with_settings(**options_of(SettingOptions, options)).with_null_labels(null_label, background)
     encoder = load_new_model(model, options, source.columns, earlier, embedder_name(options["embedder"]))
@@ -134,7 +142,11 @@ def build(
         source=options["source"] or source.name,
         license=options["license"] or (earlier.license if earlier else None),
     )
-    return _fit(KeyCache(source.rows, encoder, info.precision), info, source.requests, source.null_labels, known=known)
+    cache, before = (
+        KeyCache(source.rows, encoder, info.precision),
+        data if isinstance(data, DatastoreContents) else None,
+    )
+    return _fit(cache, info, source.requests, source.null_labels, known=known, before=before)
 
 
 def build_alike(contents: DatastoreContents, encoder: Encoder) -> Fitted:
@@ -148,7 +160,8 @@ def build_alike(contents: DatastoreContents, encoder: Encoder) -> Fitted:
         layer={name: "auto" for name in contents.label_sets if name not in spaces}
     )
     info = contents.info.model_copy(update=recorded(encoder))
-    return _fit(KeyCache(source.rows, encoder, info.precision), info, source.requests, source.null_labels, spaces)
+    cache = KeyCache(source.rows, encoder, info.precision)
+    return _fit(cache, info, source.requests, source.null_labels, spaces, before=contents)
 
 
 def tune(
@@ -157,7 +170,7 @@ def tune(
     """Only what the stored keys and answers lack is encoded."""
     cache = KeyCache.of_datastore(contents, contents.rows, encoder)
     info = info.model_copy(update={"classes": encoder.head.names or None})
-    return _fit(cache, info, requests, null_labels_of(contents.choose(None)))
+    return _fit(cache, info, requests, null_labels_of(contents.choose(None)), before=contents)
 
 
 def embedder_name(given: object) -> str | None:
@@ -186,13 +199,18 @@ def _fit(
     null_labels: Mapping[str, str],
     spaces: Mapping[str, KeySpace] | None = None,
     known: KeyCache | None = None,
+    before: DatastoreContents | None = None,
 ) -> Fitted:
-    """`spaces` holds, for some label sets, the keys to use in place of choosing any."""
+    """`spaces` holds, for some label sets, the keys to use in place of choosing any. `before` had the same rows."""
     encoder = cache.encoder
     embedder = chosen_embedder(info, encoder)
     labels, plans = {name: cache.rows.labels(name) for name in requests}, []
     for name, request in requests.items():
         space = (spaces or {}).get(name)
+        if labels[name].guessed is not None:  # Guesses choose no setting.
+            check_embedder(embedder, cache.rows)
+            kind, usual = request.projections[-1], passage_representations(request, encoder)
+            space = KeySpace(tuple(usual if kind == "whiten" else usual[-1:]), kind, name if kind == "lda" else None)
         sweep = Sweep(request, info.select_by, space.representations if space else candidates(request, encoder), space)
         plans.append(_start(name, sweep, null_labels.get(name), labels, cache.rows, cache.keys, encoder.device, info))
     everything = np.arange(len(cache.rows))
@@ -227,7 +245,8 @@ def _fit(
     label_sets = _label_sets(plans, chosen, keys, cache.rows, info, earlier=())
     contents = DatastoreContents(info.model_copy(update={"precision": cache.precision}), cache.rows, label_sets)
     notify(contents)
-    return Fitted(with_passages(contents, cache, embedder), [row for plan in plans for row in plan.sweep.table], cache)
+    contents = with_passages(contents, cache, embedder, before)
+    return Fitted(contents, [row for plan in plans for row in plan.sweep.table], cache)
 
 
 def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes: bool) -> DatastoreContents:
@@ -275,8 +294,9 @@ def _start(
     info: BuildConfig,
 ) -> _Fitting:
     check_labels(name, labels[name], sweep.request)
+    anything_to_fit = sweep.request.is_open and labels[name].guessed is None
     split = split_rows(
-        labels[name].labelled, rows.identity.unit_hashes, seed=info.seed, anything_to_fit=sweep.request.is_open
+        labels[name].labelled, rows.identity.unit_hashes, seed=info.seed, anything_to_fit=anything_to_fit
     )
     null_label = None if null_label is None else stored_spelling(null_label, name, labels[name])
     pool = TuningRows(name, split.train[:_MOST_ROWS_TO_REFINE], labels, rows.identity, keys, device, null_label)
@@ -348,7 +368,7 @@ def _finish(plan: _Fitting, settings: Settings, index: Index, rows: Rows, info: 
         settings=settings,
         quality=plan.quality,
     )
-    if plan.sweep.request.is_open and not plan.sweep.table:
+    if plan.sweep.request.is_open and not plan.sweep.table and label_set.labels.guessed is None:
         logger.warning(
             "%r has too few rows or groups to tune on (that takes at least %d rows, in two or more groups), so the "
             "settings that you did not give have their defaults. Run `knn-explain tune` once it has more.",
@@ -367,7 +387,8 @@ def notify(contents: DatastoreContents) -> None:
     """Tell the user what in the labels deserves a look."""
     for name, label_set in contents.label_sets.items():
         labels = label_set.labels
-        if rare := [label for label, is_rare in zip(labels.names, labels.rare, strict=True) if is_rare]:
+        rare = [label for label, is_rare in zip(labels.names, labels.rare, strict=True) if is_rare]
+        if rare and labels.guessed is None:
             logger.warning(
                 "%r: %d of %d labels have fewer than %d rows, and will seldom win a vote. They are kept: %.300r",
                 *(name, len(rare), len(labels.names), RARE_BELOW, rare),

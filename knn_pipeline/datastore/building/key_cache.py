@@ -75,6 +75,9 @@ class KeyCache:
         answered = np.flatnonzero(answers.ids >= 0)
         self._record(other.rows.identity.texts[answered], [answers.names[i] for i in answers.ids[answered]])
 
+    def remember(self, texts: Ids, representation: Representation, vectors: Vectors) -> None:
+        self._keys.setdefault(representation, []).append((texts, Keys([vectors])))
+
     def has(self, representations: Sequence[Representation]) -> NDArray[np.bool_]:
         """Which rows have been encoded at all of these."""
         found = np.ones(len(self.rows), bool)

@@ -44,6 +44,8 @@ _USUAL_WEIGHTS, _PULL = (1.0, 1.5, 0.5), 1.0
 # Left-out reasons lie nearer than most unknown causes do, so a free fit would give closeness too little weight.
 _LEAST_CLOSENESS_WEIGHT = 1.5
 _LEAST_THRESHOLD = 0.5
+# Prototypes keep to this until people have labelled `_FEW_ROWS`, since fewer give a worse threshold than the usual one.
+_OF_NAMES = PresenceModel(weights=(1.0, 1.5, 0.0), threshold=0.75)
 _HOLDS = 0.7  # the inferred share from which a passage is taken to hold a reason
 _SIGNIFICANCE = 0.01
 _ROWS_TO_CALL_IT_CHANCE = 40
@@ -62,12 +64,13 @@ class _HeldOut:
 
     voters: LabelledPassages
     rows: Ids
+    keys: Vectors
     neighbors: Ids
     distances: Floats
     closeness: Floats
 
     def shares(self, temperature: float) -> Floats:
-        return reason_shares(self.voters, self.neighbors, neighbor_weights(self.distances, temperature))
+        return reason_shares(self.voters, self.keys, self.neighbors, neighbor_weights(self.distances, temperature))
 
 
 @dataclass(frozen=True)
@@ -107,22 +110,24 @@ class _Claims:
 
 def label_passages(passages: Passages, rows: Ids, label_set: LabelSet, seed: int) -> LabelledPassages:
     """Infer the labels of passages of the stored `rows`, and calibrate their vote if enough rows can be held out."""
-    labels, whole = label_set.labels, _inferred(passages, rows, label_set)
-    units = np.unique(scrambled(label_set.identity.units[rows], seed), return_inverse=True)[1]
-    if len(np.unique(rows)) < FEWEST_ROWS or units.max() < _FOLDS or len(labels.names) < 2:
+    labels, whole = label_set.labels, inferred(passages, rows, label_set)
+    # Only people's labels are held out. The other passages have the unit −1, and are always among the voters.
+    units, true = np.full(len(rows), -1), labels.confirmed.ids[rows, 0] >= 0
+    units[true] = np.unique(scrambled(label_set.identity.units[rows[true]], seed), return_inverse=True)[1]
+    if len(np.unique(rows[true])) < FEWEST_ROWS or units.max() < _FOLDS or len(labels.names) < 2:
         return whole
 
     def held_out(voting: NDArray[np.bool_], asked: NDArray[np.bool_]) -> _HeldOut:
-        voters, keys = _inferred(passages.select(voting), rows[voting], label_set), passages.keys[asked]
+        voters, keys = inferred(passages.select(voting), rows[voting], label_set), passages.keys[asked]
         found = ExactSearch(Keys([voters.points])).search(voters.project(keys), K, settle=False)
-        return _HeldOut(voters, rows[asked], *found, voters.closeness(keys))
+        return _HeldOut(voters, rows[asked], keys, *found, voters.closeness(keys))
 
     known, folds = list[_HeldOut](), _FOLDS if units.max() >= _FEW_ROWS else min(_FOLDS_OF_FEW_ROWS, units.max() + 1)
     for fold in range(folds):
         if sum(len(np.unique(part.rows)) for part in known) < _ENOUGH_HELD_OUT_ROWS:
-            known.append(held_out(units % folds != fold, units % folds == fold))
+            known.append(held_out(~(own := true & (units % folds == fold)), own))
     subjects = _subjects(whole, label_set.null, seed)
-    unknown = [held_out(*masks) for masks in _leaving_out(subjects, whole)]
+    unknown = [held_out(*masks) for masks in _leaving_out(subjects, whole, true)]
 
     asked, owners = np.unique(np.concatenate([part.rows for part in known]), return_inverse=True)
     held = held_by(labels.ids[asked], len(labels.names))
@@ -156,12 +161,14 @@ def _subjects(stored: LabelledPassages, null: int | None, seed: int) -> list[lis
 
 
 def _leaving_out(
-    subjects: list[list[int]], stored: LabelledPassages
+    subjects: list[list[int]], stored: LabelledPassages, true: NDArray[np.bool_]
 ) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.bool_]]]:
     """For each quarter of the subjects: the passages of rows that hold none of them, and the passages that hold one."""
     for fold in range(_FOLDS if len(subjects) > 1 else 0):
         left_out = np.isin(stored.labels.ids[stored.rows], subjects[fold::_FOLDS])
-        voting, asked = ~left_out.any(axis=1), (stored.shares * left_out).sum(axis=1) >= _HOLDS
+        voting, asked = ~left_out.any(axis=1), true & ((stored.shares * left_out).sum(axis=1) >= _HOLDS)
+        if stored.labels.defining is not None:  # Unlabelled texts would hold the unknown causes too.
+            voting |= ~true & ~stored.labels.defining[stored.rows]
         if voting.any() and asked.any():
             yield np.asarray(voting), np.asarray(asked)
 
@@ -181,6 +188,8 @@ def _calibrated(known: _Claims, unknown: _Claims, label_set: LabelSet) -> Presen
     weights = minimize(loss, np.array(_USUAL_WEIGHTS), jac=True, bounds=bounds).x.round(4)
     beats_chance = _beats_chance(known, label_set)
     threshold = _threshold(known, unknown, weights) if beats_chance else None
+    if label_set.labels.guessed is not None and len(known.asked) < _FEW_ROWS:
+        weights, threshold = np.array(_OF_NAMES.weights), None if beats_chance is False else _OF_NAMES.threshold
     (presence, is_true), (blaming, is_fair) = known.surest(weights), unknown.surest(weights)
     stated, least = is_true[presence >= (threshold or np.inf)], threshold or np.inf
     with_reason = np.count_nonzero(label_set.labels.ids[known.asked, 0] != label_set.null)
@@ -214,15 +223,15 @@ def _beats_chance(claims: _Claims, label_set: LabelSet) -> bool | None:
     return False if len(first) >= _ROWS_TO_CALL_IT_CHANCE else None
 
 
-def _inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPassages:
+def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPassages:
     """Not yet tuned or calibrated."""
     labels = label_set.labels
     reasons = np.where(labels.ids[rows] == label_set.null, -1, labels.ids[rows])
-    if len(labels.names) > _MOST_LABELS_FOR_A_PROBE:
+    if labels.guessed is not None or len(labels.names) > _MOST_LABELS_FOR_A_PROBE:
         probe, shares = np.empty((passages.keys.shape[1], 0), np.float32), label_shares(reasons)
     else:
         probe, shares = _infer_labels(passages.keys, rows, reasons, len(labels.names))
-    return LabelledPassages(
+    found = LabelledPassages(
         encoded=passages,
         rows=rows,
         labels=labels,
@@ -233,6 +242,21 @@ def _inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPas
         presence=PresenceModel(weights=_USUAL_WEIGHTS),
         distances=np.empty(0),
     )
+    return found if labels.guessed is None else _by_prototypes(found, reasons)
+
+
+def _by_prototypes(stored: LabelledPassages, reasons: Ids) -> LabelledPassages:
+    """Each reason of a confirmed row goes to the passages of that row which are nearest to its prototype."""
+    row_of = np.unique(stored.rows, return_inverse=True)[1]
+    divided = (np.bincount(row_of)[row_of] > 1) & (stored.labels.confirmed.ids[stored.rows, 0] >= 0)
+    if divided.any():
+        sure = replace(stored, shares=stored.shares * ~divided[:, None])
+        odds = np.exp(np.take_along_axis(sure.closeness(stored.encoded.keys), reasons, axis=1)) * (reasons >= 0)
+        np.maximum.at(best := np.full((row_of.max() + 1, odds.shape[1]), 1e-300), row_of, odds)
+        shares = odds / best[row_of]
+        shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1)
+        stored = replace(stored, shares=np.where(divided[:, None], shares, stored.shares))
+    return replace(stored, presence=_OF_NAMES)
 
 
 def _infer_labels(keys: Vectors, rows: Ids, reasons: Ids, n_labels: int) -> tuple[Vectors, Floats]:

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from knn_pipeline.cutting import alone, part_read, split
 from knn_pipeline.datastore.building.key_cache import LOG_ODDS, KeyCache
 from knn_pipeline.datastore.building.models import EMBEDDER_VARIABLE, OWN_LAYERS
-from knn_pipeline.datastore.building.passage_labels import label_passages
+from knn_pipeline.datastore.building.passage_labels import inferred, label_passages
 from knn_pipeline.datastore.building.projections import fit_whitening
+from knn_pipeline.datastore.building.reasons import guessed_anew
 from knn_pipeline.datastore.building.requests import candidates
-from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
+from knn_pipeline.datastore.search.identity import RowIdentity, scrambled, text_hashes
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 MOST_ROWS = 5_000
 _ROWS_OF_EACH_LABEL = 10
 _COMPONENTS = 128
+_STOCK_FOR_TONE = 12
 # The model's own layers are preferred to the default encoder only if their held-out Brier score is lower by a tenth,
 # on enough rows, since they are much worse at telling an unknown cause.
 _CLEARLY_LOWER, _ROWS_TO_COMPARE = 0.9, 50
@@ -87,28 +89,43 @@ def _choice(info: BuildConfig) -> str | None:
     return info.embedder_choice or os.environ.get(EMBEDDER_VARIABLE) or None
 
 
-def with_passages(contents: DatastoreContents, cache: KeyCache, embedder: SentenceEncoder | None) -> DatastoreContents:
-    """The datastore with passages for each label set, keyed by `embedder` or else by the model's own layers."""
-    info, label_sets = contents.info, {}
-    if embedder is not None and not embedder.can_read(contents.rows.inputs(contents.rows.spread(200))):
+def with_passages(
+    contents: DatastoreContents,
+    cache: KeyCache,
+    embedder: SentenceEncoder | None,
+    before: DatastoreContents | None = None,
+) -> DatastoreContents:
+    """The datastore with passages for each label set, keyed by `embedder` or else by the model's own layers.
+
+    A passage that the same sentence encoder has embedded for the datastore `before` is not embedded again.
+    """
+    info, of_names = contents.info, any(one.labels.guessed is not None for one in contents.label_sets.values())
+    if embedder is not None and not of_names and not embedder.can_read(contents.rows.inputs(contents.rows.spread(200))):
         logger.warning("%s cannot read these texts. %s", embedder.identity.id, OTHER_LANGUAGES)
         embedder = embedder if _choice(info) or info.row_embedder else None
     # Only rows with several labels show that one sentence may hold several reasons.
     several = any(label_set.labels.ids.shape[1] > 1 for label_set in contents.label_sets.values())
     embedder_cache = None if embedder is None else cache.for_model(embedder)
+    others = None
+    if embedder_cache is not None and before is not None:
+        others = _recall(before, embedder_cache)
     for name, label_set in contents.label_sets.items():
         logger.info("Finding which passages hold the labels of %r", name)
         wanted = passage_representations(label_set.requested, cache.encoder)
         rows = _sample(label_set, label_set.labels.labelled, MOST_ROWS, cache.has(wanted), info.seed)
         cut = _CutRows.of(contents, rows, cache, at_commas=several)
-        own = embedder is None or (not (_choice(info) or info.row_embedder) and len(rows) >= _ROWS_TO_COMPARE)
+        own = embedder is None or (
+            not (_choice(info) or info.row_embedder or of_names) and len(rows) >= _ROWS_TO_COMPARE
+        )
         vectors = cut.vectors(wanted if own else (), tone=embedder is not None)
-        spaces = [] if embedder_cache is None else [cut.in_sentence_space(embedder_cache, vectors)]
+        spaces = [] if embedder_cache is None else [cut.in_sentence_space(embedder_cache, vectors, others)]
+        if label_set.labels.guessed is not None:
+            spaces = [replace(one, usual_tone=_usual_tone(one, cache)) for one in spaces]
         if own:
             whitening = {one: _whitening(vectors[one]) for one in wanted}
             spaces.append(Passages(whitening, cut.ids, cut.spans, layer_keys(whitening, vectors)))
-        tried = [_labelled(one, label_set, contents) for one in spaces]
-        label_sets[name] = replace(label_set, passages=min(tried, key=_error))
+        contents = min((_with(one, name, contents) for one in spaces), key=lambda one: _error(one.label_sets[name]))
+    label_sets = contents.label_sets
     used = embedder if any(one.passages and not one.passages.encoded.whitening for one in label_sets.values()) else None
     if used is not None and info.row_embedder is None:
         logger.info(
@@ -120,7 +137,24 @@ def with_passages(contents: DatastoreContents, cache: KeyCache, embedder: Senten
     return DatastoreContents(info, contents.rows, label_sets)
 
 
-def _error(passages: LabelledPassages) -> float:
+def _recall(before: DatastoreContents, cache: KeyCache) -> Vectors | None:
+    """Give the sentence encoder's cache an earlier datastore's vectors, and return its stock sentences' vectors."""
+    embedder, others = cache.encoder, None
+    assert isinstance(embedder, SentenceEncoder)
+    if before.info.embedder is None or embedder.difference(before.info.embedder):
+        return None
+    for stored in (one.passages for one in before.label_sets.values()):
+        if stored is not None and not (old := stored.encoded).whitening:
+            pairs = zip(before.rows.inputs(stored.rows), map(Span._make, old.spans.tolist()), strict=True)
+            texts = text_hashes([TextInput(alone(one, [span], 0)[span.field] or "") for one, span in pairs])
+            cache.remember(texts, embedder.representation, np.ascontiguousarray(old.parts(old.keys)[0]))
+            others = old.others
+    return others
+
+
+def _error(label_set: LabelSet) -> float:
+    passages = label_set.passages
+    assert passages is not None
     brier = passages.presence and passages.presence.brier
     return (brier or 0.0) * (1.0 if passages.encoded.whitening else _CLEARLY_LOWER)
 
@@ -132,7 +166,7 @@ def stored_representations(label_sets: Iterable[LabelSet]) -> list[Representatio
 
 def with_more_passages(contents: DatastoreContents, cache: KeyCache, new: Ids) -> DatastoreContents:
     """Encode the passages of the `new` rows, and infer all labels again. The label sets still hold the old ones."""
-    info, label_sets = contents.info, dict(contents.label_sets)
+    info = contents.info
     for name, label_set in contents.label_sets.items():
         if label_set.passages is None:
             continue
@@ -146,21 +180,19 @@ def with_more_passages(contents: DatastoreContents, cache: KeyCache, new: Ids) -
             else:
                 assert info.embedder is not None
                 embedder = load_embedder(info.embedder, cache.encoder.device)
-                keys = cut.in_sentence_space(cache.for_model(embedder), vectors).keys
+                keys = cut.in_sentence_space(cache.for_model(embedder), vectors, old.others).keys
             ids, spans = np.concatenate([old.ids, cut.ids]), np.concatenate([old.spans, cut.spans])
             old = replace(old, ids=ids, spans=spans, keys=np.concatenate([old.keys, keys]))
-        label_sets[name] = replace(label_set, passages=_relabelled(old, label_set, contents))
-    return replace(contents, label_sets=label_sets)
+        contents = _relabelled(old, name, contents)
+    return contents
 
 
 def with_passages_relabelled(contents: DatastoreContents, names: Collection[str]) -> DatastoreContents:
     """After an edit: drop the passages of rows that are gone, and infer the others' labels again, with no model."""
-    label_sets = {
-        name: replace(one, passages=one.passages and _relabelled(one.passages.encoded, one, contents))
-        for name, one in contents.label_sets.items()
-        if name in names
-    }
-    return replace(contents, label_sets={**contents.label_sets, **label_sets})
+    for name in names:
+        if stored := contents.label_sets[name].passages:
+            contents = _relabelled(stored.encoded, name, contents)
+    return contents
 
 
 def voters_of(contents: DatastoreContents, label_set: LabelSet) -> LabelledPassages:
@@ -187,12 +219,22 @@ def _labelled(passages: Passages, label_set: LabelSet, contents: DatastoreConten
     return label_passages(passages, contents.rows.positions(passages.ids), label_set, contents.info.seed)
 
 
-def _relabelled(passages: Passages, label_set: LabelSet, contents: DatastoreContents) -> LabelledPassages | None:
-    labels, rows = label_set.labels, contents.rows.positions(passages.ids)
+def _with(passages: Passages | None, name: str, contents: DatastoreContents) -> DatastoreContents:
+    """The datastore with these passages in one label set, from which its unconfirmed rows are guessed anew."""
+    if passages is not None and contents.label_sets[name].labels.guessed is not None:
+        first = inferred(passages, contents.rows.positions(passages.ids), contents.label_sets[name])
+        contents = guessed_anew(contents, name, first)
+    label_set = contents.label_sets[name]
+    label_set = replace(label_set, passages=None if passages is None else _labelled(passages, label_set, contents))
+    return replace(contents, label_sets={**contents.label_sets, name: label_set})
+
+
+def _relabelled(passages: Passages, name: str, contents: DatastoreContents) -> DatastoreContents:
+    labels, rows = contents.label_sets[name].labels, contents.rows.positions(passages.ids)
     kept = (rows >= 0) & (labels.ids[rows, 0] >= 0)
     if np.count_nonzero(np.unique(labels.ids[rows[kept]]) >= 0) < len(labels.names):
-        return None  # Some label has no passage, so the caller encodes them anew.
-    return _labelled(passages.select(kept), label_set, contents)
+        return _with(None, name, contents)  # Some label has no passage, so the caller encodes them anew.
+    return _with(passages.select(kept), name, contents)
 
 
 def _sample(label_set: LabelSet, rows: Ids, count: int, preferred: NDArray[np.bool_], seed: int) -> Ids:
@@ -203,7 +245,8 @@ def _sample(label_set: LabelSet, rows: Ids, count: int, preferred: NDArray[np.bo
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
     each = np.clip(2 * MOST_ROWS // len(label_set.labels.names), 2, _ROWS_OF_EACH_LABEL)
-    return np.union1d(rows[:count], rows[places[order[ranks < each]]])
+    defining = rows[:0] if label_set.labels.defining is None else rows[label_set.labels.defining[rows]]
+    return np.union1d(rows[:count], np.concatenate([rows[places[order[ranks < each]]], defining]))
 
 
 def _whitening(vectors: Vectors) -> LinearMap:
@@ -234,20 +277,33 @@ class _CutRows:
         tone = tone and self.cache.encoder.head.kind != "generation"
         return _vectors(self.cache, self.inputs, [*wanted, *([LOG_ODDS] if tone else [])])
 
-    def in_sentence_space(self, cache: KeyCache, vectors: Embeddings) -> Passages:
+    def in_sentence_space(self, cache: KeyCache, vectors: Embeddings, others: Vectors | None) -> Passages:
         embedder = cache.encoder
         assert isinstance(embedder, SentenceEncoder)
         texts = [TextInput(one[field] or "") for one, field in zip(self.inputs, self.spans[:, 0], strict=True)]
         embeddings = embedder.unit(_vectors(cache, texts, [embedder.representation]))
         log_odds = vectors.get(LOG_ODDS, embeddings[:, :0])
         keys = sentence_keys(embeddings, log_odds)
-        return Passages({}, self.ids, self.spans, keys, log_odds.shape[1], _other_subjects(embedder))
+        return Passages(
+            {}, self.ids, self.spans, keys, log_odds.shape[1], _other_subjects(embedder) if others is None else others
+        )
 
 
 @lru_cache(maxsize=1)
 def _other_subjects(embedder: SentenceEncoder) -> Vectors:
+    return embedder.sentences(_stock_sentences())
+
+
+def _stock_sentences() -> list[str]:
     """Model-written sentences on what else people praise, complain of and report, so that no user has to give any."""
-    return embedder.sentences(Path(__file__).with_name("other_subjects.txt").read_text(encoding="utf-8").splitlines())
+    return Path(__file__).with_name("other_subjects.txt").read_text(encoding="utf-8").splitlines()
+
+
+def _usual_tone(passages: Passages, cache: KeyCache) -> Vectors:
+    if not passages.tones:
+        return np.empty(0, np.float32)
+    log_odds = _vectors(cache, list(map(TextInput, _stock_sentences()[:_STOCK_FOR_TONE])), [LOG_ODDS])[LOG_ODDS]
+    return np.asarray(passages.parts(sentence_keys(log_odds[:, :0], log_odds))[1].mean(axis=0))
 
 
 def _vectors(cache: KeyCache, inputs: list[TextInput], wanted: Sequence[Representation]) -> Embeddings:

@@ -19,7 +19,14 @@ from knn_pipeline.datastore.building.requests import merge_requests, no_label_co
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns, RequestedSettings
-from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows, label_cells, model_labelled_column
+from knn_pipeline.datastore.storage.rows import (
+    TEXT,
+    TEXT_PAIR,
+    Rows,
+    defining_column,
+    label_cells,
+    model_labelled_column,
+)
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
@@ -82,7 +89,7 @@ class Source:
             )
         label_sets, rows, columns = contents.choose(label_columns or None), contents.rows, contents.info.columns
         names = dict.fromkeys([*rows.text_columns, *(label_set.name for label_set in label_sets), *columns.fields])
-        marks = (model_labelled_column(label_set.name) for label_set in label_sets)
+        marks = (column(one.name) for one in label_sets for column in (model_labelled_column, defining_column))
         names |= dict.fromkeys(name for name in (*marks, SOURCE_TABLE) if name in rows.table.column_names)
         return cls(
             replace(rows.unasked(), table=rows.table.select(list(names))),

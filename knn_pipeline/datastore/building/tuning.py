@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.datastore.building.holdout import KeySpace, TuningRows, folds, shuffled
+from knn_pipeline.datastore.building.holdout import MOST_HELD_OUT_ROWS, KeySpace, TuningRows, folds, shuffled
 from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.datastore.storage.contents import CPU, LabelSet
 from knn_pipeline.datastore.storage.manifest import Quality, RequestedSettings, Settings
@@ -266,7 +266,8 @@ def _gains(trial: ScoredSettings, beside: ScoredSettings) -> bool:
 
 
 def _tunable(pool: TuningRows) -> bool:
-    return len(pool.rows) >= FEWEST_ROWS_TO_TUNE and bool((pool.units != pool.units[0]).any())
+    enough = pool.labels.guessed is None and len(pool.rows) >= FEWEST_ROWS_TO_TUNE
+    return enough and bool((pool.units != pool.units[0]).any())
 
 
 def cross_validate(sweep: Sweep, pool: TuningRows, rows: Rows, *, seed: int) -> Quality | None:
@@ -287,7 +288,15 @@ def cross_validate(sweep: Sweep, pool: TuningRows, rows: Rows, *, seed: int) -> 
 
 
 def measure(label_set: LabelSet, report: Ids, rows: Rows, *, seed: int, device: torch.device) -> Quality | None:
-    """Score the rows in `report` against the finished store, less their own group and near-copies."""
+    """Score the rows in `report` against the finished store, less their own group and near-copies.
+
+    Guesses neither vote nor are scored, since they were made from the very labels that are held out.
+    """
+    if guessed := label_set.labels.guessed is not None:
+        label_set = replace(label_set, labels=label_set.labels.confirmed)
+        report = shuffled(label_set.labels.labelled, rows.identity.unit_hashes, seed)[:MOST_HELD_OUT_ROWS]
+    if len(report) < FEWEST_ROWS_TO_TUNE:
+        return None
     votes = leave_one_out(label_set, report, device=device)
     reached = np.isfinite(votes.distance)
     report, probabilities = report[reached], votes.probabilities[reached]
@@ -299,7 +308,7 @@ def measure(label_set: LabelSet, report: Ids, rows: Rows, *, seed: int, device: 
         _score(probabilities[fold], report[fold], np.setdiff1d(labelled, report[fold]), label_set.labels, rows)
         for fold in parts
     ]
-    method: Final = "held-out" if label_set.requested.is_open else "leave-one-out"
+    method: Final = "held-out" if label_set.requested.is_open and not guessed else "leave-one-out"
     return Quality(method=method, **Scored.joined(scored).summary(seed=seed))
 
 

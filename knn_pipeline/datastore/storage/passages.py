@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from knn_pipeline.datastore.search.index import Index, LinearMap
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.manifest import PassageRecord, PresenceModel
+from knn_pipeline.datastore.storage.prototypes import Prototypes, unit
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.matmul import wide_product
@@ -43,6 +44,7 @@ class Passages:
         keys: (n, d), from `layer_keys` or from `sentence_keys`.
         tones: How many of the keys' last columns are the model's scores.
         others: The sentence encoder's vectors of stock sentences on many other subjects.
+        usual_tone: (tones,), the model's mean scores for some of those. Only reasons from names need it.
     """
 
     whitening: Mapping[Representation, LinearMap]
@@ -51,15 +53,21 @@ class Passages:
     keys: Vectors
     tones: int = 0
     others: Vectors | None = None
+    usual_tone: Vectors | None = None
 
     def select(self, chosen: NDArray[np.bool_]) -> "Passages":
         return replace(self, ids=self.ids[chosen], spans=self.spans[chosen], keys=self.keys[chosen])
+
+    def parts(self, keys: Vectors) -> tuple[Vectors, Vectors]:
+        """The sentence encoder's vectors in these keys, and the model's scores from 0 to 1."""
+        width = keys.shape[1] - self.tones
+        return keys[:, :width], keys[:, width:] / np.float32(_TONE_WEIGHT)
 
     def topics(self, keys: Vectors) -> Floats:
         """Unit vectors for what these passages are about, less their tone and most of what all stored ones share."""
         mean, tone = self._shared
         centred = keys[:, : len(mean)] - _CENTRING * mean
-        return _unit(centred - np.outer((centred * tone).sum(axis=1), tone))
+        return unit(centred - np.outer((centred * tone).sum(axis=1), tone))
 
     @cached_property
     def _shared(self) -> tuple[Floats, Floats]:
@@ -114,12 +122,28 @@ class LabelledPassages:
         scores = wide_product(keys, self.probe.astype(np.float64)) if self.probe.size else keys[:, :0]
         return np.concatenate([scores, KEY_WEIGHT * keys], axis=1, dtype=np.float32)
 
+    @cached_property
+    def prototypes(self) -> Prototypes | None:
+        """While the labels include guesses, these name a passage's reason, and its neighbours only show examples."""
+        encoded = self.encoded
+        if self.labels.guessed is None or encoded.others is None or encoded.usual_tone is None:
+            return None
+        stock = encoded.others, encoded.usual_tone
+        return Prototypes.of(*encoded.parts(encoded.keys), *stock, self.rows, self.labels, self.shares)
+
+    def judge(self, keys: Vectors) -> tuple[Floats, Floats]:
+        """The (n, labels) shares and closeness that the prototypes give."""
+        assert self.prototypes is not None
+        return self.prototypes.judge(*self.encoded.parts(keys))
+
     def closeness(self, keys: Vectors) -> Floats:
         """(n, labels): how like each reason's stored passages these are, in standard deviations from the usual.
 
         The vote only says which reason is nearest. This says whether it is near, and so tells an unknown cause.
         A passage that is more like a sentence on some other subject loses the difference once more.
         """
+        if self.prototypes is not None:
+            return self.judge(keys)[1]
         centres, usual, spread = self._centres
         topics = self.encoded.topics(keys)
         cosines = wide_product(topics, centres.T)
@@ -164,15 +188,11 @@ class LabelledPassages:
         sums, reasons, passages, shares = self._members @ keys, cells.row, cells.col, cells.data
         # Each passage is compared with the others of its reason alone, as a new one would be.
         others = sums[reasons] - shares[:, None] * keys[passages]
-        cosines = (_unit(others) * keys[passages]).sum(axis=1)
+        cosines = (unit(others) * keys[passages]).sum(axis=1)
         weights = shares * (np.linalg.norm(others, axis=1) > 0.1) + 1e-9
         usual = float(weights @ cosines / max(weights.sum(), 1e-9))
         variance = weights @ np.square(cosines - usual) + _MORE_PASSAGES * _USUAL_SPREAD**2
-        return _unit(sums), usual, float(np.sqrt(variance / (weights.sum() + _MORE_PASSAGES)))
-
-
-def _unit(vectors: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
+        return unit(sums), usual, float(np.sqrt(variance / (weights.sum() + _MORE_PASSAGES)))
 
 
 def pack_passages(passages: LabelledPassages, add_file: Callable[[Blob], str]) -> PassageRecord:
@@ -185,8 +205,7 @@ def pack_passages(passages: LabelledPassages, add_file: Callable[[Blob], str]) -
         "probe": passages.probe,
         "distances": passages.distances,
     }
-    if encoded.others is not None:
-        arrays["others"] = encoded.others
+    arrays |= {name: found for name in ("others", "usual_tone") if (found := getattr(encoded, name)) is not None}
     for representation, whiten in encoded.whitening.items():
         arrays |= {f"{representation}.centre": whiten.centre, f"{representation}.matrix": whiten.matrix}
     return PassageRecord(
@@ -232,8 +251,9 @@ def unpack_passages(
     if shares[labels.ids[positions] < 0].any():
         raise ValueError("some passages have shares in labels that their rows lack")
     others = array("others", np.float32, None, keys.shape[1] - record.tones) if "others" in arrays else None
+    usual_tone = array("usual_tone", np.float32, record.tones) if labels.guessed is not None else None
     return LabelledPassages(
-        encoded=Passages(whitening, ids, spans, keys, record.tones, others),
+        encoded=Passages(whitening, ids, spans, keys, record.tones, others, usual_tone),
         rows=positions,
         labels=labels,
         shares=shares,

@@ -25,6 +25,11 @@ def model_labelled_column(label_set: str) -> str:
     return f"{label_set}_model_labelled"
 
 
+def defining_column(label_set: str) -> str:
+    """In a label set that started from names, the column that is true where a row is a name or a description."""
+    return f"{label_set}_definition"
+
+
 def label_cells(rows: Sequence[Sequence[str]]) -> pa.Array:
     """A label set's column: strings, or lists of them if some row has several labels."""
     if any(len(row) > 1 for row in rows):
@@ -66,7 +71,7 @@ class Rows:
     """The package passes rows around as positions. Users see `ids`, which stay as they are when other rows go.
 
     Attributes:
-        table: `text`, perhaps `text_pair`, a column per label set, the kept columns, and any `model_labelled_column`.
+        table: `text`, perhaps `text_pair`, a column per label set, the kept columns, and columns about the labels.
         ids: Each row's id, in rising order.
         next_id: The id of the next row to be added. That of a removed row is never given again.
     """
@@ -118,7 +123,12 @@ class Rows:
 
     def model_labelled(self, label_set: str) -> NDArray[np.bool_]:
         """Which rows' labels in this set are suggestions that nobody has confirmed."""
-        name = model_labelled_column(label_set)
+        return self._marks(model_labelled_column(label_set))
+
+    def with_column(self, name: str, cells: pa.Array) -> "Rows":
+        return replace(self, table=self.table.set_column(self.table.column_names.index(name), name, cells))
+
+    def _marks(self, name: str) -> NDArray[np.bool_]:
         if name not in self.table.column_names or not pa.types.is_boolean(self.table[name].type):
             return np.zeros(len(self), bool)
         return np.asarray(self.table[name].fill_null(False).to_numpy(), bool)
@@ -165,6 +175,8 @@ class Rows:
         ids = np.full((len(self), max(1, int(sizes.max()))), -1)
         positions = _from_arrow(pc.index_in(values, value_set=names))
         ids[np.repeat(np.arange(len(self)), sizes), ranges(np.zeros_like(sizes), sizes)] = positions
+        if defining_column(column) in self.table.column_names and (guessed := self.model_labelled(column)).any():
+            return Labels(tuple(names.to_pylist()), ids, guessed, guessed & self._marks(defining_column(column)))
         return Labels(tuple(names.to_pylist()), ids)
 
 

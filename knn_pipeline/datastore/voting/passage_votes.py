@@ -64,7 +64,7 @@ def vote_on_passages(
     if len(stored.distances) >= FEWEST_CALIBRATION_ROWS:
         held_out = Calibration(np.arange(len(stored.distances)), stored.distances, stored.distances)
         support = held_out.support(mean_distance(found.distances))
-    shares = reason_shares(stored, found.rows, weights)
+    shares = reason_shares(stored, keys, found.rows, weights)
     cells = np.nonzero(shares >= LEAST_SHARE)
     presence = np.zeros(shares.shape)
     presence[cells] = expit(evidence(shares[cells], stored.closeness(keys)[cells]) @ stored.presence.weights)
@@ -73,8 +73,10 @@ def vote_on_passages(
     return PassageVotes(stored, keys, shares, presence, found.among(stored.rows), found.rows, weights, support)
 
 
-def reason_shares(stored: LabelledPassages, voters: Ids, weights: Floats) -> Floats:
+def reason_shares(stored: LabelledPassages, keys: Vectors, voters: Ids, weights: Floats) -> Floats:
     """The (n, labels) sum of the (n, k) voters' shares, by their weights. The null label gets none."""
+    if stored.prototypes is not None:
+        return stored.judge(keys)[0]
     labels = stored.labels
     return sum_by_label(weights, labels.ids[stored.rows[voters]], stored.shares[voters], len(labels.names))
 

@@ -80,7 +80,9 @@ def leave_one_out(label_set: LabelSet, rows: Ids, *, device: torch.device = CPU)
 
 
 def calibrated(label_set: LabelSet, rows: Ids, *, device: torch.device = CPU) -> LabelSet:
-    """The label set with `rows` as its calibration rows."""
+    """The label set with `rows` as its calibration rows. A vote in which guesses take part is not calibrated."""
+    if label_set.labels.guessed is not None:
+        return replace(label_set, calibration=None)
     votes = leave_one_out(label_set, rows, device=device)
     scores = true_label_scores(
         nonconformity(votes.probabilities, label_set.labels.frequencies), label_set.labels.ids[rows]

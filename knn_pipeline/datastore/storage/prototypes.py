@@ -1,0 +1,130 @@
+"""How a label set that started from names tells its reasons apart: by a passage's cosine to each one's prototype.
+
+A prototype starts as the sentence encoder's vector of the reason's name and description. Passages that people labelled
+are added to it, and so is the mean of the unlabelled passages that are nearest to it. A guessed label is never read, so
+a wrong guess cannot feed itself from one edit to the next.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+from scipy.special import expit, softmax
+
+from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.matmul import wide_product
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.vote import Floats, Ids, sum_by_label
+
+# Beside the definitions, which count 1: what each confirmed passage counts, and all unlabelled ones together.
+_CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0
+_ROUNDS, _LEAST_TO_JOIN, _FEW_PASSAGES = 3, 0.3, 2
+_CENTRING, _PASSAGES_TO_CENTRE = 0.8, 50
+# The rest are on the scale of cosines. A difference in tone is the squared distance between the model's scores.
+_TEMPERATURE = 0.05
+_MANY_REASONS = 12  # Among more, some name leads by chance, so the temperature rises.
+_TONE_PENALTY = 0.04
+# One confirmed passage speaks for its reason too, less than the prototype does. So a correction holds for its like.
+_ONE_PASSAGE_PENALTY = 0.15
+# The cosine from which a passage is near a reason. Sentences lie nearer to each other than to a name.
+_NEAR_A_NAME, _NEAR_SENTENCES = 0.15, 0.33
+_SAME_SUBJECT = 0.4
+# "It came fast" is near "late delivery", so a passage to which the model gives the other answer is never sure. That
+# holds among a few answers, and where the reason's is not just what the model says of any text, as "not spam" is.
+_OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
+
+
+def unit(vectors: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
+
+
+@dataclass(frozen=True, eq=False)
+class Prototypes:
+    """Keys are split into `embeddings` and `tones`, the model's scores from 0 to 1.
+
+    Attributes:
+        mean: What all passages share, and is taken off before any cosine.
+        centres: (labels, d). That of the null label, or of a reason with nothing to go by, is 0.
+        sided: (labels,), whether each reason's tone says which answer its passages get.
+        near: (labels,), the cosine from which a passage is near each reason.
+        confirmed: The topics of the passages that people labelled, each with one of `confirmed_labels`.
+        others: The topics of stock sentences on many subjects.
+    """
+
+    mean: Floats
+    centres: Floats
+    tones: Floats
+    sided: NDArray[np.bool_]
+    near: Floats
+    confirmed: Floats
+    confirmed_labels: Ids
+    others: Floats
+
+    @classmethod
+    def of(
+        cls,
+        embeddings: Vectors,
+        tones: Vectors,
+        others: Vectors,
+        usual_tone: Vectors,
+        rows: Ids,
+        labels: Labels,
+        shares: Floats,
+    ) -> "Prototypes":
+        """From stored passages, the positions of their `rows`, and their `shares` in those rows' labels."""
+        assert labels.guessed is not None and labels.defining is not None
+        defining, guessed = labels.defining[rows], labels.guessed[rows]
+        unlabelled, count = guessed & ~defining, len(labels.names)
+        held = sum_by_label(np.ones((len(rows), 1)), labels.ids[rows, None], shares[:, None], count)
+        named, known = held * defining[:, None], held * ~guessed[:, None] * _CONFIRMED_WEIGHT
+        usual = (others.mean(axis=0) + embeddings.mean(axis=0)) / 2
+        mean = _CENTRING * (embeddings.mean(axis=0) if unlabelled.sum() >= _PASSAGES_TO_CENTRE else usual).astype(float)
+        topics, weights = unit(embeddings - mean), named + known
+        anchors = unit(named.T @ topics) + known.T @ topics
+        # A confirmed row in which no passage holds a reason gets the id `count`, which stands for none.
+        confirmed = np.flatnonzero(~guessed & ((held.max(axis=1) >= 0.5) | ~np.isin(rows, rows[held.any(axis=1)])))
+        found = cls(
+            mean=mean,
+            centres=unit(anchors),
+            tones=(sides := weights.T @ tones / np.maximum(weights.sum(axis=0), 1e-9)[:, None]),
+            sided=(np.square(sides - usual_tone).sum(axis=1) > _UNUSUAL) & (tones.shape[1] <= _MOST_SIDES),
+            near=np.full(count, _NEAR_A_NAME),
+            confirmed=topics[confirmed],
+            confirmed_labels=np.where(held[confirmed].any(axis=1), held[confirmed].argmax(axis=1), count),
+            others=unit(others - mean),
+        )
+        joining = np.zeros((int(unlabelled.sum()), count))
+        for _ in range(_ROUNDS if len(joining) else 0):
+            chances, cosines, opposed = found._compare(topics[unlabelled], tones[unlabelled])
+            joining = chances * np.where(cosines > _LEAST_TO_JOIN, cosines, 0) * (1 - opposed)
+            pull = joining.T @ topics[unlabelled] / (joining.sum(axis=0)[:, None] + _FEW_PASSAGES)
+            found = replace(found, centres=unit(anchors + _UNLABELLED_WEIGHT * pull))
+        sentences = joining.sum(axis=0) + known.sum(axis=0)
+        return replace(
+            found, near=found.near + (_NEAR_SENTENCES - _NEAR_A_NAME) * sentences / (sentences + _FEW_PASSAGES)
+        )
+
+    def judge(self, embeddings: Vectors, tones: Vectors) -> tuple[Floats, Floats]:
+        """Each passage's (n, labels) shares, of which the rest is no reason, and its closeness to each reason."""
+        chances, cosines, opposed = self._compare(unit(embeddings - self.mean), tones)
+        closeness = (cosines - self.near) / _TEMPERATURE
+        doubted = np.minimum(closeness, 0) - _OTHER_SIDE_PENALTY * opposed
+        return chances * expit(closeness + 2), np.where(opposed > 0.5, doubted, closeness)
+
+    def _compare(self, topics: Floats, tones: Vectors) -> tuple[Floats, Floats, Floats]:
+        """Each (n, labels): the chance of being the nearest reason, the cosine, and how far the tone is opposed.
+
+        A passage that is more like a sentence on some other subject loses the difference once more.
+        """
+        cosines = np.where(self.centres.any(axis=1), wide_product(topics, self.centres.T), -1)
+        nearest = np.full((len(self.centres) + 1, len(topics)), -1.0)
+        np.maximum.at(nearest, self.confirmed_labels, wide_product(topics, self.confirmed.T).T - _ONE_PASSAGE_PENALTY)
+        apart = cdist(tones, self.tones, "sqeuclidean") * (cosines > nearest[:-1].T)
+        cosines = np.maximum(cosines, nearest[:-1].T)
+        temperature = _TEMPERATURE * max(np.log(len(self.centres)) / np.log(_MANY_REASONS), 1)
+        chances = softmax(np.column_stack([cosines - _TONE_PENALTY * apart, nearest[-1]]) / temperature, axis=1)
+        others = self.others[wide_product(self.others, self.centres.T).max(axis=1) < _SAME_SUBJECT]
+        rival = wide_product(topics, others.T).max(axis=1, keepdims=True, initial=-1)
+        return chances[:, :-1], cosines - np.maximum(rival - cosines, 0), np.minimum(apart / 2, 1) * self.sided

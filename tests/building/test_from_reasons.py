@@ -1,0 +1,172 @@
+import json
+
+import pytest
+from transformers import pipeline
+from typer.testing import CliRunner
+
+from knn_pipeline import Datastore, load
+from knn_pipeline.cli.app import app
+from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.registration import EXAMPLE_MODEL
+from tests.reviews import reviews
+from tests.tiny_models import save_tiny, save_tiny_embedder
+
+NAMES = ["late delivery", "broke quickly", "good value"]
+TEXTS = [{"text": row["text"]} for row in reviews(60)]
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return save_tiny_embedder(tmp_path_factory.mktemp("embedder") / "tiny")
+
+
+@pytest.fixture
+def start(bert_folder, embedder):
+    return lambda reasons=NAMES, **options: Datastore.from_reasons(
+        reasons, **{"model": bert_folder, "embedder": embedder} | options
+    )
+
+
+def why(result):
+    return result["explanations"]["reason"]
+
+
+def test_names_descriptions_and_examples_mix_and_only_examples_count_as_labels(start):
+    store = start({"late_delivery": None, "broke": "It broke.", "value": ["So cheap.", "A bargain."], "VALUE ": []})
+    assert [tuple(row.values()) for row in store.to_dataset()] == [
+        ("late delivery", "late_delivery", True, True),
+        ("broke", "broke", True, True),
+        ("It broke.", "broke", True, True),
+        ("value", "value", True, True),
+        ("So cheap.", "value", False, False),
+        ("A bargain.", "value", False, False),
+    ]
+
+
+def test_guesses_measure_nothing_and_the_card_says_what_they_are(start, tmp_path):
+    store = start(data=TEXTS, out=tmp_path / "store")
+    for one in (store, Datastore.from_pretrained(tmp_path / "store")):
+        one.tune()
+        summary = one.label_sets["reason"]
+        assert (summary["quality"], summary["statements"], summary["model_labelled"]) == (None, None, len(store))
+        assert why(load(one)(TEXTS[0]["text"]))["prediction_set"] is None
+    assert "model-labelled" in (tmp_path / "store" / "README.md").read_text()
+
+
+def test_a_saved_datastore_answers_alike(start, tmp_path):
+    texts, store = [row["text"] for row in TEXTS[:5]], start(data=TEXTS, out=tmp_path / "store")
+    assert load(tmp_path / "store")(texts) == load(store)(texts)
+
+
+def test_corrections_hold_and_measure_and_move_to_another_model(start, tmp_path, encoded_texts):
+    store = start(data=TEXTS)
+    offered = store.to_confirm(15)
+    labels = {row["id"]: [*NAMES, "another", "no reason"][i % 5] for i, row in enumerate(offered)}
+    store.relabel(labels)
+    assert not labels.keys() & {row["id"] for row in store.to_confirm(1_000)}
+    summary = store.label_sets["reason"]
+    assert summary["statements"]["rows"] == summary["quality"]["rows"] == 15
+    assert why(load(store)(offered[3]["text"]))["passages"][0]["labels"][0]["label"] == "another"
+
+    moved = Datastore.build(store, model=save_tiny(tmp_path / "other", seed=1))
+    moved.add([{"text": "Hello. It came late.", "reason": "late delivery"}])
+    moved.remove(moved.to_confirm(1)[0]["id"])
+    rows = {row["row_id"]: row for row in moved.to_dataset()}
+    assert {i: rows[i]["reason"] for i in labels} == labels
+    assert moved.label_sets["reason"]["model_labelled"] == len(moved) - 16
+
+
+def test_tune_and_another_model_embed_no_stored_passage_again(bert_folder, embedder, tmp_path, monkeypatch):
+    from knn_pipeline.models.sentence_encoder import SentenceEncoder
+
+    store = Datastore.build(reviews(30), model=bert_folder, label_columns="reason", embedder=embedder)
+    before = load(store)(TEXTS[0]["text"])
+    with monkeypatch.context() as patch:
+        patch.setattr(SentenceEncoder, "encode", lambda *_, **__: pytest.fail("embedded again"))
+        store.tune()
+        Datastore.build(store, model=save_tiny(tmp_path / "other", seed=1))
+    assert why(load(store)(TEXTS[0]["text"]))["summary"] == why(before)["summary"]
+
+
+@pytest.mark.parametrize(
+    ("reasons", "message"),
+    [
+        ([], "got none"),
+        ("late delivery", "list of names"),
+        (["late"], "add a second reason"),
+        ({"": "It came late."}, "got the name ''"),
+        ([1, 2], "got the name 1"),
+        (["late", "No Reason"], "Leave it out"),
+    ],
+)
+def test_bad_reasons_get_a_message(start, reasons, message):
+    with pytest.raises(KnnPipelineError, match=message):
+        start(reasons)
+
+
+def test_names_need_a_sentence_encoder(start):
+    with pytest.raises(KnnPipelineError, match="need a sentence encoder"):
+        start(embedder="model")
+
+
+def test_the_pipeline_and_load_take_names_for_any_model(bert_folder, embedder):
+    def function(texts):
+        return [{"long": min(len(text), 99) / 100, "short": 1 - min(len(text), 99) / 100} for text in texts]
+
+    named = {"reasons": {"late": "It came late."}, "embedder": embedder}
+    for explain in (pipeline("knn-explanation", model=str(bert_folder), **named), load(model=function, **named)):
+        assert why(explain("It came late."))["effects"][0]["label"] == "late"
+    with pytest.raises(KnnPipelineError, match="not both"):
+        load(explain.datastore, model=function, **named)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("reasons.txt", "\ufefflate = It came late.\r\n\r\nbroke\r\n"),
+        ("reasons.json", '{"late": "It came late.", "broke": null}'),
+        ("reasons.csv", "Name,Description\nlate,It came late.\nbroke,\n"),
+    ],
+)
+def test_the_command_takes_reasons_from_flags_and_files(bert_folder, embedder, tmp_path, name, content):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    flags = ["--model", bert_folder, "--embedder", embedder, "--reasons", tmp_path / name, "--reason", "value=Cheap."]
+
+    def run(*arguments):
+        result = CliRunner().invoke(app, [*map(str, (*arguments, *flags)), "--json"], catch_exceptions=False)
+        return json.loads(result.stdout)
+
+    assert run("build", "--out", tmp_path / "s")["label_sets"]["reason"]["labels"] == {
+        "broke": 1,
+        "late": 2,
+        "value": 2,
+    }
+    assert why(run("explain", "It came late."))["effects"][0]["label"] == "late"
+
+
+@pytest.fixture
+def real(monkeypatch):
+    monkeypatch.delenv("KNN_PIPELINE_EMBEDDER")
+    return lambda reasons, **options: Datastore.from_reasons(reasons, model=EXAMPLE_MODEL, **options)
+
+
+CLEAR = ["The parcel arrived three weeks late.", "It fell apart after two days.", "Great price for what you get."]
+OTHER = ["It smells odd.", "These shoes are so comfortable.", "The council met on Tuesday.", "The delivery was fast."]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_data", [False, True])
+def test_names_state_clear_reasons_and_invent_none(real, with_data, caplog):
+    data = [{"text": text} for text in ("My order took a month to come.", "It snapped at once.", *OTHER)]
+    explain = load(real(NAMES, data=data if with_data else None))
+    assert [why(result)["because"] for result in explain(CLEAR + OTHER)] == [*([name] for name in NAMES), *[[]] * 4]
+    assert ("Reword or describe them: ['good value']" in caplog.text) == with_data
+
+
+@pytest.mark.slow
+def test_meaningless_alike_and_foreign_names(real, caplog):
+    assert not any(why(result)["because"] for result in load(real(["c1", "c2", "c7"]))(CLEAR + OTHER))
+    real(["late delivery", "delayed delivery", "fast delivery", "overpriced"])
+    assert "give each examples: [('delayed delivery', 'late delivery')]" in caplog.text
+    with pytest.raises(KnnPipelineError, match="multilingual"):
+        real(["verspätete Lieferung", "schnell kaputt", "guter Preis"])
