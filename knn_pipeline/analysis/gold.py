@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import Advised, DataError, KnnPipelineError
 from knn_pipeline.scoring.heads import Answer, Head, Predictions, default_tolerance
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.tables import Table
@@ -56,7 +56,7 @@ class GoldLabels:
             try:
                 rows.append(self._answer(cell, values))
             except DataError as error:
-                raise DataError(f"{table.name}, row {table.row_number(i)}: {error}") from None
+                raise DataError(Advised.of(error, f"{table.name}, row {table.row_number(i)}: ")) from None
         if self.head.kind == "regression" and self.tolerance is None:
             self._choose_tolerance([row for row in rows if row is not None])
         return rows
@@ -97,9 +97,12 @@ class GoldLabels:
         expected = "1 or 0, as a single output needs" if single else f"the model's labels ({listing(self.head.names)})"
         target = "1" if single else "LABEL"
         raise DataError(
-            f"the gold label {value!r} is none of {expected}. Match each value with "
-            f"label_map={{{value!r}: {target!r}}} (--label-map {f'{value}={target}'!r}), "
-            "or with nothing after the '=' if it means unlabelled."
+            Advised(
+                f"the gold label {value!r} is none of {expected}.",
+                f"Match each value with label_map={{{value!r}: {target!r}}} (--label-map {f'{value}={target}'!r}), "
+                "or with nothing after the '=' if it means unlabelled.",
+                "label_map",
+            )
         )
 
     def _classes(self, value: str) -> tuple[str, ...] | None:
@@ -135,8 +138,12 @@ class GoldLabels:
         if (count := len(self.head.names)) != len(numbers) or not all(map(math.isfinite, numbers)):
             wanted = "a number" if count == 1 else f"a list of {count} numbers"
             raise DataError(
-                f"expected {wanted} as gold, since the model is a regression, but got {str(cell)[1:-1][:60]}. "
-                "Choose another gold_column= (--gold-column), or give values their numbers in label_map= (--label-map)."
+                Advised(
+                    f"expected {wanted} as gold, since the model is a regression, but got {str(cell)[1:-1][:60]}.",
+                    "Choose another gold_column= (--gold-column), or give values their numbers in label_map= "
+                    "(--label-map).",
+                    "gold_column",
+                )
             )
         return numbers
 
@@ -145,15 +152,20 @@ class GoldLabels:
             return
         if not (tolerance := default_tolerance(values)):
             raise DataError(
-                f"The gold values of {self.column!r} are all alike, so they give no scale for errors. "
-                "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance)."
+                Advised(
+                    f"The gold values of {self.column!r} are all alike, so they give no scale for errors.",
+                    "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance).",
+                    "tolerance",
+                )
             )
         self.tolerance = tolerance
         logger.warning(
-            "A prediction counts as wrong when it is over %s from the true value, which is half the standard "
-            "deviation of the %s true values. Choose another distance with tolerance= (--tolerance).",
-            tolerance,
-            f"{len(values):,}",
+            Advised(
+                f"A prediction counts as wrong when it is over {tolerance} from the true value, which is half the "
+                f"standard deviation of the {len(values):,} true values.",
+                "Choose another distance with tolerance= (--tolerance).",
+                "tolerance",
+            )
         )
 
 

@@ -21,7 +21,7 @@ from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.datastore.voting.row_votes import Votes
-from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.example import example_for
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
 from knn_pipeline.explaining.predictions import Targets
@@ -324,7 +324,11 @@ def read_all(data: Data, columns: Columns, required: Sequence[str] = ()) -> Tabl
 
 
 def no_texts(table: str) -> DataError:
-    return DataError(f"Expected rows with a text, but {table} has none. Check text_column= (--text-column).")
+    return DataError(
+        Advised(
+            f"Expected rows with a text, but {table} has none.", "Check text_column= (--text-column).", "text_column"
+        )
+    )
 
 
 def shuffle(rows: TableBatch) -> Ids:

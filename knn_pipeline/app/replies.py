@@ -16,7 +16,7 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from knn_pipeline import limits
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import Advised, KnnPipelineError
 from knn_pipeline.explaining.wording import summary_pieces
 from knn_pipeline.views import charts
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
@@ -24,29 +24,24 @@ from knn_pipeline.views.html import environment
 
 logger = logging.getLogger(__name__)
 
-# What to do on the page, where the library advises a flag.
-_ADVICE = {
-    "--sheet": "Choose another under Sheet.",
-    "--header-row": "Choose the row under Column names.",
-    "--header": "Choose the row under Column names.",
-    "--no-header": "Choose the row under Column names.",
-    "--delimiter": "Choose another under Separator.",
-    "--encoding": "Choose another under Encoding.",
-    "--quoting": "Mend the quote marks, or save the table as an Excel file.",
-    "--format": "Save the table as a CSV or an Excel file, and upload that.",
-    "--text-column": "Check the columns that you chose.",
-    "--label-column": "Check the columns that you chose.",
-    "--gold-column": "Check the column of true answers.",
-    "--label-map": "Say what each value means, under the column of true answers.",
-    "--tolerance": "You can set that distance under the column of true answers.",
+# What to do on the page, by the option that the library advises.
+_ADVICE: dict[str | None, str] = {
+    "sheet": "You can choose another under Sheet.",
+    "header_row": "You can choose the row under Column names.",
+    "delimiter": "Choose another under Separator, or put quote marks round the texts that hold it.",
+    "encoding": "You can also choose another under Encoding.",
+    "quoting": "Saving the table as an Excel file avoids this.",
+    "format": "Save the table as a CSV or an Excel file, and upload that.",
+    "text_column": "Check the column of texts.",
+    "label_columns": "Check the column of reasons.",
+    "label_separator": "Choose what stands between the reasons in one cell.",
+    "null_label": "Type one of the column's values, or leave the box empty.",
+    "gold_column": "Check the column of true answers.",
+    "label_map": "Say what each value means, under the column of true answers.",
+    "tolerance": "You can set that distance under the column of true answers.",
 }
 # Users' own words stand in quotes, and are passed over whatever they hold.
 _QUOTED = r"""(?<!\w)'(?:[^'\\\n]|\\.)*'(?!\w)|(?<!\w)"(?:[^"\\\n]|\\.)*"(?!\w)"""
-_SENTENCE = re.compile(rf"(?:{_QUOTED}|\.(?!\s)|[^.])+\.?")
-_FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
-_NOT_FOR_THE_PAGE = re.compile(rf"{_FLAG.pattern}|knn-explain|\b[a-z_]+=")
-_CONDITION = re.compile(r"If [^,=]*, ")
-_OPTION = re.compile(r"\b([a-z_]+)=\S* \(--[^)]*\)| \(--[^)]*\)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,19 +85,10 @@ def _templates() -> Environment:
     return templates
 
 
-def in_page_terms(message: str) -> str:
-    """A message less its advice for the command and for Python, and with advice for the page in its place."""
-    kept, advice = [], []
-    for position, sentence in enumerate(_SENTENCE.findall(message)):
-        ours = re.sub(_QUOTED, "", sentence)
-        condition = _CONDITION.match(ours.strip())
-        for words in (_ADVICE[flag] for flag in _FLAG.findall(ours) if flag in _ADVICE):
-            advice.append(condition[0] + words[0].lower() + words[1:] if condition else words)
-        if not _NOT_FOR_THE_PAGE.search(ours):
-            kept.append(sentence.strip())
-        elif position == 0:  # It names the cause, so it has to stay.
-            kept.append(_OPTION.sub(lambda match: (match[1] or "").replace("_", " "), sentence).strip())
-    return " ".join([*kept, *dict.fromkeys(advice)])
+def in_page_terms(message: BaseException | str) -> str:
+    """A message with the page's own advice in place of that for Python and the command."""
+    message = Advised.of(message) if isinstance(message, BaseException) else message
+    return f"{message.cause} {_ADVICE.get(message.option, '')}".strip() if isinstance(message, Advised) else message
 
 
 def without_flags(message: str) -> str:
@@ -113,7 +99,7 @@ def without_flags(message: str) -> str:
 def explain_failure(error: BaseException) -> str:
     """What a visitor is told. A fault that is not theirs goes to the server's log, since it may name paths."""
     if isinstance(error, KnnPipelineError):
-        return in_page_terms(str(error))
+        return in_page_terms(error)
     logger.error("A request failed.", exc_info=error)
     return "The server failed at this, and your work is as it was. Its owner will find the cause in its log."
 
@@ -126,7 +112,8 @@ def notices() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if record.thread == thread and (message := in_page_terms(record.getMessage())) not in messages:
+            message = in_page_terms(record.msg if isinstance(record.msg, Advised) else record.getMessage())
+            if record.thread == thread and message not in messages:
                 messages.append(message)
 
     handler = Collector(logging.WARNING)

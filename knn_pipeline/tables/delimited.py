@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from knn_pipeline import limits
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables.cells import is_own_header, unescape_formula
 from knn_pipeline.tables.columns import ColumnRequest
 from knn_pipeline.tables.grid import HEAD_ROWS, GridRow, extent, find_header, grid_tables, kind
@@ -109,8 +109,12 @@ def _parse(
             number, line = number + 1, first_line + reader.line_num
     except csv.Error:
         raise _BrokenQuoteError(
-            f"{name}, row {number}: a cell opens with a quote mark but does not end with one. Inside a quoted cell, "
-            "write quote marks twice. If they are ordinary text in this file, set quoting='none' (--quoting none)."
+            Advised(
+                f"{name}, row {number}: a cell opens with a quote mark but does not end with one. Inside a quoted "
+                "cell, write quote marks twice.",
+                "If they are ordinary text in this file, set quoting='none' (--quoting none).",
+                "quoting",
+            )
         ) from None
 
 
@@ -175,8 +179,11 @@ def _choose_delimiter(file: InputFile, request: ColumnRequest) -> _Candidate:
     if len(tied) > 1 and tied[0].dialect.delimiter != "\t":
         readings = " or ".join(f"{candidate.width} cells at {candidate.dialect.delimiter!r}" for candidate in tied)
         raise DataError(
-            f"{file.name}, row {tied[0].first.number}: the rows split equally well into {readings}. "
-            "Choose with delimiter= (--delimiter)."
+            Advised(
+                f"{file.name}, row {tied[0].first.number}: the rows split equally well into {readings}.",
+                "Choose with delimiter= (--delimiter).",
+                "delimiter",
+            )
         )
     return tied[0]
 
@@ -212,12 +219,12 @@ def _uses_quotes(file: InputFile, candidate: _Candidate) -> bool:
     if quoted_rows < plain.rows and candidate.width > 1:
         quoted = candidate.dialect.delimiter != "\t"
         logger.warning(
-            "%s has %d rows if quote marks enclose cells (--quoting standard), and %d if they are text "
-            "(--quoting none). Reading %d, as is usual for this format.",
-            file.name,
-            quoted_rows,
-            plain.rows,
-            quoted_rows if quoted else plain.rows,
+            Advised(
+                f"{file.name} has {quoted_rows} rows if quote marks enclose cells, and {plain.rows} if they are text. "
+                f"Reading {quoted_rows if quoted else plain.rows}, as is usual for this format.",
+                "Choose with --quoting standard or --quoting none.",
+                "quoting",
+            )
         )
         return quoted
     # Many programs write TSV without any quoting, and those that quote do so only where they must.

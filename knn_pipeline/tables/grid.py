@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables.cells import as_text
 from knn_pipeline.tables.columns import (
     ColumnRequest,
@@ -84,7 +84,11 @@ def _column_names(
     head: Sequence[GridRow], index: int | None, source: TableSource, request: ColumnRequest, width: int | None
 ) -> list[str]:
     if index is None and source.header_row is not None:
-        raise DataError(f"{source} has nothing in row {source.header_row}, which header_row= (--header-row) names.")
+        raise DataError(
+            Advised(
+                f"{source} has nothing in row {source.header_row}.", "Check header_row= (--header-row).", "header_row"
+            )
+        )
     if index is None:
         names = [""] * (width or Counter(len(row.cells) for row in head).most_common(1)[0][0])
         names = ["text"] if len(names) == 1 and not request.by_number else names
@@ -107,18 +111,23 @@ def _tell_layout(head: Sequence[GridRow], index: int | None, source: TableSource
         return
     if index is None:
         logger.warning(
-            "%s: reading row %d as data. If it holds column names, set header=True (--header).", source, head[0].number
+            Advised(
+                f"{source}: reading row {head[0].number} as data.",
+                "If it holds column names, set header=True (--header).",
+                "header_row",
+            )
         )
         return
     names = head[index].cells[: extent(head[index].cells)]
     doubtful = request.by_number or (len(names) == 1 and fold(str(names[0])) not in _USUAL_NAMES | request.hints)
     if index or (doubtful and not source.header):
+        shown = listing([as_text(name) or "" for name in names], most=3)
         logger.warning(
-            "%s: taking row %d (%s) as the header, and reading the rows below it. "
-            "If that is wrong, set header_row= (--header-row) or header=False (--no-header).",
-            source,
-            head[index].number,
-            listing([as_text(name) or "" for name in names], most=3),
+            Advised(
+                f"{source}: taking row {head[index].number} ({shown}) as the header, and reading the rows below it.",
+                "If that is wrong, set header_row= (--header-row) or header=False (--no-header).",
+                "header_row",
+            )
         )
 
 
@@ -150,9 +159,12 @@ def _fitted(rows: Iterable[GridRow], width: int, name: str) -> Iterator[GridRow]
     for row in rows:
         if len(row.cells) > width and extent(row.cells) > width:
             raise DataError(
-                f"{name}, row {row.number}: expected {width} cells, but found {extent(row.cells)}. Put quote marks "
-                "round a text that holds the delimiter, or set delimiter= (--delimiter), quoting= (--quoting) or "
-                "header_row= (--header-row)."
+                Advised(
+                    f"{name}, row {row.number}: expected {width} cells, but found {extent(row.cells)}.",
+                    "Put quote marks round a text that holds the delimiter, or set delimiter= (--delimiter), "
+                    "quoting= (--quoting) or header_row= (--header-row).",
+                    "delimiter",
+                )
             )
         if len(row.cells) < width:
             short.append(str(row.number))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from knn_pipeline import limits
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, as_text, cell_text, json_ready
 from knn_pipeline.tables.columns import listing
@@ -190,8 +190,13 @@ class LabelMerger:
         if found := likely_separator(self._labels, self._known):
             separator, label = found
             raise DataError(
-                f"In column {self.column!r}, {label!r:.80} seems to be several labels with {separator!r} between them. "
-                f"Set label_separator={separator!r} (--label-separator {separator!r}), or 'none' if it is one label."
+                Advised(
+                    f"In column {self.column!r}, {label!r:.80} seems to be several labels with {separator!r} between "
+                    "them.",
+                    f"Set label_separator={separator!r} (--label-separator {separator!r}), or 'none' if it is one "
+                    "label.",
+                    "label_separator",
+                )
             )
 
     def notify(self) -> None:

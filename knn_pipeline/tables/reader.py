@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.tables import columnar, records
 from knn_pipeline.tables.columnar import choose_split, open_dataset
@@ -185,8 +185,11 @@ def _format(file: InputFile, request: ColumnRequest) -> Format:
         return "xlsx"
     if file.suffix_format not in ("xlsx", "parquet") and any(map(_MARKUP.match, file.top(1))):
         raise DataError(
-            f"{file.name} holds HTML or XML, whatever its name says. Open it in a spreadsheet, and save it as .xlsx or "
-            "CSV. If each line is a text, set format='txt' (--format txt)."
+            Advised(
+                f"{file.name} holds HTML or XML, whatever its name says. Open it in a spreadsheet, and save it as "
+                ".xlsx or CSV.",
+                "If each line is a text, set format='txt' (--format txt).",
+            )
         )
     if file.suffix_format not in (None, "txt"):
         return file.suffix_format or "txt"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from knn_pipeline import limits
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import SpeltNumber
 from knn_pipeline.tables.columns import ColumnRequest, check_sparseness
@@ -146,9 +146,12 @@ def _decode(text: str, name: str, first_line: int) -> object:
         return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         raise DataError(
-            f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}: character {error.colno}). "
-            "JSON allows no comments and no comma after the last item. If this is another format, set format= "
-            "(--format)."
+            Advised(
+                f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}: character {error.colno})."
+                " JSON allows no comments and no comma after the last item.",
+                "If this is another format, set format= (--format).",
+                "format",
+            )
         ) from None
     except RecursionError:
         raise DataError(

@@ -18,7 +18,7 @@ from typing import IO, Literal, cast, get_args
 import chardet
 
 from knn_pipeline import limits
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt"]
 Quoting = Literal["standard", "none"]
@@ -202,10 +202,13 @@ class InputFile:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(self.encoding, "replace").count("\n")
             raise DataError(
-                f"{self.name}, line {line}: the text is not valid {self.encoding}. Either that line is damaged, or the "
-                "file has an older encoding, as Excel's plain CSV does (cp1252 in Western languages, cp932 in "
-                "Japanese). Mend the line, or save the file as 'CSV UTF-8'. "
-                "If you know its encoding, set encoding= (--encoding)."
+                Advised(
+                    f"{self.name}, line {line}: the text is not valid {self.encoding}. Either that line is damaged, "
+                    "or the file has an older encoding, as Excel's plain CSV does (cp1252 in Western languages, "
+                    "cp932 in Japanese). Mend the line, or save the file as 'CSV UTF-8'.",
+                    "If you know its encoding, set encoding= (--encoding).",
+                    "encoding",
+                )
             ) from None
         return count
 

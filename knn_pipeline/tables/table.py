@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import pyarrow as pa
 
 from knn_pipeline import limits
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import Column, as_list, as_text, cell_text, json_ready, to_arrow
 from knn_pipeline.tables.columns import find_column, missing_column
@@ -147,9 +147,12 @@ class Table:
         if _are_one_hot(lists, classes):
             if classes is None:
                 raise DataError(
-                    f"{self.name}, column {name!r}: expected labels, but found lists of zeros and ones. Turn each "
-                    "into a list of names or, for a file, name the positions with one_hot= (--one-hot), "
-                    f"as in --one-hot '{name}=first,second,third'."
+                    Advised(
+                        f"{self.name}, column {name!r}: expected labels, but found lists of zeros and ones.",
+                        "Turn each into a list of names or, for a file, name the positions with one_hot= (--one-hot), "
+                        f"as in --one-hot '{name}=first,second,third'.",
+                        "label_columns",
+                    )
                 )
             hot = zip(self.one_hot(name, classes), lists, strict=True)
             return [None if items is None else tuple(labels) for labels, items in hot]
@@ -234,7 +237,8 @@ class Table:
             for cell in self._cells(name) if cells is None else cells:
                 converted.append(convert(cell))
         except DataError as error:
-            raise DataError(f"{self.name}, row {self.row_number(len(converted))}, column {name!r}: {error}") from None
+            place = f"{self.name}, row {self.row_number(len(converted))}, column {name!r}: "
+            raise DataError(Advised.of(error, place)) from None
         return converted
 
 

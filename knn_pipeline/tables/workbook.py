@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, Styled
 from knn_pipeline.tables.columns import ColumnRequest, check_sparseness, find_column, listing
 from knn_pipeline.tables.grid import HEAD_ROWS, GridRow, extent, grid_tables, kind, table_starts
@@ -67,7 +67,11 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: ColumnRequest) ->
         index = find_column(str(file.source.sheet), titles, file.name)
         if index is None:
             raise DataError(
-                f"{file.name} has no sheet {file.source.sheet!r}. Set sheet= (--sheet) to one of: {listing(titles)}."
+                Advised(
+                    f"{file.name} has no sheet {file.source.sheet!r}.",
+                    f"Set sheet= (--sheet) to one of: {listing(titles)}.",
+                    "sheet",
+                )
             )
         return sheets[index]
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
@@ -78,11 +82,16 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: ColumnRequest) ->
     rivals = [sheet for sheet, rank in ranks.items() if rank[0] == len(request.names) > 0] or best
     if len(rivals) > 1:
         raise DataError(
-            f"{file.name} has several sheets that could be meant: {listing([sheet.title for sheet in rivals])}. "
-            "Choose one with sheet= (--sheet)."
+            Advised(
+                f"{file.name} has several sheets that could be meant: {listing([one.title for one in rivals])}.",
+                "Choose one with sheet= (--sheet).",
+                "sheet",
+            )
         )
     if len(heads) > 1 and not request.names:
-        logger.warning("%s has several sheets. Reading %r; sheet= (--sheet) chooses.", file.name, best[0].title)
+        logger.warning(
+            Advised(f"{file.name} has several sheets. Reading {best[0].title!r}.", "sheet= (--sheet) chooses.", "sheet")
+        )
     return best[0]
 
 

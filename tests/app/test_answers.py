@@ -1,6 +1,7 @@
 """Explain, Compare and Quality show what the library says."""
 
 import logging
+import pickle
 import re
 import threading
 
@@ -10,6 +11,7 @@ import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.tabs.compare import marked_words, moves
+from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import WARNINGS
 from knn_pipeline.views.text import percent
@@ -125,17 +127,11 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
     )
 
 
-@pytest.mark.parametrize(
-    ("message", "shown"),
-    [
-        ("a.csv is ragged. Set delimiter= (--delimiter).", "a.csv is ragged. Choose another under Separator."),
-        ("Row 3. If that is wrong, set sheet= (--sheet).", "Row 3. If that is wrong, choose another under Sheet."),
-        ("It failed. Run `knn-explain tune`.", "It failed."),
-        ("No such. The cell says 'try --sheet. Or k=1'.", "No such. The cell says 'try --sheet. Or k=1'."),
-    ],
-)
-def test_advice_for_the_terminal_becomes_advice_for_the_page(message, shown):
-    assert in_page_terms(message) == shown
+def test_an_error_carries_its_parts_and_the_page_words_the_advice():
+    error = pickle.loads(pickle.dumps(DataError(Advised("No sheet 'k=1. --x'.", "Set sheet= (--sheet).", "sheet"))))
+    located = DataError(Advised.of(error, "a.xlsx: "))
+    assert str(located) == "a.xlsx: No sheet 'k=1. --x'. Set sheet= (--sheet)."
+    assert in_page_terms(located) == "a.xlsx: No sheet 'k=1. --x'. You can choose another under Sheet."
 
 
 def test_notices_of_other_threads_are_not_collected():

@@ -70,6 +70,33 @@ def test_the_reading_can_be_chosen(guest, tmp_path):
     assert "under Encoding" in guest.reads("data") and "--" not in guest.reads("data")
 
 
+def test_a_refused_file_takes_no_tables_place_until_it_can_be_read(guest, tmp_path):
+    results = guest.upload(write_csv(tmp_path / "good.csv", [{"text": text} for text in TEXTS])).explain_rows()
+    (pdf := tmp_path / "in.pdf").write_bytes(b"%PDF-1.7")
+    assert "a PDF" in (shown := guest.upload(pdf).reads("data")) and "good.csv and its results are kept" in shown
+    guest.do("keep_table")
+    assert guest.workspace.results == results and "4 rows" in guest.reads("data")
+    (ragged := tmp_path / "in.csv").write_text("text,n\n" + "fine,1\n" * 200 + "one, two, three,1\n")
+    assert "under Separator" in guest.upload(ragged).reads("data") and guest.workspace.results == results
+    guest.do("read_as", delimiter="none")
+    assert (guest.workspace.upload.name, guest.workspace.results) == ("in.csv", None)
+
+
+@pytest.mark.parametrize(
+    ("others", "gold"),
+    [
+        ({"link": "https://example.org/" + "a" * 90}, None),
+        ({"comment": ""}, None),
+        ({"old": "yes", "label": "no"}, "label"),
+        ({"bert_output": "yes", "stars": "no"}, "stars"),
+        ({"first": "yes", "second": "no"}, None),
+    ],
+)
+def test_columns_are_guessed_as_a_person_would(guest, tmp_path, others, gold):
+    guest.upload(write_csv(tmp_path / "in.csv", [others | {"body": text} for text in TEXTS]))
+    assert (guest.workspace.columns.text, guest.workspace.columns.gold) == ("body", gold)
+
+
 def test_the_users_own_cells_come_back_as_they_were(guest, pipeline, tmp_path):
     rows = [("id", "text", "price"), *((f"{i:06}", text, 12.5) for i, text in enumerate([*TEXTS, None]))]
     guest.upload(workbook(tmp_path / "in.xlsx", Sheet=rows)).explain_rows()

@@ -3,7 +3,7 @@
 //   data-action   on a form or a button: what to call, with the form's fields and with the JSON in data-with
 //   data-live     around fields: send their form whenever one changes
 //   data-result   on a form: the id of what a failure makes stale
-//   data-keep     on a form: keep its fields when its tab is drawn again
+//   data-keep     on a form: keep its fields when its tab is drawn again, or the page is reloaded
 //   data-set      on a button: values to put into the form that data-form selects, which is then sent
 //   data-later    on anything: an action to call once its tab is seen
 //   data-stays    on what that action fills: it keeps its old content until then
@@ -42,7 +42,15 @@ function fields(form) {
   return data;
 }
 
-const typedIn = (tab) => fields(one("form[data-keep]", tab));
+// Until a tab is drawn after a reload, what it held before counts.
+const remembered = JSON.parse(stored("sessionStorage", "typed") ?? "{}");
+const typedIn = (tab) => remembered[tab.id] ?? fields(one("form[data-keep]", tab));
+for (const id in remembered) delete one(`#${id}`)?.dataset.version;
+let leaving = false;
+addEventListener("pagehide", () => {
+  const tabs = leaving ? [] : all("[role=tabpanel]").map((tab) => [tab.id, typedIn(tab)]);
+  stored("sessionStorage", "typed", JSON.stringify(Object.fromEntries(tabs)));
+});
 
 function say(message, tone, place) {
   if (all(".said").some((note) => note.textContent === message)) return;
@@ -80,8 +88,10 @@ function fill(id, html) {
 
 async function send(action, data = {}, cause = null) {
   const place = cause?.closest("form, .card"), asker = place ?? `${action} ${data.tab}`, request = {};
+  const result = place?.dataset.result && !("live" in place.dataset) ? one(`#${place.dataset.result}`) : null;
   if (cause) all(".said").forEach((note) => note.remove());
   place?.setAttribute("aria-busy", "true");
+  if (result) result.inert = true;
   latest.set(asker, request);
   const reply = (await server.act({ secret, action, data, seen: panel().dataset.version }).catch(() => null)) ??
     { error: "The server does not answer. Reload the page once it is back, and log in again if it asks.", regions: { job: "" } };
@@ -92,7 +102,9 @@ async function send(action, data = {}, cause = null) {
     delete one(`#tab-${data.tab}`).dataset.version; // Drawing it now would lose what was typed meanwhile.
     return refresh();
   }
+  if (action === "draw") delete remembered[`tab-${data.tab}`];
   for (const [id, html] of Object.entries(reply.regions)) {
+    delete remembered[id];
     fill(id, html);
     if (id.startsWith("tab-")) one(`#${id}`).dataset.version = reply.version;
   }
@@ -111,6 +123,8 @@ async function send(action, data = {}, cause = null) {
   if (reply.error && near?.dataset.result) fill(near.dataset.result, "");
   if (reply.error) say(reply.error, "bad", near);
   if (reply.notice) say(reply.notice, "good", near);
+  if (reply.error) heldKeys.length = 0;
+  while (heldKeys.length && !isSaving()) pressKey(heldKeys.shift(), true);
 }
 
 // Draw the open tab again if the work has changed since, and then whatever in it takes longer.
@@ -148,8 +162,9 @@ function act(control, form = null) {
 
 element.addEventListener("submit", (event) => {
   event.preventDefault();
-  // A second press would label a row that nobody has seen.
-  if ("live" in event.target.dataset || !event.target.hasAttribute("aria-busy")) act(event.submitter ?? event.target, event.target);
+  // A question overtakes the one before it, but a double click must not change the work twice.
+  const form = event.target;
+  if ("live" in form.dataset || form.dataset.result || !form.hasAttribute("aria-busy")) act(event.submitter ?? form, form);
 });
 
 let typing, changing;
@@ -181,6 +196,7 @@ element.addEventListener("change", async ({ target }) => {
 });
 
 element.addEventListener("click", ({ target }) => {
+  leaving = target.id === "logout" || target.dataset.action === "delete_work";
   const control = target.closest("[data-tab], [data-show], [data-set], [data-action]:not(form), circle");
   if (!control) return;
   if (control.dataset.tab) {
@@ -223,14 +239,28 @@ document.addEventListener("keydown", (event) => {
     event.preventDefault();
     return target.click();
   }
-  if (event.ctrlKey || event.metaKey || event.altKey || event.repeat || isText(target) || target.matches("select, [type=number]")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
+  if (isSaving() && (key.length === 1 || key === "Enter")) {
+    event.preventDefault();
+    return heldKeys.push(key);
+  }
+  if (isText(target) || target.matches("select, [type=number]")) return;
   if (key === "Enter" && target.matches("button:not([role=tab]), a, summary")) return;
+  if (pressKey(key)) event.preventDefault();
+});
+
+// Keys that are pressed while a label is saved wait for the next row, and then act in their order.
+const heldKeys = [];
+const isSaving = () => one("#labelling[aria-busy], #last[aria-busy]", panel());
+
+function pressKey(key, held = false) {
+  const active = document.activeElement;
+  if (held && active.id === "new-reason") return key === "Enter" ? active.form.requestSubmit() : (active.value += key);
   const several = one("#several")?.checked, unfit = several ? "[data-if-one]" : "[data-if-several]";
   const control = all(`[data-key]:not(${unfit})`, panel()).find((button) => button.dataset.key === key.toLowerCase());
-  if (!control) return;
-  event.preventDefault();
-  if (isText(control)) control.focus(); else control.click();
-});
+  if (control && isText(control)) control.focus(); else control?.click();
+  return control;
+}
 
 select(stored("sessionStorage", "tab") ?? "explain");
 send("status");

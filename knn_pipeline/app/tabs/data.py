@@ -36,9 +36,9 @@ def needed(visit: Visit, tab: str) -> str:
 
 def draw(visit: Visit) -> str:
     workspace, served = visit.workspace, visit.site.served
-    if (upload := workspace.state.upload) is None:
+    if (upload := workspace.state.refused or workspace.state.upload) is None:
         return fragment("data", "empty", sample=visit.site.is_example)
-    read = workspace.read_upload()
+    read = workspace.read_upload(upload)
     found = read.preview
     forms, cells = "", {}
     if (table := found.table) is not None:
@@ -61,9 +61,10 @@ def draw(visit: Visit) -> str:
         "data",
         "tab",
         upload=upload,
+        kept=workspace.state.refused and workspace.state.upload,
         table=table,
         layout=found.layout,
-        problem=found.problem and in_page_terms(str(found.problem)),
+        problem=found.problem and in_page_terms(found.problem),
         notices=read.notices,
         cells=cells,
         forms=forms,
@@ -77,7 +78,7 @@ def upload(visit: Visit, path: str, name: Annotated[str, Field(max_length=300)])
     suffixes = [one for one in PurePosixPath(name.lower()).suffixes[-2:] if re.fullmatch(r"\.[a-z0-9]{1,8}", one)]
     target = visit.workspace.new_path("upload", "".join(suffixes))
     visit.files.receive(path, target)
-    visit.workspace.change(upload=Upload(file=target.name, name=name))
+    _take(visit, Upload(file=target.name, name=name))
     return Reply(tab="data")
 
 
@@ -85,7 +86,7 @@ def upload(visit: Visit, path: str, name: Annotated[str, Field(max_length=300)])
 def use_sample(visit: Visit) -> Reply:
     target = visit.workspace.new_path("upload", SAMPLE_TABLE.suffix)
     shutil.copyfile(SAMPLE_TABLE, target)
-    visit.workspace.change(upload=Upload(file=target.name, name=SAMPLE_TABLE.name))
+    _take(visit, Upload(file=target.name, name=SAMPLE_TABLE.name))
     return Reply(tab="data")
 
 
@@ -98,10 +99,28 @@ def read_as(
     encoding: str | None = None,
 ) -> Reply:
     reading = ReadOptions(sheet=sheet, header_row=header_row, delimiter=delimiter, encoding=encoding)
-    changed = visit.workspace.upload.model_copy(update={"reading": reading, "columns": None, "results": None})
-    visit.workspace.read_upload(changed)  # A choice that no file could have is not kept.
-    visit.workspace.change(upload=changed)
+    shown = visit.workspace.state.refused or visit.workspace.upload
+    _take(visit, Upload(file=shown.file, name=shown.name, reading=reading))
     return Reply()
+
+
+@action(changes=True)
+def keep_table(visit: Visit) -> Reply:
+    visit.workspace.change(refused=None)
+    return Reply()
+
+
+def _take(visit: Visit, upload: Upload) -> None:
+    """A file that cannot be read is shown with its problem and its menus, but takes no table's place."""
+    workspace = visit.workspace
+    before = workspace.state.upload
+    had_table = before is not None and (before.results or workspace.read_upload(before).preview.table is not None)
+    if workspace.read_upload(upload).preview.table is None and had_table:
+        workspace.change(refused=upload)
+    elif before and (before.file, before.reading) == (upload.file, upload.reading):
+        workspace.change(refused=None)
+    else:
+        workspace.change(upload=upload, refused=None)
 
 
 @action(changes=True)

@@ -52,6 +52,7 @@ def draw(visit: Visit, **typed: Any) -> str:
         reason=next((one.reason for one in reasons if one.reason == asked.reason), None),
         prediction=asked.prediction if asked.prediction in predictions else None,
         wrong=asked.wrong if has_gold else None,
+        group=asked.group if asked.group in range(len(results.groups)) else None,
     )
     return fragment(
         "explore",
@@ -63,6 +64,7 @@ def draw(visit: Visit, **typed: Any) -> str:
         predictions=predictions.most_common(limits.MAX_APP_LABELS),
         colours=_colours(results, name),
         has_gold=has_gold,
+        gold=workspace.columns.gold,
         stale=results.store_version != workspace.store_version,
         label_sets=workspace.label_sets,
         suffix=PurePosixPath(workspace.upload.file).suffix[1:],

@@ -120,7 +120,7 @@ def explain_upload(
         try:
             found = find_groups(embedded)
         except DataError as error:
-            no_groups = in_page_terms(str(error))
+            no_groups = in_page_terms(error)
         places = map_of(main_directions(embedded.points)).round(4).tolist()
     place_of = {position: place for place, position in enumerate(whole.positions)}
     rows = [

@@ -1,5 +1,6 @@
 """A visitor's table: reading it within the limits, and guessing what its columns mean."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ from knn_pipeline.text import fold
 _TEXT_NAMES = ("text", "sentence", "review", "comment", "premise")
 _PAIR_NAMES = ("text_pair", "hypothesis")
 _REASON_NAMES = ("reason", "reasons", "why", "category", "topic")
+_LINK = re.compile(r"(https?://|www\.)\S+")
+_OF_A_MODEL, _OF_THE_TRUTH = re.compile("pred|model|output|guess"), re.compile("gold|tru[et]|actual|human|label")
 _SAMPLE_ROWS = 200
 
 
@@ -72,17 +75,24 @@ def check_texts(table: Table, columns: ChosenColumns, *, pairs: bool) -> None:
 
 
 def likely_columns(table: Table, served: Explainer) -> ChosenColumns:
-    """Texts go by their column's name or else their length, and true answers by being the model's own classes."""
+    """Texts go by their column's name or else their length, and true answers by being the model's own classes.
+
+    Where several columns hold those and no name tells which is the truth, the visitor has to choose.
+    """
     sample, stored = table.slice(0, min(len(table), _SAMPLE_ROWS)), served.contents.info.columns
     names = [name for name in table.column_names if not name.startswith("knn_")] or table.column_names
-    longest = max(names, key=lambda name: sum(len(cell or "") for cell in sample.shown(name)))
-    text = _named(names, [stored.text, *_TEXT_NAMES]) or longest
+    prose = {
+        name: [text for cell in sample.shown(name) if (text := _LINK.sub("", cell or "").strip())] for name in names
+    }
+    longest = max(names, key=lambda name: sum(map(len, prose[name])))
+    filled = [name for name in names if 2 * len(prose[name]) >= len(prose[longest])]
+    text = _named(filled, [stored.text, *_TEXT_NAMES]) or longest
     pair = _named(names, [stored.text_pair, *_PAIR_NAMES]) if stored.text_pair else None
-    # A column of the model's own answers would pass for the truth, and show no error at all.
-    others = [name for name in names if name not in (text, pair) and not {"pred", "mode"} & {fold(name)[:4]}]
-    return ChosenColumns(
-        text=text, pair=pair, gold=next((name for name in others if _is_gold(sample, name, served)), None)
-    )
+    # A column of a model's answers would pass for the truth, and hide the errors.
+    others = [name for name in names if name not in (text, pair) and not _OF_A_MODEL.search(fold(name))]
+    golds = [name for name in others if _is_gold(sample, name, served)]
+    golds = [name for name in golds if _OF_THE_TRUTH.search(fold(name))] or golds
+    return ChosenColumns(text=text, pair=pair, gold=golds[0] if len(golds) == 1 else None)
 
 
 def likely_reasons(table: Table, served: Explainer) -> str | None:
