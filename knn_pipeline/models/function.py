@@ -119,9 +119,13 @@ class Function(Predictor):
         precision: Precision = "exact",
         batch_size: int | None = None,
     ) -> Floats:
-        if self.head.kind != "generation":
+        # Even odds for the empty text would give every passage an effect where a rule has one answer for most texts.
+        answers = [repr(reply) for reply in self._probed]
+        if self.head.kind == "softmax" and len(set(answers)) == len(answers) and not self.noise:
             return super().log_odds(inputs, targets, batch_size=batch_size)
         said = self._encoded(self._replies(inputs, batch_size, self._latest))
+        if said.logits is not None:
+            return self.head.log_odds(said.logits, targets)
         same = [fold(label) == fold(target) for label, target in zip(said.labels or (), targets, strict=True)]
         own = logit(_clipped(said.scores))
         # Another label has no more probability than the chosen one has, or than that leaves.

@@ -30,8 +30,7 @@ from tests.tiny_models import save_tiny, save_tiny_embedder, tiny_lm
 
 TEXT = "The box is blue. The parcel came late. We have a dog."
 CAUSE = "The parcel came late."
-# The odds are 9 with the cause and 1/4 without it. An empty text has even odds.
-EFFECTS = [0.12 * math.log(1 / 4), 0.88 * math.log(9 * 4) + 0.12 * math.log(9), 0.12 * math.log(1 / 4)]
+EFFECTS = [0, math.log(9 * 4), 0]  # The odds are 9 with the cause, and 1/4 without it.
 
 
 def lateness(texts):
@@ -89,9 +88,15 @@ def test_a_function_needs_no_datastore_and_three_passages_take_seven_calls(caplo
 def test_every_form_of_answer_gives_finite_effects(answer, label):
     result = load(model=lambda texts: [answer("late" in text) for text in texts])(TEXT, evidence="words")
     assert result["label"] == label
-    assert np.isfinite(effects(result)).all() and effects(result)[1] > 1 and max(effects(result)[::2]) <= 0
+    assert np.isfinite(effects(result)).all() and effects(result)[1] > 1 and effects(result)[::2] == [0, 0]
     best = max(result["words"], key=lambda word: word["effect"])
     assert TEXT[best["start"] : best["end"]] == "late"
+
+
+@pytest.mark.parametrize("answer", [{"yes": 1, "no": 0}, {"yes": 0.9, "no": 0.1}, 0.9, "yes"])
+def test_a_model_that_ignores_the_text_has_no_effects(answer):
+    found = load(model=lambda texts: [answer] * len(texts))([TEXT, CAUSE, TEXT * 3])
+    assert not any(effect for result in found for effect in effects(result))
 
 
 def test_a_label_that_no_probe_showed_is_explained():
