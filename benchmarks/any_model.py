@@ -140,7 +140,8 @@ def answers(data: Path, rows: int, part: str, model: str, compared: int) -> dict
             weights = Lasso(alpha=0.01).fit(scaler.transform(masks), logits / length).coef_ / scaler.scale_
             hits["contextcite"].append(overlaps(parts[weights.argmax()], spans))
     ours, theirs, passages = np.array(tokens).T
-    figures = {name: share(found) for name, found in (hits | {"ours, compared": hits["ours"][:compared]}).items()}
+    hits["ours, compared"] = hits["ours"][:compared]
+    figures = {name: share(found) for name, found in hits.items() if found}
     return figures | {"asked": asked, "passages": passages.mean(), "tokens": mean(ours / theirs, range(len(ours)))}
 
 

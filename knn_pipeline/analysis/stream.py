@@ -227,6 +227,9 @@ class TableStream:
         with progress(self._activity) as advance:
             for rows in read_batches(self._data, self.columns, **wanted, batch_rows=self._batch_rows):
                 self.name = rows.table.name
+                if len(kept := np.flatnonzero(~self.encoder.refuses(rows.inputs))) < len(rows.inputs):
+                    positions, inputs = [rows.positions[i] for i in kept], [rows.inputs[i] for i in kept]
+                    rows = TableBatch(rows.table, positions, inputs, rows.identity[kept])
                 self.rows_without_text += len(rows.table) - len(rows.inputs)
                 places, done = done + np.arange(len(rows.inputs)), done + len(rows.inputs)
                 yield Batch(rows.table, rows.positions, rows.inputs, rows.identity, places, self._gold_of(rows), self)

@@ -131,6 +131,14 @@ def test_a_refusal_is_never_a_score(server, reply):
         explain("The box is blue. The parcel came late.")
 
 
+def test_a_table_goes_on_without_the_rows_that_are_refused(server, tmp_path, caplog):
+    server.reply = lambda text: chat("I cannot say.") if "odd" in text else judge(text)
+    rows = [{"text": text} for text in ("It is late.", "It is odd.", "It is fine.")]
+    knn_pipeline.explain_table(rows, tmp_path / "out.json", model=endpoint(server))
+    assert [row["knn_prediction"] for row in json.loads((tmp_path / "out.json").read_text())] == ["yes", None, "no"]
+    assert "no answer for 1 of 3 rows" in caplog.text
+
+
 def test_a_rate_limit_is_waited_out_and_concurrency_is_bounded(server):
     times, running, most = [], [], []
 
