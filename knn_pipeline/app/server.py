@@ -101,6 +101,7 @@ def _facts(visit: Visit) -> str:
         "facts",
         model=public_name(visit.site.served.encoder.identity.id),
         rows=len(store),
+        guessed=max(one["model_labelled"] for one in store.label_sets.values()),
         label_sets=visit.workspace.label_sets,
         state=visit.workspace.state,
         is_example=visit.site.is_example,

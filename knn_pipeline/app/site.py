@@ -56,6 +56,11 @@ class Website:
     def allow_label(self) -> bool:
         return self.allow_build or self.editable is not None
 
+    @property
+    def allow_names(self) -> bool:
+        """Whether a visitor may start a datastore from the names of their reasons, which label single texts."""
+        return self.allow_build and not self.takes_pairs
+
     def examples(self, explainer: Explainer) -> list[TextInput]:
         """Texts to try. The first two are what the Compare tab opens with."""
         if self.is_example and explainer.contents.info.source == self.served.contents.info.source:

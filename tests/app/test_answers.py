@@ -10,7 +10,7 @@ import pytest
 import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.app.replies import in_page_terms, notices
-from knn_pipeline.app.tabs.compare import marked_words, moves
+from knn_pipeline.app.tabs.compare import changed_words, moves
 from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import WARNINGS
@@ -74,10 +74,8 @@ def test_compare_draws_only_the_reasons_that_an_answer_states():
 
 
 def test_the_words_that_differ_are_marked():
-    assert marked_words(TextInput("The mothers does bake."), TextInput("The mothers do bake.")) == [
-        [("The mothers ", False), ("does ", True), ("bake.", False)],
-        [("The mothers ", False), ("do ", True), ("bake.", False)],
-    ]
+    pieces = changed_words(TextInput("The mothers does bake."), TextInput("The mothers do bake."))
+    assert pieces == [("The mothers ", "both"), ("does ", "a"), ("do ", "b"), ("bake.", "both")]
 
 
 def test_quality_leads_with_words_and_then_gives_the_manifests_figures(guest, store):
@@ -117,7 +115,17 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
     model = save_tiny(tmp_path / "model", **kind)
     store = Datastore.build(reviews(20), model=model, label_columns="reason", **FIXED, **options)
     guest, pair = Guest(start(pipeline=knn_pipeline.load(store))), "calm" if options.get("text_pair_column") else None
-    results = guest.upload(write_csv(tmp_path / "new.csv", reviews(6, seed=3))).explain_rows()
+    truth = {"regression": "0.5", "multi_label_classification": "LABEL_1"}.get(kind.get("problem_type"))
+    guest.upload(write_csv(tmp_path / "new.csv", [row | {"truth": truth} for row in reviews(6, seed=3)]))
+    tolerance = 0.1 if truth == "0.5" else None
+    for _ in range(2):  # A tolerance is taken once its column is chosen.
+        guest.do("choose_columns", text="text", pair=pair and "mood", gold=truth and "truth", tolerance=tolerance)
+    results = guest.explain_rows()
+    assert all((row.wrong is None) == (truth is None) for row in results.rows)
+    assert ("Output to explain" in guest.reads("explain")) == (truth == "LABEL_1")
+    for target in ("LABEL_0", "LABEL_1") if truth == "LABEL_1" else ():
+        expected = guest.server.site.pipeline(TEXT, target=target)["explanations"]["reason"]["summary"]
+        assert expected in words(answer(guest, target=target))
     assert len(results.rows) == 6
     guest.do("label_row", row=0, suggested=[], new="mine")
     guest.do("what_if", text=TEXT, pair=pair, label_set="reason", section=0, remove=None, add="mine")

@@ -124,7 +124,8 @@ def test_explaining_on_a_phone(visit, app, pipeline):
     card.get_by_label("Put in").select_option(index=1)
     card.get_by_role("button", name="Try it").click()
     edits = pipeline.what_if(TEXT, remove="delivery", add=HOSTILE)["edits"]
-    expect(card.locator(".edit > span:first-child")).to_have_text([edit["text"] for edit in edits])
+    expect(card.locator(".edit")).to_have_count(len(edits))
+    expect(card.locator(".edit del").first).to_be_visible()
 
     page.get_by_text("Advanced").click()
     page.get_by_label("reason: k").fill("3")

@@ -16,8 +16,10 @@ from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.example import REVIEWS
 from knn_pipeline.tables import read_table, write_table
 from knn_pipeline.views.report import finding_details
+from knn_pipeline.views.what_if_table import headline
 from tests.app.conftest import write_csv
-from tests.app.visitors import Guest, labels_by_text
+from tests.app.visitors import Guest, labels_by_text, words
+from tests.tiny_models import save_tiny_embedder
 
 TEXTS = ["Late, and the box was broken.", "I love it.", "Cheap, fast, and good value.", "It broke after two days."]
 
@@ -152,6 +154,24 @@ def test_results_are_the_librarys_from_one_pass_of_the_model(guest, store, table
     assert matching(results, "reason", Filter(words="LATE the", wrong=True)) == late != []
     assert matching(results, "reason", Filter(words="late", wrong=False)) == []
     assert matching(results, "reason", Filter(group=0)) == found.groups[0].rows
+
+
+def test_the_tables_what_if_is_the_librarys(guest, store, table):
+    guest.upload(table).explain_rows()
+    found = knn_pipeline.what_if_table(table, datastore=store, add="quality", text_column="review")
+    assert headline(found) in words(guest.do("what_if_rows", remove=None, add="quality").regions["what-if-rows"])
+
+
+def test_names_alone_explain_a_table_and_their_guesses_can_be_confirmed(guest, table, tmp_path, monkeypatch):
+    monkeypatch.setenv("KNN_PIPELINE_EMBEDDER", str(save_tiny_embedder(tmp_path / "embedder")))
+    assert "each on a line" in guest.refusal("use_names", names="late, broken")
+    assert guest.upload(table).do("use_names", names="late delivery\n\nbroken = the box broke").tab == "explore"
+    assert "Update the results" not in guest.reads("explore") and "model-labelled" in guest.reads("quality")
+    assert {"late delivery", "broken"} <= set(guest.workspace.reasons("reason")) and "Row " in guest.reads("label")
+    first = guest.workspace.results.rows[0].input.text
+    guest.do("label_row", row=0, suggested=[], labels=["broken"])
+    assert "model-labelled" in guest.do("check_labels").regions["estimate"]
+    assert labels_by_text(guest.datastore())[first] == ["broken"]
 
 
 def test_gold_values_are_matched_on_the_page(guest, tmp_path):

@@ -36,7 +36,7 @@ def compare(visit: Visit, a: str, b: str, a_pair: str = "", b_pair: str = "") ->
     page = fragment(
         "compare",
         "comparison",
-        sides=list(zip("AB", marked_words(*inputs), results, strict=True)),
+        sides=list(zip("AB", (changed_words(*inputs[::-1]), changed_words(*inputs)), results, strict=True)),
         sections=sections,
     )
     return Reply(regions={"comparison": page})
@@ -48,13 +48,10 @@ def moves(a: Explanation, b: Explanation) -> dict[str, list[Bar | None]]:
     return {label: [side.get(label) for side in sides] for label in sides[0] | sides[1]}
 
 
-def marked_words(a: TextInput, b: TextInput) -> list[list[tuple[str, bool]]]:
-    """Each input in pieces, with whether the other one lacks the piece."""
-    words = [re.findall(r"\w+\s*|\W\s*", "\n".join(filter(None, one))) for one in (a, b)]
-    bare = [[word.strip() for word in side] for side in words]
-    edits = SequenceMatcher(None, bare[0], bare[1]).get_opcodes()
-    spans = [[(i, j, kind) for kind, i, j, _, _ in edits], [(i, j, kind) for kind, _, _, i, j in edits]]
-    return [
-        [("".join(side[start:stop]), kind != "equal") for start, stop, kind in side_spans if stop > start]
-        for side, side_spans in zip(words, spans, strict=True)
-    ]
+def changed_words(a: TextInput, b: TextInput) -> list[tuple[str, str]]:
+    """Both inputs as one, in pieces that are in "both", or only in "a" or in "b"."""
+    old, new = (re.findall(r"\w+\s*|\W\s*", "\n".join(filter(None, one))) for one in (a, b))
+    pieces = []
+    for kind, i, j, k, m in SequenceMatcher(None, [*map(str.strip, old)], [*map(str.strip, new)]).get_opcodes():
+        pieces += [(new[k:m], "both")] if kind == "equal" else [(old[i:j], "a"), (new[k:m], "b")]
+    return [("".join(words), side) for words, side in pieces if words]

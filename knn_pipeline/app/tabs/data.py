@@ -10,7 +10,7 @@ from pydantic import Field
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.gold import GoldLabels
-from knn_pipeline.app.replies import Reply, fragment, in_page_terms
+from knn_pipeline.app.replies import Reply, fragment, in_page_terms, notices
 from knn_pipeline.app.site import SAMPLE_TABLE
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work import uploads
@@ -19,7 +19,7 @@ from knn_pipeline.app.work.results import TableResults, explain_upload
 from knn_pipeline.app.work.state import ChosenColumns, Label, ReadOptions, Start, Upload
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
-from knn_pipeline.files.drafts import write_text
+from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.tables import Table
 from knn_pipeline.tables.labels import likely_separator
 from knn_pipeline.types import TextInput
@@ -34,10 +34,10 @@ def needed(visit: Visit, tab: str) -> str:
     return fragment("data", "needed", upload=upload, tab=tab, sample=visit.site.is_example)
 
 
-def draw(visit: Visit) -> str:
+def draw(visit: Visit, names: str = "") -> str:
     workspace, served = visit.workspace, visit.site.served
     if (upload := workspace.state.refused or workspace.state.upload) is None:
-        return fragment("data", "empty", sample=visit.site.is_example)
+        return fragment("data", "empty", sample=visit.site.is_example, site=visit.site, typed=names)
     read = workspace.read_upload(upload)
     found = read.preview
     forms, cells = "", {}
@@ -56,6 +56,7 @@ def draw(visit: Visit) -> str:
             most=_MOST_VALUES_TO_MATCH,
             reasons=reasons,
             site=visit.site,
+            typed=names,
         )
     return fragment(
         "data",
@@ -156,15 +157,50 @@ def explain_rows(visit: Visit, cause: str, then: str) -> Reply:
         return explain_upload(workspace.explainer, table, columns, seen=seen, store_version=version)
 
     def keep(results: TableResults) -> Reply:
-        with workspace.lock:
-            path = workspace.new_path("results", ".json")
-            write_text(path, results.model_dump_json())
-            workspace.change(
-                upload=visit.workspace.upload.model_copy(update={"columns": columns, "results": path.name})
-            )
+        workspace.keep_results(results, columns)
         return Reply(tab=then or None)
 
     return visit.start(f"Explaining {table.name}", work, keep, cause=cause)
+
+
+@action(changes=True)
+def use_names(visit: Visit, names: Annotated[str, Field(max_length=limits.MAX_APP_CHARACTERS)]) -> Reply:
+    """Start a datastore from a reason on each line, as NAME or as NAME = DESCRIPTION, and explain any table by it."""
+    visit.check_allowed(building=True)
+    workspace, served = visit.workspace, visit.site.served
+    reasons = {name.strip(): said.strip() for name, _, said in (line.partition("=") for line in names.splitlines())}
+    reasons.pop("", None)
+    if not 2 <= len(reasons) <= limits.MAX_APP_LABELS:
+        raise DataError(f"Type from 2 to {limits.MAX_APP_LABELS} reasons, each on a line of its own.")
+    table, columns = (workspace.table(), workspace.columns) if workspace.state.upload else (None, ChosenColumns())
+    if table is not None:
+        uploads.check_texts(table, columns, pairs=False)
+    embedder = served.contents.info.embedder
+
+    def work() -> tuple[Datastore, TableResults | None, list[str]]:
+        with notices() as messages:
+            store = Datastore.from_reasons(
+                reasons,
+                model=served.encoder,
+                data=table,
+                text_column=columns.text or "text",
+                embedder=embedder and embedder.id,
+                precision="exact",
+                source="Reasons named on the page",
+            )
+        explainer = Explainer(store, served.encoder)
+        return store, table and explain_upload(explainer, table, columns, seen=(), store_version=""), messages
+
+    def keep(made: tuple[Datastore, TableResults | None, list[str]]) -> Reply:
+        store, results, messages = made
+        workspace.edit(Start(kind="build"), store)
+        if results is not None:
+            workspace.keep_results(results.model_copy(update={"store_version": workspace.store_version}), columns)
+        then = "Confirm or correct them under Label." if results else "Upload your texts, or type one under Explain."
+        said = f"Every tab now explains by your reasons. A model guesses which texts hold them. {then}"
+        return Reply(notice="\n".join([said, *messages]), tab="explore" if results else None, cause="names-form")
+
+    return visit.start("Learning your reasons", work, keep, cause="names-form")
 
 
 @action(changes=True)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from knn_pipeline.app.replies import Reply, explain_failure, fragment
+from knn_pipeline.app.tabs.compare import changed_words
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.results import ExplainedRow
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.results import Explanation, Neighbor
+from knn_pipeline.explaining.weighing import LEAST_VOTE
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
@@ -35,6 +37,7 @@ def draw(
     k: Sequence[float] = (),
     temperature: Sequence[float] = (),
     tuned: str = "",
+    target: str | None = None,
     row: ExplainedRow | None = None,
 ) -> str:
     """The sliders keep their places only if the `tuned` values that they were drawn for still hold."""
@@ -45,8 +48,11 @@ def draw(
     marks = repr([(one.settings.k, one.settings.temperature) for one in label_sets])
     if tuned != marks:
         k = temperature = ()
+    head = explainer.encoder.head
+    outputs = head.names if head.kind in ("sigmoid", "regression") and len(head.names) > 1 else []
+    target = target if target in outputs else None
     try:
-        result = _panel(visit, visit.site.checked(text, pair), k, temperature, row) if text.strip() else ""
+        result = _panel(visit, visit.site.checked(text, pair), k, temperature, target, row) if text.strip() else ""
     except KnnPipelineError as error:
         result = fragment("macros", "note", message=explain_failure(error), tone="bad")
     return fragment(
@@ -55,6 +61,9 @@ def draw(
         text=text,
         pair=pair if visit.site.takes_pairs else None,
         examples=examples,
+        outputs=outputs,
+        target=target,
+        can_name=visit.site.allow_names,
         sliders={one.name: _sliders(one, *k[i : i + 1], *temperature[i : i + 1]) for i, one in enumerate(label_sets)},
         tuned=marks,
         result=result,
@@ -63,30 +72,49 @@ def draw(
 
 @action()
 def explain(
-    visit: Visit, text: str, pair: str = "", k: tuple[int, ...] = (), temperature: tuple[float, ...] = (), **_: object
+    visit: Visit,
+    text: str,
+    pair: str = "",
+    k: tuple[int, ...] = (),
+    temperature: tuple[float, ...] = (),
+    target: str | None = None,
+    **_: object,
 ) -> Reply:
-    return Reply(regions={"explanation": _panel(visit, visit.site.checked(text, pair), k, temperature)})
+    return Reply(regions={"explanation": _panel(visit, visit.site.checked(text, pair), k, temperature, target)})
 
 
 @action()
-def as_tuned(visit: Visit, text: str, pair: str = "", **_: object) -> Reply:
-    return Reply(regions={"tab-explain": draw(visit, text, pair)})
+def as_tuned(visit: Visit, text: str, pair: str = "", target: str | None = None, **_: object) -> Reply:
+    return Reply(regions={"tab-explain": draw(visit, text, pair, target=target)})
 
 
 @action()
 def what_if(
-    visit: Visit, text: str, pair: str | None, label_set: str, section: int, remove: str | None, add: str | None
+    visit: Visit,
+    text: str,
+    pair: str | None,
+    label_set: str,
+    section: int,
+    remove: str | None,
+    add: str | None,
+    target: str | None = None,
 ) -> Reply:
     if remove is None and add is None:
         raise DataError("Choose a reason to take out, or one to put in.")
     explainer, one = visit.workspace.explainer, visit.site.checked(text, pair)
-    found = edit_and_predict(explainer, one, remove=remove, add=add, label_set=label_set)
-    page = fragment("explain", "what_if", found=found, kind=explainer.encoder.head.kind)
+    found = edit_and_predict(explainer, one, remove=remove, add=add, label_set=label_set, target=target)
+    changes = [changed_words(one, TextInput(edit["text"], edit["text_pair"])) for edit in found["edits"]]
+    page = fragment("explain", "what_if", found=found, edited=changes, kind=explainer.encoder.head.kind)
     return Reply(regions={f"what-if-{section}": page})
 
 
 def _panel(
-    visit: Visit, one: TextInput, k: Sequence[float], temperature: Sequence[float], row: ExplainedRow | None = None
+    visit: Visit,
+    one: TextInput,
+    k: Sequence[float],
+    temperature: Sequence[float],
+    target: str | None,
+    row: ExplainedRow | None = None,
 ) -> str:
     """`k` and `temperature` hold a value for each label set. Without them, the tuned values apply."""
     explainer = visit.workspace.explainer
@@ -94,7 +122,9 @@ def _panel(
     asked = [_moved(each, *k[i : i + 1], *temperature[i : i + 1]) for i, each in enumerate(label_sets)]
     results = {}
     for moved in set(asked):
-        options = options_of(PipelineOptions, {"k": moved[0], "temperature": moved[1], "max_neighbors": MAX_K})
+        options = options_of(
+            PipelineOptions, {"k": moved[0], "temperature": moved[1], "max_neighbors": MAX_K, "target": target}
+        )
         (results[moved],) = explainer.explain([one], options)
     sections = []
     for label_set, moved in zip(label_sets, asked, strict=True):
@@ -107,6 +137,7 @@ def _panel(
                 "explanation": explanation,
                 "fields": fields,
                 "reasons": reasons,
+                "removable": _removable(explanation, [reason.label for reason in reasons]),
                 "examples": [_examples_of(explanation, reason.label) for reason in reasons],
                 "as_tuned": moved == (None, None),
             }
@@ -119,9 +150,17 @@ def _panel(
         kind=explainer.encoder.head.kind,
         sections=sections,
         row=row,
+        target=target,
         can_label=visit.site.allow_label,
         listed=_LISTED_EXAMPLES,
     )
+
+
+def _removable(explanation: Explanation, reasons: list[str]) -> list[str]:
+    """Those that have enough of some passage's vote for "what if" to find them."""
+    passages = explanation["passages"] or []
+    held = {x["label"] for one in passages for x in one["labels"] if x["score"] * (1 - one["no_reason"]) >= LEAST_VOTE}
+    return [reason for reason in reasons if reason in held]
 
 
 def _examples_of(explanation: Explanation, reason: str) -> list[Neighbor]:

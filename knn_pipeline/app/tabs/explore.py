@@ -8,16 +8,21 @@ from pydantic import Field
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.explain_table import explain_table
+from knn_pipeline.analysis.what_if_table import what_if_table
 from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.tabs import data, explain
+from knn_pipeline.app.tabs.compare import changed_words
 from knn_pipeline.app.visit import Visit, action
 from knn_pipeline.app.work.results import NamedReasons, TableResults, write_spreadsheet
 from knn_pipeline.app.work.state import Record
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.types import TextInput
 from knn_pipeline.views.html import write_page
+from knn_pipeline.views.what_if_table import headline, what_if_table_view
 
 PAGE_ROWS = 15
 COLOURS = 12
+_ROWS_TO_EDIT = 500
 
 Format = Literal["xlsx", "csv", "jsonl", "parquet"]
 
@@ -67,6 +72,8 @@ def draw(visit: Visit, **typed: Any) -> str:
         gold=workspace.columns.gold,
         stale=results.store_version != workspace.store_version,
         label_sets=workspace.label_sets,
+        known=workspace.reasons(name) if name == workspace.label_set else [],
+        null_label=workspace.at_hand.contents.label_sets[workspace.label_set].null_label,
         suffix=PurePosixPath(workspace.upload.file).suffix[1:],
         listed=_rows(results, name, asked, 0),
     )
@@ -132,6 +139,31 @@ def download_table(visit: Visit, suffix: Format, detailed: bool = False) -> Repl
             write_spreadsheet(table, path, explainer, columns)
 
     return visit.start_download("Writing your table", f"{stem}-explained.{suffix}", write, cause="download-form")
+
+
+@action(changes=True)
+def what_if_rows(visit: Visit, remove: str | None, add: str | None) -> Reply:
+    if remove is None and add is None:
+        raise KnnPipelineError("Choose a reason to take out, or one to put in.")
+    workspace = visit.workspace
+    table, columns = workspace.table(), workspace.columns
+
+    def work() -> Reply:
+        found = what_if_table(
+            table,
+            datastore=workspace.explainer,
+            remove=remove,
+            add=add,
+            label_set=workspace.label_set,
+            text_column=columns.text,
+            text_pair_column=columns.pair,
+            max_rows=_ROWS_TO_EDIT,
+        )
+        edits = [(one, changed_words(TextInput(one.text), TextInput(one.edited))) for one in found.examples[:3]]
+        page = fragment("explore", "what_if", title=what_if_table_view(found).title, said=headline(found), edits=edits)
+        return Reply(regions={"what-if-rows": page})
+
+    return visit.start("Editing your rows", work, lambda reply: reply, cause="what-if-table")
 
 
 def _rows(results: TableResults, label_set: str, asked: Filter, page: int) -> str:

@@ -80,7 +80,13 @@ def check_labels(visit: Visit) -> Reply:
     before = check_of(visit.site.served.store, name) if state.is_own and not state.is_built else None
     regions: dict[str, str] = {
         "estimate": fragment(
-            "label", "estimate", check=check, before=before, judged=judged, merged=state.has_merged(name)
+            "label",
+            "estimate",
+            check=check,
+            before=before,
+            judged=judged,
+            merged=state.has_merged(name),
+            guessed=store.label_sets[name]["model_labelled"],
         ),
         "counts": fragment("label", "counts", labels=store.label_sets[name]["labels"]),
     }

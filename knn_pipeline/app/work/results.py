@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.labelling import next_rows
@@ -64,6 +65,14 @@ class RowGroup(Record):
     rate: float
 
 
+class UnexplainedRows(Record):
+    """Rows that like `passages` decided, none of which holds a known reason."""
+
+    name: str
+    rows: int
+    passages: list[str]
+
+
 class TableResults(Record):
     """
     Attributes:
@@ -86,6 +95,7 @@ class TableResults(Record):
     no_groups: str | None
     to_label: dict[str, list[tuple[int, str]]]
     notices: list[str]
+    unexplained: dict[str, list[UnexplainedRows]] = Field(default_factory=dict)
 
     @cached_property
     def searchable(self) -> list[str]:
@@ -161,6 +171,10 @@ def explain_upload(
         no_groups=no_groups,
         to_label={one.name: _to_label(one, embedded, results, seen, place_of) for one in stream.label_sets},
         notices=messages,
+        unexplained={
+            name: [UnexplainedRows(name=x.name, rows=x.rows, passages=x.passages) for x in one.unexplained_groups]
+            for name, one in summary.label_sets.items()
+        },
     )
 
 
@@ -171,7 +185,7 @@ def _to_label(
     seen: Collection[TextInput],
     place_of: dict[int, int],
 ) -> list[tuple[int, str]]:
-    stored = set(label_set.identity.texts[label_set.labels.labelled].tolist())
+    stored = set(label_set.identity.texts[label_set.labels.confirmed.labelled].tolist())
     rows = zip(place_of, table.inputs, table.identity.texts.tolist(), strict=True)
     leave_out = [position for position, one, text in rows if one in seen or text in stored]
     votes = [result["explanations"][label_set.name] for result in results]

@@ -145,6 +145,11 @@ class Workspace:
             self._results = name, TableResults.model_validate_json((self.folder / name).read_bytes())
         return self._results[1]
 
+    def keep_results(self, results: TableResults, columns: ChosenColumns) -> None:
+        with self.lock:
+            write_text(path := self.new_path("results", ".json"), results.model_dump_json())
+            self.change(upload=self.upload.model_copy(update={"columns": columns, "results": path.name}))
+
     @property
     def upload(self) -> Upload:
         if self.state.upload is None:
