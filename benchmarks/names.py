@@ -1,0 +1,142 @@
+"""python -m benchmarks.names {cebab,example,banking} --data FOLDER --work FOLDER
+
+Reasons from names alone, and the curve of accuracy against rows labelled, with and without names. The names and
+descriptions were written once, by a model, and the method was chosen on training rows.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+
+from benchmarks.effects import cebab
+from benchmarks.effects.measures import Judge, mean
+from benchmarks.remembering import remember_in
+from knn_pipeline import Datastore, load
+from knn_pipeline.registration import EXAMPLE_MODEL
+
+ROOT = Path(__file__).parents[1]
+TEXTS, UNLABELLED = 200, 300
+CEBAB = {
+    "food positive": ("good food", "The food was tasty, fresh and well cooked."),
+    "food negative": ("bad food", "The food was bland, cold or badly cooked."),
+    "service positive": ("good service", "The staff were friendly, quick and attentive."),
+    "service negative": ("bad service", "The staff were rude, slow or careless."),
+    "ambiance positive": ("pleasant ambiance", "The decor and the atmosphere were lovely."),
+    "ambiance negative": ("unpleasant ambiance", "The decor and the atmosphere were dreary."),
+    "noise positive": ("pleasantly quiet", "It was quiet enough to enjoy a conversation."),
+    "noise negative": ("too noisy", "It was so loud that we could not talk."),
+}
+
+
+def answers(store: Datastore, texts: pd.Series, **options) -> list[dict]:
+    return load(store, **options)(list(texts), max_neighbors=0)
+
+
+def figures(results: list[dict], held: list[set[str]]) -> dict[str, object]:
+    """How often the first candidate is right, a reason is stated, and all that is stated is then right."""
+    found = [result["explanations"]["reason"] for result in results]
+    first = [bool(one["effects"]) and one["effects"][0]["label"] in own for one, own in zip(found, held, strict=True)]
+    right = [set(one["because"]) <= own for one, own in zip(found, held, strict=True) if one["because"]]
+    shares = {"first": first, "stated": [bool(one["because"]) for one in found], "stated_right": right}
+    return {name: mean(values, np.arange(len(values))) if values else None for name, values in shares.items()}
+
+
+def on_cebab(data: Path):
+    """The decisive edits of half of the reviews, and a random sample for the first reason."""
+    train, texts, edits = cebab.read(data / "cebab", "dev")
+    renamed = {name: label for label, (name, _) in CEBAB.items()}
+    train = train[train.reasons != ""].sample(frac=1, random_state=0)
+    train["reason"] = [[CEBAB[label][0] for label in cell.split(";")] for cell in train.reasons]
+    several = edits.base_id.isin(texts.id[texts.reasons.str.contains(";")])
+    half = edits.original_id.isin(edits.original_id.drop_duplicates().sample(frac=0.5, random_state=0))
+    removals = edits[(edits.counterfactual_value == "unknown") & several & half]
+    sample = list(texts.id.sample(TEXTS, random_state=0))
+    texts = texts[texts.id.isin([*removals.base_id, *removals.counterfactual_id, *sample])]
+    said = load(model=EXAMPLE_MODEL)(list(texts.text), evidence="none", max_neighbors=0)
+    texts = texts.assign(logit=[logit(one["score"]) * (1 if one["label"] == "POSITIVE" else -1) for one in said])
+    judge = Judge(texts, removals)
+    asked = judge.texts.loc[list(dict.fromkeys([*sample, *judge.removals().query("decisive").base_id]))]
+
+    def measured(store: Datastore) -> dict[str, object]:
+        results = dict(zip(asked.index, answers(store, asked.text), strict=True))
+        ranked = {
+            name: {renamed[one["label"]]: one["effect"] for one in result["explanations"]["reason"]["effects"]}
+            for name, result in results.items()
+        }
+        with_reason = [name for name in sample if asked.held[name]]
+        held = [{CEBAB[label][0] for label in asked.held[name]} for name in with_reason]
+        stated = figures([results[name] for name in with_reason], held)
+        return judge.decisive(ranked) | judge.first_reasons({name: ranked[name] for name in sample}) | stated
+
+    names = list(renamed)
+    yield "names", measured(Datastore.from_reasons(names, model=EXAMPLE_MODEL))
+    yield "descriptions", measured(Datastore.from_reasons(dict(CEBAB.values()), model=EXAMPLE_MODEL))
+    for count in (50,):
+        rows, store = train[["text", "reason"]][:count], Datastore.from_reasons(names, model=EXAMPLE_MODEL)
+        store.add(rows)
+        yield f"names and {count} rows", measured(store)
+        yield f"{count} rows", measured(Datastore.build(rows, model=EXAMPLE_MODEL, label_columns="reason"))
+
+
+def on_example(data: Path):
+    train, texts = (
+        pd.read_csv(ROOT / path, sep="\t", quoting=3)
+        for path in ("knn_pipeline/example/reviews.tsv", "tests/example/held_out.tsv")
+    )
+    texts = texts[texts.reason != "no reason"]
+    names, held = sorted(set(texts.reason)), [{reason} for reason in texts.reason]
+    three = train[train.reason.isin(names)].sample(frac=1, random_state=0).groupby("reason").head(3)
+    examples, codes = three.groupby("reason").text.agg(list).to_dict(), {f"c{i}": one for i, one in enumerate(names)}
+    coded = Datastore.from_reasons({code: examples[name] for code, name in codes.items()}, model=EXAMPLE_MODEL)
+    coded.rename_labels(codes)
+    for title, store in {
+        "names": Datastore.from_reasons(names, model=EXAMPLE_MODEL),
+        "names and texts": Datastore.from_reasons(
+            names, model=EXAMPLE_MODEL, data=train.sample(UNLABELLED, random_state=0)
+        ),
+        "names and 3 examples each": Datastore.from_reasons(examples, model=EXAMPLE_MODEL),
+        "meaningless names and 3 examples each": coded,
+        "3 rows each": Datastore.build(three, model=EXAMPLE_MODEL, label_columns="reason"),
+    }.items():
+        yield title, figures(answers(store, texts.text), held)
+
+
+def on_banking(data: Path):
+    """The model is a function that prefers longer texts, so it knows no intent and only the names can tell them."""
+
+    def model(texts: list[str]) -> list[dict[str, float]]:
+        return [{"query": (score := 0.95 + 0.049 * min(len(text) / 300, 1)), "other": 1 - score} for text in texts]
+
+    train, texts = (pd.read_csv(data / "banking77" / f"{split}.csv") for split in ("train", "test"))
+    names, texts = sorted(set(train.category)), texts.sample(TEXTS, random_state=0)
+    train = train.sample(500, random_state=0).rename(columns={"category": "reason"})
+
+    def measured(store: Datastore) -> dict[str, object]:
+        return figures(answers(store, texts.text, model=model), [{reason} for reason in texts.category])
+
+    yield "names", measured(Datastore.from_reasons(names, model=model))
+    store, done = Datastore.from_reasons(names, model=model, data=train), 0
+    yield "names and texts", measured(store)
+    for count in (50, 200, 500):
+        offered, done = store.to_confirm(count - done), count
+        sources = [train[train.text.str.contains(row["text"][1:-1], regex=False)] for row in offered]
+        store.relabel({row["id"]: own.reason.iloc[0] for row, own in zip(offered, sources, strict=True) if len(own)})
+        yield f"names, texts and {count} corrections", measured(store)
+        yield f"{count} rows", measured(Datastore.build(train[:count], model=model, label_columns="reason"))
+
+
+if __name__ == "__main__":
+    parts = {"cebab": on_cebab, "example": on_example, "banking": on_banking}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=list(parts))
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    arguments = parser.parse_args()
+    remember_in(arguments.work)
+    for part in arguments.parts:
+        for title, found in parts[part](arguments.data):
+            print(json.dumps({"data": part, "from": title} | found), flush=True)
