@@ -318,8 +318,17 @@ class Datastore:
 
     @property
     def label_sets(self) -> dict[str, dict[str, Any]]:
-        """Per label set: its `labels` with their counts, `null_label`, `settings` and measured `quality`."""
-        return {name: label_set.summary() for name, label_set in self.contents.label_sets.items()}
+        """Per label set: its `labels` with their counts, `null_label`, `settings`, and what was measured.
+
+        `quality` is that of the vote on whole texts, and `statements` that of stated reasons. `model_labelled` counts
+        the rows from names that nobody has confirmed, and `embedder` is the passages' sentence encoder.
+        """
+        embedder = self.contents.info.embedder
+        return {
+            name: one.summary()
+            | {"embedder": embedder.id if embedder and one.passages and not one.passages.encoded.whitening else None}
+            for name, one in self.contents.label_sets.items()
+        }
 
     @property
     def manifest(self) -> dict[str, Any]:

@@ -19,12 +19,14 @@ class Labels:
     Attributes:
         guessed: In a label set that started from names, the rows that nobody has confirmed, so long as there are any.
         defining: Those of them that are a reason's name or description.
+        spans: (n, 4), where people marked the labels in the texts: a row, a start, an end and a label.
     """
 
     names: tuple[str, ...]
     ids: Ids
     guessed: NDArray[np.bool_] | None = None
     defining: NDArray[np.bool_] | None = None
+    spans: Ids | None = None
 
     @cached_property
     def confirmed(self) -> "Labels":

@@ -9,7 +9,7 @@ from knn_pipeline.errors import DataError
 
 FASTTEXT_PREFIX = "__label__"
 _FASTTEXT_LABEL = re.compile(rf"(?<!\S){FASTTEXT_PREFIX}(\S+)\s*")
-_WITHDRAWN = ("discarded", "draft", "pending")
+WITHDRAWN = ("discarded", "draft", "pending")
 
 
 def fasttext_record(line: str) -> dict[str, object]:
@@ -83,7 +83,7 @@ def paired(values: object, statuses: object) -> list[object]:
 
 def submitted(responses: object) -> list[list[object]]:
     """What each person answered, in those of Argilla's responses that were submitted."""
-    values = [one.get("value") for one in _mappings(responses) if one.get("status") not in _WITHDRAWN]
+    values = [one.get("value") for one in _mappings(responses) if one.get("status") not in WITHDRAWN]
     return [value if isinstance(value, list) else [value] for value in values if value is not None]
 
 

@@ -68,6 +68,30 @@ def _nested_items(item: object) -> list[object]:
     return items
 
 
+def spans_in(cell: object, text: str) -> list[tuple[int, int, str]]:
+    """The start, end and label of each span of `text` that a cell marks, as doccano, Label Studio and others do.
+
+    A span that lies outside the text, or quotes what the text lacks there, gets the start and end −1.
+    """
+    cell = parsed(cell)
+    if isinstance(cell, list) and [isinstance(one, str) for one in cell] == [False, False, True]:
+        cell = dict(zip(("start", "end", "label"), cell, strict=True))
+    if isinstance(cell, list):
+        return [span for item in cell for span in spans_in(item, text)]
+    if not isinstance(cell, Mapping) or cell.get("was_cancelled") or cell.get("status") in exports.WITHDRAWN:
+        return []
+    ends = [cell.get(key, cell.get(f"{key}_offset")) for key in ("start", "end")]
+    if None in ends:
+        return spans_in(cell.get("result") or cell.get("value"), text)
+    start, end = (int(float(one)) if re.fullmatch(r"\d{1,9}(\.0)?", one := str(as_text(end))) else -1 for end in ends)
+    if isinstance(quote := cell.get("text"), str) and text[start:end] != quote:
+        start = text.rfind(quote, 0, end)  # A browser counts an emoji as two characters.
+        end = start + len(quote)
+    start, end = (start, end) if 0 <= start < end <= len(text) else (-1, -1)
+    labels = exports.choices(cell) or [cell.get("label", cell.get("type"))]
+    return [(start, end, label) for label in labels_of([one for one in labels if isinstance(one, str | int)], None)]
+
+
 def labels_of(items: Sequence[object], separator: str | None) -> tuple[str, ...]:
     labels = [text for item in items if (text := str(item) if isinstance(item, ErrorValue) else cell_text(item))]
     if separator and separator != NO_SEPARATOR:
@@ -126,7 +150,7 @@ def _named_in(cell: Mapping[object, object]) -> list[object]:
         return chosen
     if exports.is_response(cell):
         return items_of(exports.submitted([cell])) or []
-    if isinstance(label := cell.get("label"), str) and ("start" in cell or "start_offset" in cell):  # a span
+    if isinstance(label := cell.get("label", cell.get("type")), str) and ("start" in cell or "start_offset" in cell):
         return [label]
     if all(mark(value) is not None for value in cell.values()):  # spaCy's `cats`
         return [name for name, value in cell.items() if mark(value)]

@@ -23,7 +23,7 @@ from knn_pipeline.datastore.building.sources import appended, null_labels_of, re
 from knn_pipeline.datastore.building.tuning import remeasured
 from knn_pipeline.datastore.search.index import Index
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.datastore.storage.rows import Rows, label_cells, model_labelled_column
+from knn_pipeline.datastore.storage.rows import SPANS, Rows, label_cells, model_labelled_column, spans_column
 from knn_pipeline.datastore.voting.row_votes import calibrated
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.limits import MAX_LABELS_PER_ROW
@@ -182,6 +182,11 @@ def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | 
     merge = LabelMerger(name, [label for label in labels.names if label not in changes])
     changes = {old: merge([[new]])[0][0] for old, new in changes.items()}
     merge.notify()
+    if (spans := rows.spans(name)) is not None:
+        cells = [
+            [one | {"label": changes.get(one["label"], one["label"])} for one in own or ()] for own in spans.to_pylist()
+        ]
+        rows = rows.with_column(spans_column(name), pa.array(cells, SPANS))
     column = [tuple(dict.fromkeys(changes.get(one, one) for one in labels.names_of(row))) for row in range(len(rows))]
     return rows.with_column(name, label_cells(column)), null_label and changes.get(null_label, null_label)
 

@@ -2,7 +2,7 @@
 
 Rows are labelled, and their passages are not. This is multiple-instance learning with a noisy-or (Maron and
 Lozano-Pérez, 1998): a linear probe gives each passage one reason or none, and a row holds a reason if any of its
-passages does.
+passages does. Where a row comes with spans, they label its passages directly.
 
 The vote is then tried on two kinds of held-out rows. Some have reasons that the voters know. For the others, their
 reasons are left out of the voters altogether, so that they stand for causes that the datastore has never seen.
@@ -26,7 +26,7 @@ from knn_pipeline.datastore.storage.manifest import PresenceModel, Statements
 from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages
 from knn_pipeline.datastore.voting.passage_votes import LEAST_SHARE, best_passage, evidence, reason_shares
 from knn_pipeline.scoring.conformal import mean_distance
-from knn_pipeline.scoring.labels import held_by
+from knn_pipeline.scoring.labels import Labels, held_by
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, neighbor_weights
 
 K = 32
@@ -226,11 +226,11 @@ def _beats_chance(claims: _Claims, label_set: LabelSet) -> bool | None:
 def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPassages:
     """Not yet tuned or calibrated."""
     labels = label_set.labels
-    reasons = np.where(labels.ids[rows] == label_set.null, -1, labels.ids[rows])
+    reasons, bags = _marked(passages, rows, np.where(labels.ids[rows] == label_set.null, -1, labels.ids[rows]), labels)
     if labels.guessed is not None or len(labels.names) > _MOST_LABELS_FOR_A_PROBE:
         probe, shares = np.empty((passages.keys.shape[1], 0), np.float32), label_shares(reasons)
     else:
-        probe, shares = _infer_labels(passages.keys, rows, reasons, len(labels.names))
+        probe, shares = _infer_labels(passages.keys, bags, reasons, len(labels.names))
     found = LabelledPassages(
         encoded=passages,
         rows=rows,
@@ -242,12 +242,29 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
         presence=PresenceModel(weights=_USUAL_WEIGHTS),
         distances=np.empty(0),
     )
-    return found if labels.guessed is None else _by_prototypes(found, reasons)
+    return found if labels.guessed is None else _by_prototypes(found, bags, reasons)
 
 
-def _by_prototypes(stored: LabelledPassages, reasons: Ids) -> LabelledPassages:
+def _marked(passages: Passages, rows: Ids, reasons: Ids, labels: Labels) -> tuple[Ids, Ids]:
+    """Each passage's possible `reasons`, and the bag of passages that hold them between them, which is usually its row.
+
+    Where spans place all of a row's reasons, each passage is a bag of its own, with those whose spans it overlaps.
+    """
+    if labels.spans is None:
+        return reasons, rows
+    reasons, bags, spans = reasons.copy(), rows.copy(), labels.spans[np.isin(labels.spans[:, 0], rows)]
+    for row in np.unique(spans[:, 0]):
+        own, (_, starts, ends, marked) = np.flatnonzero(rows == row), spans[spans[:, 0] == row].T
+        overlaps = (passages.spans[own, 1:2] < ends) & (starts < passages.spans[own, 2:])
+        holds = overlaps @ (marked[:, None] == reasons[own[0]])
+        if (holds.any(axis=0) | (reasons[own[0]] < 0)).all():
+            reasons[own], bags[own] = np.where(holds, reasons[own], -1), -1 - own
+    return reasons, bags
+
+
+def _by_prototypes(stored: LabelledPassages, bags: Ids, reasons: Ids) -> LabelledPassages:
     """Each reason of a confirmed row goes to the passages of that row which are nearest to its prototype."""
-    row_of = np.unique(stored.rows, return_inverse=True)[1]
+    row_of = np.unique(bags, return_inverse=True)[1]
     divided = (np.bincount(row_of)[row_of] > 1) & (stored.labels.confirmed.ids[stored.rows, 0] >= 0)
     if divided.any():
         sure = replace(stored, shares=stored.shares * ~divided[:, None])

@@ -20,19 +20,21 @@ from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns, RequestedSettings
 from knn_pipeline.datastore.storage.rows import (
+    SPANS,
     TEXT,
     TEXT_PAIR,
     Rows,
     defining_column,
     label_cells,
     model_labelled_column,
+    spans_column,
 )
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
 from knn_pipeline.tables import Data, LabelMerger, Table, TableSource, iter_table
 from knn_pipeline.tables.cells import to_arrow
-from knn_pipeline.tables.labels import mark
+from knn_pipeline.tables.labels import mark, spans_in
 from knn_pipeline.tables.table import check_row_sizes
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
@@ -45,6 +47,8 @@ _MOST_SHEET_ROWS = 65_536
 SOURCE_TABLE = "source_table"
 _SOURCE_NAME = re.compile(r" #[0-9a-f]{16}$")
 _BATCH_ROWS = 65_536
+# Where toxic_spans, Prodigy and Label Studio keep spans, if the label column itself has none.
+_SPAN_COLUMNS = ("spans", "annotations")
 _LABELS = pa.list_(pa.string())
 
 
@@ -89,7 +93,9 @@ class Source:
             )
         label_sets, rows, columns = contents.choose(label_columns or None), contents.rows, contents.info.columns
         names = dict.fromkeys([*rows.text_columns, *(label_set.name for label_set in label_sets), *columns.fields])
-        marks = (column(one.name) for one in label_sets for column in (model_labelled_column, defining_column))
+        marks = (
+            column(one.name) for one in label_sets for column in (model_labelled_column, defining_column, spans_column)
+        )
         names |= dict.fromkeys(name for name in (*marks, SOURCE_TABLE) if name in rows.table.column_names)
         return cls(
             replace(rows.unasked(), table=rows.table.select(list(names))),
@@ -164,6 +170,7 @@ def read_rows(
     """
     tables, identities, unlabelled, name = [], [], 0, "the table"
     optional = [*mergers, *(SUGGESTED_PREFIX + column for column in mergers), *columns.fields]
+    optional += [*_SPAN_COLUMNS, *map(spans_column, mergers)]
     for batch in read_batches(data, columns, required=required, optional=optional, batch_rows=_BATCH_ROWS):
         name = batch.table.name
         labels, marks = {}, {}
@@ -240,6 +247,26 @@ def _labels(batch: TableBatch, column: str, columns: Columns) -> list[tuple[str,
     return labels
 
 
+def _spans(batch: TableBatch, column: str, labels: list[tuple[str, ...]]) -> list[list[tuple[int, int, str]]]:
+    """Each row's spans of its own labels. A row with a span that does not fit its text gets none."""
+    sources = [
+        batch.table.values(name) for name in (column, spans_column(column), *_SPAN_COLUMNS) if batch.table.has(name)
+    ]
+    found, misfits = [], []
+    for position, one, own in zip(batch.positions, batch.inputs, labels, strict=True):
+        spans = next(filter(None, (spans_in(cells[position], one.text) for cells in sources)), [])
+        spans = [(start, end, name) for start, end, label in spans if (name := KnownLabels(own).find(label))]
+        fits = all(start >= 0 for start, _, _ in spans)
+        found.append(spans if fits else [])
+        misfits += [] if fits else [batch.table.row_number(position)]
+    if misfits:
+        logger.warning(
+            "%s: spans of %r lie outside their texts on the row(s) %.200s, so those labels stand for the whole row.",
+            *(batch.table.name, column, misfits),
+        )
+    return found
+
+
 def _stored_table(
     batch: TableBatch,
     columns: Columns,
@@ -253,6 +280,8 @@ def _stored_table(
         stored[TEXT_PAIR] = pa.array([pair for _, pair in inputs], pa.string())
     for name, rows in labels.items():
         stored[name] = label_cells(list(compress(rows, kept)))
+        if not columns.text_pair and any(spans := list(compress(_spans(batch, name, rows), kept))):
+            stored[spans_column(name)] = pa.array(spans, SPANS)
     for name, marked in marks.items():
         stored[model_labelled_column(name)] = pa.array(compress(marked, kept), pa.bool_())
     for name in columns.fields:
@@ -278,8 +307,9 @@ def _joined(tables: list[pa.Table], label_sets: Sequence[str]) -> pa.Table:
     """Join tables whose columns may differ in type: labels become lists, and irreconcilable fields become text."""
     columns = {}
     for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        # Only the source table and the marks of model-labelled rows can be missing from a table.
-        missing = pa.scalar(None, pa.string()) if name == SOURCE_TABLE else pa.scalar(False)
+        # Only the source table, the spans and the marks on rows can be missing from a table.
+        kind = next(table[name].type for table in tables if name in table.column_names)
+        missing = pa.scalar(False if pa.types.is_boolean(kind) else None, kind)
         parts = [
             table[name] if name in table.column_names else pa.chunked_array([pa.repeat(missing, len(table))])
             for table in tables

@@ -35,6 +35,7 @@ def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str
             diagram = file_name("card/reliability", "svg", picture)
             files[diagram] = picture
         facts = {"name": name, "record": record, "index": manifest.indexes[record.index], "diagram": diagram}
+        facts |= {"from_names": label_set.labels.guessed is not None, "has_spans": label_set.labels.spans is not None}
         label_sets.append(facts | {"rows": len(label_set.labels.labelled), "labels": _labels(contents, label_set)})
     texts = [text[:_LONGEST_EXAMPLE] for text in contents.rows.inputs(np.array([0]))[0] if text]
     card = render(
@@ -44,6 +45,7 @@ def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str
         location=location,
         on_hub="/" in location,
         model=manifest.model.id if is_hub_id(manifest.model.id) else None,
+        embedder=manifest.embedder.id if manifest.embedder and is_hub_id(manifest.embedder.id) else None,
         needs_model=manifest.model.id is None,
         columns=contents.rows.table.column_names,
         label_sets=label_sets,

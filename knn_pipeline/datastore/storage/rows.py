@@ -18,6 +18,7 @@ from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.types import TextInput
 
 TEXT, TEXT_PAIR = "text", "text_pair"
+SPANS = pa.list_(pa.struct({"start": pa.int64(), "end": pa.int64(), "label": pa.string()}))
 
 
 def model_labelled_column(label_set: str) -> str:
@@ -28,6 +29,11 @@ def model_labelled_column(label_set: str) -> str:
 def defining_column(label_set: str) -> str:
     """In a label set that started from names, the column that is true where a row is a name or a description."""
     return f"{label_set}_definition"
+
+
+def spans_column(label_set: str) -> str:
+    """The column of `SPANS` that says where in its text a row holds each label."""
+    return f"{label_set}_spans"
 
 
 def label_cells(rows: Sequence[Sequence[str]]) -> pa.Array:
@@ -175,9 +181,18 @@ class Rows:
         ids = np.full((len(self), max(1, int(sizes.max()))), -1)
         positions = _from_arrow(pc.index_in(values, value_set=names))
         ids[np.repeat(np.arange(len(self)), sizes), ranges(np.zeros_like(sizes), sizes)] = positions
+        labels = Labels(tuple(names.to_pylist()), ids)
+        if (spans := self.spans(column)) is not None:
+            start, end, label = pc.list_flatten(spans).flatten()
+            parts = pc.list_parent_indices(spans), start, end, pc.index_in(label, value_set=names)
+            labels = replace(labels, spans=np.stack([_from_arrow(part.fill_null(-1)) for part in parts], axis=1))
         if defining_column(column) in self.table.column_names and (guessed := self.model_labelled(column)).any():
-            return Labels(tuple(names.to_pylist()), ids, guessed, guessed & self._marks(defining_column(column)))
-        return Labels(tuple(names.to_pylist()), ids)
+            return replace(labels, guessed=guessed, defining=guessed & self._marks(defining_column(column)))
+        return labels
+
+    def spans(self, label_set: str) -> pa.ChunkedArray | None:
+        name = spans_column(label_set)
+        return self.table[name] if name in self.table.column_names and self.table[name].type == SPANS else None
 
 
 # pyarrow's own conversions import pandas, which would add a third of a second to the first answer.
