@@ -22,7 +22,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from knn_pipeline import cards
 from knn_pipeline.datastore.search.identity import form_hashes
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.files.drafts import check_writable, draft_in, write_errors
 from knn_pipeline.models.transformer.loading import (
     choose_device,
@@ -85,6 +85,8 @@ def train_classifier(
         eval_data: Rows with the same columns, on which the finished model is measured. They choose nothing.
             Copies and near-copies of training rows are left out.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(f"Training needs a checkpoint's Hub id or folder as model=, and got a {type(model).__name__}.")
     started, folder, base = time.monotonic(), Path(out).resolve(), os.fspath(model)
     recipe = Recipe(*itemgetter(*Recipe._fields)(options))
     _check_folder(folder, options["overwrite"])

@@ -190,6 +190,8 @@ def test_a_datastore_holds_the_prompt_and_neither_address_nor_key(server, tmp_pa
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert not any(b"127.0.0.1" in path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert KEY not in caplog.text + repr(endpoint(server))
+    with pytest.raises(KnnPipelineError, match="prompts differ"):
+        load(folder, model=endpoint(server, prompt="Good? {text}"))
     server.reply = lambda text: judge(text if "." in text else "")  # alike on every probe
     with pytest.raises(KnnPipelineError, match="answers otherwise"):
         load(folder, model=endpoint(server))

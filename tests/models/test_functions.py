@@ -246,6 +246,8 @@ def test_every_verb_works_or_says_what_it_needs(store, embedder, tmp_path, monke
     assert explain.what_if("We have a dog.", add="delivery")["after"]["cross"] > 0.2
     with pytest.raises(KnnPipelineError, match="needs a transformers model"):
         explain.save_pretrained(tmp_path / "saved")
+    with pytest.raises(KnnPipelineError, match="Training needs"):
+        knn_pipeline.train_classifier(rows, model=lateness, out=tmp_path / "trained")
 
 
 def test_the_command_imports_a_function(tmp_path, monkeypatch):

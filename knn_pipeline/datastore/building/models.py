@@ -165,6 +165,8 @@ def difference_from(contents: DatastoreContents, encoder: Encoder) -> str | None
         return what
     if not isinstance(model := encoder.unwrapped, Paired):
         return None
+    if encoder.prompt != contents.info.prompt:
+        return "prompts"
     embedder = contents.info.row_embedder
     if embedder is None or (model.embedder_name != embedder and model.embedder.difference(embedder)):
         return "sentence encoders"

@@ -144,7 +144,10 @@ def without_wrapper(model: object) -> PreTrainedModel:
         elif hasattr(inner, "transformers_model"):
             raise ModelError(f"A {type(inner).__name__} {_ONLY_EMBEDS}")
         else:
-            raise ModelError(f"Expected a Hub id, a folder or a transformers model, but got {type(model).__name__}.")
+            raise ModelError(
+                f"Expected a Hub id, a folder or a transformers model, but got {type(model).__name__}. For any other "
+                "model, pass a function from a list of texts to their scores."
+            )
     return inner
 
 
