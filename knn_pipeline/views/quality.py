@@ -52,9 +52,13 @@ def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
                     "The rows have changed since then. Run `knn-explain tune` to update the settings and figures."
                 )
             measured = _vote_figures(quality, notes)
-        settings = Paragraph(describe_settings(label_set["settings"]))
+        about: Blocks = [Paragraph(describe_settings(label_set["settings"]))]
+        if embedder := label_set["embedder"]:
+            about = [*about, Paragraph(f"Passages are compared by the sentence encoder {embedder}.")]
+        if guesses := label_set["model_labelled"]:
+            about = [*about, Paragraph(f"{guesses:,} rows are model-labelled. Only confirmed rows measure it.")]
         stated = label_set["statements"] and _statements(label_set["statements"])
-        blocks.append(Section(f"{name}: {len(label_set['labels']):,} labels", [settings, stated, *measured]))
+        blocks.append(Section(f"{name}: {len(label_set['labels']):,} labels", [*about, stated, *measured]))
     print_blocks(blocks)
 
 

@@ -1,10 +1,11 @@
 import json
 
+import pandas
 import pytest
 from transformers import pipeline
 from typer.testing import CliRunner
 
-from knn_pipeline import Datastore, load
+from knn_pipeline import Datastore, check_datastore, load
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.registration import EXAMPLE_MODEL
@@ -142,6 +143,22 @@ def test_the_command_takes_reasons_from_flags_and_files(bert_folder, embedder, t
         "value": 2,
     }
     assert why(run("explain", "It came late."))["effects"][0]["label"] == "late"
+
+
+def test_the_sheet_of_check_offers_guesses_and_edit_confirms_them(start, tmp_path):
+    store, sheet = start(data=TEXTS, out=tmp_path / "store"), tmp_path / "sheet.csv"
+
+    def run(*arguments):
+        arguments = [*map(str, arguments), "--datastore", str(tmp_path / "store")]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    run("check", "--sheet", sheet)
+    lines = pandas.read_csv(sheet)
+    assert list(lines.id) == [row["id"] for row in store.to_confirm(50)]
+    assert check_datastore(store).label_sets["reason"].accuracy is None
+    lines.assign(new_label=lines.label).head(12).to_csv(sheet, index=False)
+    assert f"{len(store) - 12} rows are model-labelled" in run("edit", "--from", sheet)
+    assert check_datastore(tmp_path / "store").label_sets["reason"].checked == 12
 
 
 @pytest.fixture

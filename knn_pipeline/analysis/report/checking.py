@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Unpack
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy import sparse
 
 from knn_pipeline.analysis.report.examples import excerpt, nearest_voters, stored_rows
 from knn_pipeline.analysis.report.results import Check, Confusion, Copies, LabelCheck, LabelSetCheck, Suspect
+from knn_pipeline.datastore.building.reasons import worth_confirming
 from knn_pipeline.datastore.building.sheet import sheet_row
 from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
@@ -29,6 +31,7 @@ CONFUSED_OVERLAP = 0.25
 _LEAST_CROSSING = 0.1
 _SHARE_FLOOR = 0.01
 _BLOCK_ROWS = 2_048
+_GUESSES_TO_CONFIRM = 50
 
 
 @with_options
@@ -53,13 +56,14 @@ def check_datastore(datastore: Datastore | Location, **options: Unpack[CheckOpti
 
 
 def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, device: torch.device) -> LabelSetCheck:
+    label_set = replace(label_set, labels=label_set.labels.confirmed)  # Guesses are no evidence against anything.
     labels, rows = label_set.labels, label_set.labels.labelled
     if max_rows is not None and len(rows) > max_rows:
         rows = np.sort(np.random.default_rng(seed).choice(rows, max_rows, replace=False))
     suspects, tops, width = list[Suspect](), list[Ids](), len(labels.names)
     votes_by_label = sparse.csr_array((width, width))
     with progress(f"Checking {label_set.name!r}", len(rows)) as advance:
-        for block in np.split(rows, range(_BLOCK_ROWS, len(rows), _BLOCK_ROWS)):
+        for block in (rows[start : start + _BLOCK_ROWS] for start in range(0, len(rows), _BLOCK_ROWS)):
             keys, own = label_set.index.keys.take(block), labels.ids[block]
             found = label_set.search(keys, label_set.settings.k, leave_out=label_set.identity[block], device=device)
             weights = neighbor_weights(found.distances, label_set.settings.temperature)
@@ -70,7 +74,7 @@ def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, d
             single = (own >= 0).sum(axis=1, keepdims=True) == 1
             votes_by_label += _by_label(own, (own >= 0) * single, width).T @ votes
             advance(len(block))
-    top = np.concatenate(tops)
+    top = np.concatenate([rows[:0], *tops])
     own, top = labels.ids[rows[top >= 0]], top[top >= 0]
     conflicts, near_copies = _copies(label_set, stored)
     return LabelSetCheck(
@@ -181,6 +185,9 @@ def _write_sheet(writer: TableWriter, contents: DatastoreContents, found: Mappin
         for row_id, problem, suggested in _problems(part):
             if (name, row_id) not in lines:
                 lines[name, row_id] = sheet_row(contents, name, row_id, problem=problem, suggested=suggested)
+        for row_id in contents.rows.ids[worth_confirming(contents.label_sets[name], _GUESSES_TO_CONFIRM)[0]].tolist():
+            problem = "a guess: type the right label, even if it is the same"
+            lines[name, row_id] = sheet_row(contents, name, row_id, problem=problem, suggested=None)
     name = next(iter(found))
     header = sheet_row(contents, name, int(contents.rows.ids[0]), problem="", suggested=None)
     with writer:

@@ -242,7 +242,7 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
         presence=PresenceModel(weights=_USUAL_WEIGHTS),
         distances=np.empty(0),
     )
-    return found if labels.guessed is None else _by_prototypes(found, bags, reasons)
+    return found if labels.guessed is None or passages.usual_tone is None else _by_prototypes(found, bags, reasons)
 
 
 def _marked(passages: Passages, rows: Ids, reasons: Ids, labels: Labels) -> tuple[Ids, Ids]:
