@@ -15,6 +15,7 @@ from sklearn.metrics import f1_score
 import knn_pipeline
 from benchmarks.effects import cebab, cost, counterfactuals
 from benchmarks.effects.measures import Judge, mean
+from benchmarks.remembering import remember_in
 from knn_pipeline.registration import EXAMPLE_MODEL
 
 EDITS = {"what-if": 600, "stars": 300}
@@ -114,4 +115,6 @@ if __name__ == "__main__":
     parser.add_argument("--precision", choices=["exact", "fast"], default="exact")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
+    if arguments.part != "cost":
+        remember_in(arguments.work / "outputs")
     print(json.dumps(run(**vars(arguments))))
