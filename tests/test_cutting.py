@@ -32,6 +32,31 @@ def passages(text, pair=None, *, at_commas=True):
         "配送は早かったが、|すぐ壊れた。|もう買わない。",
         "The mothers of Cheryl does bake.",
         "?!",
+        "I can say that it has never\nbroken or leaked in two years.",
+        "I can say that it has never\r\nbroken or leaked in two years.",
+        "Pros:\n|- came fast\n|- cheap\n|Cons:\n|1. loud\n|2. it broke.",
+        "Came fast\n|Broke in a week.",
+        'I ordered the 12" fan. |It came the next day. |The motor burned out. |The 16" one is next.',
+        '"It came fast. |It broke in a week."',
+        "Sad :( it came late. |It broke. |Ok :)",
+        'He left. |"It broke." |(So it goes.) |Fine',
+        "Delivery took 3 - 4 weeks to arrive.",
+        "It cost $30 - $40 in the shop.",
+        "Lovely colour - |the lid broke though.",
+        "It has not yet broken or leaked at all.",
+        "It was nothing but trouble for us.",
+        "It has never, ever, broken down.",
+        "It never cracked &amp; leaked.",
+        "It took approx. 3 weeks.",
+        "It broke. |3 weeks later they answered.",
+        "Das Paket kam am 3. Juni an.",
+        "„Gut.“ |Dann kam es.",
+        "came the next day;|motor burned out",
+        "in size S. |Seams split after one wash.",
+        "ส่งเร็วมาก |แต่พังภายในสองวัน",
+        "« Quelle horreur ! » |a dit ma fille.",
+        "Il dit non. |« Quelle horreur »",
+        "他说好。|“坏了。”|我走了",
         "Grade A\u00a0. |Would buy again.",
         "Grade A\u2009. |Would buy again.",
         pytest.param("It came" + "\n" * 900_000 + "|It broke", id="900,000 newlines"),
@@ -50,7 +75,7 @@ def test_a_run_of_words_without_punctuation_is_cut_evenly():
     assert [len(part.split()) for part in passages("word " * 90)] == [30, 30, 30]
 
 
-def test_any_text_is_covered_once_by_a_bounded_number_of_passages():
+def test_any_text_is_covered_once():
     draw = random.Random(0)
     pieces = [
         "good",

@@ -16,7 +16,6 @@ import knn_pipeline
 from knn_pipeline.cli.app import app
 from knn_pipeline.example import REVIEWS, build_example, example_datastore
 from knn_pipeline.example.compact import read_compact, write_compact
-from knn_pipeline.explaining.wording import sentence
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.tables import read_table
 
@@ -87,8 +86,34 @@ def test_it_needs_no_argument_and_predicts_as_text_classification_does(explain):
 )
 def test_it_names_the_reason_that_decided(explain, text, answer):
     result = explain(text)
-    assert sentence(result, result["explanations"]["reason"]) == answer
+    assert result["explanations"]["reason"]["summary"] == answer + "."
     assert answer in " ".join(CliRunner().invoke(app, ["explain", text, "--device", "cpu"]).stdout.split())
+
+
+BACKGROUND = (Path(__file__).parents[2] / "benchmarks" / "reasons" / "background.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("text", "because"),
+    [
+        ("Great product, love it!", []),
+        ("These shoes are so comfortable.", []),
+        ("The fan is really loud.", []),
+        ("It gave me a rash.", []),
+        (" ".join(BACKGROUND[:20]), []),
+        (" ".join([*BACKGROUND[:19], "Within a month the motor had burned out."]), ["broke quickly"]),
+        ("I can say that it has never\nbroken or leaked in two years.", ["built to last"]),
+        ("Forty dollars is a lot for this", ["overpriced"]),
+    ],
+)
+def test_it_states_the_true_reason_or_none(explain, text, because):
+    assert explain(text)["explanations"]["reason"]["because"] == because
+
+
+def test_it_says_where_the_model_may_be_wrong(explain):
+    why = explain("The parcel arrived two days early.")["explanations"]["reason"]
+    assert why["summary"].startswith("NEGATIVE, because of fast delivery.") and "may be wrong" in why["summary"]
+    assert "against_prediction" in why["warnings"]
 
 
 def test_the_first_answer_needs_no_cache_and_no_library_for_tables(tmp_path, monkeypatch):
@@ -148,7 +173,7 @@ def test_it_names_the_reason_of_most_held_out_rows(explain, name):
     assert not set(read_table(held_out).texts("text")) & set(read_table(REVIEWS).texts("text"))
     figures = knn_pipeline.evaluate(held_out, datastore=explain.datastore)["reason"]
     print(figures)
-    assert figures["effects"]["first_reason_accuracy"] > 0.78
+    assert figures["effects"]["first_reason_accuracy"] > 0.88
     assert figures["low_support"] < 0.12
 
 
@@ -157,6 +182,6 @@ def test_unfamiliar_inputs_get_low_support_and_no_firm_reason(explain, texts):
     pairs = [(result, result["explanations"]["reason"]) for result in explain(texts)]
     flagged = [(result, why) for result, why in pairs if "low_support" in why["warnings"]]
     assert len(flagged) > 0.9 * len(texts)
-    for result, why in flagged:
-        assert ", because of" not in sentence(result, why)
+    for _, why in flagged:
+        assert why["because"] == []
         assert max(passage["support"] for passage in why["passages"]) < 0.05

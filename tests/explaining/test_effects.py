@@ -53,7 +53,9 @@ def test_effects_equal_the_formula_on_the_models_own_outputs(config):
     assert parts(TEXT, found["passages"]) == SENTENCES
     for one, passage in zip(SENTENCES, found["passages"], strict=True):
         lost = log_odds(TEXT) - log_odds(" ".join(other for other in SENTENCES if other != one))
-        expected = (1 - ADDED_WEIGHT) * lost + ADDED_WEIGHT * (log_odds(one) - log_odds(""))
+        added = log_odds(one) - log_odds("")
+        lost = lost if lost > 0 else min(lost + 0.3 * max(added, 0), 0)
+        expected = (1 - ADDED_WEIGHT) * lost + ADDED_WEIGHT * added
         assert passage["effect"] == pytest.approx(expected, abs=1e-3)
     for effect in found["effects"]:
         votes = [sum(v["score"] for v in p["labels"] if v["label"] == effect["label"]) for p in found["passages"]]
@@ -110,7 +112,9 @@ def test_random_labels_get_no_cause_and_no_warning(whole_rows):
         if not whole_rows:  # How many labels a row has must not follow its length either.
             rows = [row | {"reason": other["reason"]} for row, other in zip(rows, rows[::-1], strict=True)]
         results = load(build(rows, temperature=1.0))(texts)
-        named += any("No reason is named" not in sentence(result, why(result)) for result in results)
+        named += any(
+            why(result)["because"] or why(result)["despite"] or "may be" in why(result)["summary"] for result in results
+        )
         warned += any("against_prediction" in why(result)["warnings"] for result in results)
     assert named <= 1 and warned <= 1
 
@@ -164,10 +168,11 @@ def test_evidence_none_runs_the_model_once_and_leaves_the_rest_as_it_is(explain,
 def test_a_long_text_has_a_bounded_cost_and_says_what_was_not_read(explain, encoded_texts):
     text = " ".join([TEXT] * 2_000)
     *read, unread = why(explain(text))["passages"]
-    assert len(read) == MOST_PASSAGES and all(passage["read"] for passage in read)
+    assert len(read) > 90 and all(passage["read"] for passage in read)
     assert (unread["read"], unread["effect"], unread["end"]) == (False, 0, len(text))
     assert 500 <= len(explain.tokenizer(text[: unread["start"]])["input_ids"]) <= 512
-    assert len(encoded_texts) <= 1 + 2 * MOST_PASSAGES and max(map(len, encoded_texts[1:])) < unread["start"]
+    assert sum(map(len, encoded_texts[1:])) < 14 * unread["start"]
+    assert "the model did not read the end of the text" in why(explain(text))["summary"].split(".")[0]
 
 
 def test_words_are_offsets_into_the_callers_string_and_share_their_passages_effect(explain):
