@@ -5,7 +5,8 @@
 The second term finds passages that each suffice, and so hide each other in the first. In a short text it is L of the
 passage alone, less L of the empty text. But a classifier leans one way or the other on any sentence that it reads
 alone, so in a longer text that would give background an effect. There the passages alone only say which ones to test,
-and the second term differs from the first only for a few whose joint removal does what none does alone.
+and the second term differs from the first only for those with a known reason, and for a few whose joint removal
+does what none does alone.
 """
 
 import math
@@ -31,8 +32,9 @@ SHORT = 4  # passages
 _TESTED, _MOST_KNOWN = 4, 8
 # More are left out while the texts without them come to no more characters than this in all.
 _CHEAP_CHARACTERS = 4_000
-# A removal is large if it changes L by this share of the range of the passages alone.
-_LARGE = 0.25
+# A removal is large if it changes L by this share of the range of the passages alone. Under the second, it
+# may well be noise.
+_LARGE, _NOISE = 0.25, 0.1
 _JOINT_REMOVALS = 3
 _DILUTION = 0.3
 
@@ -96,7 +98,7 @@ def ablate(cut: CutInputs, scores: Floats, known: Floats, log_odds: LogOdds) -> 
     """The effects of passages that `screen` has given these `scores`.
 
     Args:
-        known: The chance that each passage holds some reason. It only helps to choose which passages to test.
+        known: The chance that each passage holds some reason. In a long text it tells those from background.
     """
     inputs = enumerate(zip(cut.inputs, cut.spans, cut.calls, strict=True))
     steps = [_effects(*one, scores[cut.places(i)], known[cut.places(i)]) for i, one in inputs]
@@ -177,7 +179,12 @@ def _effects(
         return (1 - ADDED_WEIGHT) * lost + ADDED_WEIGHT * pushes, calls
 
     scores = np.where(np.isnan(scores), np.fmin.reduce(scores), scores)
-    added, large = lost.copy(), _LARGE * np.ptp(scores)
+    large = _LARGE * np.ptp(scores)
+    # Where the model is sure of a long text, leaving out any sentence at all moves L a little.
+    lost *= np.minimum(np.abs(lost) / max(_NOISE * np.ptp(scores), 1e-12), 1) ** 2
+    # A passage with a known reason that suffices alone counts, even if the model leans that way on the rest too.
+    added = np.where(is_known & (scores > 0) & (lost >= 0) & (lost.max() < large), np.maximum(scores, lost), lost)
+    singly = added.copy()
     alike = [j for j in tested if lost[j] >= 0 and scores[j] >= scores.max() - 2 * large]
     alike = sorted(alike, key=lambda j: (not is_known[j], -lost[j]))[: max(_TESTED, int(is_known[alike].sum()))]
     # If all of them together matter far more than each, find the fewest that do.
@@ -186,7 +193,7 @@ def _effects(
             break
         (rest,), calls = (yield [without(one, spans, alike[:size])]), calls - 1
         if is_large := whole - rest >= large:
-            added = lost.copy()
+            added = singly.copy()
             added[alike[:size]] = whole - rest
         if is_large != (size == len(alike)):
             break

@@ -24,7 +24,7 @@ _FAR_MORE = 2.0
 # Every further reason is one more chance to be wrong, so it has to be at least this likely.
 _SURE_TOO = 0.7
 _CLEAR_LEAD = 2.5  # of a passage's reason over the next one
-_FREE_RANKS = 2
+_SINGLED_OUT = 0.4  # of the target's log-odds
 _LEANING_WEIGHT = 3.5
 
 
@@ -57,13 +57,12 @@ class Weighing:
     def passage_presence(self) -> Floats:
         """(passages, labels). Among many passages some resemble a reason by chance, unless the model singles them out.
 
-        So in a long text the odds are divided by how many passages count at least as much.
+        So in a long text the odds are divided by up to its length in short texts, the less the more a passage counts.
         """
-        cut, divisors = self.ablation.cut, np.ones(len(self.ablation.effects))
-        for i in np.flatnonzero(np.diff(cut.starts) > SHORT).tolist():
-            sizes = -np.abs(self.ablation.effects[cut.places(i)])
-            ranks = np.searchsorted(np.sort(sizes), sizes, side="right")
-            divisors[cut.places(i)] = np.maximum(ranks / _FREE_RANKS, 1)
+        owners = self.ablation.cut.owners
+        lengths = np.maximum(np.diff(self.ablation.cut.starts) / SHORT, 1)[owners]
+        singled_out = np.abs(self.ablation.effects) / (_SINGLED_OUT * self._scales[owners] + 1e-12)
+        divisors = lengths ** (1 - np.minimum(singled_out, 1))
         presence = self.votes.presence
         return np.asarray(presence / (presence + (1 - presence) * divisors[:, None]))
 
@@ -111,7 +110,7 @@ class Weighing:
                 found.append([])
                 continue
             # A reason that goes with another answer is a slip of the model's, which matters only if it decided.
-            best = counted.argmax()
+            best = reasons[(counted * np.where(self.opposed[i], _TO_DECIDE_TOO, 1))[reasons].argmax()]
             reasons = np.flatnonzero((counted >= _TO_DECIDE_TOO * counted[best]) & ~self.opposed[i] & self._sure[i])
             reasons = np.union1d(reasons, [best])
             found.append(reasons[np.argsort(-counted[reasons], kind="stable")][:_MOST_REASONS].tolist())
@@ -122,9 +121,7 @@ class Weighing:
         """Each input's reasons that counted against the prediction, strongest first."""
         found = []
         for i, counted in enumerate(self._stated_effects):
-            largest = np.abs(self.ablation.effects[self.ablation.cut.places(i)]).max(initial=0)
-            largest = max(largest, 0 if self.targets.are_values else self.targets.log_odds[i])
-            least = largest * np.where(self.opposed[i], _TO_OPPOSE_AS_USUAL, _TO_OPPOSE)
+            least = self._scales[i] * np.where(self.opposed[i], _TO_OPPOSE_AS_USUAL, _TO_OPPOSE)
             reasons = np.flatnonzero((counted < 0) & (-counted >= least) & self._sure[i] & self.predicted[i])
             found.append(reasons[np.argsort(counted[reasons], kind="stable")][:_MOST_REASONS].tolist())
         return found
@@ -168,6 +165,13 @@ class Weighing:
         rivals = np.delete(votes, [reason] if self.null is None else [reason, self.null], axis=1)
         mostly = np.flatnonzero(votes[:, reason] >= rivals.max(axis=1, initial=LEAST_VOTE)).tolist()
         return [best, *(j for j in mostly if j != best and spans[j].field == spans[best].field)]
+
+    @cached_property
+    def _scales(self) -> Floats:
+        """(n,): what an effect is small or large beside. That is the target's log-odds, or the largest effect."""
+        scales = np.zeros(len(self.predicted)) if self.targets.are_values else np.abs(self.targets.log_odds)
+        np.maximum.at(scales, self.ablation.cut.owners, np.abs(self.ablation.effects))
+        return scales
 
     @cached_property
     def _several(self) -> float:
