@@ -183,7 +183,8 @@ def _effects(
     # Where the model is sure of a long text, leaving out any sentence at all moves L a little.
     lost *= np.minimum(np.abs(lost) / max(_NOISE * np.ptp(scores), 1e-12), 1) ** 2
     # A passage with a known reason that suffices alone counts, even if the model leans that way on the rest too.
-    added = np.where(is_known & (scores > 0) & (lost >= 0) & (lost.max() < large), np.maximum(scores, lost), lost)
+    is_sure = known >= count / (count + SHORT)  # Among many passages, some look like a reason by chance.
+    added = np.where(is_sure & (scores > 0) & (lost >= 0) & (lost.max() < large), np.maximum(scores, lost), lost)
     singly = added.copy()
     alike = [j for j in tested if lost[j] >= 0 and scores[j] >= scores.max() - 2 * large]
     alike = sorted(alike, key=lambda j: (not is_known[j], -lost[j]))[: max(_TESTED, int(is_known[alike].sum()))]

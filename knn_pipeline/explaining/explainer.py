@@ -280,7 +280,7 @@ class Explainer:
     def _opposed(self, label_set: LabelSet, ran: ModelPass) -> NDArray[np.bool_]:
         assert ran.contents is not None
         said = self.encoder.head.predictions(ran.encoded).names
-        return opposed_reasons(label_set, ran.contents, self.encoder, said)
+        return opposed_reasons(label_set, ran.contents, self.encoder, said, ran.targets.labels)
 
     def _precision(self, asked: Precision, label_sets: Sequence[LabelSet]) -> Precision:
         """`"fast"` is kept only if it keeps the neighbours of some stored rows."""

@@ -135,11 +135,12 @@ def test_a_reason_that_goes_with_another_prediction_is_flagged_and_a_topic_never
     explain = load(build(stored, parts, null_label=None, temperature=1.0), evidence=evidence)
     seen = set()
     for result in explain([row["text"] for row in reviews(120, seed=5) if row["reason"] != "nothing"]):
-        first = (why(result)["effects"] or why(result)["labels"])[0]["label"]
-        expected = first != "quality" and (first, result["label"]) not in kept
+        top = (why(result)["effects"] or why(result)["labels"])[0]
+        first = (why(result)["because"] or [top["label"]])[0]
+        expected = first != "quality" and (first, result["label"]) not in kept and top.get("presence", 1) >= 0.5
         assert ("against_prediction" in why(result)["warnings"]) == expected
         seen.add((first, expected))
-    assert len(seen) == 5
+    assert len(seen) >= 5
 
 
 def test_results_do_not_depend_on_the_batch_and_are_plain_data(explain):

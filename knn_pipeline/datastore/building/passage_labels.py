@@ -41,8 +41,9 @@ _ENOUGH_HELD_OUT_ROWS = 1_000
 _TEMPERATURES = (0.125, 0.25, 0.5, 1.0, 2.0)
 # The weights of the vote, the closeness and 1 where there are no rows to fit them on, and the pull towards them.
 _USUAL_WEIGHTS, _PULL = (1.0, 1.5, 0.5), 1.0
-# Left-out reasons lie nearer than most unknown causes do, so a free fit would give closeness too little weight.
-_LEAST_CLOSENESS_WEIGHT = 1.5
+# Left-out reasons lie nearer than most unknown causes do, so a free fit would give closeness too little weight. And
+# where held-out rows are all easy, it would become so sure that no distance could keep a reason from being stated.
+_BOUNDS = ((0, 1.5), (1.5, None), (None, 1.5))
 _LEAST_THRESHOLD = 0.5
 # Prototypes keep to this until people have labelled `_FEW_ROWS`, since fewer give a worse threshold than the usual one.
 _OF_NAMES = PresenceModel(weights=(1.0, 1.5, 0.0), threshold=0.75)
@@ -184,8 +185,7 @@ def _calibrated(known: _Claims, unknown: _Claims, label_set: LabelSet) -> Presen
         gradient = inputs.T @ (counts * (expit(scores) - true)) + 2 * _PULL * change
         return float(counts @ (np.logaddexp(0, scores) - true * scores) + _PULL * change @ change), gradient
 
-    bounds = [(0, None), (_LEAST_CLOSENESS_WEIGHT, None), (None, None)]
-    weights = minimize(loss, np.array(_USUAL_WEIGHTS), jac=True, bounds=bounds).x.round(4)
+    weights = minimize(loss, np.array(_USUAL_WEIGHTS), jac=True, bounds=_BOUNDS).x.round(4)
     beats_chance = _beats_chance(known, label_set)
     threshold = _threshold(known, unknown, weights) if beats_chance else None
     if label_set.labels.guessed is not None and len(known.asked) < _FEW_ROWS:
@@ -195,6 +195,7 @@ def _calibrated(known: _Claims, unknown: _Claims, label_set: LabelSet) -> Presen
     with_reason = np.count_nonzero(label_set.labels.ids[known.asked, 0] != label_set.null)
     statements = Statements(
         rows=len(known.asked),
+        counts=(int(with_reason), len(stated), len(unknown.asked)),
         stated=min(len(stated) / max(int(with_reason), 1), 1.0),
         right=float(stated.mean()) if len(stated) else None,
         blamed=float((blaming[~is_fair] >= least).sum() / len(unknown.asked)) if len(unknown.asked) else None,

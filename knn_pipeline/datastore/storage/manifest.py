@@ -142,12 +142,14 @@ class Statements(Record):
         stated: The share of the rows with a reason for which some reason is sure enough to state.
         right: The share of those rows whose surest reason is one of their own.
         blamed: The share of rows that get some reason stated when their own reasons are left out of the datastore.
+        counts: The numbers of rows that those three are shares of.
     """
 
     rows: Count
     stated: Share
     right: Share | None
     blamed: Share | None
+    counts: tuple[Count, Count, Count] | None = None
 
 
 class PresenceModel(Record):

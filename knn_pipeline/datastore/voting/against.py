@@ -23,18 +23,33 @@ _TABLES: WeakKeyDictionary[LabelSet, NDArray[np.bool_]] = WeakKeyDictionary()
 
 
 def opposed_reasons(
-    label_set: LabelSet, contents: DatastoreContents, model: Predictor, predictions: Sequence[str]
+    label_set: LabelSet,
+    contents: DatastoreContents,
+    model: Predictor,
+    predictions: Sequence[str],
+    targets: Sequence[str],
 ) -> NDArray[np.bool_]:
-    """(inputs, labels): whether each reason goes with another answer than the one that the input got."""
+    """(inputs, labels): whether each reason goes with another answer than the one that the input got.
+
+    A multi-label head answers for each output on its own, so there only each input's target output counts.
+    """
     answers, names = contents.rows.answers, label_set.labels.names
     if not 0 < len(answers.names) <= _MOST_ANSWERS:
         return np.zeros((len(predictions), len(names)), bool)
+    is_reason = np.arange(len(names)) != label_set.null
+    if model.head.kind == "sigmoid" and len(model.head.names) > 1:
+        tables = {}
+        for target in set(targets):
+            held = np.array([target in name.split(" + ") for name in answers.names], np.int64)
+            whether = Answers(("no", "yes"), np.where(answers.ids >= 0, held[answers.ids], -1))
+            tables[target] = _table(label_set, whether, np.full(len(names), -1))[:, 1] & is_reason
+        return np.array([tables[target] for target in targets], bool).reshape(len(targets), len(names))
     if label_set not in _TABLES:
         of_names = np.full(len(names), -1)
         if len(names) <= _MOST_NAMES and contents.info.columns.text_pair is None and model.head.kind == "softmax":
             said = model.head.predictions(model.predict([TextInput(name.replace("_", " ")) for name in names]))
             of_names = answers.encode(said.names)
-        _TABLES[label_set] = _table(label_set, answers, of_names).T & (np.arange(len(names)) != label_set.null)
+        _TABLES[label_set] = _table(label_set, answers, of_names).T & is_reason
     return _TABLES[label_set][answers.encode(predictions)]
 
 
