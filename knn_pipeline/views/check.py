@@ -116,7 +116,7 @@ def check_summary(check: LabelSetCheck) -> str:
 
 def _accuracy(check: LabelSetCheck) -> str:
     if not check.checked:
-        return "No stored row has a neighbour outside its own group and near-copies, so none could be checked."
+        return "No confirmed row has a neighbour outside its own group and near-copies, so none could be checked."
     which = "each stored row" if check.checked == check.rows else f"{check.checked:,} of the {check.rows:,} stored rows"
     return (
         f"Explaining {which} by the others gives the stored label {share(check.accuracy)} of the time. "

@@ -76,7 +76,7 @@ class LabelSet:
     @cached_property
     def conflicts(self) -> Ids:
         """The first row of each text that has a copy or near-copy with other labels."""
-        rows = self.labels.labelled
+        rows = self.labels.confirmed.labelled
         rows = rows[np.argsort(self.identity.plain_forms[rows], kind="stable")]
         texts, labels = self.identity.plain_forms[rows], np.sort(self.labels.ids[rows], axis=1)
         differs = (texts[1:] == texts[:-1]) & (labels[1:] != labels[:-1]).any(axis=1)

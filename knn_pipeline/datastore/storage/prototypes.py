@@ -21,7 +21,8 @@ from knn_pipeline.scoring.vote import Floats, Ids, sum_by_label
 # Beside the definitions, which count 1: what each confirmed passage counts, and all unlabelled ones together.
 _CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0
 _ROUNDS, _LEAST_TO_JOIN, _FEW_PASSAGES = 3, 0.3, 2
-_CENTRING, _PASSAGES_TO_CENTRE = 0.8, 50
+# With few texts, the mean is drawn towards that of the stock sentences, as if by so many more.
+_CENTRING, _PASSAGES_TO_CENTRE, _STOCK_WEIGHT = 0.8, 50, 8
 # The rest are on the scale of cosines. A difference in tone is the squared distance between the model's scores.
 _TEMPERATURE = 0.05
 _MANY_REASONS = 12  # Among more, some name leads by chance, so the temperature rises.
@@ -30,7 +31,7 @@ _TONE_PENALTY = 0.04
 _ONE_PASSAGE_PENALTY = 0.15
 # The cosine from which a passage is near a reason. Sentences lie nearer to each other than to a name.
 _NEAR_A_NAME, _NEAR_SENTENCES = 0.15, 0.33
-_SAME_SUBJECT = 0.4
+_SAME_SUBJECT = 0.07  # A stock sentence that is nearer to a reason by this much is no rival of it.
 # "It came fast" is near "late delivery", so a passage to which the model gives the other answer is never sure. That
 # holds among a few answers, and where the reason's is not just what the model says of any text, as "not spam" is.
 _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
@@ -79,7 +80,7 @@ class Prototypes:
         unlabelled, count = guessed & ~defining, len(labels.names)
         held = sum_by_label(np.ones((len(rows), 1)), labels.ids[rows, None], shares[:, None], count)
         named, known = held * defining[:, None], held * ~guessed[:, None] * _CONFIRMED_WEIGHT
-        usual = (others.mean(axis=0) + embeddings.mean(axis=0)) / 2
+        usual = (_STOCK_WEIGHT * others.mean(axis=0) + embeddings.sum(axis=0)) / (_STOCK_WEIGHT + len(embeddings))
         mean = _CENTRING * (embeddings.mean(axis=0) if unlabelled.sum() >= _PASSAGES_TO_CENTRE else usual).astype(float)
         topics, weights = unit(embeddings - mean), named + known
         anchors = unit(named.T @ topics) + known.T @ topics
@@ -125,6 +126,6 @@ class Prototypes:
         cosines = np.maximum(cosines, nearest[:-1].T)
         temperature = _TEMPERATURE * max(np.log(len(self.centres)) / np.log(_MANY_REASONS), 1)
         chances = softmax(np.column_stack([cosines - _TONE_PENALTY * apart, nearest[-1]]) / temperature, axis=1)
-        others = self.others[wide_product(self.others, self.centres.T).max(axis=1) < _SAME_SUBJECT]
+        others = self.others[(wide_product(self.others, self.centres.T) < self.near + _SAME_SUBJECT).all(axis=1)]
         rival = wide_product(topics, others.T).max(axis=1, keepdims=True, initial=-1)
         return chances[:, :-1], cosines - np.maximum(rival - cosines, 0), np.minimum(apart / 2, 1) * self.sided
