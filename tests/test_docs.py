@@ -33,6 +33,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch, request):
     if "CEBaB/CEBaB" in text:
         few_rows = tutorial_data.cebab_loader(request.getfixturevalue("real_data"), most_rows=50)
         monkeypatch.setattr("datasets.load_dataset", few_rows)
+    if "reasons=" in text:  # Names need the sentence encoder.
+        monkeypatch.delenv("KNN_PIPELINE_EMBEDDER")
     if "banking_data" in text:
         monkeypatch.setattr("pandas.read_csv", tutorial_data.banking_reader(request.getfixturevalue("real_data")))
     monkeypatch.chdir(tmp_path)
