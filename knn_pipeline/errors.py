@@ -36,6 +36,10 @@ class ModelError(KnnPipelineError):
     """A model cannot be loaded, is not supported, or is not the one that a datastore was built with."""
 
 
+class EndpointError(ModelError):
+    """An endpoint failed to answer. The message names its address, which the web app keeps from its visitors."""
+
+
 class DatastoreError(KnnPipelineError):
     """A datastore is missing, damaged, or cannot be written where asked."""
 

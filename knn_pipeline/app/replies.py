@@ -16,7 +16,7 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from knn_pipeline import limits
-from knn_pipeline.errors import Advised, KnnPipelineError
+from knn_pipeline.errors import Advised, EndpointError, KnnPipelineError
 from knn_pipeline.explaining.wording import summary_pieces
 from knn_pipeline.views import charts
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
@@ -96,9 +96,13 @@ def without_flags(message: str) -> str:
     return re.sub(rf"({_QUOTED})| \(--[^)]*\)", lambda match: match[1] or "", message)
 
 
+def is_visitors_fault(error: BaseException) -> bool:
+    return isinstance(error, KnnPipelineError) and not isinstance(error, EndpointError)
+
+
 def explain_failure(error: BaseException) -> str:
     """What a visitor is told. A fault that is not theirs goes to the server's log, since it may name paths."""
-    if isinstance(error, KnnPipelineError):
+    if is_visitors_fault(error):
         return in_page_terms(error)
     logger.error("A request failed.", exc_info=error)
     return "The server failed at this, and your work is as it was. Its owner will find the cause in its log."

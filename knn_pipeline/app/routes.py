@@ -9,10 +9,10 @@ import gradio as gr
 from gradio.events import api
 
 from knn_pipeline import limits
-from knn_pipeline.app.replies import explain_failure, without_flags
+from knn_pipeline.app.replies import explain_failure, is_visitors_fault, without_flags
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.work.jobs import Jobs
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import DataError
 from knn_pipeline.types import TextInput
 
 MAX_BATCH_INPUTS = 256
@@ -75,7 +75,6 @@ def _raised_to_caller() -> Iterator[None]:
     """Gradio would otherwise say only "Error". It takes the message for HTML."""
     try:
         yield
-    except KnnPipelineError as error:
-        raise gr.Error(escape(without_flags(str(error)), quote=False), print_exception=False) from None
     except BaseException as error:  # Gradio's queue never answers a call that ends in a Rust library's panic.
-        raise gr.Error(explain_failure(error), print_exception=False) from None
+        message = without_flags(str(error)) if is_visitors_fault(error) else explain_failure(error)
+        raise gr.Error(escape(message, quote=False), print_exception=False) from None

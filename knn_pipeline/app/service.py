@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from starlette.routing import Route
 
 from knn_pipeline import limits
-from knn_pipeline.app.replies import explain_failure, without_flags
+from knn_pipeline.app.replies import explain_failure, is_visitors_fault, without_flags
 from knn_pipeline.app.routes import MAX_BATCH_CHARACTERS, MAX_BATCH_INPUTS, characters, checked_batch
 from knn_pipeline.app.site import Website
 from knn_pipeline.errors import DataError, KnnPipelineError
@@ -139,7 +139,7 @@ class Service:
                 if not one.answer.cancelled():
                     one.answer.set_result(outcome) if isinstance(outcome, bytes) else one.answer.set_exception(outcome)
 
-    def _explain(self, batch: list[_Waiting]) -> list[bytes | Exception]:
+    def _explain(self, batch: list[_Waiting]) -> list[bytes | BaseException]:
         """If a shared batch fails, each request runs alone, so that only the one at fault fails."""
         try:
             made_by = {"model": self._site.served.contents.info.model.fingerprint, "datastore": self._site.version}
@@ -149,7 +149,7 @@ class Service:
         except BaseException as error:  # A panic in a Rust library is no `Exception`.
             if len(batch) > 1:
                 return [outcome for one in batch for outcome in self._explain([one])]
-            return [error if isinstance(error, KnnPipelineError) else HTTPException(500, explain_failure(error))]
+            return [error if is_visitors_fault(error) else HTTPException(500, explain_failure(error))]
 
 
 def _fits(inputs: list[TextInput], batches: int = 1) -> bool:

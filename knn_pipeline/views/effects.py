@@ -13,7 +13,8 @@ Side = Literal["for", "against", "neither", "unread"]
 
 _MINOR_PASSAGE = 0.03
 # Of a long text's passages without a stated reason, so many are marked, if they have this share of the largest effect.
-_MOST_IN_LONG_TEXT, _MINOR_IN_LONG_TEXT = 3, 0.5
+# Background moves a saturated model a little, so they also need this effect, or else twice the deciding passage's.
+_MOST_IN_LONG_TEXT, _MINOR_IN_LONG_TEXT, _TELLING = 3, 0.5, 1.0
 _MOST_WORDS, _MINOR_WORD = 6, 0.2
 
 
@@ -74,13 +75,14 @@ def passage_segments(passages: Sequence[Part], answer: Explanation | None = None
     ranked = sorted(range(len(passages)), key=lambda i: -abs(effects[i]))
     largest = max(map(abs, effects), default=0.0)
     deciding = next((i for i in ranked if effects[i] > 0 and (not because or reasons[i] == because[0])), None)
+    least = max(_MINOR_IN_LONG_TEXT * largest, 0 if deciding is None else min(_TELLING, 2 * effects[deciding]))
     marks = []
     for i, one in enumerate(passages):
         mark = Segment(f"{one['field']}[{one['start']}:{one['end']}]", i, "unread")
         if one["read"]:
             mark = replace(mark, side="neither", effect=effects[i], deciding=i == deciding)
             is_stated = reasons[i] in (because if effects[i] >= 0 else despite)
-            is_strong = i in ranked[:_MOST_IN_LONG_TEXT] and abs(effects[i]) >= _MINOR_IN_LONG_TEXT * largest
+            is_strong = i in ranked[:_MOST_IN_LONG_TEXT] and abs(effects[i]) >= least
             if is_stated or is_strong or mark.deciding or len(passages) <= SHORT:
                 mark = replace(mark, side=side_of(effects[i], 0 if is_stated else largest))
                 if reasons[i]:

@@ -115,7 +115,7 @@ def print_explanation(text_input: Input | None, result: Result, *, neighbors: in
         _print_grid("Effect of each reason on the prediction", map(_effect_cells, section.effects))
         _print_grid(_target(result), map(_passage_cells, section.passages))
         if section.background:
-            console.print(plain(f"  Not listed: {count(section.background, 'passage')} of less effect.", "dim"))
+            console.print(plain(f"  Not listed: {count(section.background, 'other passage')}.", "dim"))
         if section.vote_agrees:  # Otherwise its first label would be read as the cause.
             _print_grid("Labels of the examples that the whole text is like", starmap(_vote_cells, section.bars))
             for note in section.notes:

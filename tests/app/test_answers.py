@@ -97,7 +97,7 @@ def test_quality_names_twin_and_thin_reasons_and_trusts_no_random_ones(start, mo
     rows[0]["twins"] = "thin"
     store = Datastore.build(rows, model=model, label_columns=["twins", "random"], **FIXED)
     twins, random = Guest(start(pipeline=knn_pipeline.load(store))).reads("quality").split("Explained by random")
-    assert "It confuses delivery 0 with delivery 1" in twins and "Add rows for thin (1 row" in twins
+    assert "confuses delivery 0 with delivery 1" in twins and "Add rows for thin (1 row" in twins
     assert "Do not rely on these reasons" in random and not re.search("confuses|Add rows|second look", random)
 
 

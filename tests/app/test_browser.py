@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from urllib.parse import urlparse
 
 import pytest
@@ -244,8 +245,59 @@ def test_long_work_shows_its_progress_and_can_be_cancelled(visit, app, pipeline,
     expect(page.locator("#tab-explore")).to_contain_text("is not explained yet")
 
 
-def log_in(page, password):
-    page.get_by_label("username").fill("ann")
+def hold_replies(page):
+    """Each reply then takes a moment, as over a real network."""
+    page.evaluate(
+        "() => { const real = fetch; "
+        "window.fetch = (...all) => real(...all).then((reply) => new Promise((go) => setTimeout(go, 300, reply))); }"
+    )
+
+
+def test_nothing_that_is_typed_ahead_or_before_a_reload_is_lost(visit, app, pipeline, table):
+    page = visit(app.local_url)
+    upload(page, table)
+    press(page, "Explain every row")
+    page.locator(".group").first.click()
+    go(page, "Explain")
+    hold_replies(page)
+    explain(page, TEXT)
+    explain(page, text := "good " * 300 + ". " + TEXT)
+    expect(page.locator(".marked").first).to_contain_text("good good")
+    page.reload()
+    expect(page.get_by_label("Text", exact=True)).to_have_value(text)
+    expect_answer(page, pipeline(text))
+    go(page, "Explore")
+    expect(page.locator("#group")).to_have_value("0")
+    go(page, "Label")
+    expect(page.locator("#labelling")).to_be_visible()
+    hold_replies(page)
+    page.keyboard.type("23nmine\n")
+    expect(page.locator("#last")).to_contain_text("as mine")
+    expect(page.locator("#keep")).to_contain_text("3 corrections")
+
+
+def test_two_logins_settle_a_row_that_both_changed(visit, folder):
+    users = [("ann", "secret"), ("bob", "secret")]
+    with closing(knn_pipeline.serve(folder, auth=users, allow_edit=True, port=free_port(), block=False)) as app:
+        ann, bob = visit(app.local_url), visit(app.local_url)
+        for page, name, choice in ((ann, "ann", "It is right"), (bob, "bob", "Change to “delivery”")):
+            log_in(page, "secret", name)
+            go(page, "Label")
+            expect(page.locator("#login")).to_contain_text(f"Logged in as {name}")
+            page.locator(".doubt", has_text=MISLABELLED).get_by_role("button", name=choice).click()
+        press(bob, "Save for everyone")
+        expect(bob.locator("#keep [role=status]")).to_contain_text("Saved")
+        press(ann, "Save for everyone")
+        expect(ann.locator("#keep [role=alert]")).to_contain_text("Nothing was saved")
+        press(ann, "Keep theirs: delivery")
+        expect(ann.locator("#clashes")).to_have_count(0)
+        assert labels_by_text(Datastore.from_pretrained(folder))[MISLABELLED] == ["delivery"]
+        press(ann, "Log out", "link")
+        expect(ann.get_by_label("username")).to_be_visible()
+
+
+def log_in(page, password, name="ann"):
+    page.get_by_label("username").fill(name)
     page.get_by_label("password").fill(password)
     press(page, "Login")
 

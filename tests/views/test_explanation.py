@@ -122,7 +122,7 @@ def test_a_long_text_leads_with_its_deciding_passage_and_its_background_is_not_m
     one = weighed(text, passages=passages, despite=[])
     print_explanation(text, one)
     listed = capsys.readouterr().out.partition("Passages")[2]
-    assert "It died." in listed and "So it is" not in listed and "50 passages" in listed
+    assert "It died." in listed and "So it is" not in listed and "50 other passages" in listed
     in_view, _, folded = explanation_html(text, one).partition("<details")
     assert 'knn-for">It died.' in in_view and 'knn-for">So it' not in in_view + folded
 
