@@ -524,7 +524,18 @@ class CheckOptions(LabelSets, Seed, Overwrite, total=False):
 
 
 class DiscoverOptions(Gold, Target, NewColumns, GroupColumn, Encoding, NewModel, Seed, Overwrite, total=False):
-    embedder: Annotated[Location | None, Option("For a function or an endpoint, the sentence encoder of the rows.")]
+    embedder: Annotated[
+        Location | None,
+        Option(
+            "The sentence encoder that compares the rows beside the model's layers, or 'model' for those alone. By "
+            "default all-MiniLM-L6-v2 for a model of DistilBERT's size or more."
+        ),
+    ]
+    slice_columns: Annotated[str | Sequence[str], _column("Columns whose values are tested as groups too.", ())]
+    namer: Annotated[
+        "ModelLike | None",
+        Option("A chat model, local or behind an endpoint, that names each group in a sentence.", metavar="MODEL"),
+    ]
     to_label: Annotated[
         Location | None,
         Option(

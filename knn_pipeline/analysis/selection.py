@@ -14,6 +14,7 @@ import numpy as np
 
 from knn_pipeline.analysis.discovery.regions import Mask
 from knn_pipeline.analysis.discovery.results import Discovery, Group
+from knn_pipeline.analysis.discovery.slices import follows, measures_of
 from knn_pipeline.analysis.discovery.space import embed, similarity_to_rest, varied
 from knn_pipeline.analysis.exclusion import Source, TextSet, excluded_hashes, hashes_in, repeats, sources_of_datastore
 from knn_pipeline.analysis.results import Record
@@ -103,6 +104,7 @@ def group_targets(
 ) -> tuple[Vectors, list[Target]]:
     """The pool's points, and its rows by closeness to each group's errors. The worse group gets more rows.
 
+    Where a rule picks out a group, the rows that follow it come first.
     Rows that are merely near a group teach the model little, so `then_uncertain` adds those that it is least sure of.
     """
     examples = [[TextInput(row.text, row.text_pair) for row in one.examples if row.flagged] for one in groups]
@@ -115,7 +117,10 @@ def group_targets(
         closeness = points @ total / max(np.linalg.norm(total), 1e-6)
         least = np.quantile(similarity_to_rest(own @ total, float(total @ total)), _OUTLYING_EXAMPLES)
         weight = group.flagged_rows * group.rate.value
-        targets.append(Target(group.name, weight, np.argsort(-closeness, kind="stable"), closeness >= least))
+        matches = closeness >= least
+        if group.rule is not None:
+            matches = follows(group.rule, measures_of(embedded), embedded.predictions)[: len(pool)]
+        targets.append(Target(group.name, weight, np.lexsort((-closeness, ~matches)), matches))
     if then_uncertain and np.ptp(doubt := embedded.uncertainty[: len(pool)]) > 0:
         targets.append(Target(UNCERTAIN, 0.0, np.argsort(-doubt, kind="stable"), np.ones(len(pool), bool)))
     return points, targets

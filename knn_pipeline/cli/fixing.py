@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Unpack
+from typing import Annotated, Unpack, cast
 
 import typer
 
@@ -35,6 +35,9 @@ def discover(
     data: Table,
     *,
     model: AnyModel,
+    namer_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --namer URL, the chat model's name on that server.")
+    ] = None,
     out: Page = None,
     as_json: Json = False,
     read: Reader,
@@ -42,6 +45,7 @@ def discover(
 ) -> None:
     """Find the groups of rows on which a model errs. It needs no reasons and no datastore."""
     to_label = Path(options["to_label"]) if options["to_label"] else None
+    options["namer"] = model_of(cast(str | None, options["namer"]), namer_model)
     prompt_of(options)
     check_models(model)
     check_first(options, read(data), outputs={"--to-label": to_label}, page=out)

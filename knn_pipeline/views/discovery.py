@@ -1,9 +1,10 @@
 """The views of discovered groups, and of the rows that `select` picked."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-from knn_pipeline.analysis.discovery.results import Discovery, Group, Mistake, Row
+from knn_pipeline.analysis.discovery.results import Discovery, Group, Row
 from knn_pipeline.analysis.selection import Selection
 from knn_pipeline.views.blocks import (
     Block,
@@ -25,11 +26,19 @@ from knn_pipeline.views.parts import figure, interval, tags, text_of
 from knn_pipeline.views.text import count, share, shorten
 
 _MOST_GROUPS = 100
+_UNPROVEN = (
+    "These came nearest, but chance alone gives groups like them. Their rates are too high, since they were picked for "
+    "those rates. More rows of their kind would settle it."
+)
 
 
 def discovery_view(found: Discovery, *, saved: Path | None = None, sheet: Path | None = None) -> View:
     """`saved` is the page or JSON file, and `sheet` the rows to label, where they were written."""
     by_errors, groups = found.grouped_by == "errors", found.groups[:_MOST_GROUPS]
+    unproven = [
+        _overview(found, found.candidates),
+        Items([_group(found, group, rank) for rank, group in enumerate(found.candidates, 1)], page_only=True),
+    ]
     name = found.setup and found.setup.model
     model: Inline = ["The model “", Span(shorten(_model_name(name), 200)), "”"] if name else "A model"
     cards = Items([_group(found, group, rank) for rank, group in enumerate(groups, 1)], most=_MOST_GROUPS)
@@ -41,7 +50,8 @@ def discovery_view(found: Discovery, *, saved: Path | None = None, sheet: Path |
         lead=[[model, f" was run on the {found.rows:,} rows of ", Span(shorten(found.data, 200)), "."]],
         blocks=[
             Note(note, "warn") if (note := _no_gold(found)) else None,
-            Section("", [lead, _overview(found)], link="Overview") if groups else lead,
+            Section("", [lead, _overview(found, groups)], link="Overview") if groups else lead,
+            Section("Unproven candidates", [Paragraph(_UNPROVEN, "muted"), *unproven]) if found.candidates else None,
             Section("", [cards], link="The groups", page_only=True) if groups else None,
             Steps(_after_discover(found, saved=saved, sheet=sheet)),
             _how_to_read(found),
@@ -73,24 +83,26 @@ def selection_view(selection: Selection, *, out: Path, evaluation: str | None) -
     )
 
 
-def _overview(found: Discovery) -> Table:
+def _overview(found: Discovery, groups: Sequence[Group]) -> Table:
     rows: list[list[Inline]] = [
         [
-            [Span(f"{rank}. ", "muted"), Span(group.name, link=f"#group-{rank}")],
+            [Span(f"{rank}. ", "muted"), Span(group.name, link=f"#group-{rank}"), _usual(group)],
             len(group.rows),
             figure(group.rate),
             Meter(group.rate.value, (group.rate.low, group.rate.high), "bad"),
             shorten(group.examples[0].text, 90),
         ]
-        for rank, group in enumerate(found.groups, 1)
+        for rank, group in enumerate(groups, 1)
     ]
     whole = Meter(found.rate.value, (found.rate.low, found.rate.high), "muted")
     rows.insert(0, [Span("The whole table", "muted"), found.rows, figure(found.rate), whole, ""])
     rate = "Error rate" if found.grouped_by == "errors" else "Uncertain"
-    caption = (
-        "A group is named by its distinctive words. The rates are cross-validated, and come with their 95% intervals."
-    )
+    caption = "A group is named by a phrase of its texts, or by what its rows share. Rates have their 95% intervals."
     return Table(["Group", "Rows", rate, "", "Typical row"], rows, caption, most=_MOST_GROUPS + 1)
+
+
+def _usual(group: Group) -> Span:
+    return Span(shorten(group.mistake, 80), "below")
 
 
 def _group(found: Discovery, group: Group, rank: int) -> Section:
@@ -99,13 +111,13 @@ def _group(found: Discovery, group: Group, rank: int) -> Section:
     def quotes(*, flagged: bool) -> list[Quote]:
         return [_quote(row, is_error=flagged and by_errors) for row in group.examples if row.flagged == flagged]
 
-    mistakes = Table(["", ""], [[shorten(_mistake(entry), 160), entry.rows] for entry in group.confusions[:3]])
+    mistakes = Table(["", ""], [[shorten(entry.described, 160), entry.rows] for entry in group.confusions[:3]])
     others = quotes(flagged=False)[:2]
     typical = Section(f"Typical {_flagged(found)}", [Items(quotes(flagged=True)[:25], unfolded=5)])
     beside = [
         Section("Commonest mistakes" if by_errors else "Commonest predictions", [mistakes]),
         Section("Distinctive words", [Paragraph(tags(group.words, len(group.words)))]) if group.words else None,
-        Section(f"Similar rows, {'with no known error' if by_errors else 'where it is surer'}", others)
+        Section(f"Other rows, {'with no known error' if by_errors else 'where it is surer'}", others)
         if others
         else None,
     ]
@@ -116,9 +128,20 @@ def _group(found: Discovery, group: Group, rank: int) -> Section:
     ]
     return Section(
         [Span(f"{rank}. ", "muted"), Span(group.name)],
-        [Paragraph(size), Items([typical, Section("", beside)], abreast=True)],
+        [Paragraph(size), _checked(group), Items([typical, Section("", beside)], abreast=True)],
         style="card",
         anchor=f"group-{rank}",
+    )
+
+
+def _checked(group: Group) -> Paragraph | None:
+    if (one := group.description) is None:
+        return None
+    verdict = "" if one.holds else " That is too little to name the group by."
+    return Paragraph(
+        f"A chat model wrote “{shorten(one.sentence, 200)}”, and says that it fits {share(one.fits)} of the group's "
+        f"other rows and {share(one.fits_others)} of the rows outside.{verdict}",
+        "muted",
     )
 
 
@@ -131,22 +154,20 @@ def _quote(row: Row, *, is_error: bool) -> Quote:
 
 def _how_to_read(found: Discovery) -> Section:
     method = (
-        "A group is a set of rows that lie close together in the model's own hidden layers. Groups are found on two "
-        "thirds of the rows and tested on the other third, and small ones get a permutation test. Both tests are "
+        "A group's rows are similar, or share a plain property, a prediction or a column's value. Similar rows are "
+        "found on two thirds of the rows and tested on the other third, and small groups of them get a permutation "
+        "test. The other kinds get Fisher's test. All tests are "
         f"corrected for the number of groups tried: if the {_flagged(found)} fall at random, the chance of reporting "
         "any group is at most 5%."
     )
     rate = (
-        "A group's rate is cross-validated: whether a row is in the group was decided by a boundary fitted to other "
-        "rows."
+        "A row belongs to one group at most. For similar rows the rate is cross-validated: whether a row is in the "
+        "group was decided by a boundary fitted to other rows."
     )
     if found.independent_rows < found.rows:
         without_gold = ", and rows without gold not at all" if found.grouped_by == "errors" else ""
         rate += f" Near-copies of a text count once{without_gold}, which leaves {found.independent_rows:,} rows."
-    name = (
-        "A name is only the words that are common in the group and rare outside it. It says where the "
-        f"{_flagged(found)} are, and not what causes them."
-    )
+    name = f"A name says where the {_flagged(found)} are, and not what causes them."
     return Section(
         "How to read this", [Paragraph(text) for text in (method, rate, name)], link="How to read this", page_only=True
     )
@@ -160,18 +181,24 @@ def headline(found: Discovery) -> str:
     by_errors = found.grouped_by == "errors"
     if not found.groups:
         what = f"model's {count(found.flagged_rows, 'error')}" if by_errors else "model's uncertain rows"
+        size, could = count(found.independent_rows, "row"), ""
+        if found.detectable_rate:
+            such = f"similar rows with {share(found.detectable_rate)} {_flagged(found)}"
+            could = f" They are too few to show even a group of {such}."
+            if found.detectable_rows:
+                could = f" A group of {such} would show from a size of about {found.detectable_rows}."
         return (
             f"No group stands out. The {what} are no more common in any kind of text than chance would explain, "
-            f"as far as {count(found.independent_rows, 'row')} can show."
+            f"as far as {size} can show.{could}"
         )
     flagged, rows = sum(g.flagged_rows for g in found.groups), sum(len(g.rows) for g in found.groups)
     worst, several = found.groups[0], len(found.groups) > 1
     return (
-        f"{count(len(found.groups), 'group')} of similar rows {'hold' if several else 'holds'} "
+        f"{count(len(found.groups), 'group')} {'hold' if several else 'holds'} "
         f"{share(flagged / found.flagged_rows)} of the {_flagged(found)} in "
         f"{share(rows / found.rows)} of the table. {'In the worst, ' if several else 'In '}“{worst.name}”, the "
         f"model is {'wrong' if by_errors else 'uncertain'} on {share(worst.rate.value)} of the rows, against "
-        f"{share(found.rate.value)} overall."
+        f"{share(found.rate.value)} overall." + (f" The usual error is {worst.mistake}." if by_errors else "")
     )
 
 
@@ -183,10 +210,6 @@ def _no_gold(found: Discovery) -> str | None:
         f"counts as uncertain if the model is under {_confidence(found.uncertain_above)} sure of it, as it is of "
         f"{share(found.rate.value)} of the rows. With --gold-column, the groups are those of real errors."
     )
-
-
-def _mistake(entry: Mistake) -> str:
-    return f"predicted {entry.prediction}" if entry.gold is None else f"{entry.gold} mistaken for {entry.prediction}"
 
 
 def _group_size(found: Discovery, group: Group) -> str:
@@ -211,8 +234,8 @@ def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None)
         what = (
             f"In {sheet}, write your own reason wherever the suggestion is wrong or missing. Then build a datastore, "
             "so that `report` and `compare` can break their results down by reason."
-            if found.groups
-            else f"In {sheet}, write a reason beside the rows that have one. Then build a datastore for `report`."
+            if any(group.kind == "similar" for group in found.groups)
+            else f"In {sheet}, write a reason beside the errors, which come first. Then build a datastore for `report`."
         )
         steps.append(Step(what, _command("build", str(sheet), *model, *pair, "--out", "reasons")))
     if found.groups and saved is None:

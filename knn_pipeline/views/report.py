@@ -35,7 +35,7 @@ from knn_pipeline.views.blocks import (
 from knn_pipeline.views.charts import Bar, Colour, bar_chart
 from knn_pipeline.views.check import check_blocks, check_summary
 from knn_pipeline.views.effects import side_of
-from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, with_interval
+from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, text_of, with_interval
 from knn_pipeline.views.text import count, listed, number, p_value, percent, quoted, share, shorten
 
 MEASURES = {"error_rate": "Error rate", "uncertainty": "Uncertainty", "share": "Share"}
@@ -59,11 +59,15 @@ def report_view(report: Report, *, commands: bool = True) -> View:
 
 
 def _overview(report: Report, commands: bool) -> Iterator[Block]:
-    lead = Note(headline(report), "bad" if report.findings else "", headline=True)
+    lead = Note(headline(report), "bad" if report.findings or report.leading_group else "", headline=True)
     yield Section("", [lead], link="Findings" if report.errors else "")
     yield Tiles([*_tiles(report)])
     yield from (Note(note, "warn") for note in _notes(report))
     marks = _marks(report) if report.evidence == "passages" else ""
+    if group := report.leading_group:
+        errors = [row for row in group.examples if row.flagged][:5]
+        quotes = [Quote(text_of(row.text, row.text_pair), f"predicted {row.prediction}") for row in errors]
+        yield Section(["The group ", Span(group.name, "bold")], quotes, style="card")
     if report.findings:
         about = (
             "Each is significantly associated with errors, after correcting for the number of reasons and pairs tested."
@@ -362,7 +366,7 @@ def _figures(report: Report) -> str:
     """What `compare_reports` reads back from a page."""
     lists = dict.fromkeys(("predictions", "cells", "slices", "unexplained_groups"), True)
     detail = {**lists, "coverage": {"groups"}, "reasons": {"__all__": {"typical", "typical_errors"}}}
-    whole = dict.fromkeys(("check", "likely_errors", "suspect_gold", "next_command"), True)
+    whole = dict.fromkeys(("check", "likely_errors", "suspect_gold", "leading_group", "next_command"), True)
     left_out: Any = {**whole, "label_sets": {"__all__": detail}, "findings": {"__all__": {"examples"}}}
     figures = report.model_dump(mode="json", exclude=left_out)
     # Seven decimals are plenty, and keep thousands of labels from filling the page.
@@ -378,11 +382,17 @@ def title(report: Report) -> str:
 
 def headline(report: Report, *, gold: str = "a gold label") -> str:
     """The one thing to take away. It names a cause only if that is among the findings. `gold` is the reader's term."""
+    if (group := report.leading_group) and report.error_rate:
+        return (
+            f"Errors are more common in a group that the reasons do not describe, “{group.name}”: the model is wrong "
+            f"on {share(group.rate.value)} of its {count(len(group.rows), 'row')}, and on "
+            f"{share(report.error_rate.value)} of all. The usual error is {group.mistake}."
+        )
     if report.findings:
         return _finding_sentence(report, report.findings[0]) + _further(report.findings[1:])
     if report.errors == 0:
         return f"The model is right on every row that has {gold}."
-    return f"Nothing found. {_why_nothing(report, gold)}" if report.errors else _commonest(report)
+    return f"Nothing found. {_why_nothing(report, gold)}{_next_reason(report)}" if report.errors else _commonest(report)
 
 
 def finding_details(found: Finding, *, technical: bool = True) -> list[str]:
@@ -543,7 +553,7 @@ def _answer(one: Example) -> str:
 
 def _next_step(report: Report) -> str:
     """What `next_command` is for."""
-    if report.findings:
+    if report.findings and not report.leading_group:
         return (
             "From a pool of other texts, pick rows with the reasons found above. Train on them, and compare the models."
         )

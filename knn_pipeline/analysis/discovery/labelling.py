@@ -1,5 +1,6 @@
 """The rows most worth a person's label: the first ones of a datastore, and the next ones for one that exists."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,12 +14,13 @@ from knn_pipeline.datastore.building.sources import SOURCE_TABLE
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
-from knn_pipeline.scoring.vote import Floats
+from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 REASON = "reason"
 # A group needs some rows to win a vote, and the rest of the table needs most of the sheet.
 _ROWS_OF_A_GROUP, _SHARE_OF_GROUPS = 5, 1 / 3
+_SHARE_OF_ERRORS, _SHORT_CHARACTERS = 2 / 3, 200
 _SHORTLIST = 4
 # Each prediction has a random direction of this length. One dimension apiece would be too many for generated text.
 _MARK_LENGTH, _MARK_DIMENSIONS = 0.7, 32
@@ -36,10 +38,16 @@ class ToLabel:
 def first_rows(table: EmbeddedTable, found: Discovery | None, count: int, *, seed: int = 0) -> list[ToLabel]:
     """Typical and varied rows: some of each group under its name, and then those that stand for the rest.
 
-    An ordinary row is suggested as background. An error outside the groups has no suggestion.
+    An ordinary row is suggested as background. An error outside the groups has no suggestion, and neither has a group
+    such as "over 60 words", which no passage can hold. Without other groups, short errors come first.
     """
-    groups, ungrouped = found.groups if found else [], table.distinct
+    groups, ungrouped = [one for one in found.groups if one.kind == "similar"] if found else [], table.distinct
     picked: list[ToLabel] = []
+    if found and not groups and (is_error := table.errors[ungrouped] == 1).any():
+        quota = math.ceil(count * _SHARE_OF_ERRORS)
+        rows = varied(table.points, _short(table, ungrouped[is_error], quota), quota, seed=seed)
+        picked += [ToLabel(int(table.positions[row]), None, "the model is wrong here") for row in rows]
+        ungrouped = _short(table, np.setdiff1d(ungrouped, rows), count - len(rows))
     for group in groups:
         share = round(count * max(_SHARE_OF_GROUPS / len(groups), len(group.rows) / len(table)))
         quota = max(min(share, max(_ROWS_OF_A_GROUP, round(count * len(group.rows) / len(table)))), 1)
@@ -53,6 +61,12 @@ def first_rows(table: EmbeddedTable, found: Discovery | None, count: int, *, see
         why = "the model is wrong here" if wrong else "stands for many rows like it"
         picked.append(ToLabel(int(table.positions[row]), None if wrong else BACKGROUND_LABEL, why))
     return picked
+
+
+def _short(table: EmbeddedTable, rows: Ids, count: int) -> Ids:
+    """Those of `rows` that are quickly read or, if they are under `count`, the shortest `count`."""
+    sizes = np.array([sum(len(text or "") for text in table.inputs[row]) for row in rows])
+    return np.sort(rows[np.argsort(sizes, kind="stable")[: max(count, int((sizes <= _SHORT_CHARACTERS).sum()))]])
 
 
 def _with_predictions(table: EmbeddedTable) -> Vectors:

@@ -1,19 +1,22 @@
-"""A name for a group of texts, from the words that set it apart."""
+"""A name for a group of texts: a phrase of theirs, grown from the words that set them apart."""
 
 import math
-import re
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import regex
+from icu4py.breakers import WordBreaker
 
 from knn_pipeline.types import TextInput
 
 _READ_CHARACTERS = 2_000
-_NAME_WORDS, _TELLING_WORDS = 3, 8
-# Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces, so pairs of characters stand in for words.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_TELLING_WORDS, _PHRASE_WORDS, _QUOTED_CHARACTERS = 8, 6, 60
+# A name is in this share of the group's texts. A phrase grows while it keeps the second share of its first word's.
+_COVERED, _KEPT = 0.25, 0.45
+_WORD = regex.compile(r"\p{L}[\p{L}\p{M}']{0,29}")
+_ENDING = regex.compile(r"\p{Hiragana}{1,2}")  # In Japanese these are particles and endings.
+_NO_EDGE = {"a", "an", "the", "my", "our", "your", "i", "is", "was", "to", "of", "and", "for", "it", "in"}
 
 
 class Vocabulary:
@@ -43,24 +46,49 @@ class Vocabulary:
         return words
 
 
-def name_of(words: Sequence[str], typical: str, taken: Collection[str]) -> str:
-    """A name that is not `taken`: the first words, or else the start of the most typical text."""
-    names = [" / ".join(words[:count]) for count in (_NAME_WORDS, _NAME_WORDS + 1)] if words else []
-    names = names or [f"like “{' '.join(typical.split())[:40]}”"]
+def name_of(words: Sequence[str], texts: Sequence[TextInput], taken: Collection[str]) -> str:
+    """A name that is not `taken`: a phrase around one of the `words`, or else one of the first, typical `texts`."""
+    pieces = list(map(_pieces, texts))
+    names = [_phrase(word, pieces) for word in words if sum(word in one for one in pieces) >= _COVERED * len(texts)]
+    typical = " ".join(min((one.text for one in texts[:3]), key=len).split())
+    start, *rest = textwrap.wrap(typical, _QUOTED_CHARACTERS) or [""]
+    names.append(f"like “{start}{'…' if rest else ''}”")
     return next((name for name in names if name not in taken), f"{names[0]} ({len(taken) + 1})")
+
+
+def _phrase(word: str, texts: Sequence[list[str]]) -> str:
+    """The word with those that usually stand beside it."""
+    places = [(one, one.index(word), one.index(word) + 1) for one in texts if word in one]
+    least = max(_KEPT * len(places), 2)
+    for _ in range(_PHRASE_WORDS - 1):
+        longer: dict[str, list[tuple[list[str], int, int]]] = {}
+        for one, start, end in places:
+            before, after = start - 1 - (one[start - 1 : start] == [" "]), end + 1 + (one[end : end + 1] == [" "])
+            for new, bounds in ((before, (before, end)), (after - 1, (start, after))):
+                if 0 <= new < len(one) and _WORD.fullmatch(one[new]):
+                    longer.setdefault("".join(one[slice(*bounds)]), []).append((one, *bounds))
+        if len(best := max(longer.values(), key=len, default=[])) < least:
+            break
+        places = best
+    one, start, end = places[0]
+    kept = [i for i in range(start, end) if one[i] == word or one[i] not in {" ", *_NO_EDGE}]
+    return "".join(one[kept[0] : kept[-1] + 1])
+
+
+def _pieces(one: TextInput) -> list[str]:
+    """The text in lower case, cut into words and what lies between them. ICU also finds words in unspaced scripts."""
+    text = " ‖ ".join(" ".join(part[:_READ_CHARACTERS].split()) for part in one if part)
+    return list(WordBreaker(text.lower().replace("’", "'"), "en"))
 
 
 def _counts(inputs: Sequence[TextInput]) -> Counter[str]:
     """In how many of the texts each word stands."""
-    texts = [f"{text[:_READ_CHARACTERS]} {(pair or '')[:_READ_CHARACTERS]}".replace("’", "'") for text, pair in inputs]
-    split = pc.split_pattern_regex(pc.utf8_lower(pa.array(texts, pa.string())), r"[^\pL\pM']+").to_pylist()
-    return Counter(word for runs in split for word in {word for run in runs for word in _words(run.strip("'"))})
+    counts = Counter(piece for one in inputs for piece in set(_pieces(one)))
+    return Counter({word: n for word, n in counts.items() if _is_word(word)})
 
 
-def _words(run: str) -> list[str]:
-    if _UNSPACED.search(run):
-        return [run[start : start + 2] for start in range(len(run) - 1)]
-    return [run] if 1 < len(run) <= 30 else []
+def _is_word(piece: str) -> bool:
+    return len(piece) > piece.isascii() and bool(_WORD.fullmatch(piece)) and not _ENDING.fullmatch(piece)
 
 
 def _same_stem(first: str, second: str) -> bool:

@@ -18,8 +18,9 @@ Mask = NDArray[np.bool_]
 
 # What a region must add to the log-likelihood ratio to be proposed, or to be kept apart from another.
 COST = 2.0
-# The best-fitting edge ends on a flagged row and is too tight for new rows. It widens until this much is lost.
-SLACK = 3.0
+# The best-fitting edge ends on a flagged row and is too tight for new rows. It widens until this much is lost:
+# more for a region that is yet to be tested, where a missed error costs power, than for a group that people will read.
+SLACK, FINAL_SLACK = 3.0, 1.0
 # A region is held against this many times the odds of the rest. Otherwise a wide and barely worse one, which tells a
 # reader nothing, outweighs the sharp ones inside it.
 _NOTABLE_ODDS = 2.0
@@ -71,9 +72,9 @@ def propose(points: Vectors, flagged: Mask, gold: Ids) -> list[Region]:
     return _worthwhile([part for region in chosen[-1] for part in _taken_apart(points, flagged, region)], flagged)[1]
 
 
-def around(points: Vectors, flagged: Mask, among: Mask) -> Region:
+def around(points: Vectors, flagged: Mask, among: Mask, slack: float = SLACK) -> Region:
     """The best region about the mean of the flagged rows `among` these, of which there must be one."""
-    (region,) = _scan(points, flagged, among[flagged][None])
+    (region,) = _scan(points, flagged, among[flagged][None], slack)
     return region
 
 
@@ -83,7 +84,7 @@ def notable_rate(flagged: Mask, rows: Ids | int) -> Floats:
     return np.asarray(odds * rate / (1 - rate + odds * rate))
 
 
-def likelihood_ratio(hits: Ids | int, rows: Ids | int, base_rate: Floats | float) -> Floats:
+def likelihood_ratio(hits: Ids | float, rows: Ids | float, base_rate: Floats | float) -> Floats:
     """How much likelier, in logarithms, `hits` of `rows` are at their own rate than at a lower `base_rate`."""
     from scipy.special import rel_entr
 
@@ -91,7 +92,7 @@ def likelihood_ratio(hits: Ids | int, rows: Ids | int, base_rate: Floats | float
     return np.asarray(rows * (rel_entr(rate, base_rate) + rel_entr(1 - rate, 1 - base_rate)))
 
 
-def _scan(points: Vectors, flagged: Mask, clusters: Mask) -> Iterable[Region]:
+def _scan(points: Vectors, flagged: Mask, clusters: Mask, slack: float = SLACK) -> Iterable[Region]:
     """The best region around each cluster, which is a mask over the flagged rows."""
     sizes, others = np.arange(1, len(points) // 2 + 1), min(_NEAREST_OTHERS, int((~flagged).sum()))
     notable = notable_rate(flagged, sizes)
@@ -105,7 +106,7 @@ def _scan(points: Vectors, flagged: Mask, clusters: Mask) -> Iterable[Region]:
             nearest = np.argsort(-row)[: len(sizes) + 1]
             ratios = likelihood_ratio(np.cumsum(flagged[nearest[:-1]]), sizes, notable)
             best = float(ratios.max())
-            last = np.flatnonzero(ratios >= best - min(SLACK, abs(best) / 4))[-1]
+            last = np.flatnonzero(ratios >= best - min(slack, abs(best) / 4))[-1]
             least = float(row[nearest[last : last + 2]].mean())
             yield Region(direction, least, row >= least, best)
 

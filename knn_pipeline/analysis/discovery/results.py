@@ -1,5 +1,6 @@
 """What `discover` returns, and how a saved copy is read back."""
 
+# ruff: noqa: RUF012 (pydantic copies the defaults)
 import os
 from typing import Annotated, Literal, Self
 
@@ -10,6 +11,7 @@ from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.types import LongText, Prompt
 
 GroupedBy = Literal["errors", "uncertainty"]
+GroupKind = Literal["similar", "property", "prediction", "column"]
 
 # A page carries its figures in this element.
 OPENING = '<script type="application/json" id="discovery">'
@@ -33,11 +35,34 @@ class Mistake(Record):
     prediction: str
     rows: int
 
+    @property
+    def described(self) -> str:
+        return f"predicted {self.prediction}" if self.gold is None else f"{self.gold} mistaken for {self.prediction}"
+
+
+class Rule(Record):
+    """The rows whose `measure` is `above` the `limit`, or else is not, and that have the `prediction`. None is any."""
+
+    measure: str | None = None
+    limit: float = 0
+    above: bool = True
+    prediction: str | None = None
+
+
+class Description(Record):
+    """A chat model's sentence, with the shares of the group's other rows and of outside rows that it says it fits."""
+
+    sentence: str
+    fits: float
+    fits_others: float
+    holds: bool
+
 
 class Group(Record):
-    """Similar rows, among which the model errs (or is uncertain) more often than chance allows.
+    """Rows that are similar, or that a plain rule picks out, on which the model errs (or is uncertain) beyond chance.
 
     Attributes:
+        kind: What its rows share. A `rule` gives those of a property or a prediction.
         rows: Positions in the table, from 0, most typical first: the flagged rows and then the others, each by
             closeness to the group's centre.
         flagged_rows: How many of `rows` are errors or, without gold, uncertain.
@@ -58,6 +83,14 @@ class Group(Record):
     p_value: float
     confusions: list[Mistake]
     examples: list[Row]
+    kind: GroupKind = "similar"
+    rule: Rule | None = None
+    description: Description | None = None
+
+    @property
+    def mistake(self) -> str:
+        """The commonest one, in words."""
+        return self.confusions[0].described
 
     @property
     def rate(self) -> Estimate:
@@ -90,6 +123,9 @@ class Discovery(Record):
             there is a gold column. `error_rate` and `uncertain_rate` are over these.
         flagged_rows: The errors or, without gold, the rows whose uncertainty is above `uncertain_above`.
         tried: How many regions were proposed, to be tested on other rows.
+        candidates: Where no group passed, those that came nearest. They are unproven, and their rates are too high.
+        detectable_rows: Where no group passed, about how many similar rows it takes to pass at `detectable_rate`. None
+            if the table is too small for any.
         to_label_rows: How many rows the sheet got, if one was written.
         text_hashes: Of all the table's texts, so that `select` picks none of them. Earlier releases saved none.
     """
@@ -105,6 +141,9 @@ class Discovery(Record):
     uncertain_rate: Estimate | None
     uncertain_above: float | None
     tried: int
+    candidates: list[Group] = []
+    detectable_rows: int | None = None
+    detectable_rate: float | None = None
     setup: Setup | None = None
     to_label_rows: int | None = None
     text_hashes: Annotated[str | None, Field(repr=False)] = None

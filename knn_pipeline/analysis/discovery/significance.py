@@ -1,12 +1,15 @@
-"""The two tests by which a group of flagged rows is more than chance. They share the chance of a false alarm.
+"""The three tests by which a group of flagged rows is more than chance. They share the chance of a false alarm.
 
 In the first, the rows are dealt into three parts, and each part judges the regions that the other two propose.
 
 The second finds a group that is too small to prove itself on a third of the rows. Its neighbourhoods are drawn from the
 texts alone, so every row can test them. One passes if it holds more flagged rows than the best neighbourhood does once
 the flags are shuffled, which allows exactly for their number.
+
+The third is Fisher's, with Bonferroni's correction, for the slices that plain rules pick out.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,13 +17,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.discovery.regions import Mask, around, likelihood_ratio, notable_rate, propose
+from knn_pipeline.analysis.discovery.regions import FINAL_SLACK, Mask, around, likelihood_ratio, notable_rate, propose
+from knn_pipeline.analysis.discovery.slices import Slice
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.scoring.vote import Ids
 
 # The chance that rows flagged at random give any group at all is at most this.
 FALSE_ALARMS = 0.05
-_NEIGHBOURHOODS_SHARE = 0.6
+_REGIONS_SHARE, _NEIGHBOURHOODS_SHARE, _SLICES_SHARE = 0.3, 0.5, 0.2
 PARTS = 3
 # In a larger table, regions are proposed from a sample, so that the cost stays linear. All rows still judge.
 _MOST_ROWS, _MOST_FLAGGED = 20_000, 1_500
@@ -39,15 +43,19 @@ _SIZES = np.array([8, 12, 18, 27, 40, 60, 90, 135, 200])
 _CENTRES, _CENTRES_AT_ONCE = 1_500, 250
 # A centre is the mean of a row's nearest rows, which keeps their subject and loses the row's own wording.
 _AVERAGED = 15
+# In log-likelihood: what a slice pays for naming a prediction too, and what a region must add to a better slice.
+_COMPOUND, _ADDED = 3.0, 10.0
+_CANDIDATES = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Confirmed:
-    """The `rows` of a group. Those in `held_out` are in it by a region that was fitted to other rows."""
+    """The `rows` of a group. Those in `held_out` are in it by a `slice`, or by a region fitted to other rows."""
 
     rows: Ids
     held_out: Ids
     p_value: float
+    slice: Slice | None = None
 
 
 class _Split(NamedTuple):
@@ -68,7 +76,7 @@ class _Candidate:
     def p_value(self, flagged: Mask, free: Mask) -> float:
         """On the judges, as if those that are not `free` lay outside, and with Bonferroni's weighted correction."""
         flags, counted = flagged[self.judges], free[self.judges]
-        if (sharp := _fisher(self.inside[self.judges] & counted, flags)) > FALSE_ALARMS:
+        if (sharp := fisher(self.inside[self.judges] & counted, flags)) > FALSE_ALARMS:
             return 1.0
         graded = _tail(self.depth[self.judges] * counted, flags)
         return max(min(sharp / _SHARP_SHARE, graded / (1 - _SHARP_SHARE)), _SMALLEST_P) / self.share
@@ -96,7 +104,7 @@ class _Groups:
                 flagged[own] = False
         for number, (finders, judges) in enumerate(self._splits):
             if (among := np.isin(finders, hits) & flagged[finders]).any():
-                region = around(self._points[finders], flagged[finders], among)
+                region = around(self._points[finders], flagged[finders], among, FINAL_SLACK)
                 rows = judges if number else slice(None)  # the first also decides for the rows that are in no part
                 inside[rows] = self._points[rows] @ region.direction >= region.least
         inside &= self.free
@@ -131,12 +139,91 @@ def confirmed_regions(points: Vectors, flagged: Mask, independent: Ids, gold: Id
             groups.add(hits, p_value, list(passed.values()))
 
     rest, untried = _sample(flagged, independent[groups.free[independent]]), np.ones(len(points), bool)
-    for rows, p_value in crowded(points, flagged, rest, FALSE_ALARMS * _NEIGHBOURHOODS_SHARE):
+    for rows, p_value in crowded(points, flagged, rest, FALSE_ALARMS * _NEIGHBOURHOODS_SHARE)[0]:
         hits = rows[flagged[rows]]
         if (untried[hits] & groups.free[hits]).mean() >= _MOSTLY_NEW:
             untried[hits] = False
             groups.add(hits, p_value / _NEIGHBOURHOODS_SHARE)
     return groups.confirmed, len(proposed)
+
+
+def narrowed(region: Confirmed, predictions: Sequence[str], flagged: Mask, independent: Ids) -> Confirmed:
+    """Where nearly all of a region's errors go one way, its rows with that prediction, if that is clearly better."""
+    hits = region.held_out[flagged[region.held_out]]
+    ((usual, count),) = Counter(predictions[row] for row in hits).most_common(1)
+    rows, held_out = (own[[predictions[row] == usual for row in own]] for own in (region.rows, region.held_out))
+    gain = _evidence(flagged, independent, held_out) - _evidence(flagged, independent, region.held_out)
+    return Confirmed(rows, held_out, region.p_value) if count >= 0.9 * len(hits) and gain >= _COMPOUND else region
+
+
+def with_slices(regions: list[Confirmed], slices: Sequence[Slice], flagged: Mask, independent: Ids) -> list[Confirmed]:
+    """The slices that pass, and the regions that are more than a blurred copy of one. They share no rows."""
+    free, kept = np.ones(len(flagged), bool), []
+    alone = _passing(slices, flagged, independent, free)
+    expected = np.full(len(flagged), flagged[independent].mean())
+    for one in alone:
+        expected[one.rows] = flagged[one.held_out].mean()
+    for region in regions:
+        rows, evidence = region.held_out, _evidence(flagged, independent, region.held_out)
+        rivals = [one for one in alone if np.isin(rows[flagged[rows]], one.rows).mean() >= 1 / 3]
+        added = likelihood_ratio(int(flagged[rows].sum()), len(rows), min(expected[rows].mean(), 0.999))
+        # A plain rule wins a close contest. One that needs a prediction too has had many more tries, and loses it.
+        margins = [-_ADDED if one.slice and one.slice.is_compound else _COMPOUND for one in rivals]
+        bars = [
+            _evidence(flagged, independent, one.held_out) + margin for one, margin in zip(rivals, margins, strict=True)
+        ]
+        if added >= _ADDED or evidence > max(bars, default=-np.inf):
+            kept.append(region)
+            free[region.rows] = False
+    return kept + (_passing(slices, flagged, independent, free) if kept else alone)
+
+
+def near_misses(
+    points: Vectors, slices: Sequence[Slice], flagged: Mask, independent: Ids, rate: float
+) -> tuple[list[Confirmed], int | None]:
+    """For a table with no group: the likeliest candidates, and the fewest similar rows that pass at this `rate`."""
+    rows = _sample(flagged, independent)
+    neighbourhoods, needed = crowded(points, flagged, rows, 1)
+    # A neighbourhood's p-value is against the best of each shuffle, and so is comparable with a corrected one.
+    ranked = [Confirmed(own, own, min(p_value / _NEIGHBOURHOODS_SHARE, 1)) for own, p_value in neighbourhoods]
+    for one in slices:
+        if (p_value := _slice_p_value(one.inside, flagged, independent, len(slices))) < 1:
+            ranked.append(Confirmed(np.flatnonzero(one.inside), independent[one.inside[independent]], p_value, one))
+    candidates, free = list[Confirmed](), np.ones(len(flagged), bool)
+    for candidate in sorted(ranked, key=lambda one: one.p_value):
+        hits = candidate.rows[flagged[candidate.rows]]
+        if len(candidates) < _CANDIDATES and len(hits) > 2 and free[hits].mean() >= _MOSTLY_NEW:
+            candidates.append(candidate)
+            free[hits] = False
+    size = max(int(np.ceil(needed / likelihood_ratio(rate, 1, flagged[rows].mean()))), int(_SIZES[0]))
+    return candidates, size if 2 * size <= len(rows) else None
+
+
+def _passing(slices: Sequence[Slice], flagged: Mask, independent: Ids, free: Mask) -> list[Confirmed]:
+    """The best slice first. Each must pass on all rows, and again on the `free` rows that better ones leave."""
+    found, free = list[Confirmed](), free.copy()
+    p_values = {one: _slice_p_value(one.inside, flagged, independent, len(slices)) for one in slices}
+    left = [one for one in slices if p_values[one] <= FALSE_ALARMS]
+    while True:
+        rows = independent[free[independent]]
+        left = [one for one in left if _slice_p_value(one.inside, flagged, rows, len(slices)) <= FALSE_ALARMS]
+        worth = {one: _evidence(flagged, rows, rows[one.inside[rows]]) - _COMPOUND * one.is_compound for one in left}
+        if not left or worth[best := max(left, key=worth.__getitem__)] <= 0:
+            return found
+        found.append(Confirmed(np.flatnonzero(best.inside & free), rows[best.inside[rows]], p_values[best], best))
+        free &= ~best.inside
+
+
+def _slice_p_value(inside: Mask, flagged: Mask, rows: Ids, tests: int) -> float:
+    flags, own = flagged[rows], inside[rows]
+    if not own.any() or flags[own].mean() <= flags.mean():
+        return 1.0
+    return max(fisher(own, flags), _SMALLEST_P) * tests / _SLICES_SHARE
+
+
+def _evidence(flagged: Mask, rows: Ids, inside: Ids) -> float:
+    """That the rows `inside`, which are among `rows`, are flagged notably more often than the others."""
+    return float(likelihood_ratio(int(flagged[inside].sum()), len(inside), notable_rate(flagged[rows], len(inside))))
 
 
 def _sample(flagged: Mask, rows: Ids) -> Ids:
@@ -150,12 +237,12 @@ def _candidates(points: Vectors, flagged: Mask, gold: Ids, finders: Ids, judges:
         inside = margin >= 0
         inside[finders] = region.inside
         depth = np.rint(np.clip(margin / (_BAND * max(margin.std(), 1e-6)) + 0.5, 0, 1) * _STEPS).astype(np.int8)
-        share = region.evidence**2 / sum(other.evidence**2 for other in regions) * (1 - _NEIGHBOURHOODS_SHARE) / PARTS
+        share = region.evidence**2 / sum(other.evidence**2 for other in regions) * _REGIONS_SHARE / PARTS
         candidates.append(_Candidate(inside, depth, judges, region.evidence, share))
     return candidates
 
 
-def _fisher(inside: Mask, flagged: Mask) -> float:
+def fisher(inside: Mask, flagged: Mask) -> float:
     """Fisher's exact test, one-sided: the chance of so many flagged rows inside, were they spread at random."""
     from scipy.stats import hypergeom
 
@@ -175,15 +262,17 @@ def _tail(depth: NDArray[np.int8], flagged: Mask) -> float:
     return float(sums[depth[flagged].sum(dtype=int) :].sum())
 
 
-def crowded(points: Vectors, flagged: Mask, rows: Ids, level: float) -> list[tuple[Ids, float]]:
+def crowded(points: Vectors, flagged: Mask, rows: Ids, level: float) -> tuple[list[tuple[Ids, float]], float]:
     """The rows and the p-value of each neighbourhood that passes at `level`, strongest first. They overlap.
+
+    Beside them is the log-likelihood ratio that a neighbourhood needs to become a group.
 
     Args:
         rows: Those that take part, in a random order.
     """
     own, sizes = flagged[rows], _SIZES[len(rows) >= 2 * _SIZES]
     if not len(sizes) or not own.any():
-        return []
+        return [], 0.0
     nearest = _neighbours(points[rows], int(sizes[-1]))
     shuffled = np.random.default_rng(0).permuted(np.tile(own, (SHUFFLES, 1)), axis=1)
     flags = np.column_stack([own, shuffled.T]).astype(np.uint8, order="C")
@@ -199,7 +288,8 @@ def crowded(points: Vectors, flagged: Mask, rows: Ids, level: float) -> list[tup
     best, best_sizes = ratios.max(axis=1), sizes[ratios.argmax(axis=1)]
     p_values = (SHUFFLES + 1 - np.searchsorted(by_chance, best)) / (SHUFFLES + 1)
     order = np.argsort(-best, kind="stable")
-    return [(rows[nearest[i, : best_sizes[i]]], float(p_values[i])) for i in order if p_values[i] <= level]
+    passed = [(rows[nearest[i, : best_sizes[i]]], float(p_values[i])) for i in order if p_values[i] <= level]
+    return passed, float(np.quantile(by_chance, 1 - FALSE_ALARMS * _NEIGHBOURHOODS_SHARE))
 
 
 def _neighbours(points: Vectors, count: int) -> Ids:

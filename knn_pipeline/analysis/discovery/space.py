@@ -1,6 +1,7 @@
 """A table's rows as points of length 1 in the model's hidden space, where a dot product is their similarity."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,14 +9,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from knn_pipeline.analysis.stream import Batch, TableStream, shuffle
+from knn_pipeline.datastore.building.models import EMBEDDER_VARIABLE, OWN_LAYERS
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.building.reading import TableBatch
-from knn_pipeline.datastore.search.identity import RowIdentity
+from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.search.keys import Vectors, joined_vectors
 from knn_pipeline.models.interface import Encoder, Predictor
+from knn_pipeline.models.paired import Paired
+from knn_pipeline.models.sentence_encoder import load_embedder
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import Pooling, Representation, TextInput
@@ -25,6 +30,8 @@ logger = logging.getLogger(__name__)
 # Groups are found by their mean, which works best with stronger whitening and fewer dimensions than a datastore uses.
 WHITENING_POWER, DIMENSIONS = 1 / 3, 128
 _FITTING_ROWS = 4_096
+_SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_LARGE_MODEL = 3 * 6 * 384**2  # layers times their width squared: three times that embedder's
 _LANDMARKS = 1_500
 _CLUSTERED_ROWS = 5_000
 
@@ -52,6 +59,7 @@ class EmbeddedTable:
     gold: Sequence[str | None]
     errors: Floats
     uncertainty: Floats
+    truncated: NDArray[np.bool_]
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -81,15 +89,14 @@ class Embedding:
         self._points = np.empty((count, 0), np.float32)
         self._predictions, self._gold = np.empty((2, count), object)
         self._errors, self._uncertainty = np.empty((2, count))
-        self._truncated = 0
+        self._truncated = np.zeros(count, bool)
 
     def add(self, batch: Batch) -> Vectors:
         """Returns the batch's joined vectors."""
         places = batch.places
         self._predictions[places], self._uncertainty[places] = batch.predictions.names, batch.predictions.uncertainty
         self._gold[places], self._errors[places] = batch.gold_names, batch.errors
-        self._seen[places] = True
-        self._truncated += int(batch.encoded.truncated.sum())
+        self._seen[places], self._truncated[places] = True, batch.encoded.truncated
         keys = joined_vectors(batch.encoded.vectors, self._representations)
         self._waiting.append((places, keys))
         if self._projection is None and self._seen[self._sample].all():
@@ -114,19 +121,19 @@ class Embedding:
             gold=self._gold.tolist(),
             errors=self._errors,
             uncertainty=self._uncertainty,
+            truncated=self._truncated,
         )
 
     def notify_of_cut_rows(self, model: Predictor) -> None:
-        if self._truncated:
+        if self._truncated.any():
             message = "%s row(s) are longer than the %s tokens that the model reads, and were cut."
-            logger.warning(message, f"{self._truncated:,}", f"{model.max_length:,}")
+            logger.warning(message, f"{self._truncated.sum():,}", f"{model.max_length:,}")
 
     def _fit(self) -> None:
         places, keys = (np.concatenate(part) for part in zip(*self._waiting, strict=True))
         index = np.empty(len(self._seen), np.int64)
         index[places] = np.arange(len(places))
-        whitening = fit_whitening(keys[index[self._sample]], len(self._representations), power=WHITENING_POWER)
-        self._projection = replace(whitening, matrix=np.ascontiguousarray(whitening.matrix[:, :DIMENSIONS]))
+        self._projection = _whitening(keys[index[self._sample]], len(self._representations))
         self._points = np.empty((len(self._seen), self._projection.matrix.shape[1]), np.float32)
 
 
@@ -152,6 +159,40 @@ def embed(
             on_keys(batch.places, keys)
     embedding.notify_of_cut_rows(encoder)
     return embedding.table(options.get("gold_column"))
+
+
+def with_sentences(table: EmbeddedTable, encoder: Encoder, embedder: str | None = None) -> EmbeddedTable:
+    """`joined` to the `embedder`. By default a small one, if it can read the texts and costs little."""
+    model, name = encoder.unwrapped, embedder or os.environ.get(EMBEDDER_VARIABLE)
+    if isinstance(model, Paired) or name == OWN_LAYERS:
+        return table
+    if not name and model.num_layers * model.hidden_size**2 < _LARGE_MODEL:
+        return table
+    sentences = load_embedder(name or _SMALL_EMBEDDER, encoder.device)
+    if not (name or sentences.can_read(table.inputs[:: len(table) // 200 + 1])):
+        return table
+    logger.info(
+        "Comparing the rows by %s too. To keep to the model's layers, pass embedder='model'.", sentences.identity.id
+    )
+    texts = ["\n".join(filter(None, one)) for one in table.inputs]
+    with progress("Embedding the texts"):
+        vectors = [
+            sentences.sentences(texts[i : i + _FITTING_ROWS], "fast") for i in range(0, len(texts), _FITTING_ROWS)
+        ]
+    return joined(table, np.concatenate(vectors))
+
+
+def joined(table: EmbeddedTable, sentences: Vectors) -> EmbeddedTable:
+    """The table with a sentence encoder's vectors beside the model's own, at equal weight. It is for finding groups."""
+    sample = np.argsort(scrambled(table.identity.texts), kind="stable")[:_FITTING_ROWS]
+    return replace(
+        table, points=np.hstack([table.points, _whitening(sentences[sample], 1)(sentences)]) / np.float32(2**0.5)
+    )
+
+
+def _whitening(keys: Vectors, parts: int) -> LinearMap:
+    whitening = fit_whitening(keys, parts, power=WHITENING_POWER)
+    return replace(whitening, matrix=np.ascontiguousarray(whitening.matrix[:, :DIMENSIONS]))
 
 
 def representations_of(encoder: Encoder) -> list[Representation]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import computed_field
 
+from knn_pipeline.analysis.discovery.regions import likelihood_ratio
+from knn_pipeline.analysis.discovery.results import Discovery, Group
 from knn_pipeline.analysis.results import (
     Estimate,
     Record,
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Ranking = Literal["error_rate", "uncertainty", "share"]
+_CLEARLY_BETTER = 5.0  # in log-likelihood
 
 
 class MarkedPassage(Record):
@@ -309,6 +312,7 @@ class Report(Record):
 
     Attributes:
         findings: What the headline names as causes, strongest first. Empty when the data support none.
+        leading_group: A discovered group that accounts for the errors better, and so leads. See `with_groups`.
         likely_errors: The rows without a gold label that are most likely wrong, with their risk as `score`.
         suspect_gold: The errors whose gold label is most likely wrong, with 1 less that risk as `score`.
         risk_from: What the risk is made of. None for a regression, whose suspects are those furthest from gold.
@@ -333,6 +337,7 @@ class Report(Record):
     uncertainty: Estimate | None
     ranked_by: Ranking
     findings: list[Finding] = []
+    leading_group: Group | None = None
     evidence: Literal["passages", "none"] = "none"
     tolerance: float | None = None
     target: str | None = None
@@ -353,13 +358,23 @@ class Report(Record):
     def next_command(self) -> str | None:
         """Rows to train on for the findings; else a search with no reasons; and without gold, a report with it."""
         data = table_name(self.data)
-        if self.findings:
+        if self.findings and not self.leading_group:
             return select_command(self, [(one.label_set, one.labels) for one in self.findings])
         if not self.gold_rows:
             flags = {"datastore": self.datastore or "STORE", **self.read_with, "gold_column": "GOLD"}
             return command("report", data, **flags)
         flags = {"model": self.model or "MODEL", **self.read_with, "out": "groups.html"}
         return command("discover", data, **flags) if self.errors else None
+
+    def with_groups(self, found: Discovery | None) -> "Report":
+        """The report, led by a group of the same table if that accounts for the errors better than any finding."""
+        if found is None or found.grouped_by != "errors" or not found.groups or self.error_rate is None:
+            return self
+        base = self.error_rate.value
+        fits = [likelihood_ratio(one.rate.value * one.tested_rows, one.tested_rows, base) for one in found.groups]
+        if any(likelihood_ratio(one.errors, one.rows, base) + _CLEARLY_BETTER > max(fits) for one in self.findings):
+            return self
+        return self.model_copy(update={"leading_group": found.groups[fits.index(max(fits))]})
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
         """A DataFrame for each list, over all label sets.

@@ -37,7 +37,7 @@ def seen(encoder, rows):
 def test_the_planted_group_is_found_and_named(found, rows):
     (group,) = found.groups
     assert [(rows[i]["reason"], rows[i]["wrong"]) for i in group.rows[:10]] == [("price", True)] * 10
-    assert set(group.words) == set(TOPICS["price"]) and group.name == " / ".join(group.words[:3])
+    assert set(group.words) == set(TOPICS["price"]) and group.name.split()[0] in group.words
     assert group.flagged_rows == sum(rows[i]["wrong"] for i in group.rows)
     assert found.error_rate.value == pytest.approx(np.mean([row["wrong"] for row in rows]))
     assert found.error_rate.high < group.error_rate.low < 0.75 < group.error_rate.high

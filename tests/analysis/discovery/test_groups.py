@@ -60,7 +60,7 @@ def test_the_best_neighbourhoods_p_value_equals_a_plain_count_of_shuffles(monkey
 
     shuffles = np.random.default_rng(0).permuted(np.tile(flagged, (19, 1)), axis=1)
     plain = (1 + sum(best(flags) >= best(flagged) for flags in shuffles)) / 20
-    assert significance.crowded(points, flagged, np.arange(40), 1)[0][1] == plain > 0.05
+    assert significance.crowded(points, flagged, np.arange(40), 1)[0][0][1] == plain > 0.05
 
 
 def test_gold_labels_that_are_wrong_at_random_make_no_group():
@@ -122,7 +122,7 @@ def test_the_map_keeps_kinds_together_also_off_its_sample(monkeypatch):
     [
         (["My PIN is blocked", "my pins are blocked!", "Is my pin blocked?"], "My card is late", ["blocked", "pin"]),
         (["It is not good", "It is not bad", "It is not cheap"], "It is fine", ["not"]),
-        (["配送很慢", "配送不好"], "价格很好", ["配送"]),
+        (["配送很慢", "😀配送不好"], "价格很好", ["配送"]),
         (["डिलीवरी देर से", "डिलीवरी खराब"], "कीमत अच्छी", ["डिलीवरी"]),
     ],
 )
@@ -131,7 +131,19 @@ def test_telling_words(group, rest, words):
     assert Vocabulary([*inputs, *[TextInput(rest)] * 30]).telling_words(inputs) == words
 
 
-def test_names_differ_and_do_without_words():
-    assert name_of(["a", "b", "c", "d"], "x", ["a / b / c"]) == "a / b / c / d"
-    assert name_of(["a"], "x", ["a"]) == "a (2)"
-    assert name_of([], "?!\n?!", []) == "like “?! ?!”"
+@pytest.mark.parametrize(
+    ("group", "rest", "name"),
+    [
+        (["The exchange rate is off", "Why this exchange rate?", "my exchange rate"], "It is late", "exchange rate"),
+        (
+            ["注文をキャンセルできません", "😀キャンセルできません。", "予約はキャンセルできません"],
+            "届きません",
+            "キャンセルできません",
+        ),
+        (["?!\n?!"], "It is late", "like “?! ?!”"),
+    ],
+)
+def test_a_name_is_a_phrase_of_whole_words_and_is_not_given_twice(group, rest, name):
+    inputs = [TextInput(text) for text in group]
+    words = Vocabulary([*inputs, *[TextInput(rest)] * 30]).telling_words(inputs)
+    assert name_of(words, inputs, []) == name != name_of(words, inputs, [name])

@@ -1,0 +1,100 @@
+"""Groups that share no subject, what follows when there is no group, and names in a sentence."""
+
+import random
+
+import numpy as np
+import pytest
+
+import knn_pipeline
+from knn_pipeline.errors import DataError
+from knn_pipeline.tables import read_table
+from knn_pipeline.views import discovery, report
+from tests.models.test_endpoint import chat, server  # noqa: F401
+from tests.reviews import FIXED, TOPICS, reviews
+from tests.tiny_models import save_tiny_embedder
+from tests.views.hostile import page_of
+
+EDITS = {
+    "in capitals": str.upper,
+    "with digits": lambda text: f"{text} 7",
+    "with Cyrillic script": lambda text: f"{text} да",
+    "over": lambda text: text + " the" * 30,
+}
+
+
+def always_fine(texts):
+    return [{"fine": 0.9, "bad": 0.1} for _ in texts]
+
+
+def table(edit=str, high=0.8, count=300):
+    """Every seventh row is edited, is from shop B and is often wrong."""
+    draw = random.Random(0)
+    return [
+        {
+            "text": edit(row["text"]) if i % 7 == 0 else row["text"],
+            "shop": "A" if i % 7 else "B",
+            "gold": "bad" if draw.random() < (0.08 if i % 7 else high) else "fine",
+        }
+        for i, row in enumerate(reviews(count))
+    ]
+
+
+@pytest.fixture(scope="module")
+def discover(tmp_path_factory):
+    usual = {"model": always_fine, "embedder": save_tiny_embedder(tmp_path_factory.mktemp("embedder"))}
+    return lambda rows, **options: knn_pipeline.discover(rows, gold_column="gold", **usual, **options)
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_property_is_one_group_under_its_own_name(discover, name):
+    (group,) = discover(table(EDITS[name])).groups
+    assert group.name.startswith(name) and (group.kind, group.mistake) == ("property", "bad mistaken for fine")
+    assert len(set(group.rows) ^ set(range(0, 300, 7))) <= 5
+
+
+def test_a_column_is_tested_only_if_it_is_named_and_never_the_gold_one(discover):
+    assert discover(table()).groups == []
+    assert [(one.name, len(one.rows)) for one in discover(table(), slice_columns="shop").groups] == [("shop = B", 43)]
+    with pytest.raises(DataError, match="gold column cannot"):
+        discover(table(), slice_columns="Gold")
+
+
+def test_select_picks_rows_by_the_groups_property(discover):
+    pool = [row["text"].upper() if i % 5 == 0 else row["text"] for i, row in enumerate(reviews(100, seed=7))]
+    picked = knn_pipeline.select(pool, discovery=discover(table(str.upper)), model=always_fine, group=1, rows=8)
+    assert len(picked.rows) == 8 and all(row % 5 == 0 for row in picked.rows)
+
+
+def test_nothing_found_leads_on(discover, tmp_path):
+    rows = table(lambda text: text + " the" * 80, high=0.08)
+    found = discover(rows, to_label=tmp_path / "sheet.csv", to_label_rows=24)
+    assert found.groups == [] and found.candidates and all(one.p_value > 0.05 for one in found.candidates)
+    assert f"from a size of about {found.detectable_rows}." in discovery.headline(found)
+    assert 8 <= found.detectable_rows < 20 and "Unproven candidates" in page_of(found)
+    sheet = read_table(tmp_path / "sheet.csv")
+    assert sheet.texts("gold")[:16] == ["bad"] * 16 and max(map(len, sheet.texts("text"))) <= 200
+
+
+def test_a_group_leads_the_report_only_where_the_reasons_do_not_fit(encoder, rows, found):
+    def reported(column):
+        stored = [row | {"half": "ab"[i // 50 % 2]} for i, row in enumerate(reviews(200, seed=5))]
+        store = knn_pipeline.Datastore.build(stored, model=encoder, label_columns=column, **FIXED)
+        return knn_pipeline.report(rows, datastore=store, model=encoder, gold_column="gold", check_rows=0)
+
+    assert reported("reason").with_groups(found).leading_group is None
+    led = reported("half").with_groups(found)
+    assert f"“{found.groups[0].name}”" in report.headline(led) and found.groups[0].examples[0].text in page_of(led)
+
+
+@pytest.mark.parametrize("agrees_with_anything", [False, True])
+def test_a_sentence_is_the_name_only_if_it_holds_on_other_rows(encoder, rows, found, server, agrees_with_anything):  # noqa: F811
+    def reply(text):
+        if text.startswith("- "):
+            return chat("They are about cost.")
+        return chat("Yes" if agrees_with_anything or np.isin(TOPICS["price"], text.split()).any() else "No")
+
+    server.reply, namer = reply, knn_pipeline.Endpoint(server.url, model="chat", retries=0)
+    (group,) = knn_pipeline.discover(rows, model=encoder, gold_column="gold", namer=namer, precision="exact").groups
+    assert group.name == (found.groups[0].name if agrees_with_anything else "They are about cost.")
+    shown, *checked = dict.fromkeys(one["text"] for one in server.seen)
+    assert len(checked) == 40 and not any(f"- {text.splitlines()[0][6:]}\n" in shown for text in checked)
