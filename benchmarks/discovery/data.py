@@ -11,10 +11,14 @@ from benchmarks.goemotions import load_goemotions
 
 @dataclass(frozen=True)
 class Files:
-    """`data` has the folders banking77, goemotions and cebab. What `work` holds is not computed again."""
+    """`data` has the folders banking77, goemotions and cebab. What `work` holds is not computed again.
+
+    `tables` limits the plantings to those tables.
+    """
 
     data: Path
     work: Path
+    tables: tuple[str, ...] = ()
 
     def cached(self, name, compute):
         path = self.work / f"{name}.pickle"
@@ -28,8 +32,8 @@ class Files:
 
     def kinds(self, name):
         """Texts that no model here was trained on, and the kinds that each is of."""
-        if name == "banking77":
-            rows = self.banking("test")
+        if name.startswith("banking"):
+            rows = self.banking("test")[: 1_200 if name == "banking30" else None]  # the first 30 intents
             return rows["text"].tolist(), [[label] for label in rows["label"]]
         if name == "goemotions":
             rows = load_goemotions(self.data / name, split="test").to_pandas()

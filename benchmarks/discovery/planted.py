@@ -1,5 +1,6 @@
 """Make the rows of one kind wrong 70% of the time and the rest 8%. Is the first group of that kind?"""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.discovery import finetuning, whole_way
 from knn_pipeline.analysis.discovery.discovering import find_groups
-from knn_pipeline.analysis.discovery.space import embed
+from knn_pipeline.analysis.discovery.space import embed, with_sentences
 from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.models.transformer.model import TransformersModel
@@ -19,7 +20,13 @@ from knn_pipeline.registration import EXAMPLE_MODEL
 PLANTED, REST, SHOWN = 0.7, 0.08, 10
 FEWEST_OF_A_KIND, SMALLEST_CLUSTER = 40, 10
 CLUSTERS = (25, 50, 100)
-TABLES = [("banking77", "intents"), ("banking77", "sentiment"), ("goemotions", "sentiment"), ("cebab", "sentiment")]
+TABLES = [
+    ("banking77", "intents"),
+    ("banking77", "sentiment"),
+    ("banking30", "sentiment"),
+    ("goemotions", "sentiment"),
+    ("cebab", "sentiment"),
+]
 
 
 def embedded(files, name, model):
@@ -46,10 +53,21 @@ def plantings(kinds, seeds):
         yield planted, np.random.default_rng(seed).random(len(kinds)) < np.where(planted, PLANTED, REST)
 
 
+def tables(files):
+    """Each table's description, its rows as `discover` sees them, and its kinds."""
+    for name, model in TABLES:
+        if name in (files.tables or [name]):
+            seen = files.cached(
+                f"joined-{name}-{model}",
+                lambda name=name, model=model: with_sentences(embedded(files, name, model), encoder_of(files, model)),
+            )
+            yield f"{name}, {model} model", seen, name
+
+
 def precision(files, seeds):
     """Every method puts the errors first, so each is judged on which errors it shows."""
-    for name, model in TABLES:
-        seen, (texts, kinds) = embedded(files, name, model), files.kinds(name)
+    for title, seen, name in tables(files):
+        texts, kinds = files.kinds(name)
         sentences = files.cached(f"sentences-{name}", lambda texts=texts: _sentence_embeddings(texts))
         clusterings = {count: KMeans(count, n_init=1, random_state=0).fit_predict(sentences) for count in CLUSTERS}
         for planted, wrong in plantings(kinds, seeds):
@@ -60,15 +78,34 @@ def precision(files, seeds):
                 "least confident": np.lexsort((-seen.uncertainty, ~wrong)),
             }
             figures = {way: planted[rows[:SHOWN]].sum() / SHOWN for way, rows in shown.items()}
-            yield {"of": f"{name}, {model} model", **figures, "found a group": bool(groups)}
+            yield {"of": title, **figures, "F1": _f1(planted, shown["discover"]), "found a group": bool(groups)}
+
+
+def properties(files, seeds):
+    """The planted rows are defined here, and not by the rules that `discover` tries."""
+    for title, seen, _ in tables(files):
+        words = [re.findall(r"[\w']+", one.text.replace("’", "'")) for one in seen.inputs]
+        sizes = np.array([len(one.text) for one in seen.inputs])
+        capitals = np.array([any(word.isupper() and len(word) > 1 for word in own) for own in words])
+        negated = np.array([any(re.fullmatch(r"not|no|never|\w+n't", word.lower()) for word in own) for own in words])
+        for seed in seeds:
+            draw = np.random.default_rng(seed)
+            long = sizes > np.quantile(sizes, draw.uniform(0.8, 0.95))
+            for kind, planted in {"length": long, "capitals": capitals, "negation": negated}.items():
+                wrong = draw.random(len(seen)) < np.where(planted, PLANTED, REST)
+                f1 = max((_f1(planted, one.rows) for one in find_groups(with_errors(seen, wrong)).groups), default=0)
+                yield {"of": f"{title}: {kind}", "rows": planted.sum(), "F1": f1, "F1 of 0.7 or more": f1 >= 0.7}
 
 
 def false_alarms(files, seeds):
-    for name, model in TABLES:
-        seen = embedded(files, name, model)
+    for title, seen, _ in tables(files):
         for seed in seeds:
             wrong = np.random.default_rng(seed).random(len(seen)) < (0.05, 0.1, 0.2)[seed % 3]
-            yield {"of": f"{name}, {model} model", "found a group": bool(find_groups(with_errors(seen, wrong)).groups)}
+            yield {"of": title, "found a group": bool(find_groups(with_errors(seen, wrong)).groups)}
+
+
+def _f1(planted, rows):
+    return 2 * planted[rows].sum() / (len(rows) + planted.sum())
 
 
 def _worst_cluster(points, clusters, wrong):
