@@ -27,7 +27,7 @@ def described(found: Discovery, table: EmbeddedTable, writer: Encoder, seed: int
         shown = members[np.isin(members, table.distinct)][: min(_SHOWN, len(members) // 2)]
         listed = "\n".join(f"- {text}" for text in _texts(table, shown))
         question = f"{listed}\n\nIn one short sentence, what do these texts have in common?"
-        (reply,) = writer.predict([TextInput(question)]).labels or ()
+        (reply,) = _answers(writer, [TextInput(question)])
         sentence = reply.strip().partition("\n")[0]
         own, others = np.intersect1d(members, table.distinct), np.setdiff1d(table.distinct, members)
         own, others = (draw.permutation(rows)[:_CHECKED] for rows in (np.setdiff1d(own, shown), others))
@@ -35,13 +35,17 @@ def described(found: Discovery, table: EmbeddedTable, writer: Encoder, seed: int
             TextInput(f"Text: {text}\nDescription: {sentence}\n\nDoes the description fit the text? Answer yes or no.")
             for text in _texts(table, np.concatenate([own, others]))
         ]
-        fits, inside = np.array(judge.predict(questions).labels) == "yes", np.arange(len(questions)) < len(own)
+        fits, inside = np.array(_answers(judge, questions)) == "yes", np.arange(len(questions)) < len(own)
         shares = [float(fits[rows].sum() / max(rows.sum(), 1)) for rows in (inside, ~inside)]
         holds = bool(sentence) and shares[0] >= _LEAST_FIT and fisher(inside, fits) <= FALSE_ALARMS
         name = sentence if holds and sentence not in [one.name for one in groups] else group.name
         description = Description(sentence=sentence, fits=shares[0], fits_others=shares[1], holds=holds)
         groups.append(group.model_copy(update={"name": name, "description": description}))
     return found.model_copy(update={"groups": groups})
+
+
+def _answers(model: Encoder, questions: Sequence[TextInput]) -> list[str]:
+    return model.head.predictions(model.predict(questions)).names
 
 
 def _texts(table: EmbeddedTable, rows: Ids) -> Sequence[str]:
