@@ -32,6 +32,7 @@ from knn_pipeline.datastore.store import Datastore, as_datastore, reencoded
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
+from knn_pipeline.models.paired import Paired
 from knn_pipeline.options import CompareOptions, Loading, Location, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables import Data
@@ -283,7 +284,10 @@ def compare_models(
 
 def _explainer(store: Datastore, encoder: Encoder) -> Explainer:
     if difference_from(store.contents, encoder) is None:
-        return Explainer.open(store, model=encoder)
+        # `open` has the datastore keep the model, and only weights show for certain that it is its own.
+        return (
+            Explainer(store, encoder) if isinstance(encoder.unwrapped, Paired) else Explainer.open(store, model=encoder)
+        )
     logger.info("Encoding the datastore's rows for %s", encoder.identity.id or "the other model")
     return Explainer(reencoded(store, model=encoder), encoder)
 

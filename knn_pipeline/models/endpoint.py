@@ -21,7 +21,7 @@ from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
 from knn_pipeline.cutting import split
-from knn_pipeline.errors import DataError, ModelError
+from knn_pipeline.errors import DataError, EndpointError, ModelError
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.limits import MAX_LABELS
 from knn_pipeline.models.function import Function, NoAnswer, Replies, Reply, read_reply
@@ -171,7 +171,9 @@ class Endpoint(Function):
                 database.execute("CREATE TABLE IF NOT EXISTS replies (input TEXT PRIMARY KEY, reply TEXT)")
                 return database.execute(statement, values).fetchone()
         except (sqlite3.Error, OSError) as error:
-            raise ModelError(f"Cannot use the cache {path}: {error}. Delete it, or set KNN_PIPELINE_CACHE.") from None
+            raise EndpointError(
+                f"Cannot use the cache {path}: {error}. Delete it, or set KNN_PIPELINE_CACHE."
+            ) from None
 
     def _request(self, one: TextInput) -> Reply | NoAnswer:
         try:
@@ -180,7 +182,7 @@ class Endpoint(Function):
             protocol = (
                 "an OpenAI-compatible chat server" if self.is_language_model else "a text-classification endpoint"
             )
-            raise ModelError(
+            raise EndpointError(
                 f"{self.url} does not answer as {protocol} does. A chat server needs model= (--endpoint-model), and "
                 "its address usually ends in /v1."
             ) from None
@@ -271,17 +273,19 @@ class Endpoint(Function):
                 if "timed out" in str(error)
                 else "cannot be reached"
             )
-            raise ModelError(f"{url} {cause} ({type(error).__name__}). Check the server. {resume}.") from None
+            raise EndpointError(f"{url} {cause} ({type(error).__name__}). Check the server. {resume}.") from None
         text = response.content.decode(errors="replace")
         if (status := response.status_code) == 200:
             return json.loads(self._without_key(text) if len(self._key) >= 12 else text)
-        said = f"{url} answered {status}: {self._without_key(text)[:200]!r}."
+        said = f"answered {status}: {self._without_key(text)[:200]!r}."
         if status in (400, 413, 422):
-            return NoAnswer(said)
+            return NoAnswer(f"The endpoint {said}")
         if status in (401, 403):  # The reply is left out, since servers quote parts of the key in it.
-            raise ModelError(f"{url} refused the key ({status}). Give it as api_key= or in {KEY_VARIABLE}.")
+            raise EndpointError(f"{url} refused the key ({status}). Give it as api_key= or in {KEY_VARIABLE}.")
         advice = "Texts go only to the address that you give, so a redirect is not followed" if status < 400 else resume
-        raise ModelError(f"{said} {'Check the address and the name of the model' if status == 404 else advice}.")
+        raise EndpointError(
+            f"{url} {said} {'Check the address and the name of the model' if status == 404 else advice}."
+        )
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text

@@ -73,8 +73,10 @@ class Function(Predictor):
 
     @cached_property
     def noise(self) -> float:  # type: ignore[override]
+        first = self._probed  # This also settles whether the probes are texts or pairs.
+
         def spread(rounds: list[Replies]) -> float:
-            gaps = [gap for again in rounds for gap in self._gaps(self._probed, again)]
+            gaps = [gap for again in rounds for gap in self._gaps(first, again)]
             return math.sqrt(np.mean(np.square(gaps or [0])) / 2)
 
         if spread(rounds := [self._ask(self._probes)]) < _LEAST_NOISE:

@@ -14,6 +14,8 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline import Datastore, Endpoint, KnnPipelineError, load
 from knn_pipeline.cli.app import app
+from knn_pipeline.errors import EndpointError
+from knn_pipeline.types import TextInput
 from tests.models.test_functions import CAUSE, EFFECTS, TEXT, effects, top_passage
 from tests.reviews import reviews
 from tests.tiny_models import save_tiny_embedder
@@ -73,6 +75,10 @@ def test_scores_come_from_log_probabilities_and_no_call_is_made_twice(server, mo
     assert {(one["path"], one["model"], one["key"]) for one in server.seen} == {("/v1/chat/completions", "judge", None)}
     assert load(model=endpoint(server))(TEXT) == result
     assert sum(any(word in one["text"] for word in ("box", "parcel", "dog")) for one in server.seen) == 7
+
+
+def test_a_new_endpoint_predicts_at_once(server):
+    assert endpoint(server).predict([TextInput(TEXT)]).labels == ["yes"]
 
 
 def test_labels_that_begin_alike_and_one_that_is_not_listed(server):
@@ -202,7 +208,7 @@ def test_no_error_quotes_the_key_and_no_redirect_is_followed(server, status):
     server.reply = lambda text: (status, {"error": f"Bad key {KEY}"}, ("Location", f"{server.url}/elsewhere"))
     with pytest.raises(KnnPipelineError) as raised:
         load(model=endpoint(server, api_key=KEY))
-    assert KEY not in str(raised.value) and server.url in str(raised.value)
+    assert KEY not in str(raised.value) and (server.url in str(raised.value)) == isinstance(raised.value, EndpointError)
     assert {one["path"] for one in server.seen} == {"/v1/chat/completions"}
 
 

@@ -250,6 +250,15 @@ def test_every_verb_works_or_says_what_it_needs(store, embedder, tmp_path, monke
         knn_pipeline.train_classifier(rows, model=lateness, out=tmp_path / "trained")
 
 
+def test_a_comparison_leaves_the_datastore_its_own_function(store):
+    def nearly(texts):
+        return lateness([text.replace("blue", "late") for text in texts])
+
+    opened = load(store, model=lateness).datastore
+    knn_pipeline.compare_models(lateness, nearly, data=reviews(20), datastore=opened, gold_column="mood")
+    assert load(opened)("It is blue.")["label"] == "calm"
+
+
 def test_the_command_imports_a_function(tmp_path, monkeypatch):
     (tmp_path / "my_rules.py").write_text("def rule(texts):\n    return ['late' in text for text in texts]\n")
     monkeypatch.chdir(tmp_path)
