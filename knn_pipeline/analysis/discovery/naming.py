@@ -52,7 +52,7 @@ def name_of(words: Sequence[str], texts: Sequence[TextInput], taken: Collection[
     names = [_phrase(word, pieces) for word in words if sum(word in one for one in pieces) >= _COVERED * len(texts)]
     typical = " ".join(min((one.text for one in texts[:3]), key=len).split())
     start, *rest = textwrap.wrap(typical, _QUOTED_CHARACTERS) or [""]
-    names.append(f"like “{start}{'…' if rest else ''}”")
+    names.append(start + "…" * bool(rest))
     return next((name for name in names if name not in taken), f"{names[0]} ({len(taken) + 1})")
 
 

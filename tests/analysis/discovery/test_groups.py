@@ -140,7 +140,7 @@ def test_telling_words(group, rest, words):
             "届きません",
             "キャンセルできません",
         ),
-        (["?!\n?!"], "It is late", "like “?! ?!”"),
+        (["?!\n?!"], "It is late", "?! ?!"),
     ],
 )
 def test_a_name_is_a_phrase_of_whole_words_and_is_not_given_twice(group, rest, name):

@@ -96,5 +96,5 @@ def test_a_sentence_is_the_name_only_if_it_holds_on_other_rows(encoder, rows, fo
     server.reply, namer = reply, knn_pipeline.Endpoint(server.url, model="chat", retries=0)
     (group,) = knn_pipeline.discover(rows, model=encoder, gold_column="gold", namer=namer, precision="exact").groups
     assert group.name == (found.groups[0].name if agrees_with_anything else "They are about cost.")
-    shown, *checked = dict.fromkeys(one["text"] for one in server.seen)
+    shown, *checked = dict.fromkeys(one["text"] for one in server.seen if one["text"].startswith(("- ", "Text: ")))
     assert len(checked) == 40 and not any(f"- {text.splitlines()[0][6:]}\n" in shown for text in checked)
