@@ -177,13 +177,13 @@ def test_names_state_clear_reasons_and_invent_none(real, with_data, caplog):
     data = [{"text": text} for text in ("My order took a month to come.", "It snapped at once.", *OTHER)]
     explain = load(real(NAMES, data=data if with_data else None))
     assert [why(result)["because"] for result in explain(CLEAR + OTHER)] == [*([name] for name in NAMES), *[[]] * 4]
-    assert ("Reword or describe them: ['good value']" in caplog.text) == with_data
+    assert ("Reword or describe them: 'good value'." in caplog.text) == with_data
 
 
 @pytest.mark.slow
 def test_meaningless_alike_and_foreign_names(real, caplog):
     assert not any(why(result)["because"] for result in load(real(["c1", "c2", "c7"]))(CLEAR + OTHER))
     real(["late delivery", "delayed delivery", "fast delivery", "overpriced"])
-    assert "give each examples: [('delayed delivery', 'late delivery')]" in caplog.text
+    assert "give each examples: 'delayed delivery' and 'late delivery'." in caplog.text
     with pytest.raises(KnnPipelineError, match="multilingual"):
         real(["verspätete Lieferung", "schnell kaputt", "guter Preis"])

@@ -40,7 +40,7 @@ from knn_pipeline.datastore.storage.contents import CPU, DatastoreContents, Labe
 from knn_pipeline.datastore.storage.manifest import BuildConfig, Columns, Quality, RequestedSettings, Settings
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.datastore.voting.row_votes import calibrated
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import Advised, KnnPipelineError
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import BuildOptions, options_of
 from knn_pipeline.options import Settings as SettingOptions
@@ -369,12 +369,11 @@ def _finish(plan: _Fitting, settings: Settings, index: Index, rows: Rows, info: 
         quality=plan.quality,
     )
     if plan.sweep.request.is_open and not plan.sweep.table and label_set.labels.guessed is None:
-        logger.warning(
-            "%r has too few rows or groups to tune on (that takes at least %d rows, in two or more groups), so the "
-            "settings that you did not give have their defaults. Run `knn-explain tune` once it has more.",
-            label_set.name,
-            FEWEST_ROWS_TO_TUNE,
+        cause = (
+            f"{label_set.name!r} has too few rows or groups to tune on (that takes at least {FEWEST_ROWS_TO_TUNE} "
+            "rows, in two or more groups), so the settings that you did not give have their defaults."
         )
+        logger.warning(Advised(cause, "Run `knn-explain tune` once it has more."))
     split, device = plan.split, plan.pool.device
     if split.method == "calibration rows":
         return remeasured(label_set, split.calibration, rows, seed=info.seed, device=device)

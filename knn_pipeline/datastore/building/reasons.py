@@ -17,10 +17,11 @@ from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.datastore.storage.prototypes import unit
 from knn_pipeline.datastore.storage.rows import TEXT, Rows, defining_column, label_cells, model_labelled_column
-from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
+from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.tables import Data
+from knn_pipeline.tables.columns import listing
 from knn_pipeline.text import KnownLabels, clean_name, clean_text
 from knn_pipeline.types import BACKGROUND_LABEL, Reasons, TextInput
 
@@ -95,14 +96,14 @@ def _passages(data: Data, columns: Columns, seed: int) -> list[tuple[str, str]]:
 def check_embedder(embedder: SentenceEncoder | None, rows: Rows) -> None:
     """Names mean nothing in a classifier's own layers, or to an encoder of another language."""
     if embedder is None:
-        raise ModelError(
-            "Reasons that start from names need a sentence encoder. Name one that can be loaded, with embedder= "
-            "(--embedder), in place of the model's own layers."
-        )
+        advice = "Name one that can be loaded, with embedder= (--embedder), in place of the model's own layers."
+        raise ModelError(Advised("Reasons that start from names need a sentence encoder.", advice, "embedder"))
     # Each row is judged by itself, since a few rare words among a few names say nothing of their language.
     inputs = [one for one in rows.inputs(rows.spread(200)) if re.search(r"[^\W\d_]{2}", one.text)]
     if sum(not embedder.can_read([one]) for one in inputs) > max(_MOST_UNREADABLE * len(inputs), 1):
-        raise ModelError(f"{embedder.identity.id} cannot read these reasons or texts. {OTHER_LANGUAGES}")
+        raise ModelError(
+            Advised(f"{embedder.identity.id} cannot read these reasons or texts.", OTHER_LANGUAGES, "embedder")
+        )
 
 
 def guessed_anew(contents: DatastoreContents, name: str, stored: LabelledPassages) -> DatastoreContents:
@@ -148,9 +149,12 @@ def notify_of_names(label_set: LabelSet) -> None:
     written = own & (labels.defining | (labels.confirmed.ids[:, 0] >= 0))[stored.rows, None]
     topics, tones = unit(written.T @ stored.encoded.parts(stored.encoded.keys)[0]), stored.prototypes.tones
     alike = np.triu((topics @ topics.T >= _ALIKE) & (cdist(tones, tones, "sqeuclidean") < _SAME_TONE), 1)
-    if pairs := [(names[a], names[b]) for a, b in np.argwhere(alike).tolist()]:
-        logger.warning("These reasons can hardly be told apart. Merge them, or give each examples: %.300s", pairs)
+    if pairs := [f"{names[a]!r} and {names[b]!r}" for a, b in np.argwhere(alike).tolist()]:
+        logger.warning(
+            "These reasons can hardly be told apart. Merge them, or give each examples: %s.",
+            listing(pairs, most=5, quote=False),
+        )
     unmatched = np.setdiff1d(labels.ids[labels.defining], labels.ids[~labels.defining])
     if len(unmatched := unmatched[unmatched >= 0]) and len(_guesses(stored)[0]):
         unseen = [names[reason] for reason in unmatched]
-        logger.warning("No passage of the data matches these reasons. Reword or describe them: %.300s", unseen)
+        logger.warning("No passage of the data matches these reasons. Reword or describe them: %s.", listing(unseen))

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, TypeVar
 from pydantic import ValidationError
 
 from knn_pipeline.datastore.storage.manifest import Record, RequestedSettings
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import Advised, KnnPipelineError
 from knn_pipeline.options import PerSet
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.tables import Table
+from knn_pipeline.tables.columns import listing
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
 
@@ -84,7 +85,7 @@ def stored_spelling(null_label: str, name: str, labels: Labels) -> str:
     if spelling := KnownLabels(labels.names).find(null_label):
         return spelling
     nearest = difflib.get_close_matches(null_label, labels.names, n=5, cutoff=0)
-    raise KnnPipelineError(
-        f"The null label {null_label!r} is on no row of {name!r}, whose labels include {nearest}. Name one of its "
-        f"labels (--null-label {name}=VALUE), or add ordinary rows under that label with --background FILE."
-    )
+    cause = f"The null label {null_label!r} is on no row of {name!r}, whose labels include {listing(nearest)}."
+    advice = f"Name one of its labels (--null-label {name}=VALUE), or add ordinary rows under that label with "
+    advice += "--background FILE."
+    raise KnnPipelineError(Advised(cause, advice, "null_label"))

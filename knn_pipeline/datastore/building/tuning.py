@@ -21,6 +21,7 @@ from knn_pipeline.datastore.storage.contents import CPU, LabelSet
 from knn_pipeline.datastore.storage.manifest import Quality, RequestedSettings, Settings
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.datastore.voting.row_votes import calibrated, leave_one_out
+from knn_pipeline.errors import Advised
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Outcomes, Scored
 from knn_pipeline.scoring.vote import Floats, Ids, labels_of, recalibrate, renumbered, vote
@@ -320,10 +321,8 @@ def remeasured(label_set: LabelSet, held_out: Ids, rows: Rows, *, seed: int, dev
     """
     quality = measure(label_set, shuffled(held_out, rows.identity.unit_hashes, seed), rows, seed=seed, device=device)
     if quality is None and label_set.quality is not None:
-        logger.warning(
-            "%r has too few held-out rows to measure it after this change. `knn-explain tune` measures it on all rows.",
-            label_set.name,
-        )
+        cause = f"{label_set.name!r} has too few held-out rows to measure it after this change."
+        logger.warning(Advised(cause, "`knn-explain tune` measures it on all rows."))
     return calibrated(replace(label_set, quality=quality), held_out, device=device)
 
 
