@@ -118,7 +118,8 @@ class Service:
         queued = [one for waiting in self._waiting for one in waiting.inputs]
         if len(self._waiting) >= limits.MAX_APP_QUEUE or not _fits(queued, batches=4):
             raise HTTPException(429, "Too many requests are waiting. Try again.", {"Retry-After": "1"})
-        self._waiting.append(_Waiting(inputs, options, answer := asyncio.get_running_loop().create_future()))
+        answer = asyncio.Future[bytes]()
+        self._waiting.append(_Waiting(inputs, options, answer))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return await answer

@@ -9,9 +9,9 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.app.replies import in_page_terms, notices
+from knn_pipeline.app.replies import explain_failure, in_page_terms, notices
 from knn_pipeline.app.tabs.compare import changed_words, moves
-from knn_pipeline.errors import Advised, DataError
+from knn_pipeline.errors import Advised, DataError, EndpointError
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import WARNINGS
 from knn_pipeline.views.text import percent
@@ -140,6 +140,11 @@ def test_an_error_carries_its_parts_and_the_page_words_the_advice():
     located = DataError(Advised.of(error, "a.xlsx: "))
     assert str(located) == "a.xlsx: No sheet 'k=1. --x'. Set sheet= (--sheet)."
     assert in_page_terms(located) == "a.xlsx: No sheet 'k=1. --x'. You can choose another under Sheet."
+
+
+def test_an_endpoints_address_is_kept_from_visitors(caplog):
+    assert "127.0.0.1" not in explain_failure(EndpointError("http://127.0.0.1:9/v1 refused the key."))
+    assert "127.0.0.1" in caplog.text
 
 
 def test_notices_of_other_threads_are_not_collected():

@@ -184,12 +184,14 @@ def use_names(visit: Visit, names: Annotated[str, Field(max_length=limits.MAX_AP
                 model=served.encoder,
                 data=table,
                 text_column=columns.text or "text",
-                embedder=embedder and embedder.id,
+                embedder=embedder.id if embedder else None,
                 precision="exact",
                 source="Reasons named on the page",
             )
+        if table is None:
+            return store, None, messages
         explainer = Explainer(store, served.encoder)
-        return store, table and explain_upload(explainer, table, columns, seen=(), store_version=""), messages
+        return store, explain_upload(explainer, table, columns, seen=(), store_version=""), messages
 
     def keep(made: tuple[Datastore, TableResults | None, list[str]]) -> Reply:
         store, results, messages = made

@@ -131,9 +131,12 @@ def settle(visit: Visit, row: TextInput, labels: list[str] | None, label_set: st
     """Give a stored text these labels, which may be those that it has. None removes it."""
     visit.check_allowed()
     label_set = label_set or visit.workspace.label_set
-    visit.workspace.edit(
-        Remove(row=row, label_set=label_set) if labels is None else _label(visit, row, labels, label_set)
-    )
+    if labels is None:
+        visit.workspace.edit(Remove(row=row, label_set=label_set))
+    else:
+        visit.workspace.edit(
+            _label(visit, row, labels, label_set) if labels else Label(label_set=label_set, rows=[(row, [])])
+        )
     return Reply()
 
 

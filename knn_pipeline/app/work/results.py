@@ -11,7 +11,14 @@ from pydantic import Field
 
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.labelling import next_rows
-from knn_pipeline.analysis.discovery.space import EmbeddedTable, Embedding, main_directions, map_of, representations_of
+from knn_pipeline.analysis.discovery.space import (
+    EmbeddedTable,
+    Embedding,
+    main_directions,
+    map_of,
+    representations_of,
+    with_sentences,
+)
 from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
@@ -24,6 +31,7 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.tables import Table, TableWriter
 from knn_pipeline.types import TextInput
+from knn_pipeline.views import discovery
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.html import view_html
 from knn_pipeline.views.report import finding_details, headline, report_view, title
@@ -63,6 +71,7 @@ class RowGroup(Record):
     name: str
     rows: list[int]
     rate: float
+    mistake: str | None = None
 
 
 class UnexplainedRows(Record):
@@ -79,7 +88,7 @@ class TableResults(Record):
         store_version: Of the datastore that gave the reasons.
         causes: By label set, the reasons that the report's findings name.
         base_rate: What the groups' rates are to be compared with.
-        no_groups: Why no groups were sought, if none were.
+        no_groups: Why there are no groups, if there are none.
         to_label: For each label set, places in `rows` with why each is worth a label, best first.
     """
 
@@ -128,7 +137,8 @@ def explain_upload(
         summary, embedded = reporter.report(), embedding.table(columns.gold)
         found, no_groups = None, None
         try:
-            found = find_groups(embedded)
+            found = find_groups(with_sentences(embedded, explainer.encoder))
+            no_groups = None if found.groups else discovery.headline(found)
         except DataError as error:
             no_groups = in_page_terms(error)
         places = map_of(main_directions(embedded.points)).round(4).tolist()
@@ -149,7 +159,9 @@ def explain_upload(
         )
         for position, place in place_of.items()
     ]
-    details = finding_details(summary.findings[0], technical=False) if summary.findings else []
+    summary = summary.with_groups(found)
+    leading = [] if summary.leading_group else summary.findings[:1]
+    details = [line for one in leading for line in finding_details(one, technical=False)]
     # A visitor must not learn the server's paths.
     unlocated = {"datastore": None, "model": public_name(summary.model)}
     return TableResults(
@@ -163,7 +175,12 @@ def explain_upload(
         },
         report=view_html(report_view(summary.model_copy(update=unlocated), commands=False)),
         groups=[
-            RowGroup(name=group.name, rows=[place_of[position] for position in group.rows], rate=group.rate.value)
+            RowGroup(
+                name=group.name,
+                rows=[place_of[position] for position in group.rows],
+                rate=group.rate.value,
+                mistake=group.mistake if group.confusions else None,
+            )
             for group in (found.groups if found else ())
         ],
         groups_by_errors=found is not None and found.grouped_by == "errors",
