@@ -32,8 +32,8 @@ class Files:
 
     def kinds(self, name):
         """Texts that no model here was trained on, and the kinds that each is of."""
-        if name.startswith("banking"):
-            rows = self.banking("test")[: 1_200 if name == "banking30" else None]  # the first 30 intents
+        if name == "banking77":
+            rows = self.banking("test")
             return rows["text"].tolist(), [[label] for label in rows["label"]]
         if name == "goemotions":
             rows = load_goemotions(self.data / name, split="test").to_pandas()

@@ -23,7 +23,6 @@ CLUSTERS = (25, 50, 100)
 TABLES = [
     ("banking77", "intents"),
     ("banking77", "sentiment"),
-    ("banking30", "sentiment"),
     ("goemotions", "sentiment"),
     ("cebab", "sentiment"),
 ]

@@ -281,7 +281,7 @@ def _unexplained(part: LabelSetReport, commands: bool) -> Iterator[Block]:
         wrong = f", wrong on {with_interval(group.error_rate)}" if group.error_rate else ""
         rows = Items([_quote(one) for one in group.examples], page_only=True)
         passages = Paragraph([[Span(f"“{text}”"), " "] for text in group.passages[:3]])
-        heading: Inline = [Span(group.name), Span(f": {count(group.rows, 'row')}{wrong}", "muted")]
+        heading: Inline = [Span(group.name), Span(f" · {count(group.rows, 'row')}{wrong}", "muted")]
         yield Section(heading, [passages, rows], style="card")
     if commands:
         yield Paragraph([Span("--to-label FILE", "code"), " writes these passages, for you to name and add."], "small")
@@ -512,10 +512,14 @@ def _commonest(report: Report) -> str:
 
 
 def _next_reason(report: Report) -> str:
-    groups = (group for part in report.label_sets.values() for group in part.unexplained_groups)
+    """The largest group of no known reason or, where there are errors, the largest that has clearly more of them."""
+    groups = [group for part in report.label_sets.values() for group in part.unexplained_groups]
+    if overall := report.error_rate:
+        groups = [group for group in groups if group.error_rate and group.error_rate.low > overall.high]
     if not (top := max(groups, key=lambda group: group.rows, default=None)):
         return ""
-    return f" {count(top.rows, 'row')} are decided by like passages of no known reason, such as “{top.passages[0]}”"
+    wrong = f", and {share(top.error_rate.value)} of them are wrong" if top.error_rate else ""
+    return f" Similar passages of no known reason decide {count(top.rows, 'row')}{wrong}. One is “{top.passages[0]}”"
 
 
 def _about_likely_errors(report: Report) -> str:

@@ -16,7 +16,8 @@ _TELLING_WORDS, _PHRASE_WORDS, _QUOTED_CHARACTERS = 8, 6, 60
 _COVERED, _KEPT = 0.25, 0.45
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}']{0,29}")
 _ENDING = regex.compile(r"\p{Hiragana}{1,2}")  # In Japanese these are particles and endings.
-_NO_EDGE = {"a", "an", "the", "my", "our", "your", "i", "is", "was", "to", "of", "and", "for", "it", "in"}
+# These neither tell a group apart, nor start or end its name.
+_FILLERS = {"a", "an", "the", "my", "our", "your", "i", "is", "was", "to", "of", "and", "for", "it", "in"}
 
 
 class Vocabulary:
@@ -35,7 +36,7 @@ class Vocabulary:
             lift = share / ((self._counts[word] + 1) / (self._rows + 1))
             # "not" or "but" can be just what a group has in common, but then it is in much of the group.
             is_plain = word.partition("'")[0] in ENGLISH_STOP_WORDS and not word.endswith("n't")
-            if count > 1 and lift > 1.5 and (not is_plain or (share >= 0.4 and lift > 2)):
+            if count > 1 and lift > 1.5 and word not in _FILLERS and (not is_plain or (share >= 0.4 and lift > 2)):
                 scores[word] = share * math.log(lift) / (2 if is_plain else 1)
         words: list[str] = []
         for word in sorted(scores, key=lambda word: (-scores[word], word)):
@@ -71,7 +72,7 @@ def _phrase(word: str, texts: Sequence[list[str]]) -> str:
             break
         places = best
     one, start, end = places[0]
-    kept = [i for i in range(start, end) if one[i] == word or one[i] not in {" ", *_NO_EDGE}]
+    kept = [i for i in range(start, end) if one[i] == word or one[i] not in {" ", *_FILLERS}]
     return "".join(one[kept[0] : kept[-1] + 1])
 
 

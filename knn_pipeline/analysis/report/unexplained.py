@@ -56,7 +56,7 @@ class UnexplainedSample(InputSample):
             groups.append(
                 UnexplainedGroup(
                     rows=round(scale * sum(entry.copies for entry in members)),
-                    name=name_of(words, texts, [group.name for group in groups]),
+                    name=name_of([], texts, [group.name for group in groups]),
                     words=words,
                     passages=[excerpt(text, 200) for text, _ in dict.fromkeys(texts)][:_SHOWN],
                     error_rate=rate(sum(errors), len(errors)),
