@@ -209,7 +209,7 @@ def _compare(
     for label in sorted({*old, *new}):
         sides = old.get(label), new.get(label)
         share, error_rate, decides = (
-            change(*(side and getattr(side, measure) for side in sides), tests=tests)
+            change(*(getattr(side, measure) if side else None for side in sides), tests=tests)
             for measure in ("share", "error_rate", "decides")
         )
         reasons.append(

@@ -181,7 +181,7 @@ class EffectOutcomes(NamedTuple):
         all_right = [set(because) <= set(own) for because, own in zip(weighing.because, gold.tolist(), strict=True)]
         shares = np.where(
             [known & weighing.predicted, stated, ~known & weighing.predicted, has_reason],
-            [stated, all_right, stated, (first >= 0) & (gold == first[:, None]).any(axis=1)],
+            np.array([stated, all_right, stated, (first >= 0) & (gold == first[:, None]).any(axis=1)]),
             np.nan,
         )
         counts = np.stack([2.0 * (said & held).sum(axis=1), said.sum(axis=1) + held.sum(axis=1)], axis=1)

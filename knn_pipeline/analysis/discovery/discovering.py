@@ -71,7 +71,7 @@ def discover(data: Data, *, model: ModelLike, **options: Unpack[DiscoverOptions]
     encoder = load_new_model(model, options, columns, embedder=embedder)
     if gold_column is None and encoder.head.kind == "regression":
         raise _no_uncertainty()
-    namer = options["namer"] and as_encoder(options["namer"], prompt=WRITING, device=options["device"])
+    namer = None if (chat := options["namer"]) is None else as_encoder(chat, prompt=WRITING, device=options["device"])
     table = embed(encoder, rows, options)
     slices = {column: rows.labels(column, None) for column in sliced}
     found = find_groups(with_sentences(table, encoder, embedder), seed=seed, slices=slices)

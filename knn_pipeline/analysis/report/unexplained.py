@@ -14,6 +14,7 @@ from knn_pipeline.analysis.rates import rate
 from knn_pipeline.analysis.report.examples import EXAMPLES, Entry, InputSample, Record, excerpt
 from knn_pipeline.analysis.report.results import UnexplainedGroup
 from knn_pipeline.analysis.stream import Batch, Reasons
+from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.types import TextInput
@@ -106,6 +107,6 @@ def _by_reason(stored: LabelledPassages) -> list[Floats]:
     return [stored.encoded.keys[passages[reasons == one][:200]].astype(np.float64) for one in np.unique(reasons)]
 
 
-def _spread(keys: Floats) -> float:
+def _spread(keys: Floats | Vectors) -> float:
     """The mean squared distance between two of the keys."""
     return 2 * float(keys.var(axis=0, ddof=1, dtype=np.float64).sum()) if len(keys) > 1 else 0.0
