@@ -79,7 +79,13 @@ class Page(gr.Blocks):
         # Gradio finishes its start with a request to itself, which must not go to a proxy.
         direct = ",".join([getproxies().get("no", ""), "localhost", address])
         try:
-            with _environment(GRADIO_TEMP_DIR=self._transfers, no_proxy=direct):
+            # Its queue would also keep a record of the last 10,000 calls, and tabulate them all after each one.
+            with _environment(
+                GRADIO_TEMP_DIR=self._transfers,
+                no_proxy=direct,
+                GRADIO_ANALYTICS_MAX_EVENTS="1",
+                GRADIO_ANALYTICS_CACHE_FREQUENCY=str(2**62),
+            ):
                 self.queue(max_size=limits.MAX_APP_QUEUE).launch(
                     server_name=f"[{address}]" if ":" in address else address,
                     server_port=port,

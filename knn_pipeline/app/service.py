@@ -1,6 +1,7 @@
 """The plain HTTP service, on the page's server: `GET /health`, `POST /v1/explain` and their OpenAPI description."""
 
 import asyncio
+import hashlib
 import secrets
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
@@ -143,7 +144,9 @@ class Service:
     def _explain(self, batch: list[_Waiting]) -> list[bytes | BaseException]:
         """If a shared batch fails, each request runs alone, so that only the one at fault fails."""
         try:
-            made_by = {"model": self._site.served.contents.info.model.fingerprint, "datastore": self._site.version}
+            # The model's own fingerprint holds samples of its weights, and is longer than a result.
+            model = hashlib.sha256(self._site.served.contents.info.model.fingerprint.encode()).hexdigest()[:16]
+            made_by = {"model": model, "datastore": self._site.version}
             results = iter(self._site.pipeline([text for one in batch for text in one.inputs], **batch[0].options))
             answers = (Answer(results=[dict(next(results)) for _ in one.inputs], **made_by) for one in batch)
             return [answer.model_dump_json().encode() for answer in answers]
