@@ -75,11 +75,10 @@ def on_cebab(data: Path):
     names = list(renamed)
     yield "names", measured(Datastore.from_reasons(names, model=EXAMPLE_MODEL))
     yield "descriptions", measured(Datastore.from_reasons(dict(CEBAB.values()), model=EXAMPLE_MODEL))
-    for count in (50,):
-        rows, store = train[["text", "reason"]][:count], Datastore.from_reasons(names, model=EXAMPLE_MODEL)
-        store.add(rows)
-        yield f"names and {count} rows", measured(store)
-        yield f"{count} rows", measured(Datastore.build(rows, model=EXAMPLE_MODEL, label_columns="reason"))
+    rows, store = train[["text", "reason"]][:50], Datastore.from_reasons(names, model=EXAMPLE_MODEL)
+    store.add(rows)
+    yield "names and 50 rows", measured(store)
+    yield "50 rows", measured(Datastore.build(rows, model=EXAMPLE_MODEL, label_columns="reason"))
 
 
 def on_example(data: Path):
