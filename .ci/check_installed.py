@@ -14,7 +14,7 @@ import knn_pipeline
 assert Path(knn_pipeline.__file__).is_relative_to(sys.prefix), knn_pipeline.__file__
 
 result = pipeline("knn-explanation")("I waited a month for the parcel, far longer than promised.")
-assert result["explanations"]["reason"]["effects"][0]["label"] == "late delivery", result
+assert result["explanations"]["reason"]["because"] == ["late delivery"], result
 
 METRIC = """
 import evaluate, knn_pipeline

@@ -1,7 +1,7 @@
 """python -m benchmarks.reasons PART... --data FOLDER --work FOLDER
 
-`--data` holds `cebab/`, `mams/`, `banking77/`, `unfair_tos/` and `asap_zh/`. `--work` keeps the models' outputs, so a run
-that was stopped goes on quickly. The texts in this folder are model-written.
+`--data` holds `cebab/`, `banking77/`, `unfair_tos/` and `asap_zh/`. `--work` keeps the models' outputs, so a run that
+was stopped goes on quickly. The texts in this folder are model-written.
 """
 
 import argparse

@@ -10,19 +10,19 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import knn_pipeline
-from benchmarks.reasons.unknown import HELD_OUT, explanations, pipeline_for, share, stated_and_right
+from benchmarks.reasons.unknown import explanations, pipeline_for, share, stated_and_right
 from knn_pipeline.models.sentence_encoder import MULTILINGUAL_EMBEDDER
 from knn_pipeline.models.transformer.model import TransformersModel
 
-COMPLAINTS = ["broke quickly", "hard to use", "late delivery", "overpriced", "poor support", "wrong size"]
+COMPLAINTS = Path(__file__).with_name("complaints.tsv")
 WINDOW = 8
 
 
 def reviews(explain, sentences: int, count: int) -> list[tuple[str, str, str]]:
-    """(text, complaint, reason): a held-out complaint at a random place in background, where the model says NEGATIVE."""
+    """(text, complaint, reason): a complaint at a random place in background, where the model says NEGATIVE."""
     background = Path(__file__).with_name("background.txt").read_text(encoding="utf-8").splitlines()
-    rows, draw, made = pd.read_csv(HELD_OUT, sep="\t", quoting=3), random.Random(sentences), []
-    for complaint, reason in rows[rows.reason.isin(COMPLAINTS)].sample(frac=1, random_state=0).itertuples(index=False):
+    rows, draw, made = pd.read_csv(COMPLAINTS, sep="\t", quoting=3), random.Random(sentences), []
+    for complaint, reason in rows.sample(frac=1, random_state=0).itertuples(index=False):
         parts = draw.sample(background, sentences - 1)
         parts.insert(draw.randrange(sentences), complaint)
         if len(made) < count and explain(text := " ".join(parts), evidence="none")["label"] == "NEGATIVE":
@@ -32,7 +32,7 @@ def reviews(explain, sentences: int, count: int) -> list[tuple[str, str, str]]:
 
 def one_complaint(_: Path) -> dict[str, object]:
     explain = knn_pipeline.load()
-    made = reviews(explain, 20, 60)
+    made = reviews(explain, 20, 48)
     found = list(zip(explanations(explain, [text for text, *_ in made]), made, strict=True))
     tops = [(max(one["passages"], key=lambda passage: passage["effect"]), row) for one, row in found]
     return {
@@ -51,7 +51,7 @@ def search(_: Path) -> dict[str, object]:
         return encode(self, inputs, *arguments, **options)
 
     TransformersModel.encode = counted
-    for text, *_ in reviews(explain, 40, 24):
+    for text, *_ in reviews(explain, 40, 10):
         asked.clear()
         passages = explain(text)["passages"]
         whole, *parts = map(len, explain.tokenizer([text, *asked])["input_ids"])

@@ -54,22 +54,19 @@ def example(_: Path) -> dict[str, object]:
     }
 
 
+def only(table: pd.DataFrame, aspects: set[str]) -> pd.Series:
+    """Which rows hold a reason, and none but of these aspects."""
+    return table.reasons.map(lambda cell: bool(cell) and all(one.split()[0] in aspects for one in cell.split(";")))
+
+
 def cebab(data: Path) -> dict[str, object]:
     """Others hold only left-out reasons, and the workers judged food and service absent unless those are left out."""
     stored, texts, _ = cebab_data.read(data / "cebab", "dev")
     figures = {}
     for unseen in ({"ambiance", "noise"}, *({aspect} for aspect in cebab_data.ASPECTS)):
-
-        def aspects(table: pd.DataFrame, test, unseen=unseen) -> pd.Series:
-            return table.reasons.map(
-                lambda cell: bool(cell) and test(one.split()[0] in unseen for one in cell.split(";"))
-            )
-
-        def is_usual(table: pd.DataFrame) -> pd.Series:
-            return (table.reasons != "") & ~aspects(table, any)
-
-        explain, usual = pipeline_for(stored[is_usual(stored)], **UNTUNED), texts[is_usual(texts)]
-        others = texts[aspects(texts, all) & (texts[sorted({"food", "service"} - unseen)] == "unknown").all(axis=1)]
+        known = set(cebab_data.ASPECTS) - unseen
+        explain, usual = pipeline_for(stored[only(stored, known)], **UNTUNED), texts[only(texts, known)]
+        others = texts[only(texts, unseen) & (texts[sorted({"food", "service"} - unseen)] == "unknown").all(axis=1)]
         figures[" and ".join(sorted(unseen))] = {
             **stated_and_right(explanations(explain, usual.text), [set(cell.split(";")) for cell in usual.reasons]),
             "others blamed": share(bool(one["because"]) for one in explanations(explain, others.text)),

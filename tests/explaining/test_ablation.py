@@ -11,7 +11,7 @@ from knn_pipeline.types import TextInput
 
 
 def log_odds_of(one):
-    """Any complaint suffices. Without one, the model leans by the text's first word, as classifiers do on neutral text."""
+    """Any complaint suffices. Without one it leans by the text's first word, as classifiers do on neutral text."""
     text = f"{one.text} {one.text_pair or ''}".lower()
     complaints = text.count("broke") + text.count("late")
     return 7 + 0.1 * complaints if complaints else 4.0 if text.startswith("grey") else -3.0 if text.strip() else 0.0

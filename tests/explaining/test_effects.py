@@ -239,6 +239,7 @@ def test_passages_are_saved_and_follow_added_renamed_and_removed_rows(explain, t
     store.add(
         [{"text": f"Cheap price. Support never {word} helpful.", "reason": ["price", "support"]} for word in TOPICS]
     )
+    assert encoded_texts
     assert all("Support" in text or text == "Cheap price." for text in encoded_texts)
     store.rename_labels({"support": "service"})
     store.remove([0, 160])
