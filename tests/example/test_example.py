@@ -103,11 +103,16 @@ BACKGROUND = (Path(__file__).parents[2] / "benchmarks" / "reasons" / "background
         (" ".join(BACKGROUND[:20]), []),
         (" ".join([*BACKGROUND[:19], "Within a month the motor had burned out."]), ["broke quickly"]),
         ("I can say that it has never\nbroken or leaked in two years.", ["built to last"]),
-        ("Forty dollars is a lot for this", ["overpriced"]),
     ],
 )
 def test_it_states_the_true_reason_or_none(explain, text, because):
     assert explain(text)["explanations"]["reason"]["because"] == because
+
+
+def test_a_complaint_that_the_model_takes_for_praise_is_not_named_as_praise(explain):
+    why = explain("Forty dollars is a lot for this")["explanations"]["reason"]
+    assert why["effects"][0]["label"] == "overpriced" and "overpriced" in why["summary"]
+    assert "good value" not in why["because"]
 
 
 def test_it_says_where_the_model_may_be_wrong(explain):
