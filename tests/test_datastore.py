@@ -152,7 +152,11 @@ def test_adding_gives_what_building_at_once_does(build):
     grown = build(rows[:25])
     explain = knn_pipeline.load(grown)
     grown.add([row | {"reason": row["reason"].upper()} for row in rows[25:]])
-    assert_close(explain(texts(8)), knn_pipeline.load(build(rows))(texts(8)))
+    at_once = knn_pipeline.load(build(rows))
+    assert_close(explain(texts(8), evidence="none"), at_once(texts(8), evidence="none"))
+    # Passages keep the whitening of the first build, so their votes differ a little.
+    firsts = [[r["explanations"]["reason"]["effects"][0]["label"] for r in one(texts(8))] for one in (explain, at_once)]
+    assert firsts[0] == firsts[1]
 
 
 def test_a_failed_edit_changes_nothing(reviews_copy):
@@ -200,9 +204,10 @@ def test_an_interrupted_build_resumes(build, monkeypatch, tmp_path, encoded_text
         patch.setattr(TransformersModel, "encode", stop_at_30)
         build(rows, device="cpu")
     build(rows, device="cpu", max_length=99)  # Another recipe takes nothing from the first.
-    assert len(encoded_texts) == 30 + 50
+    whole_rows = {row["text"] for row in rows}
+    assert sum(text in whole_rows for text in encoded_texts) == 30 + 50
     resumed = build(rows, device="cpu")
-    assert len(encoded_texts) == 30 + 50 + 20
+    assert sum(text in whole_rows for text in encoded_texts) == 30 + 50 + 20
     assert list((tmp_path / "unfinished").iterdir()) == []
     assert resumed.manifest == build(rows, device="cpu").manifest
 

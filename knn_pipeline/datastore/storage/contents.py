@@ -69,7 +69,7 @@ class LabelSet:
             "null_label": self.null_label,
             "model_labelled": len(self.labels.labelled) - len(self.labels.confirmed.labelled),
             "settings": self.settings.model_dump(mode="json"),
-            "statements": held_out.model_dump() if presence and (held_out := presence.held_out) else None,
+            "statements": held_out.model_dump(mode="json") if presence and (held_out := presence.held_out) else None,
             "quality": None if self.quality is None else self.quality.model_dump(mode="json"),
         }
 
