@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from knn_pipeline.errors import KnnPipelineError, ModelError
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
-
-T = TypeVar("T")
 
 
 class SetFitLike(Protocol):
@@ -134,13 +132,6 @@ class ModelIdentity:
     id: str | None
     commit: str | None
     fingerprint: str
-
-
-def check_choice(option: str, value: T, choices: object) -> T:
-    """Refuse a value that the `Literal` type `choices` does not list."""
-    if value not in get_args(choices):
-        raise KnnPipelineError(f"Expected {option} to be one of {list(get_args(choices))}, and got {value!r}.")
-    return value
 
 
 def option_name(name: str, flag: str | None = None) -> str:
