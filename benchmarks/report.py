@@ -34,7 +34,7 @@ from benchmarks.goemotions import load_goemotions
 from knn_pipeline.example import REVIEWS, SETTINGS
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from tests.analysis.report.reviews import FAULT, reviews, trained
 
 STORED_ROWS = 3_000

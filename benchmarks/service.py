@@ -28,7 +28,7 @@ import torch
 import knn_pipeline
 from benchmarks.speed.timing import hardware
 from knn_pipeline.app.site import SAMPLE_TABLE
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from knn_pipeline.pipeline import load as load
     from knn_pipeline.reproduction import reproduce as reproduce
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
-    from knn_pipeline.tables import TableSource as TableSource
+    from knn_pipeline.tables.source import TableSource as TableSource
     from knn_pipeline.training.classifier import train_classifier as train_classifier
     from knn_pipeline.views.explanation import show as show
     from knn_pipeline.views.results import save_report as save_report
@@ -51,7 +51,7 @@ _EXPORTS = {
     "ErrorsByReasonCallback": "analysis.callback",
     "KnnExplanationPipeline": "pipeline",
     "SentenceClassifier": "models.transformer.sentence_classifier",
-    "TableSource": "tables",
+    "TableSource": "tables.source",
     "audit": "analysis.audit.auditing",
     "check_datastore": "analysis.report.checking",
     "compare_models": "analysis.comparison",

@@ -22,7 +22,8 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Location
 from knn_pipeline.scoring.heads import Head
-from knn_pipeline.tables import Data, Table, read_table
+from knn_pipeline.tables.reader import Data, read_table
+from knn_pipeline.tables.table import Table
 from knn_pipeline.types import ModelLike, TokenizerLike, check_number
 
 if TYPE_CHECKING:

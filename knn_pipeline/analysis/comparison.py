@@ -35,7 +35,7 @@ from knn_pipeline.models.interface import Encoder
 from knn_pipeline.models.paired import Paired
 from knn_pipeline.options import CompareOptions, Loading, Location, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -20,7 +20,8 @@ from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.labels import held_by, probability_of
 from knn_pipeline.scoring.quality import Scored
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables import Data, LabelMerger
+from knn_pipeline.tables.labels import LabelMerger
+from knn_pipeline.tables.reader import Data
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import FIELDS, Explanation, Part, Result, Word
 from knn_pipeline.explaining.wording import passage_example
 from knn_pipeline.options import ExplainTableOptions, Location, with_options
-from knn_pipeline.tables import Data, TableWriter
+from knn_pipeline.tables.reader import Data
+from knn_pipeline.tables.writer import TableWriter
 from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)

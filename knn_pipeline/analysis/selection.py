@@ -30,9 +30,11 @@ from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables import Data, Table, TableSource, TableWriter, read_table
 from knn_pipeline.tables.columns import listing
-from knn_pipeline.tables.source import suffix_format
+from knn_pipeline.tables.reader import Data, read_table
+from knn_pipeline.tables.source import TableSource, suffix_format
+from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.writer import TableWriter
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import ModelLike, TextInput, option_name
 

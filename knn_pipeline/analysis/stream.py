@@ -33,7 +33,9 @@ from knn_pipeline.options import Asking, Location, NewModel, PipelineOptions, St
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Answer, Head, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables import Data, Table, TableSource, iter_table, read_table
+from knn_pipeline.tables.reader import Data, iter_table, read_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import Precision, Representation, TextInput
 

@@ -27,7 +27,8 @@ from knn_pipeline.explaining.what_if import label_set_with, reason_id
 from knn_pipeline.options import Location, WhatIfTableOptions, with_options
 from knn_pipeline.scoring.heads import default_tolerance
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables import Data, TableWriter
+from knn_pipeline.tables.reader import Data
+from knn_pipeline.tables.writer import TableWriter
 from knn_pipeline.types import Span, TextInput
 
 LEVEL = 0.05

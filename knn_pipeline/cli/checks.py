@@ -22,7 +22,8 @@ from knn_pipeline.text import KnownLabels
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.storage.manifest import Manifest
-    from knn_pipeline.tables import Table, TableSource
+    from knn_pipeline.tables.source import TableSource
+    from knn_pipeline.tables.table import Table
 
 _MOST_BYTES = 2**30
 _MOST_ROWS = 20_000
@@ -65,7 +66,7 @@ def check_first(
 
 def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -> None:
     """Refuse label columns that no datastore could hold, going by the first `rows` of their table."""
-    from knn_pipeline.tables import LabelMerger
+    from knn_pipeline.tables.labels import LabelMerger
     from knn_pipeline.tables.table import check_row_sizes
 
     with _without_notices():
@@ -92,8 +93,9 @@ def _check_files(
     inputs: Mapping[str, Any], outputs: Mapping[str, Location | None], page: Path | None, *, overwrite: bool
 ) -> None:
     """Refuse missing inputs, and an output that cannot be written or that names another file of this run."""
-    from knn_pipeline.tables import TableSource, TableWriter
     from knn_pipeline.tables.reader import check_exists
+    from knn_pipeline.tables.source import TableSource
+    from knn_pipeline.tables.writer import TableWriter
 
     read = [(name, flag) for flag, one in inputs.items() for name in (one if isinstance(one, list) else [one]) if name]
     taken = {_real_path(name): flag for name, flag in read}
@@ -136,8 +138,7 @@ def _check_names(label_sets: Iterable[str | None], labels: Iterable[str | None],
 
 def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence[str]) -> "Table | None":
     """The first rows of a local file, or None where they cannot be read quickly, or could not be read again."""
-    from knn_pipeline.tables import preview_table
-    from knn_pipeline.tables.reader import names_dataset
+    from knn_pipeline.tables.reader import names_dataset, preview_table
     from knn_pipeline.tables.source import suffix_format
 
     if data.source == "-" or names_dataset(data):

@@ -210,7 +210,8 @@ def _new_names(values: list[str], labels: Collection[str]) -> dict[str, str]:
 
 
 def _write_sweep(store: "Datastore", path: Path | None, overwrite: bool) -> None:
-    from knn_pipeline.tables import read_table, write_table
+    from knn_pipeline.tables.reader import read_table
+    from knn_pipeline.tables.writer import write_table
 
     if path is not None:
         write_table(read_table(store.sweep).arrow if len(store.sweep) else [], path, overwrite=overwrite)

@@ -17,7 +17,7 @@ from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import Keyword, Location, Option, keywords, options_of
 
 if TYPE_CHECKING:
-    from knn_pipeline.tables import TableSource
+    from knn_pipeline.tables.source import TableSource
     from knn_pipeline.types import Reasons
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
@@ -80,7 +80,7 @@ class Reader:
     split: Annotated[str | None, _reading("A dataset's split. By default 'train'.")]
 
     def __call__(self, location: str) -> "TableSource":
-        from knn_pipeline.tables import TableSource
+        from knn_pipeline.tables.source import TableSource
 
         named = (text.partition("=") for text in self.one_hot or ())
         one_hot = {name: [label.strip() for label in labels.split(",")] for name, _, labels in named}

@@ -80,7 +80,7 @@ def generate(
     """Write a label and a rationale for each row."""
     check_first({"overwrite": overwrite}, inputs={"DATA": data}, outputs={"--out": out})
     check_models(*models)
-    from knn_pipeline.tables import write_table
+    from knn_pipeline.tables.writer import write_table
     from knn_pipeline.views.rationales import answers_view
 
     answers = knn_pipeline.rationales.generate(read(data), models=models, **options)

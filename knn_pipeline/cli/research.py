@@ -74,7 +74,7 @@ def error_types(
     read: Reader,
 ) -> None:
     """Label English sentences with their grammatical error types, by ERRANT."""
-    from knn_pipeline.tables import TableWriter
+    from knn_pipeline.tables.writer import TableWriter
 
     with TableWriter(out, overwrite=overwrite) as writer:
         table = knn_pipeline.label_error_types(

@@ -9,7 +9,7 @@ import pyarrow as pa
 from knn_pipeline.corpora.error_types import CORRECT, error_types
 from knn_pipeline.errors import DataError
 from knn_pipeline.hub_access import hub_errors
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.source import suffix_format
 
 HUB_ID = "nyu-mll/blimp"

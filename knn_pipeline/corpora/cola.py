@@ -7,7 +7,8 @@ from typing import Literal
 import pyarrow as pa
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import TableSource, read_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.source import TableSource
 
 HUB_ID = "nyu-mll/glue"
 LABELS = ("unacceptable", "acceptable")

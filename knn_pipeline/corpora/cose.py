@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import Table, TableSource, read_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.table import Table
 
 HUB_ID = "Salesforce/cos_e"
 NAMES = ("cose", "cos_e", HUB_ID)

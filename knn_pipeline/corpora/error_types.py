@@ -11,7 +11,8 @@ import pyarrow as pa
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.progress import progress
-from knn_pipeline.tables import Data, read_table, write_table
+from knn_pipeline.tables.reader import Data, read_table
+from knn_pipeline.tables.writer import write_table
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import Table, TableSource, read_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
 

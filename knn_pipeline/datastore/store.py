@@ -42,7 +42,8 @@ from knn_pipeline.options import (
     options_of,
     with_options,
 )
-from knn_pipeline.tables import Data, TableSource
+from knn_pipeline.tables.reader import Data
+from knn_pipeline.tables.source import TableSource
 from knn_pipeline.types import DeviceLike, ModelLike, Reasons, TokenizerLike, check_number
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ from knn_pipeline.rationales.models import ModelSet, ModelSources
 from knn_pipeline.rationales.occlusion import Retrainer, Retraining, rank_tokens
 from knn_pipeline.rationales.prompts import Answer
 from knn_pipeline.scoring.vote import Floats
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from knn_pipeline.options import RationaleEvaluateOptions, Role, System, with_op
 from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, squeeze
 from knn_pipeline.rationales.generation import Unparsable, unparsable
 from knn_pipeline.rationales.models import ModelSet, ModelSources
-from knn_pipeline.tables import Data, read_table
+from knn_pipeline.tables.reader import Data, read_table
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,9 @@ from knn_pipeline.corpora import cose, esnli
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.errors import DataError
 from knn_pipeline.options import RationaleTrainOptions
-from knn_pipeline.tables import Data, Table, TableSource, read_table
+from knn_pipeline.tables.reader import Data, read_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.table import Table
 
 PublicSet = Literal["esnli", "cose", "cose-v1.11"]
 

@@ -10,7 +10,7 @@ from knn_pipeline.options import RationaleGenerateOptions, with_options
 from knn_pipeline.rationales.examples import read_examples
 from knn_pipeline.rationales.models import ModelSet, ModelSources
 from knn_pipeline.rationales.prompts import Answer, Problem
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from knn_pipeline.rationales.models import ModelSet, TrainingRecord, base_model_
 from knn_pipeline.rationales.prompts import SEPARATOR
 from knn_pipeline.rationales.seq2seq import RationaleModel, cached, digest
 from knn_pipeline.rationales.training import FineTuning, training_rows
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 
 logger = logging.getLogger(__name__)
 

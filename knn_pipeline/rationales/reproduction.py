@@ -16,7 +16,7 @@ from knn_pipeline.rationales.evaluation import Evaluation, evaluate
 from knn_pipeline.rationales.examples import PUBLIC_TASKS, PublicSet, read_examples, whole_public_set
 from knn_pipeline.rationales.occlusion import Retraining
 from knn_pipeline.rationales.training import TrainedModel, train
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 
 # For t5-base, from secondary sources: the paper's own tables were not at hand.
 _REPORTED: dict[PublicSet, dict[str, str]] = {

@@ -38,7 +38,7 @@ from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, base_mode
 from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, source_text, target_text
 from knn_pipeline.rationales.seq2seq import RationaleModel, digest
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 from knn_pipeline.training.loop import EarlyStopping, run, work_folder
 
 logger = logging.getLogger(__name__)

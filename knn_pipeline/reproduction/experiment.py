@@ -37,7 +37,7 @@ from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
 from knn_pipeline.reproduction.grid import Grid, ablations, by_setting, transfer
 from knn_pipeline.reproduction.stages import Stages, write_json
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.training.classifier import train_classifier
 from knn_pipeline.types import DeviceLike, Representation, TextInput

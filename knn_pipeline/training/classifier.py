@@ -34,7 +34,8 @@ from knn_pipeline.models.transformer.loading import (
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.options import Location, TrainOptions, with_options
-from knn_pipeline.tables import Data, LabelMerger, read_table
+from knn_pipeline.tables.labels import LabelMerger
+from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.training.loop import run, work_folder
 from knn_pipeline.types import TextInput
 

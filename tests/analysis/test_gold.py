@@ -3,7 +3,7 @@ import pytest
 from knn_pipeline.analysis.gold import GoldLabels, gold_labels
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.scoring.heads import Head
-from knn_pipeline.tables import Table
+from knn_pipeline.tables.table import Table
 
 SOFTMAX, NUMBERED = Head("softmax", ("bad", "good")), Head("softmax", ("LABEL_0", "LABEL_1"))
 ASPECTS, SINGLE = Head("sigmoid", ("food", "service", "noise")), Head("sigmoid", ("toxic",))

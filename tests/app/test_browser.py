@@ -16,7 +16,7 @@ from gradio_client import Client
 import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.progress import progress
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from tests.app.conftest import HOSTILE, MISLABELLED, TEXT, free_port
 from tests.app.visitors import labels_by_text, unzipped
 

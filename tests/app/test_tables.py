@@ -14,7 +14,8 @@ from knn_pipeline.app.site import SAMPLE_TABLE
 from knn_pipeline.app.tabs.explore import Filter, matching
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.example import REVIEWS
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.views.report import finding_details
 from knn_pipeline.views.what_if_table import headline
 from tests.app.conftest import write_csv

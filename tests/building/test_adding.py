@@ -13,7 +13,7 @@ from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore.building import editing, key_cache
 from knn_pipeline.files import blob
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from tests.reviews import FIXED, reviews, texts
 
 MAPS = Path("/proc/self/maps")

@@ -19,7 +19,7 @@ from knn_pipeline.datastore.building.sheet import read_sheet, sheet_row
 from knn_pipeline.datastore.storage import folder as folder_module
 from knn_pipeline.datastore.store import apply_edits
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.tables import TableWriter
+from knn_pipeline.tables.writer import TableWriter
 from tests.reviews import FIXED, assert_close, reviews, texts
 
 ROWS = reviews(150)

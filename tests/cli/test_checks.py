@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from knn_pipeline.cli.checks import check_first
-from knn_pipeline.tables import TableSource
+from knn_pipeline.tables.source import TableSource
 from tests.released.interface import verbs
 
 STORE = Path(__file__).parents[1] / "fixtures" / "format-1" / "exact"

@@ -12,7 +12,8 @@ from knn_pipeline.cli.app import app
 from knn_pipeline.corpora.blimp import load_blimp
 from knn_pipeline.corpora.cola import load_cola
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 
 needs_errant = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["errant", "en_core_web_sm"])), reason="needs ERRANT and en_core_web_sm"

@@ -17,7 +17,7 @@ from knn_pipeline.cli.app import app
 from knn_pipeline.example import REVIEWS, build_example, example_datastore
 from knn_pipeline.example.compact import read_compact, write_compact
 from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from knn_pipeline.progress import listening
 from knn_pipeline.rationales.examples import Example
 from knn_pipeline.rationales.generation import Unparsable
 from knn_pipeline.rationales.models import ModelSet
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from tests.rationales import world
 
 

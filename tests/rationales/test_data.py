@@ -6,7 +6,8 @@ from knn_pipeline import KnnPipelineError, TableSource
 from knn_pipeline.corpora import cose, esnli
 from knn_pipeline.rationales.examples import PUBLIC_TASKS, read_examples, read_task
 from knn_pipeline.rationales.prompts import ROLES, source_spans, source_text, target_text
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 
 PAIR = {"premise": "A cat naps.", "hypothesis": "It rests."}
 QUESTION = {"id": "q1", "question": "What purrs?", "choices": ["dog", "cat"], "answer": "cat"}

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from tests.tiny_models import save_tiny
 
 NOUNS = ["dog", "cat", "book", "man", "car", "film", "house", "tree", "girl", "road", "bird", "song"]

@@ -12,7 +12,7 @@ from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.progress import listening
 from knn_pipeline.reproduction import experiment
 from knn_pipeline.reproduction.experiment import STORES
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from knn_pipeline.types import Representation, TextInput
 from tests.tiny_models import save_tiny
 

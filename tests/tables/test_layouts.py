@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import TableSource, preview_table, read_table
-from knn_pipeline.tables.source import Layout
+from knn_pipeline.tables.reader import preview_table, read_table
+from knn_pipeline.tables.source import Layout, TableSource
 
 TEXTS = [
     "The lid was cracked, and nobody answered my call.",

@@ -4,7 +4,7 @@ import typer
 from typer.testing import CliRunner
 
 from knn_pipeline.cli.flags import Reader, with_flags
-from knn_pipeline.tables import TableSource
+from knn_pipeline.tables.source import TableSource
 
 
 def test_every_reading_flag_reaches_the_source():

@@ -5,7 +5,9 @@ import pytest
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import TableSource, preview_table, read_table, write_table
+from knn_pipeline.tables.reader import preview_table, read_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.writer import write_table
 
 
 def test_the_table_is_found_in_a_workbook(workbook):

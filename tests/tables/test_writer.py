@@ -8,7 +8,8 @@ import pyarrow as pa
 import pytest
 
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import TableWriter, read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import TableWriter, write_table
 
 SUFFIXES = ["csv", "tsv", "json", "jsonl", "parquet", "xlsx"]
 TEXTS = ["=1+1", "@user", "+a", "-b", "'=x", "'tis", "-1.5", "\t=x", "007", "#N/A", 'a\r\n"b"', "\x1b[0m _x0041_ 説明"]
@@ -119,7 +120,7 @@ def test_a_csv_file_keeps_its_numbers_and_its_delimiter(saved, tmp_path, caplog)
 FULL_DISK = """
 import resource, signal, sys
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, 2_000))
 for rows in (1, 30, 3_000):

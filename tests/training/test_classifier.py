@@ -17,7 +17,7 @@ from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.progress import listening
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.training import classifier, loop
 from tests.tiny_models import save_tiny, tiny_classifier
 

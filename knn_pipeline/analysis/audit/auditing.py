@@ -43,7 +43,7 @@ from knn_pipeline.options import AuditOptions, Location, PipelineOptions, Stored
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Simulator
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)

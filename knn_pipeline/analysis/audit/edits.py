@@ -27,7 +27,8 @@ from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.errors import DataError
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables import Data, LabelMerger
+from knn_pipeline.tables.labels import LabelMerger
+from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)

@@ -31,7 +31,8 @@ from knn_pipeline.models.loading import as_encoder
 from knn_pipeline.options import DiscoverOptions, with_options
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables import Data, TableWriter
+from knn_pipeline.tables.reader import Data
+from knn_pipeline.tables.writer import TableWriter
 from knn_pipeline.types import ModelLike, option_name
 
 FEWEST_ROWS, FEWEST_ERRORS = 40, 10

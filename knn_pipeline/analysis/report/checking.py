@@ -24,7 +24,7 @@ from knn_pipeline.options import CheckOptions, Location, with_options
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Floats, Ids, labels_of, neighbor_weights, recalibrate, renumbered, vote
-from knn_pipeline.tables import TableWriter
+from knn_pipeline.tables.writer import TableWriter
 
 SUSPECT_ODDS = 30
 CONFUSED_OVERLAP = 0.25

@@ -23,8 +23,9 @@ from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.options import Location, ReportOptions, options_of, with_options
-from knn_pipeline.tables import Data, TableWriter
 from knn_pipeline.tables.cells import to_arrow
+from knn_pipeline.tables.reader import Data
+from knn_pipeline.tables.writer import TableWriter
 
 logger = logging.getLogger(__name__)
 

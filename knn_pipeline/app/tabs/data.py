@@ -20,8 +20,8 @@ from knn_pipeline.app.work.state import ChosenColumns, Label, ReadOptions, Start
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.tables import Table
 from knn_pipeline.tables.labels import likely_separator
+from knn_pipeline.tables.table import Table
 from knn_pipeline.types import TextInput
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 6, 12

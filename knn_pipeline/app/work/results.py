@@ -29,7 +29,8 @@ from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Result
-from knn_pipeline.tables import Table, TableWriter
+from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.writer import TableWriter
 from knn_pipeline.types import TextInput
 from knn_pipeline.views import discovery
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS

@@ -12,7 +12,9 @@ from knn_pipeline.app.replies import notices
 from knn_pipeline.app.work.state import ChosenColumns, ReadOptions, Upload
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.tables import Preview, Table, TableSource, preview_table
+from knn_pipeline.tables.reader import Preview, preview_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.table import Table
 from knn_pipeline.text import fold
 
 _TEXT_NAMES = ("text", "sentence", "review", "comment", "premise")

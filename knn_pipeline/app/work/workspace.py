@@ -32,7 +32,7 @@ from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.files.drafts import check_writable, replacing, write_text
-from knn_pipeline.tables import Table
+from knn_pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
 

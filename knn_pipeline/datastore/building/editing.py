@@ -30,7 +30,9 @@ from knn_pipeline.limits import MAX_LABELS_PER_ROW
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables import Data, LabelMerger, Table
+from knn_pipeline.tables.labels import LabelMerger
+from knn_pipeline.tables.reader import Data
+from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels, clean_name
 from knn_pipeline.types import IndexChoice
 

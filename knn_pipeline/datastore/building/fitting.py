@@ -46,7 +46,7 @@ from knn_pipeline.options import BuildOptions, options_of
 from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables import Data
+from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import ModelLike, Precision, Reasons, Representation, TextInput
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
-from knn_pipeline.tables import Data, Table, iter_table
+from knn_pipeline.tables.reader import Data, iter_table
+from knn_pipeline.tables.table import Table
 from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ from knn_pipeline.datastore.storage.rows import TEXT, Rows, defining_column, lab
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables import Data
 from knn_pipeline.tables.columns import listing
+from knn_pipeline.tables.reader import Data
 from knn_pipeline.text import KnownLabels, clean_name, clean_text
 from knn_pipeline.types import BACKGROUND_LABEL, Reasons, TextInput
 

@@ -11,8 +11,9 @@ from knn_pipeline.datastore.building.editing import Edits, LabelCell, one_label_
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import Data, Table, read_table
 from knn_pipeline.tables.labels import NO_SEPARATOR
+from knn_pipeline.tables.reader import Data, read_table
+from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels
 
 logger = logging.getLogger(__name__)

@@ -32,10 +32,11 @@ from knn_pipeline.datastore.storage.rows import (
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
-from knn_pipeline.tables import Data, LabelMerger, Table, TableSource, iter_table
 from knn_pipeline.tables.cells import to_arrow
-from knn_pipeline.tables.labels import mark, spans_in
-from knn_pipeline.tables.table import check_row_sizes
+from knn_pipeline.tables.labels import LabelMerger, mark, spans_in
+from knn_pipeline.tables.reader import Data, iter_table
+from knn_pipeline.tables.source import TableSource
+from knn_pipeline.tables.table import Table, check_row_sizes
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 

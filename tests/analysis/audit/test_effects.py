@@ -11,7 +11,7 @@ from knn_pipeline.cli.app import app
 from knn_pipeline.cutting import split
 from knn_pipeline.errors import ModelError
 from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.types import TextInput
 from tests.analysis.audit import classifier
 from tests.analysis.audit.lines import build, edits, rows

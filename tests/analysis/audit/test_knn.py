@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.cli.app import app
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from tests.analysis.audit import classifier
 from tests.analysis.audit.world import ANIMALS, COLOURS
 from tests.tiny_models import SENTENCES, save_tiny, tiny_classifier, tiny_lm

@@ -21,7 +21,8 @@ from knn_pipeline.datastore.search.keys import joined_vectors
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.voting.row_votes import vote
 from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.views.discovery import headline
 from tests.analysis.discovery.planting import clusters
 from tests.reviews import FIXED, TOPICS

@@ -7,7 +7,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from knn_pipeline.views import discovery, report
 from tests.models.test_endpoint import chat, server  # noqa: F401
 from tests.reviews import FIXED, TOPICS, reviews

@@ -5,7 +5,7 @@ import pytest
 from knn_pipeline import Datastore, KnnPipelineError, select
 from knn_pipeline.analysis.exclusion import TextSet, repeats
 from knn_pipeline.analysis.selection import UNCERTAIN
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from knn_pipeline.types import TextInput
 from tests.reviews import FIXED, reviews
 

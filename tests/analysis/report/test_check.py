@@ -9,7 +9,8 @@ import knn_pipeline
 from knn_pipeline.analysis.report.checking import sparse_votes
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore.voting.row_votes import leave_one_out
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 from tests.analysis.report.reviews import WORDS, reviews
 
 

@@ -11,7 +11,7 @@ import knn_pipeline
 from knn_pipeline.analysis.report.sample import _packed
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.views import comparison as words
 from tests.analysis.report.reviews import FAULT, reviews
 from tests.views.hostile import Page, page_of

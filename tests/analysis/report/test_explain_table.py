@@ -6,7 +6,7 @@ import pytest
 import knn_pipeline
 from knn_pipeline.analysis import stream
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 
 CSV = "id,Text\n007,\nNA,\n1.0,late slow day time\n4,=1+1\n5,\n"
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import knn_pipeline
 from knn_pipeline.errors import DataError, ModelError
-from knn_pipeline.tables import read_table
+from knn_pipeline.tables.reader import read_table
 from knn_pipeline.views.comparison import comparison_view
 from knn_pipeline.views.html import view_html
 from knn_pipeline.views.report import headline, report_view

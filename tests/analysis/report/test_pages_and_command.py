@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.tables import write_table
+from knn_pipeline.tables.writer import write_table
 from knn_pipeline.views.html import MAX_PAGE_BYTES
 from knn_pipeline.views.results import view_of
 from knn_pipeline.views.terminal import print_view

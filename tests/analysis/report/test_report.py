@@ -11,7 +11,8 @@ from knn_pipeline.analysis import stream
 from knn_pipeline.analysis.rates import change, rate
 from knn_pipeline.analysis.report import examples, sample, tally
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 from tests.analysis.report.reviews import FAULT, reviews
 from tests.tiny_models import save_tiny
 

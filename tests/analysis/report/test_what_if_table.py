@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 import knn_pipeline
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables import read_table, write_table
+from knn_pipeline.tables.reader import read_table
+from knn_pipeline.tables.writer import write_table
 from tests.analysis.report.reviews import WORDS, reviews
 from tests.tiny_models import save_tiny_embedder
 from tests.views.hostile import page_of
