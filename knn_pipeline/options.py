@@ -108,7 +108,7 @@ class Keyword:
                 continue
             if not is_number:
                 name = option_name(self.name, self.flag) if self.flag else f"{self.name}="
-                raise KnnPipelineError(f"Expected {name} to be one of {self.choices}, and got {item!r:.80}.")
+                raise KnnPipelineError(["Expected ", name, f" to be one of {self.choices}, and got {item!r:.80}."])
             bounds = {bound: getattr(self.option, bound) for bound in ("least", "most", "above", "below")}
             check_number(self.name, item, whole=float not in self.types, flag=self.flag, **bounds)
         return value

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.errors import Advised, KnnPipelineError, ModelError
 
 if TYPE_CHECKING:
     import torch
@@ -135,8 +135,11 @@ class ModelIdentity:
 
 
 def option_name(name: str, flag: str | None = None) -> str:
-    """`max_length= (--max-length)`. Give `flag` where it is not the name with dashes."""
-    return f"{name}= ({flag or '--' + name.replace('_', '-')})"
+    """`max_length= (--max-length)`. Give `flag` where it is not the name with dashes.
+
+    As one of an error's parts, it is shown without its flag to a caller of the routes.
+    """
+    return Advised(f"{name}=", f"({flag or '--' + name.replace('_', '-')})")
 
 
 def check_number(
@@ -171,4 +174,4 @@ def check_number(
     bounds["below" if least is None and above is None else "and below"] = below
     words = [f"{word} {bound}" for word, bound in bounds.items() if bound is not None]
     expected = " ".join(["a whole number" if whole else "a finite number", *words])
-    raise error(f"Expected {option_name(name, flag)} to be {expected}, and got {value!r:.80}.")
+    raise error(["Expected ", option_name(name, flag), f" to be {expected}, and got {value!r:.80}."])

@@ -4,7 +4,6 @@ Users' text reaches the page only through the escaping templates, or as a messag
 """
 
 import logging
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,8 +39,6 @@ _ADVICE: dict[str | None, str] = {
     "label_map": "Say what each value means, under the column of true answers.",
     "tolerance": "You can set that distance under the column of true answers.",
 }
-# Users' own words stand in quotes, and are passed over whatever they hold.
-_QUOTED = r"""(?<!\w)'(?:[^'\\\n]|\\.)*'(?!\w)|(?<!\w)"(?:[^"\\\n]|\\.)*"(?!\w)"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +88,9 @@ def in_page_terms(message: BaseException | str) -> str:
     return f"{message.cause} {_ADVICE.get(message.option, '')}".strip() if isinstance(message, Advised) else message
 
 
-def without_flags(message: str) -> str:
-    """A message for a caller of the routes, whose arguments have Python's names and no flags."""
-    return re.sub(rf"({_QUOTED})| \(--[^)]*\)", lambda match: match[1] or "", message)
+def for_caller(error: BaseException) -> str:
+    """What a caller of the routes is told. Their arguments have Python's names, and no flags."""
+    return Advised.of(error).cause if is_visitors_fault(error) else explain_failure(error)
 
 
 def is_visitors_fault(error: BaseException) -> bool:

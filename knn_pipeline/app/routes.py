@@ -9,7 +9,7 @@ import gradio as gr
 from gradio.events import api
 
 from knn_pipeline import limits
-from knn_pipeline.app.replies import explain_failure, is_visitors_fault, without_flags
+from knn_pipeline.app.replies import for_caller
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.work.jobs import Jobs
 from knn_pipeline.errors import DataError
@@ -76,5 +76,4 @@ def _raised_to_caller() -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # Gradio's queue never answers a call that ends in a Rust library's panic.
-        message = without_flags(str(error)) if is_visitors_fault(error) else explain_failure(error)
-        raise gr.Error(escape(message, quote=False), print_exception=False) from None
+        raise gr.Error(escape(for_caller(error), quote=False), print_exception=False) from None

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from starlette.routing import Route
 
 from knn_pipeline import limits
-from knn_pipeline.app.replies import explain_failure, is_visitors_fault, without_flags
+from knn_pipeline.app.replies import explain_failure, for_caller, is_visitors_fault
 from knn_pipeline.app.routes import MAX_BATCH_CHARACTERS, MAX_BATCH_INPUTS, characters, checked_batch
 from knn_pipeline.app.site import Website
 from knn_pipeline.errors import DataError, KnnPipelineError
@@ -94,7 +94,7 @@ class Service:
             try:
                 return Response(await self._answer(await _question(request)), media_type="application/json")
             except KnnPipelineError as error:
-                raise HTTPException(422, without_flags(str(error)).encode(errors="replace").decode()) from None
+                raise HTTPException(422, for_caller(error).encode(errors="replace").decode()) from None
 
         description = api.openapi()
         description["paths"]["/v1/explain"]["post"]["requestBody"] = body

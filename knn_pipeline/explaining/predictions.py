@@ -17,7 +17,7 @@ from knn_pipeline.options import Activation, Targeting
 from knn_pipeline.scoring.heads import Head, HeadKind
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.text import KnownLabels
-from knn_pipeline.types import TextInput
+from knn_pipeline.types import TextInput, option_name
 
 _KINDS: dict[Activation, HeadKind] = {"softmax": "softmax", "sigmoid": "sigmoid", "none": "regression"}
 
@@ -66,7 +66,7 @@ class Targets:
     @classmethod
     def of(cls, encoder: Encoder, inputs: Sequence[TextInput], encoded: Encoded, options: Targeting) -> Self:
         if options["target"] is not None and options["answer"] is not None:
-            raise ModelError("target= (--target) and answer= (--answer) both say what to explain. Give one of them.")
+            raise ModelError(["Give either ", option_name("target"), " or ", option_name("answer"), ", and not both."])
         target = options["answer"] if options["target"] is None else options["target"]
         head, threshold = encoder.head, options["threshold"]
         if (logits := encoded.logits) is None:
@@ -81,7 +81,9 @@ class Targets:
         outputs = best = logits.argmax(axis=1)
         if target is not None:
             if (name := KnownLabels(head.names).find(str(target))) is None:
-                raise ModelError(f"Expected target= (--target) to be one of {head.names!r:.600}, and got {target!r}.")
+                raise ModelError(
+                    ["Expected ", option_name("target"), f" to be one of {head.names!r:.600}, and got {target!r}."]
+                )
             outputs = np.full(len(logits), head.names.index(name))
         scores = head.scores(logits)[np.arange(len(logits)), outputs].astype(np.float32).astype(np.float64)
         predicted = scores > threshold if head.kind == "sigmoid" else (outputs == best) | (head.kind == "regression")

@@ -16,7 +16,7 @@ from knn_pipeline.explaining.predictions import Targets
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
 from knn_pipeline.options import PipelineOptions, Targeting, options_of
-from knn_pipeline.types import Precision, Span, TextInput
+from knn_pipeline.types import Precision, Span, TextInput, option_name
 
 EDITS = 5
 _TYPICAL_SHARE = 0.5
@@ -34,7 +34,15 @@ def what_if(
 ) -> WhatIf:
     """Drop the passages that hold `remove`, put stored passages of `add` in their place or at the end, and predict."""
     if remove is None and add is None:
-        raise KnnPipelineError("Name a reason to take out with remove= (--remove), or one to put in with add= (--add).")
+        raise KnnPipelineError(
+            [
+                "Name a reason to take out with ",
+                option_name("remove"),
+                ", or one to put in with ",
+                option_name("add"),
+                ".",
+            ]
+        )
     contents, head = explainer.contents, explainer.encoder.head
     chosen = label_set_with(contents, label_set, [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else reason_id(chosen, name) for name in (remove, add))
@@ -90,10 +98,8 @@ def label_set_with(contents: DatastoreContents, name: str | None, reasons: Seque
     if len(fitting) == 1:
         return fitting[0]
     if fitting:
-        raise KnnPipelineError(
-            f"The label sets {[one.name for one in fitting]} all have {list(reasons)}. "
-            "Name one with label_set= (--label-set)."
-        )
+        cause = f"The label sets {[one.name for one in fitting]} all have {list(reasons)}."
+        raise KnnPipelineError([cause, " Name one with ", option_name("label_set"), "."])
     known = {one.name: list(one.labels.names) for one in sets}
     raise KnnPipelineError(f"Expected reasons from one of the label sets {known!r:.600}, but got {list(reasons)}.")
 

@@ -48,9 +48,13 @@ class Windowed(Encoder):
 
     def __init__(self, model: Encoder, long_text: LongText) -> None:
         if model.max_length == MAX_TEXT_CHARACTERS:
-            raise ModelError("This model states no limit. Give the words of a window, with max_length= (--max-length).")
+            raise ModelError(
+                "This model states no limit.", "Give the words of a window, with max_length= (--max-length)."
+            )
         if long_text == "mean" and model.head.kind == "generation":
-            raise ModelError("This model gives one answer and no scores to average. Use long_text='max' (--long-text).")
+            raise ModelError(
+                "This model gives one answer and no scores to average.", "Use long_text='max' (--long-text)."
+            )
         self._model, self.long_text = model, long_text
         vars(self).update({name: getattr(model, name) for name in _SHARED})
 
@@ -154,7 +158,7 @@ def _halves(one: TextInput) -> list[TextInput]:
     field = "text" if len(one.text) >= len(one.text_pair or "") else "text_pair"
     text = TextInput(getattr(one, field))
     if len(text.text) < 2:
-        raise ModelError("Not even one character fits into a window. Raise max_length= (--max-length).")
+        raise ModelError("Not even one character fits into a window.", "Raise max_length= (--max-length).")
     parts = split(text, at_commas=False)
     parts = parts if len(parts) > 1 else words(text, Span(0, 0, len(text.text)))
     starts = [part.start for part in parts[1:]] or [len(text.text) // 2]

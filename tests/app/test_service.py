@@ -43,11 +43,13 @@ def test_the_reply_is_the_pipelines_and_holds_stored_text_only_if_asked(http, pi
         (b'{"inputs": ["good", " "]}', 422, "Input 1: There is no text"),
         (b'{"inputs": "good", "parameters": {"k": 0}}', 422, "k="),
         (b'{"inputs": "good", "parameters": {"target": "maybe"}}', 422, "'maybe'"),
+        (b'{"inputs": "good", "parameters": {"target": "yes", "answer": "no"}}', 422, "target= or answer="),
+        (b'{"inputs": "good", "parameters": {"label_sets": ["why"]}}', 422, "'why'"),
         (b'{"inputs": "good", "parameters": {"batch_size": 9}}', 422, "parameters.batch_size"),
         (b'{"inputs": "%s"}' % (b"a" * (limits.MAX_APP_CHARACTERS + 1)), 422, "Shorten it"),
         (b" " * 3_200_001, 413, "Split it"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_bad_input_is_refused_with_its_cause(http, body, status, cause):
     reply = http.post("v1/explain", content=body)

@@ -100,8 +100,8 @@ class DatastoreContents:
         unknown = [name for name in names if name not in self.label_sets]
         if unknown or not names:
             raise KnnPipelineError(
-                f"Expected label sets from {list(self.label_sets)}, and got {unknown}. "
-                "Name one of those in label_sets= (--label-set), or leave it out to get them all."
+                f"Expected label sets from {list(self.label_sets)}, and got {unknown}.",
+                "Name one of those in label_sets= (--label-set), or leave it out to get them all.",
             )
         return [self.label_sets[name] for name in dict.fromkeys(names)]
 

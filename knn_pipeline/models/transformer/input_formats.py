@@ -97,7 +97,7 @@ class PromptTokenizer:
     def _fill(self, item: TextInput) -> tuple[str, list[_Span]]:
         if self._takes_pair and item.text_pair is None:
             raise DataError(
-                "The prompt has {text_pair}, but an input is a single text. Give pairs (--text-pair-column)."
+                "The prompt has {text_pair}, but an input is a single text.", "Give pairs (--text-pair-column)."
             )
         if item.text_pair and not self._takes_pair:
             raise DataError("An input is a pair of texts, but the prompt has no {text_pair}. Add it to the template.")
