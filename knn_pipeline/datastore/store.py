@@ -191,7 +191,7 @@ class Datastore:
     def to_confirm(self, n: int = 20, *, label_set: str | None = None) -> list[dict[str, Any]]:
         """The `n` guessed rows from which a label would teach most: each one's `id`, `text`, `label` and `score`.
 
-        Give them to `relabel`, with the same label or a better one. The other rows are then guessed anew.
+        Give them to `relabel`, with the same label or a better one. Guesses from names are then made anew.
         """
         check_number("n", n, whole=True, least=0)
         one, stored = self.contents.label_sets[one_label_set(self.contents, label_set)], self.contents.rows
@@ -322,7 +322,7 @@ class Datastore:
         """Per label set: its `labels` with their counts, `null_label`, `settings`, and what was measured.
 
         `quality` is that of the vote on whole texts, and `statements` that of stated reasons. `model_labelled` counts
-        the rows from names that nobody has confirmed, and `embedder` is the passages' sentence encoder.
+        the rows that nobody has confirmed, which measure nothing. `embedder` is the passages' sentence encoder.
         """
         embedder = self.contents.info.embedder
         return {

@@ -17,8 +17,8 @@ class Labels:
     """`ids` is (rows, most labels on one row): positions in `names`, padded on the right with −1.
 
     Attributes:
-        guessed: In a label set that started from names, the rows that nobody has confirmed, so long as there are any.
-        defining: Those of them that are a reason's name or description.
+        guessed: The model-labelled rows, which nobody has confirmed, so long as there are any. They measure nothing.
+        defining: Only in a label set that started from names: those of them that are a name or a description.
         spans: (n, 4), where people marked the labels in the texts: a row, a start, an end and a label.
     """
 

@@ -281,3 +281,38 @@ def test_suggestions_are_marked_until_someone_confirms_them(bert_folder, tmp_pat
     store = Datastore.build(store, model=bert_folder, out=tmp_path)
     assert store.to_dataset()["reason_model_labelled"][:] == [False] * 5 + [True] * 14 + [False]
     assert Datastore.from_pretrained(tmp_path).manifest["label_sets"]["reason"]["model_labelled_rows"] == 14
+
+
+def suggestions(count, confirmed=0, **options):
+    """A sheet in which a person has filled in the first rows."""
+    return [
+        {"text": row["text"], "reason": row["reason"] if i < confirmed else None, "suggested_reason": row["reason"]}
+        for i, row in enumerate(reviews(count, **options))
+    ]
+
+
+@pytest.mark.parametrize("settings", [FIXED, FIXED | {"k": None, "temperature": None}], ids=["given", "tuned"])
+def test_suggestions_measure_nothing(bert_folder, tmp_path, settings):
+    sheet = suggestions(160)
+    sheet[7]["suggested_reason"] = "price" if sheet[7]["suggested_reason"] != "price" else "quality"
+    store = Datastore.build(sheet, model=bert_folder, out=tmp_path, **settings)
+    found = store.label_sets["reason"]
+    assert (found["model_labelled"], found["quality"], found["statements"]) == (160, None, None)
+    assert found["settings"]["power"] == 1
+    assert "too few confirmed rows" in (tmp_path / "README.md").read_text(encoding="utf-8")
+    whys = [result["explanations"]["reason"] for result in knn_pipeline.load(store)(texts(30))]
+    assert {(why["prediction_set"], why["support"], why["beats_chance"]) for why in whys} == {(None, None, None)}
+    assert store.manifest["label_sets"]["reason"]["passages"]["presence"]["threshold"] == 0.75
+    assert 7 in [row["id"] for row in store.to_confirm(5)]
+
+    store.relabel({i: row["reason"] for i, row in enumerate(reviews(30))})
+    store.tune()
+    found = store.label_sets["reason"]
+    assert (found["model_labelled"], found["quality"]["rows"], found["statements"]["rows"]) == (130, 30, 30)
+
+
+@pytest.mark.parametrize("confirmed", [0, 20])
+def test_random_suggestions_state_no_reason(bert_folder, confirmed):
+    store = Datastore.build(suggestions(160, confirmed, noise=1), model=bert_folder, **FIXED)
+    assert not any(result["explanations"]["reason"]["because"] for result in knn_pipeline.load(store)(texts(30)))
+    assert store.manifest["label_sets"]["reason"]["passages"]["presence"]["threshold"] is None

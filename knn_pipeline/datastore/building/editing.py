@@ -153,7 +153,7 @@ def _positions(rows: Rows, ids: Iterable[int]) -> Ids:
 def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator: str | None) -> tuple[Rows, bool]:
     """The rows, and whether any label differs. Giving a row the label that it has still confirms it.
 
-    Where other rows are guessed from the confirmed ones, that counts as a difference too.
+    Where some rows are model-labelled, only the confirmed ones are measured, so that counts as a difference too.
     """
     positions, labels = _positions(rows, cells), rows.labels(name)
     merge = LabelMerger(name, labels.names)

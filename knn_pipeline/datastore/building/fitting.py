@@ -207,7 +207,7 @@ def _fit(
     labels, plans = {name: cache.rows.labels(name) for name in requests}, []
     for name, request in requests.items():
         space = (spaces or {}).get(name)
-        if labels[name].guessed is not None:  # Guesses choose no setting.
+        if labels[name].defining is not None:  # Guesses from names choose no setting.
             check_embedder(embedder, cache.rows)
             kind, usual = request.projections[-1], passage_representations(request, encoder)
             space = KeySpace(tuple(usual if kind == "whiten" else usual[-1:]), kind, name if kind == "lda" else None)
@@ -294,7 +294,7 @@ def _start(
     info: BuildConfig,
 ) -> _Fitting:
     check_labels(name, labels[name], sweep.request)
-    anything_to_fit = sweep.request.is_open and labels[name].guessed is None
+    anything_to_fit = sweep.request.is_open and labels[name].defining is None
     split = split_rows(
         labels[name].labelled, rows.identity.unit_hashes, seed=info.seed, anything_to_fit=anything_to_fit
     )
@@ -368,7 +368,7 @@ def _finish(plan: _Fitting, settings: Settings, index: Index, rows: Rows, info: 
         settings=settings,
         quality=plan.quality,
     )
-    if plan.sweep.request.is_open and not plan.sweep.table and label_set.labels.guessed is None:
+    if plan.sweep.request.is_open and not plan.sweep.table and label_set.labels.defining is None:
         cause = (
             f"{label_set.name!r} has too few rows or groups to tune on (that takes at least {FEWEST_ROWS_TO_TUNE} "
             "rows, in two or more groups), so the settings that you did not give have their defaults."
@@ -387,7 +387,7 @@ def notify(contents: DatastoreContents) -> None:
     for name, label_set in contents.label_sets.items():
         labels = label_set.labels
         rare = [label for label, is_rare in zip(labels.names, labels.rare, strict=True) if is_rare]
-        if rare and labels.guessed is None:
+        if rare and labels.defining is None:
             logger.warning(
                 "%r: %d of %d labels have fewer than %d rows, and will seldom win a vote. They are kept: %.300r",
                 *(name, len(rare), len(labels.names), RARE_BELOW, rare),

@@ -45,7 +45,7 @@ _USUAL_WEIGHTS, _PULL = (1.0, 1.5, 0.5), 1.0
 # where held-out rows are all easy, it would become so sure that no distance could keep a reason from being stated.
 _BOUNDS = ((0, 1.5), (1.5, None), (None, 1.5))
 _LEAST_THRESHOLD = 0.5
-# Prototypes keep to this until people have labelled `_FEW_ROWS`, since fewer give a worse threshold than the usual one.
+# Model-labelled sets keep to this until people have labelled `_FEW_ROWS`, since fewer give a worse threshold.
 _OF_NAMES = PresenceModel(weights=(1.0, 1.5, 0.0), threshold=0.75)
 _HOLDS = 0.7  # the inferred share from which a passage is taken to hold a reason
 _SIGNIFICANCE = 0.01
@@ -112,6 +112,12 @@ class _Claims:
 def label_passages(passages: Passages, rows: Ids, label_set: LabelSet, seed: int) -> LabelledPassages:
     """Infer the labels of passages of the stored `rows`, and calibrate their vote if enough rows can be held out."""
     labels, whole = label_set.labels, inferred(passages, rows, label_set)
+    if labels.guessed is not None and labels.defining is None and len(labels.confirmed.labelled) < _FEW_ROWS:
+        # Suggested labels flatter a vote. They can show that it is too poor to state a reason, but not how good it is.
+        tried = label_passages(passages, rows, replace(label_set, labels=replace(labels, guessed=None)), seed)
+        if tried.presence is None or tried.presence.threshold is None:
+            return replace(whole, temperature=tried.temperature)
+        whole = replace(whole, temperature=tried.temperature, presence=_OF_NAMES)
     # Only people's labels are held out. The other passages have the unit −1, and are always among the voters.
     units, true = np.full(len(rows), -1), labels.confirmed.ids[rows, 0] >= 0
     units[true] = np.unique(scrambled(label_set.identity.units[rows[true]], seed), return_inverse=True)[1]
@@ -228,7 +234,7 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
     """Not yet tuned or calibrated."""
     labels = label_set.labels
     reasons, bags = _marked(passages, rows, np.where(labels.ids[rows] == label_set.null, -1, labels.ids[rows]), labels)
-    if labels.guessed is not None or len(labels.names) > _MOST_LABELS_FOR_A_PROBE:
+    if labels.defining is not None or len(labels.names) > _MOST_LABELS_FOR_A_PROBE:
         probe, shares = np.empty((passages.keys.shape[1], 0), np.float32), label_shares(reasons)
     else:
         probe, shares = _infer_labels(passages.keys, bags, reasons, len(labels.names))
@@ -243,7 +249,7 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
         presence=PresenceModel(weights=_USUAL_WEIGHTS),
         distances=np.empty(0),
     )
-    return found if labels.guessed is None or passages.usual_tone is None else _by_prototypes(found, bags, reasons)
+    return found if labels.defining is None or passages.usual_tone is None else _by_prototypes(found, bags, reasons)
 
 
 def _marked(passages: Passages, rows: Ids, reasons: Ids, labels: Labels) -> tuple[Ids, Ids]:

@@ -99,7 +99,7 @@ def with_passages(
 
     A passage that the same sentence encoder has embedded for the datastore `before` is not embedded again.
     """
-    info, of_names = contents.info, any(one.labels.guessed is not None for one in contents.label_sets.values())
+    info, of_names = contents.info, any(one.labels.defining is not None for one in contents.label_sets.values())
     if embedder is not None and not of_names and not embedder.can_read(contents.rows.inputs(contents.rows.spread(200))):
         logger.warning("%s cannot read these texts. %s", embedder.identity.id, OTHER_LANGUAGES)
         embedder = embedder if _choice(info) or info.row_embedder else None
@@ -119,7 +119,7 @@ def with_passages(
         )
         vectors = cut.vectors(wanted if own else (), tone=embedder is not None)
         spaces = [] if embedder_cache is None else [cut.in_sentence_space(embedder_cache, vectors, others)]
-        if label_set.labels.guessed is not None:
+        if label_set.labels.defining is not None:
             spaces = [replace(one, usual_tone=_usual_tone(one, cache)) for one in spaces]
         if own:
             whitening = {one: _whitening(vectors[one]) for one in wanted}
@@ -221,7 +221,7 @@ def _labelled(passages: Passages, label_set: LabelSet, contents: DatastoreConten
 
 def _with(passages: Passages | None, name: str, contents: DatastoreContents) -> DatastoreContents:
     """The datastore with these passages in one label set, from which its unconfirmed rows are guessed anew."""
-    if passages is not None and contents.label_sets[name].labels.guessed is not None:
+    if passages is not None and contents.label_sets[name].labels.defining is not None:
         first = inferred(passages, contents.rows.positions(passages.ids), contents.label_sets[name])
         contents = guessed_anew(contents, name, first)
     label_set = contents.label_sets[name]

@@ -17,8 +17,10 @@ from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.datastore.storage.prototypes import unit
 from knn_pipeline.datastore.storage.rows import TEXT, Rows, defining_column, label_cells, model_labelled_column
+from knn_pipeline.datastore.voting.row_votes import leave_one_out
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
+from knn_pipeline.scoring.labels import probability_of
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.reader import Data
@@ -131,7 +133,12 @@ def _guesses(stored: LabelledPassages) -> tuple[Ids, Floats]:
 
 def worth_confirming(label_set: LabelSet, count: int) -> tuple[Ids, Floats]:
     """Some guessed rows and their scores. The reasons take turns, and each offers its most even chance first."""
-    if label_set.labels.guessed is None or label_set.passages is None:
+    labels = label_set.labels
+    if labels.guessed is not None and labels.defining is None:  # Suggestions that the other rows support least.
+        rows = np.flatnonzero(labels.guessed)
+        scores = probability_of(leave_one_out(label_set, rows).probabilities, labels.ids[rows]).sum(axis=1)
+        return rows[order := np.argsort(scores, kind="stable")[:count]], scores[order]
+    if labels.guessed is None or label_set.passages is None:
         return np.empty(0, np.int64), np.empty(0)
     rows, shares = _guesses(label_set.passages)
     best, some, reasons = shares.max(axis=1), shares.sum(axis=1), shares.argmax(axis=1)

@@ -168,7 +168,7 @@ class Sweep:
         trials, held_out = min(
             (self._search_locally(pool, space) for space in spaces), key=lambda found: found[0][0].loss
         )
-        if not self._recalibrates(held_out):
+        if not self._recalibrates(pool, held_out):
             return trials[0].settings
         weight = {"null_weight": self._null_weight(pool, held_out, trials[0])}
         best = [trial.settings.model_copy(update=weight) for trial in trials[:_TRIALS_TO_RECALIBRATE]]
@@ -227,9 +227,10 @@ class Sweep:
             points |= dict.fromkeys((i, step) for i, step in around if 0 <= i < len(ks) and step in steps)
         return sorted(map(trial, points), key=_loss), held_out
 
-    def _recalibrates(self, held_out: HeldOutVote) -> bool:
+    def _recalibrates(self, pool: TuningRows, held_out: HeldOutVote) -> bool:
         # A user who gives the temperature expects the paper's formula as it is, with no power or null weight.
-        return self.request.temperature is None and len(held_out.true_labels) >= FEWEST_ROWS_TO_RECALIBRATE
+        allowed = self.request.temperature is None and pool.labels.guessed is None
+        return allowed and len(held_out.true_labels) >= FEWEST_ROWS_TO_RECALIBRATE
 
     def _score(self, pool: TuningRows, held_out: HeldOutVote, settings: Settings, stage: str) -> ScoredSettings:
         """Score settings together with the power that suits them.
@@ -241,7 +242,7 @@ class Sweep:
         few = slice(_ROWS_FOR_A_ROUGH_POWER)
         if stage == "recalibrate":
             settings = settings.model_copy(update={"power": fit_power(probabilities, held_out.true_labels)})
-        elif self._recalibrates(held_out):
+        elif self._recalibrates(pool, held_out):
             settings = settings.model_copy(
                 update={"power": best_power(probabilities[few], held_out.true_labels[few], POWERS)}
             )
@@ -267,17 +268,17 @@ def _gains(trial: ScoredSettings, beside: ScoredSettings) -> bool:
 
 
 def _tunable(pool: TuningRows) -> bool:
-    enough = pool.labels.guessed is None and len(pool.rows) >= FEWEST_ROWS_TO_TUNE
+    enough = pool.labels.defining is None and len(pool.rows) >= FEWEST_ROWS_TO_TUNE
     return enough and bool((pool.units != pool.units[0]).any())
 
 
 def cross_validate(sweep: Sweep, pool: TuningRows, rows: Rows, *, seed: int) -> Quality | None:
     """Tune afresh without each fold, and score that fold. This measures the procedure, as one split could not."""
-    parts = folds(pool.units)
-    if len(pool.rows) < FEWEST_ROWS_TO_TUNE or len(parts) < 2:
+    reported = pool.of(pool.rows[pool.labels.confirmed.ids[pool.rows, 0] >= 0])
+    if len(reported.rows) < FEWEST_ROWS_TO_TUNE or len(parts := folds(reported.units)) < 2:
         return None
     sweep, scored = replace(sweep, table=[]), []
-    for fold in (pool.rows[positions] for positions in parts):
+    for fold in (reported.rows[positions] for positions in parts):
         others = pool.without_units_of(fold)
         settings = sweep.refine(others, sweep.screen(others))
         space = KeySpace.of(settings)
@@ -291,9 +292,11 @@ def cross_validate(sweep: Sweep, pool: TuningRows, rows: Rows, *, seed: int) -> 
 def measure(label_set: LabelSet, report: Ids, rows: Rows, *, seed: int, device: torch.device) -> Quality | None:
     """Score the rows in `report` against the finished store, less their own group and near-copies.
 
-    Guesses neither vote nor are scored, since they were made from the very labels that are held out.
+    Model-labelled rows are never scored. Those that were guessed from names do not vote either, since the very labels
+    that are held out had a part in those guesses.
     """
-    if guessed := label_set.labels.guessed is not None:
+    report = report[label_set.labels.confirmed.ids[report, 0] >= 0]
+    if from_names := label_set.labels.defining is not None:
         label_set = replace(label_set, labels=label_set.labels.confirmed)
         report = shuffled(label_set.labels.labelled, rows.identity.unit_hashes, seed)[:MOST_HELD_OUT_ROWS]
     if len(report) < FEWEST_ROWS_TO_TUNE:
@@ -309,7 +312,7 @@ def measure(label_set: LabelSet, report: Ids, rows: Rows, *, seed: int, device: 
         _score(probabilities[fold], report[fold], np.setdiff1d(labelled, report[fold]), label_set.labels, rows)
         for fold in parts
     ]
-    method: Final = "held-out" if label_set.requested.is_open and not guessed else "leave-one-out"
+    method: Final = "held-out" if label_set.requested.is_open and not from_names else "leave-one-out"
     return Quality(method=method, **Scored.joined(scored).summary(seed=seed))
 
 

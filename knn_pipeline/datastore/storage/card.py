@@ -35,7 +35,7 @@ def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str
             diagram = file_name("card/reliability", "svg", picture)
             files[diagram] = picture
         facts = {"name": name, "record": record, "index": manifest.indexes[record.index], "diagram": diagram}
-        facts |= {"from_names": label_set.labels.guessed is not None, "has_spans": label_set.labels.spans is not None}
+        facts |= {"from_names": label_set.labels.defining is not None, "has_spans": label_set.labels.spans is not None}
         label_sets.append(facts | {"rows": len(label_set.labels.labelled), "labels": _labels(contents, label_set)})
     texts = [text[:_LONGEST_EXAMPLE] for text in contents.rows.inputs(np.array([0]))[0] if text]
     card = render(

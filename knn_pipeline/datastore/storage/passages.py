@@ -126,7 +126,7 @@ class LabelledPassages:
     def prototypes(self) -> Prototypes | None:
         """While the labels include guesses, these name a passage's reason, and its neighbours only show examples."""
         encoded = self.encoded
-        if self.labels.guessed is None or encoded.others is None or encoded.usual_tone is None:
+        if self.labels.defining is None or encoded.others is None or encoded.usual_tone is None:
             return None
         stock = encoded.others, encoded.usual_tone
         return Prototypes.of(*encoded.parts(encoded.keys), *stock, self.rows, self.labels, self.shares)
@@ -251,7 +251,7 @@ def unpack_passages(
     if shares[labels.ids[positions] < 0].any():
         raise ValueError("some passages have shares in labels that their rows lack")
     others = array("others", np.float32, None, keys.shape[1] - record.tones) if "others" in arrays else None
-    usual_tone = array("usual_tone", np.float32, record.tones) if labels.guessed is not None else None
+    usual_tone = array("usual_tone", np.float32, record.tones) if labels.defining is not None else None
     return LabelledPassages(
         encoded=Passages(whitening, ids, spans, keys, record.tones, others, usual_tone),
         rows=positions,

@@ -186,9 +186,11 @@ class Rows:
             start, end, label = pc.list_flatten(spans).flatten()
             parts = pc.list_parent_indices(spans), start, end, pc.index_in(label, value_set=names)
             labels = replace(labels, spans=np.stack([_from_arrow(part.fill_null(-1)) for part in parts], axis=1))
-        if defining_column(column) in self.table.column_names and (guessed := self.model_labelled(column)).any():
-            return replace(labels, guessed=guessed, defining=guessed & self._marks(defining_column(column)))
-        return labels
+        if not (guessed := self.model_labelled(column)).any():
+            return labels
+        from_names = defining_column(column) in self.table.column_names
+        defining = guessed & self._marks(defining_column(column)) if from_names else None
+        return replace(labels, guessed=guessed, defining=defining)
 
     def spans(self, label_set: str) -> pa.ChunkedArray | None:
         name = spans_column(label_set)
