@@ -196,7 +196,8 @@ class TableStream:
         self.options = options_of(PipelineOptions, options)
         lengths = self.options["long_text"], self.options["max_length"]
         self.explainer = model.reading(*lengths) if isinstance(model, Explainer) else None
-        self.encoder = self.explainer.encoder if self.explainer else reading(cast(Encoder, model), *lengths)
+        encoder = self.explainer.encoder if self.explainer else reading(cast(Encoder, model), *lengths)
+        self.encoder = encoder.looking_for(self.options["target"])
         self.label_sets = self.explainer.choose(self.options["label_sets"]) if self.explainer else []
         store = self.explainer.datastore if self.explainer else None
         column, head = options.get("gold_column"), self.encoder.head

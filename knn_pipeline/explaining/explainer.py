@@ -178,7 +178,8 @@ class Explainer:
         Args:
             also: More places at which to keep the inputs' vectors.
         """
-        contents, encoder = None if self.datastore is None else self.contents, self.encoder
+        contents = None if self.datastore is None else self.contents
+        encoder = self.encoder.looking_for(options["target"])
         label_sets = self.choose(options["label_sets"])
         weighs = options["evidence"] != "none"
         stored = {one.name: voters_of(contents, one) for one in label_sets if weighs and contents}

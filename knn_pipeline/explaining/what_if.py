@@ -66,7 +66,7 @@ def what_if(
             replaced(seen, spans, changes | {place: f"{kept and as_sentence(kept, opened=False)} {new}".strip()})
             for new in _examples(contents, chosen, weighing, added, place)
         ]
-    after = explainer.encoder.encode(edits, (), precision=precision)
+    after = explainer.encoder.looking_for(targeting.get("target")).predict(edits, precision=precision)
     if encoded.logits is None or after.logits is None:
         answers = [*(encoded.labels or ()), *(after.labels or ())]
         scores = [

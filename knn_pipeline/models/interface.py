@@ -235,6 +235,10 @@ class Encoder(Predictor, Embedder):
         """The model itself, where this one runs it over windows."""
         return self
 
+    def looking_for(self, target: str | None) -> Self:
+        """The same model. Where it lets one window of a long text decide, that is the likeliest to give `target`."""
+        return self
+
     @abstractmethod
     def encode(
         self,

@@ -1,8 +1,10 @@
 """Reading all of a long text, in overlapping windows that each fit the model."""
 
+import copy
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +14,22 @@ from scipy.special import log_expit, log_softmax, logsumexp
 from knn_pipeline.cutting import split, words
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.limits import MAX_TEXT_CHARACTERS, MAX_WINDOWS
-from knn_pipeline.models.interface import Encoded, Encoder, Targets
+from knn_pipeline.models.interface import Encoded, Encoder, Targets, allowing_refusals
 from knn_pipeline.scoring.vote import Floats
+from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import LongText, ModelIdentity, Precision, Prompt, Representation, Span, TextInput
 
+logger = logging.getLogger(__name__)
+
+# A guardrail passes all of these. They vary enough that a model of sentiment or of topics tells them apart.
+_EVERYDAY = (
+    "The meeting is on Tuesday at ten.",
+    "We walked along the river and had lunch in the park.",
+    "The shop is closed on Sundays.",
+    "Thank you for your help with the report.",
+    "It rained for most of the afternoon.",
+    "My sister plays the piano.",
+)
 _SHARED = (
     *("head", "prompt", "max_length", "is_nli", "is_language_model"),
     *("num_layers", "sites", "site_paths", "default_pooling", "poolings"),
@@ -35,8 +49,12 @@ class Windowed(Encoder):
 
     | `long_text` | One of several classes | Sigmoid outputs, regression | A generated answer |
     |---|---|---|---|
-    | "max" | the surest window's scores | each output's highest | the surest window's |
+    | "max" | one window's scores | each output's highest | one window's |
     | "mean" | the mean of the scores | the mean of the scores | refused |
+
+    That one window is where the target is likeliest. But a model may have a default answer, such as a guardrail's "ok",
+    which holds for a text only if it holds for every window. Unless another is the target, the window is then the one
+    where the default is least likely. With neither a target nor a default, it is the one of which the model is surest.
     """
 
     noise = property(lambda self: self._model.noise)
@@ -56,7 +74,14 @@ class Windowed(Encoder):
                 "This model gives one answer and no scores to average.", "Use long_text='max' (--long-text)."
             )
         self._model, self.long_text = model, long_text
+        self._target: str | None = None
+        self._defaults: dict[bool, str | None] = {}
         vars(self).update({name: getattr(model, name) for name in _SHARED})
+
+    def looking_for(self, target: str | None) -> Self:
+        other = copy.copy(self)
+        other._target = target
+        return other
 
     def is_current(self, given: object = None) -> bool:
         return self._model.is_current(given)
@@ -96,14 +121,17 @@ class Windowed(Encoder):
         options: dict[str, Any] = {"predict": predict, "batch_size": batch_size}
         if len(windows) == len(inputs):
             return self._model.encode(inputs, representations, precision=precision, **options)
+        picks = predict and self.long_text == "max" and self.head.kind in ("softmax", "generation")
+        default = self._default(inputs[0]) if picks else None
         # The model redoes near ties within one window exactly, but it cannot see those between windows.
         each = self._model.encode(windows, representations, precision="exact" if predict else precision, **options)
         whole = Encoded(truncated=np.zeros(len(inputs), bool))
-        if each.logits is not None:
+        if picks:
+            ranks = self._ranks(each, default)
+            whole = each.take([part.start + int(ranks[part].argmax()) for part in own])
+        elif each.logits is not None:
             logits = np.array([self._joined(each.logits[part].astype(np.float64)) for part in own], np.float32)
             whole = Encoded.of_logits(self.head, logits, whole.truncated)
-        elif each.scores is not None:
-            whole = each.take([part.start + int(np.argmax(each.scores[part])) for part in own])
         vectors = {name: np.array([table[part].mean(axis=0) for part in own]) for name, table in each.vectors.items()}
         return replace(whole, vectors=vectors)
 
@@ -120,14 +148,38 @@ class Windowed(Encoder):
         windows, own = self._windows(inputs)
         answers = np.repeat(targets, [part.stop - part.start for part in own])
         each = self._model.log_odds(windows, answers, precision=precision, batch_size=batch_size)
-        return np.array([each[part].max() for part in own])
+        default = self._default(inputs[0]) if len(windows) > len(inputs) else None
+        defaults = KnownLabels([] if default is None else [default])
+        pairs = zip(own, targets, strict=True)
+        return np.array([each[part].max() if defaults.find(one) is None else each[part].min() for part, one in pairs])
+
+    def _default(self, like: TextInput) -> str | None:
+        """The answer that the model gives to all everyday texts, if there is one. They are pairs if `like` is."""
+        if (paired := like.text_pair is not None) not in self._defaults:
+            texts = [TextInput(text, _EVERYDAY[i - 1] if paired else None) for i, text in enumerate(_EVERYDAY)]
+            with allowing_refusals():
+                said = self._model.predict(texts)
+            answers = set(compress(said.labels or (), np.isfinite(said.scores or ())))
+            self._defaults[paired] = default = answers.pop() if len(answers) == 1 else None
+            if default is not None:
+                logger.warning("Everyday texts get %r, so a long text gets that only if all its windows do.", default)
+        return self._defaults[paired]
+
+    def _ranks(self, windows: Encoded, default: str | None) -> Floats:
+        """A number for each window. Under "max", an input's highest decides."""
+        labels, names = np.array(windows.labels, object), self.head.names
+        target = None if self._target is None else KnownLabels(names or labels.tolist()).find(self._target)
+        if windows.logits is None:
+            scores = np.array(windows.scores)
+            return np.where(labels == default, -scores, scores + 2 * (labels == target))
+        sought = default if target is None else target
+        outputs = windows.logits.argmax(axis=1) if sought is None else np.full(len(labels), names.index(sought))
+        return self.head.log_odds(windows.logits, outputs) * (-1 if default is not None and sought == default else 1)
 
     def _joined(self, logits: Floats) -> Any:
         """One input's logits, from the (windows, outputs) of its windows."""
         if len(logits) == 1:
             return logits[0]
-        if self.head.kind == "softmax" and self.long_text == "max":
-            return logits[self.head.log_odds(logits, logits.argmax(axis=1)).argmax()]
         if self.long_text == "max":
             return logits.max(axis=0)
         if self.head.kind == "softmax":

@@ -50,10 +50,81 @@ def test_the_scores_are_those_of_the_windows(kind, long_text, tmp_path):
 
     size = max(len(explain.tokenizer(" ".join(two)).input_ids) for two in (parts[:2], parts[1:]))
     each = np.array([scores(" ".join(two)) for two in (parts[:2], parts[1:])])
-    surest = each[each.max(axis=1).argmax()] if kind.startswith("single") else each.max(axis=0)
-    expected = surest if long_text == "max" else each.mean(axis=0)
-    assert scores(" ".join(parts), long_text=long_text, max_length=size) == pytest.approx(expected, abs=1e-5)
+    found = scores(" ".join(parts), long_text=long_text, max_length=size)
+    if long_text == "max" and kind.startswith("single"):
+        assert np.isclose(found, each, atol=1e-5).all(axis=1).any()
+    else:
+        assert found == pytest.approx(getattr(each, long_text)(axis=0), abs=1e-5)
     assert_close(explain(parts[0], long_text=long_text), explain(parts[0]))
+
+
+def guardrail(texts):
+    """It is surer of a harmless text than of any other."""
+
+    def scores(text):
+        bad = {"toxic": 0.8 if "idiot" in text else 0.001, "spam": 0.9 if "prize" in text else 0.001}
+        return {name: score / max(1, sum(bad.values())) for name, score in bad.items()} | {
+            "ok": max(0, 1 - sum(bad.values()))
+        }
+
+    return list(map(scores, texts))
+
+
+def with_sentences(first, second=""):
+    return " ".join([*SENTENCES[:2], first, *SENTENCES[2:8], second])
+
+
+def strongest(result, text):
+    best = max(result["passages"], key=lambda passage: abs(passage["effect"]))
+    return text[best["start"] : best["end"]], best["effect"] > 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        guardrail,
+        lambda texts: [{"toxic": one["toxic"], "ok": 1 - one["toxic"]} for one in guardrail(texts)],
+        lambda texts: [{"label": max(one, key=one.get), "score": max(one.values())} for one in guardrail(texts)],
+        lambda texts: [max(one, key=one.get) for one in guardrail(texts)],
+    ],
+)
+@pytest.mark.parametrize("target", [None, "Toxic", "ok"])
+def test_a_guardrail_flags_a_text_if_it_flags_any_window(model, target):
+    explain, text = load(model=model, long_text="max", max_length=16), with_sentences("You idiot.")
+    flagged, harmless = explain([text, LONG], target=target)
+    assert (flagged["label"], harmless["label"]) == ("toxic", "ok")
+    assert (flagged["target"]["predicted"], harmless["target"]["predicted"]) == (target != "ok", target != "Toxic")
+    assert strongest(flagged, text) == ("You idiot.", target != "ok")
+
+
+def test_a_target_is_found_although_another_window_is_surer():
+    text = with_sentences("You idiot.", "Claim your prize.")
+    explain = load(model=guardrail, long_text="max", max_length=16)
+    assert explain(text)["label"] == "spam"
+    assert explain(text, target="toxic")["target"] == {"label": "toxic", "score": pytest.approx(0.8), "predicted": True}
+
+
+def test_without_a_default_class_the_surest_window_decides_or_the_target():
+    def mood(texts):
+        glad = [0.01 if "hate" in text else 0.9 if "love" in text else 0.6 if "you" in text else 0.4 for text in texts]
+        return [{"glad": score, "sad": 1 - score} for score in glad]
+
+    explain = load(model=mood, long_text="max", max_length=16)
+    both, glad = with_sentences("I love it.", "I hate it."), with_sentences("I love it.")
+    assert [result["label"] for result in explain([both, glad])] == ["sad", "glad"]
+    assert explain(both, target="glad")["score"] == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("target", [None, "toxic"])
+def test_a_comparison_reads_in_windows(target):
+    rows = [{"text": with_sentences(f"You idiot, {i}."), "gold": "toxic"} for i in range(12)]
+
+    def deaf(texts):
+        return guardrail([text.replace("idiot", "") for text in texts])
+
+    options = {"data": rows, "gold_column": "gold", "max_length": 8, "target": target}
+    assert knn_pipeline.compare_models(deaf, guardrail, long_text="max", **options).trend == "lower"
+    assert knn_pipeline.compare_models(deaf, guardrail, **options).trend != "lower"
 
 
 def test_a_cause_past_the_limit_is_found():
@@ -100,3 +171,8 @@ def test_the_verbs_take_windows(reviews_folder, bert_folder, tmp_path, caplog):
     found = knn_pipeline.report(rows, datastore=reviews_folder, gold_column="gold", **windows)
     assert (found.truncated, found.errors) == (0, wrong)
     assert knn_pipeline.report(rows, datastore=reviews_folder, max_length=32, evidence="none").truncated == 6
+    other = save_tiny(tmp_path, "distilbert")
+    compared = knn_pipeline.compare_models(
+        bert_folder, other, data=rows, datastore=reviews_folder, gold_column="gold", **windows
+    )
+    assert compared.error_rate.before == pytest.approx(wrong / 6)
