@@ -43,10 +43,11 @@ class Option:
     """What is declared of an option besides its name and type, as in `rows: Annotated[int, Option("...", 200)]`.
 
     Attributes:
-        help: For Python and for the command. The command shows another option's name in backticks as its flag.
+        help: For Python and for the command.
         default: In a dataclass, the field's own default counts instead.
         least: A bound on a number. `least` and `most` are allowed values themselves, and `above` and `below` are not.
         flag: By default the name with dashes, and in the singular for a list. False if only Python has the option.
+        metavar: What `--help` calls the value. The command checks a TABLE, COLUMN, MODEL, OUTPUT or PAGE at once.
         panel: The heading under which `--help` lists the flag.
     """
 
@@ -120,8 +121,8 @@ def _members(hint: Any) -> tuple[Any, ...]:
 
 def _value_types(hint: Any) -> Iterator[Any]:
     for member in _members(hint):
-        if get_origin(member) in (Sequence, Mapping):
-            yield from _value_types(get_args(member)[-1])
+        if get_origin(member) in (Sequence, Mapping, Annotated):
+            yield from _value_types(get_args(member)[1 if get_origin(member) is Mapping else 0])
         else:
             yield member
 
@@ -179,6 +180,7 @@ System = Literal["joint", "pipeline"]
 
 # Before it loads a model, the command checks that the table has each column that an option `..._column(s)` names.
 _column = functools.partial(Option, panel="Columns", metavar="COLUMN")
+_output = functools.partial(Option, metavar="OUTPUT")
 _running = functools.partial(Option, panel="Running the model")
 _asking = functools.partial(Option, panel="Language models and zero-shot classifiers")
 _setting = functools.partial(Option, panel="Settings (tuned if left out; SET=VALUE applies to one label set)")
@@ -203,7 +205,7 @@ _EMBEDDER = Option(
     "The sentence encoder that compares passages, by its Hub id or folder, or 'model' for the model's own layers. By "
     "default all-mpnet-base-v2, unless the model's own layers name held-out rows clearly better."
 )
-_TO_LABEL_ROWS = Option("The most rows that `to_label` gets.", 50, least=1)
+_TO_LABEL_ROWS = Option("The most rows to write for labelling.", 50, least=1)
 _LEARNING_RATE = _training("AdamW's peak learning rate.", 3e-5, above=0)
 
 
@@ -412,7 +414,7 @@ class WhatIfOptions(LabelSet, Targeting, total=False):
 
 class OverTable(StoredColumns, GroupColumn, Seed, Overwrite, total=False):
     max_rows: Annotated[int | None, Option("Edit a sample of this many rows of the table.", least=1)]
-    output: Annotated[Location | None, Option("A table to write the edited rows to, for instance to train on.")]
+    output: Annotated[Location | None, _output("A table to write the edited rows to, for instance to train on.")]
 
 
 class WhatIfTableOptions(WhatIfOptions, OverTable, StoredModel):
@@ -499,7 +501,7 @@ class ReportOptions(CompareOptions, StoredModel, Overwrite, total=False):
     slice_columns: Annotated[str | Sequence[str], _column("Columns by whose values to break the figures down.", ())]
     to_label: Annotated[
         Location | None,
-        Option(
+        _output(
             "A table to write deciding passages of no known reason and inputs unlike the stored rows to, for you to "
             "label and add to the datastore.",
         ),
@@ -518,7 +520,7 @@ class CheckOptions(LabelSets, Seed, Overwrite, total=False):
     ]
     sheet: Annotated[
         Location | None,
-        Option("A table to write the doubtful rows to, which you can correct and pass to edit --from."),
+        _output("A table to write the doubtful rows to, which you can correct and pass to edit --from."),
     ]
     device: Annotated[DeviceLike, Option("Where to search: cpu, cuda or mps. By default the CPU.")]
 
@@ -538,7 +540,7 @@ class DiscoverOptions(Gold, Target, NewColumns, GroupColumn, Encoding, NewModel,
     ]
     to_label: Annotated[
         Location | None,
-        Option(
+        _output(
             "A table to write the rows most worth labelling to, each with a suggested reason. A datastore can be built "
             "from it as it is.",
         ),
@@ -647,7 +649,7 @@ class PushSpaceOptions(StoredVersion, PushModelOptions, total=False):
     ]
     examples: Annotated[
         Sequence[str | Mapping[str, str]],
-        Option("With `static`, the inputs to explain. By default some of the stored rows.", (), metavar="TEXT"),
+        Option("For static pages, the inputs to explain. By default some of the stored rows.", (), metavar="TEXT"),
     ]
 
 
@@ -773,8 +775,8 @@ class RationaleReproduceOptions(Perturbing, Generating, Overwrite, total=False):
     retrain_ratios: Annotated[
         Sequence[float] | None,
         Option(
-            "The shares of the tokens to hide when retraining (ROAR). Each costs three training runs. By default as "
-            "`ratios`.",
+            "The shares of the tokens to hide when retraining (ROAR). Each costs three training runs. By default those "
+            "of the audit.",
             above=0,
             below=1,
         ),

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import typer
 
 from knn_pipeline.cli import datastore, explaining, fixing, publishing, rationales, research
+from knn_pipeline.cli.flags import with_flags
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.views.terminal import write_any_text
 from knn_pipeline.views.text import visible
@@ -30,41 +31,36 @@ def _launchable(verb: Callable[..., None]) -> Callable[..., None]:
     return launched
 
 
-app = typer.Typer(name="knn-explain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _verb in (
-    _launchable(explaining.explain),
-    explaining.what_if,
-    _launchable(fixing.discover),
-    _launchable(datastore.build),
-    datastore.add,
-    datastore.tune,
-    datastore.edit,
-    explaining.evaluate,
-    _launchable(fixing.report),
-    fixing.select,
-    fixing.compare,
-    fixing.check,
-    research.reproduce,
-    fixing.train,
-    research.audit,
-    publishing.serve,
-    research.error_types,
-):
-    app.command()(_verb)
-app.add_typer(rationales.app, name="rationales")
-app.add_typer(publishing.push, name="push")
+def _group(about: str, *verbs: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(help=about, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for verb in verbs:
+        command = _launchable(with_flags(verb)) if verb in _SPREAD else with_flags(verb)
+        group.command(verb.__name__.removeprefix("push_").replace("_", "-"))(command)
+    return group
 
 
-@app.callback()
-def _root() -> None:
-    """Ask a Hugging Face model why it predicts what it does, in terms of reasons that you define.
-
-    A datastore holds texts that you have labelled with reasons, together with the model's hidden vectors for them.
-
-    Each column of reasons in it is a label set. The stored texts nearest to an input vote on its reason.
-
-    To try the built-in example, run: knn-explain explain "It broke in a week."
-    """
+_SPREAD = (explaining.explain, fixing.discover, datastore.build, fixing.report)
+app = _group(
+    "Ask a Hugging Face model why it predicts what it does, in terms of reasons that you define.\n\n"
+    "A datastore holds texts that you have labelled with reasons, together with the model's hidden vectors for them. "
+    "Each column of reasons in it is a label set. The stored texts nearest to an input vote on its reason.\n\n"
+    'To try the built-in example, run: knn-explain explain "It broke in a week."',
+    *(explaining.explain, explaining.what_if, fixing.discover),
+    *(datastore.build, datastore.add, datastore.tune, datastore.edit, explaining.evaluate),
+    *(fixing.report, fixing.select, fixing.compare, fixing.check),
+    *(research.reproduce, fixing.train, research.audit, publishing.serve, research.error_types),
+)
+_RATIONALES = _group(
+    "Train, score and audit models that write free-text rationales. I is the input, R the rationale and O the label.",
+    *(rationales.train, rationales.generate, rationales.evaluate, rationales.audit, rationales.reproduce),
+)
+_PUSH = _group(
+    "Publish to the Hub. New repositories are private unless --public.",
+    *(publishing.push_datastore, publishing.push_model, publishing.push_metric, publishing.push_space),
+)
+app.info.name = "knn-explain"
+app.add_typer(_RATIONALES, name="rationales")
+app.add_typer(_PUSH, name="push")
 
 
 class _Notices(logging.Formatter):
@@ -75,7 +71,6 @@ class _Notices(logging.Formatter):
 
 
 def main() -> None:
-
     write_any_text()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

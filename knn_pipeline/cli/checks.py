@@ -7,7 +7,7 @@ a pipe, a file of over a gigabyte, or a row far down in a table.
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ import typer
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.paths import check_model_location, check_target
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.options import Location
+from knn_pipeline.options import Keyword, Location
 from knn_pipeline.text import KnownLabels
 
 if TYPE_CHECKING:
@@ -30,38 +30,40 @@ _MOST_ROWS = 20_000
 _MOST_SHEET_ROWS = 500
 
 
-def check_first(
-    options: Mapping[str, Any],
-    data: "TableSource | None" = None,
-    *,
-    datastore: str | Path | None = None,
-    labels: Iterable[str | None] = (),
-    inputs: Mapping[str, Location | list[str] | None] = {},
-    outputs: Mapping[str, Location | None] = {},
-    page: Path | None = None,
-) -> "Table | None":
-    """Check the models, the label sets and the columns that `options` name. Return `data`'s first rows, if read.
+def check_first(given: Sequence[tuple[Keyword, Any]]) -> None:
+    """Check each of a verb's values by its metavar, and then the label sets and the columns that the verb names."""
+    from knn_pipeline.tables.reader import check_exists
+    from knn_pipeline.tables.writer import TableWriter
 
-    Args:
-        labels: Labels that the datastore must have.
-        inputs: What else the verb will read, by flag. Each must be there, or be a Hub id.
-        outputs: The tables that it will write, by flag.
-        page: The HTML or JSON file that it will write to --out.
-    """
-    _check_files({"DATA": data and data.source, **inputs}, outputs, page, overwrite=options.get("overwrite", False))
-    check_models(options.get("model"), options.get("base_model"))
-    manifest = None if datastore is None else local_manifest(datastore)
-    if manifest:
-        _check_names(options.get("label_sets") or [options.get("label_set")], labels, manifest)
-    if data is None:
-        return None
-    columns = [value for name, value in options.items() if name.endswith("_column") and value]
-    columns += [value for name, values in options.items() if name.endswith("_columns") for value in values]
-    usual, text_column = [manifest.columns.text, "text"] if manifest else ["text"], options.get("text_column")
-    table = _first_rows(data, columns, usual)
-    if table is not None and (text_column or manifest or datastore is None):
-        table.texts(text_column or next(filter(table.has, usual), usual[0]))
-    return table
+    values = {keyword.name: value for keyword, value in given}
+
+    def each(*metavars: str) -> list[tuple[str | None, Any]]:
+        chosen = [(keyword.flag, value) for keyword, value in given if keyword.option.metavar in metavars and value]
+        return [
+            (flag, one) for flag, value in chosen for one in (value if isinstance(value, list | tuple) else [value])
+        ]
+
+    taken = {_real_path(getattr(one, "source", one)): flag for flag, one in each("TABLE", "INPUT")}
+    for flag, path in each("PAGE", "OUTPUT"):
+        if (other := taken.setdefault(_real_path(path), flag)) != flag:
+            raise typer.BadParameter(f"It names the same file as {other}. Choose another.", param_hint=flag)
+    for _, path in each("PAGE"):
+        check_target(path, overwrite=values["overwrite"])
+    for _, path in each("OUTPUT"):
+        TableWriter(path, overwrite=values["overwrite"])
+    for _, table in each("TABLE"):
+        check_exists(table)
+    check_models(*(model for _, model in each("MODEL")))
+    datastore = values.get("datastore")
+    manifest = check_names(datastore, values.get("label_sets") or [values.get("label_set")])
+    columns = [column for _, column in each("COLUMN")]
+    usual = [manifest.columns.text, "text"] if manifest else ["text"]
+    data = next((value for keyword, value in given if keyword.option.metavar == "TABLE"), None)
+    # A datastore on the Hub and a discovery each record a column of texts, which is not known yet.
+    has_texts = "text_column" in values and (manifest or not (datastore or values.get("discovery")))
+    rows = first_rows(data, columns, usual) if data and (columns or has_texts) else None
+    if rows is not None and (has_texts or values.get("text_column")):
+        rows.texts(values["text_column"] or next(filter(rows.has, usual), usual[0]))
 
 
 def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -> None:
@@ -76,11 +78,11 @@ def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -
             LabelMerger(column)(labels)
 
 
-def check_saved_results(*names: Location | None) -> None:
-    """Refuse pages or JSON files of earlier runs that are not there."""
+def check_there(*names: Location | None) -> None:
+    """Refuse local files or folders that are not there."""
     for name in filter(None, names):
-        if not os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
-            raise KnnPipelineError(f"There is no file {str(name)[:300]!r}. Name a page or JSON file that --out wrote.")
+        if not os.path.exists(_real_path(name)):  # noqa: PTH110
+            raise KnnPipelineError(f"There is no file {str(name)[:300]!r}. Check its path.")
 
 
 def check_models(*models: object) -> None:
@@ -89,42 +91,19 @@ def check_models(*models: object) -> None:
             check_model_location(os.fspath(name))
 
 
-def _check_files(
-    inputs: Mapping[str, Any], outputs: Mapping[str, Location | None], page: Path | None, *, overwrite: bool
-) -> None:
-    """Refuse missing inputs, and an output that cannot be written or that names another file of this run."""
-    from knn_pipeline.tables.reader import check_exists
-    from knn_pipeline.tables.source import TableSource
-    from knn_pipeline.tables.writer import TableWriter
-
-    read = [(name, flag) for flag, one in inputs.items() for name in (one if isinstance(one, list) else [one]) if name]
-    taken = {_real_path(name): flag for name, flag in read}
-    for flag, path in {"--out": page, **outputs}.items():
-        if path and (other := taken.setdefault(_real_path(path), flag)) != flag:
-            raise typer.BadParameter(f"It names the same file as {other}. Choose another.", param_hint=flag)
-    if page:
-        check_target(page, overwrite=overwrite)
-    for path in filter(None, outputs.values()):
-        TableWriter(path, overwrite=overwrite)
-    for name, _ in read:
-        check_exists(TableSource(name))
-
-
 def _real_path(name: Location) -> str:
     return os.path.realpath(os.path.expanduser(name))  # noqa: PTH111 (Path's methods raise on some mistaken names)
 
 
-def local_manifest(datastore: str | Path) -> "Manifest | None":
-    """The manifest of a datastore's folder, or None if the datastore is on the Hub."""
-    folder = os.path.expanduser(datastore)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if not os.path.exists(folder) and is_hub_id(datastore, with_owner=True):  # noqa: PTH110
+def check_names(
+    datastore: Location | None, label_sets: Iterable[str | None] = (), labels: Iterable[str | None] = ()
+) -> "Manifest | None":
+    """Refuse label sets and labels that a datastore lacks. Return its manifest, unless it is on the Hub."""
+    if datastore is None or (not Path(_real_path(datastore)).exists() and is_hub_id(datastore, with_owner=True)):
         return None
     from knn_pipeline.datastore.storage.destination import read_manifest
 
-    return read_manifest(Path(folder), str(datastore))[0]
-
-
-def _check_names(label_sets: Iterable[str | None], labels: Iterable[str | None], manifest: "Manifest") -> None:
+    manifest = read_manifest(Path(_real_path(datastore)), str(datastore))[0]
     if unknown := [name for name in label_sets if name is not None and name not in manifest.label_sets]:
         raise KnnPipelineError(
             f"Expected label sets from {list(manifest.label_sets)}, and got {unknown}. Name one of those."
@@ -134,9 +113,10 @@ def _check_names(label_sets: Iterable[str | None], labels: Iterable[str | None],
         if KnownLabels(known).find(label) is None:
             nearest = difflib.get_close_matches(label, known, n=12, cutoff=0)
             raise KnnPipelineError(f"This datastore has no label {label!r:.80}. The nearest are {nearest}.")
+    return manifest
 
 
-def _first_rows(data: "TableSource", required: Sequence[str], optional: Sequence[str]) -> "Table | None":
+def first_rows(data: "TableSource", required: Sequence[str], optional: Sequence[str] = ("text",)) -> "Table | None":
     """The first rows of a local file, or None where they cannot be read quickly, or could not be read again."""
     from knn_pipeline.tables.reader import names_dataset, preview_table
     from knn_pipeline.tables.source import suffix_format

@@ -1,14 +1,14 @@
 """The verbs `explain`, `what-if` and `evaluate`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first
-from knn_pipeline.cli.flags import Json, Naming, Reader, Store, StoreOrExample, Table, with_flags
+from knn_pipeline.cli.checks import check_names
+from knn_pipeline.cli.flags import Json, Naming, Store, Table
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.example import ENCODED, example_datastore
 from knn_pipeline.options import (
@@ -16,6 +16,7 @@ from knn_pipeline.options import (
     EvaluateOptions,
     ExplainOptions,
     NewModel,
+    Option,
     Overwrite,
     PipelineOptions,
     StoredColumns,
@@ -35,42 +36,49 @@ if TYPE_CHECKING:
     from knn_pipeline.datastore.store import Datastore
     from knn_pipeline.explaining.explainer import Explainer
 
-TextPair = Annotated[str | None, typer.Option(help="The second text, for a model that takes pairs.")]
+TextPair = Annotated[str | None, Option("The second text, for a model that takes pairs.")]
 
 
 class ExplainFlags(ExplainOptions, StoredColumns, StoredModel, Asking, Overwrite):
     pass
 
 
-@with_flags
 def explain(
-    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Texts to explain.")] = None,
+    texts: Sequence[str] = (),
     *,
     text_pair: TextPair = None,
-    table: Annotated[str | None, typer.Option("--input", metavar="FILE", help="Explain each row of a table.")] = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the results beside the input's columns.")
-    ] = None,
-    datastore: StoreOrExample = None,
+    input_: Table | None = None,
+    output: Path | None = None,
+    datastore: Store | None = None,
     as_json: Json = False,
-    read: Reader,
     named: Naming,
-    embedder: Annotated[str | None, typer.Option(help="The sentence encoder that reads the names of --reason.")] = None,
+    embedder: str | None = None,
     **options: Unpack[ExplainFlags],
 ) -> None:
-    """Say why the model predicts what it does, for texts or for each row of a table."""
-    if bool(texts) == (table is not None):
+    """Say why the model predicts what it does, for texts or for each row of a table.
+
+    Args:
+        texts: Texts to explain.
+        input_: Explain each row of a table.
+        output: Write the results beside the input's columns. With --overwrite, it may be --input itself.
+        datastore: A folder or Hub id. By default the built-in example.
+        embedder: The sentence encoder that reads the names of --reason.
+    """
+    from knn_pipeline.tables.writer import TableWriter
+
+    data, reasons = input_, named()
+    if bool(texts) == (data is not None):
         raise KnnPipelineError('Give either texts, as in `knn-explain explain "It broke in a week."`, or --input FILE.')
-    if text_pair is not None and len(texts or ()) != 1:
+    if text_pair is not None and len(texts) != 1:
         raise KnnPipelineError("--text-pair goes with one text. For many pairs, use --input and --text-pair-column.")
-    if output is not None and table is None:
+    if output is not None and data is None:
         raise KnnPipelineError("--output goes with --input FILE. For texts, use --json and redirect the output.")
-    data, reasons = None if table is None else read(table), named()
     if (datastore if reasons is not None else embedder) is not None:
         raise KnnPipelineError("Give either --datastore, or --reason with an --embedder if it needs one.")
-    check_first(options, data, datastore=datastore or (None if options["model"] or reasons else ENCODED))
-    check_first({"overwrite": options["overwrite"]}, outputs={"--output": output})  # It may replace --input.
+    if output is not None:
+        TableWriter(output, overwrite=options["overwrite"])  # It refuses at once what it could not write later.
     if reasons is None:
+        check_names(datastore or (None if options["model"] else ENCODED), options["label_sets"] or ())
         explainer = _open_explainer(datastore, options)
     else:
         loading = options_of(NewModel, options)
@@ -89,7 +97,7 @@ def explain(
         return
     explained: Iterable[tuple[TextInput, Result] | None]
     if data is None:
-        inputs = [_typed_input(text, text_pair) for text in texts or ()]
+        inputs = [_typed_input(text, text_pair) for text in texts]
         explainer = explainer.reading(options["long_text"], options["max_length"])
         explained = zip(inputs, explainer.explain(inputs, options_of(PipelineOptions, options)), strict=True)
     else:
@@ -103,33 +111,32 @@ def explain(
             print_explanation(*row, neighbors=options["max_neighbors"])
 
 
-@with_flags
 def what_if(
-    text: Annotated[str | None, typer.Argument(help="The text to edit.")] = None,
+    text: str | None = None,
     *,
     text_pair: TextPair = None,
-    table: Annotated[str | None, typer.Option("--input", metavar="FILE", help="Edit each row of a table.")] = None,
-    fail_if_it_matters: Annotated[
-        bool,
-        typer.Option(
-            "--fail-if-it-matters", help="With --input, exit with status 1 if the model depends on the reason."
-        ),
-    ] = False,
-    datastore: StoreOrExample = None,
+    input_: Table | None = None,
+    fail_if_it_matters: bool = False,
+    datastore: Store | None = None,
     as_json: Json = False,
-    read: Reader,
     **options: Unpack[WhatIfTableOptions],
 ) -> None:
-    """Edit a reason out of a text or into it, or every row of a table, and see what the model says then."""
-    if (text is None) == (table is None) or (table is not None and text_pair is not None):
+    """Edit a reason out of a text or into it, or every row of a table, and see what the model says then.
+
+    Args:
+        text: The text to edit.
+        input_: Edit each row of a table.
+        fail_if_it_matters: With --input, exit with status 1 if the model depends on the reason.
+        datastore: A folder or Hub id. By default the built-in example.
+    """
+    data, reasons = input_, [options["remove"], options["add"]]
+    if (text is None) == (data is None) or (data is not None and text_pair is not None):
         raise KnnPipelineError("Give either a text to edit, with its --text-pair if it has one, or --input FILE.")
-    if table is None and (fail_if_it_matters or options["output"] or options["max_rows"]):
+    if data is None and (fail_if_it_matters or options["output"] or options["max_rows"]):
         raise KnnPipelineError("--fail-if-it-matters, --output and --max-rows go with --input FILE.")
-    reasons = [options["remove"], options["add"]]
     if reasons == [None, None]:
         raise KnnPipelineError("Name a reason to take out with --remove, or one to put in with --add.")
-    data, store = None if table is None else read(table), datastore or (None if options["model"] else ENCODED)
-    check_first(options, data, datastore=store, labels=reasons, outputs={"--output": options["output"]})
+    check_names(datastore or (None if options["model"] else ENCODED), [options["label_set"]], reasons)
     explainer, one = _open_explainer(datastore, options), _typed_input(text or "", text_pair)
     if data is not None:
         result = knn_pipeline.what_if_table(data, datastore=explainer, **options)
@@ -146,13 +153,9 @@ def what_if(
         print_what_if(one, answer)
 
 
-@with_flags
-def evaluate(
-    data: Table, *, datastore: Store, as_json: Json = False, read: Reader, **options: Unpack[EvaluateOptions]
-) -> None:
+def evaluate(data: Table, *, datastore: Store, as_json: Json = False, **options: Unpack[EvaluateOptions]) -> None:
     """Measure how right and how calibrated the explanations are on labelled rows."""
-    check_first(options, read(data), datastore=datastore)
-    results = knn_pipeline.evaluate(read(data), datastore=datastore, **options)
+    results = knn_pipeline.evaluate(data, datastore=datastore, **options)
     (print_json if as_json else print_evaluation)(results)
 
 

@@ -1,4 +1,4 @@
-"""A verb's flags, made from the declarations in `knn_pipeline.options`, and the flags that only the command has."""
+"""A verb is a plain function. Its flags are made from its parameters, its docstring and the declared options."""
 
 import dataclasses
 import functools
@@ -13,45 +13,33 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 import typer
 
 import knn_pipeline
+from knn_pipeline.cli.checks import check_first
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import Keyword, Location, Option, keywords, options_of
 
 if TYPE_CHECKING:
     from knn_pipeline.tables.source import TableSource
-    from knn_pipeline.types import Reasons
+    from knn_pipeline.types import ModelLike, Reasons
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
-Table = Annotated[str, typer.Argument(metavar="DATA", help="A table: a file, a Hub id, or - for standard input.")]
-Store = Annotated[str, typer.Option("--datastore", metavar="STORE", help="A datastore's folder or Hub id.")]
-StoreOrExample = Annotated[
-    str | None, typer.Option(metavar="STORE", help="A folder or Hub id. By default the built-in example.")
-]
-Model = Annotated[str, typer.Option("--model", metavar="MODEL", help="The model's folder or Hub id.")]
+Json = Annotated[bool, Option("Print JSON, for programs.", flag="--json")]
+Overwrite = Annotated[bool, Option("Replace the output if it exists.")]
+Table = Annotated["TableSource", Option("A table: a file, a Hub id, or - for standard input.", metavar="TABLE")]
+Output = Annotated[Path, Option("The table to write: .csv, .tsv, .jsonl, .parquet or .xlsx.", metavar="OUTPUT")]
+Page = Annotated[Path, Option("The HTML page to write. Name a .json file to get the figures.", metavar="PAGE")]
+Store = Annotated[str, Option("A datastore's folder or Hub id.", metavar="STORE")]
+Model = Annotated[str, Option("The model's folder or Hub id.", metavar="MODEL")]
 AnyModel = Annotated[
-    str,
-    typer.Option("--model", metavar="MODEL", help="A folder, a Hub id, a function as package.module:name, or a URL."),
-]
-EndpointModel = Annotated[
-    str | None,
-    typer.Option(
-        "--endpoint-model",
-        metavar="NAME",
-        help="With --model URL, the chat model's name on that OpenAI-compatible server.",
-        rich_help_panel="Running the model",
-    ),
-]
-Page = Annotated[
-    Path | None,
-    typer.Option("--out", metavar="FILE.html", help="The HTML page to write. Name a .json file to get the figures."),
+    "ModelLike", Option("A folder, a Hub id, a function as package.module:name, or a URL.", metavar="MODEL")
 ]
 
+# For each option that may be a URL, the one that names a chat model on that server.
+_CHAT_MODELS = {"model": "endpoint_model", "namer": "namer_model"}
 _reading = functools.partial(Option, panel="Reading the table", metavar="NAME")
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """The flags for reading a table. Call it with a path or a Hub id to get the table that they describe."""
+    """The flags of every verb that takes a `Table`. Call it with a path or a Hub id to get that table."""
 
     format: Annotated[
         Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt"] | None,
@@ -112,51 +100,68 @@ class Naming:
 
 
 def with_flags(verb: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer a flag for each declared option of a verb, and call the verb with the checked values.
+    """Show Typer a verb's flags, and call the verb with their values once `check_first` has passed them.
 
-    The options are those of its `**options: Unpack[Group]`, and of each parameter whose type is a dataclass of options,
-    such as `Reader`. Its other parameters are Typer's own.
+    A parameter before the `*` is an argument, and one after it a flag. Its help stands under `Args:` in the docstring,
+    or else in its type. `**options: Unpack[Group]` and a dataclass of options give a flag for each of their options.
     """
-    own, catch_all = [], ""
-    groups: dict[str, Any] = {}
-    for parameter in inspect.signature(verb).parameters.values():
+    about, _, described = (inspect.getdoc(verb) or "").partition("\nArgs:\n")
+    helps = dict(re.findall(r"^    (\w+): (.+(?:\n        .+)*)", described, re.MULTILINE))
+    own, groups = dict[str, Keyword](), dict[str, Any]()
+    for name, parameter in inspect.signature(verb).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
-            catch_all = parameter.name
-            groups = {catch_all: get_args(parameter.annotation)[0], **groups}
+            groups = {name: get_args(parameter.annotation)[0], **groups}
         elif dataclasses.is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
+            groups[name] = parameter.annotation
         else:
-            own.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+            own[name] = _keyword(parameter, helps.get(name))
+    if any(one.option.metavar == "TABLE" for one in own.values()):
+        groups["read"] = Reader
     # The prefix keeps apart options of one name in two groups, such as the batch sizes of training and of inference.
-    flagged = {
-        f"{prefix}__{name}": (keyword, group)
+    flags = own | {
+        f"{prefix}__{name}": one
         for prefix, group in groups.items()
-        for name, keyword in keywords(group).items()
-        if keyword.flag
+        for name, one in keywords(group).items()
+        if one.flag
     }
-    hints = [keyword.hint for keyword, _ in flagged.values() if keyword.name == "model"]
-    takes_any_model = any("ModelLike" in str(hint) for hint in hints) or any(p.annotation is AnyModel for p in own)
-    if takes_any_model:
-        own.append(
-            inspect.Parameter("endpoint_model", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=EndpointModel)
-        )
+    any_models = {key: one for key, one in flags.items() if "ModelLike" in str(one.hint)}
+    for one in any_models.values():
+        text = f"With {one.flag} URL, the chat model's name on that OpenAI-compatible server."
+        option = Option(text, metavar="NAME", panel="Running the model")
+        flags[_CHAT_MODELS[one.name]] = Keyword(_CHAT_MODELS[one.name], str | None, option)
 
     @functools.wraps(verb)
-    def run(**given: Any) -> None:
-        values: dict[type, dict[str, Any]] = {group: {} for group in groups.values()}
-        for name, (keyword, group) in flagged.items():
-            values[group][keyword.name] = _parsed(keyword, given.pop(name))
-        for prefix, group in groups.items():
-            checked = options_of(group, values[group])
-            given |= checked if prefix == catch_all else {prefix: group(**checked)}
-        if takes_any_model:
-            given["model"] = model_of(given["model"], given.pop("endpoint_model"))
-        verb(**given)
+    def run(**typed: Any) -> None:
+        values: dict[str, Any] = {key: one.checked(_parsed(one, typed[key])) for key, one in flags.items()}
+        values |= {key: model_of(values[key], values[_CHAT_MODELS[one.name]]) for key, one in any_models.items()}
+        made = {
+            prefix: group(**options_of(group, {name: values.get(f"{prefix}__{name}") for name in keywords(group)}))
+            for prefix, group in groups.items()
+        }
+        read = made.pop("read", None)
+        values |= {key: read(values[key]) for key in own if read and own[key].option.metavar == "TABLE" and values[key]}
+        check_first([(one, values[key]) for key, one in flags.items()])
+        verb(**{key: values[key] for key in own}, **made.pop("options", {}), **made)
 
-    parameters = [*own, *(_parameter(name, keyword, keywords(group)) for name, (keyword, group) in flagged.items())]
+    parameters = [_parameter(key, one) for key, one in flags.items()]
     vars(run)["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__doc__, run.__annotations__ = about, {one.name: one.annotation for one in parameters}
     return run
+
+
+def _keyword(parameter: inspect.Parameter, text: str | None) -> Keyword:
+    """One of a verb's own parameters. An argument has its name in capitals as its flag."""
+    hint, name = parameter.annotation, parameter.name
+    declared = (one.__metadata__[0] for one in (hint, *get_args(hint)) if hasattr(one, "__metadata__"))
+    option = next(declared, Option(""))
+    flag = "--" + name.rstrip("_").replace("_", "-") if option.flag is True else option.flag
+    option = dataclasses.replace(
+        option,
+        help=" ".join((text or option.help).split()),
+        default=... if parameter.default is parameter.empty else parameter.default,
+        flag=flag if parameter.kind is parameter.KEYWORD_ONLY else name.upper(),
+    )
+    return Keyword(name, hint, option)
 
 
 def model_of(name: str | None, endpoint_model: str | None) -> Any:
@@ -174,16 +179,15 @@ def model_of(name: str | None, endpoint_model: str | None) -> Any:
         raise KnnPipelineError(f"Cannot import the model {name}: {error}. Expected package.module:name.") from error
 
 
-def _parameter(name: str, keyword: Keyword, group: Mapping[str, Keyword]) -> inspect.Parameter:
+def _parameter(name: str, keyword: Keyword) -> inspect.Parameter:
     option, flag, default = keyword.option, keyword.flag, keyword.option.default
-    text = re.sub(r"`(\w+)`", lambda match: group[match[1]].flag or match[0], option.help)
-    kind, metavar = _value_type(keyword), option.metavar
+    kind, metavar, text = _value_type(keyword), option.metavar, option.help
     shown: bool | str = True
     if keyword.takes(Mapping):
         kind, metavar = list[str], metavar or "[SET=]VALUE"
     elif keyword.takes(Sequence):
         shown = ", ".join(map(str, default)) if isinstance(default, tuple) and default else False
-        kind, default, text = list[kind], None, f"{text} Repeatable."  # type: ignore[valid-type]
+        kind, default, text = list[kind], default if default is ... else None, f"{text} Repeatable."  # type: ignore[valid-type]
     elif keyword.choices:
         kind = Literal[tuple(keyword.choices)]
     elif kind is bool and default is not False and "/" not in str(flag):
@@ -193,13 +197,15 @@ def _parameter(name: str, keyword: Keyword, group: Mapping[str, Keyword]) -> ins
     settings = typer.Option(
         flag, help=text, metavar=metavar, envvar=option.envvar, show_default=shown, rich_help_panel=option.panel
     )
+    if str(flag).isupper():
+        settings = typer.Argument(help=option.help, metavar=flag)
     annotation = Annotated[kind | None, settings]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _value_type(keyword: Keyword) -> Any:
     """The type to which one value on the command line is converted."""
-    return next((kind for kind in (str, bool, float, int) if kind in keyword.types), str)
+    return next((kind for kind in (str, bool, float, int, Path) if kind in keyword.types), str)
 
 
 def _parsed(keyword: Keyword, value: Any) -> object:

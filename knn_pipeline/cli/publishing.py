@@ -1,7 +1,7 @@
 """The verb `serve`, and those under `push`."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -10,57 +10,51 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first
-from knn_pipeline.cli.flags import Json, Store, StoreOrExample, with_flags
-from knn_pipeline.options import CommitOptions, PushOptions, PushSpaceOptions, ServeOptions, StoredVersion, options_of
+from knn_pipeline.cli.flags import Json, Store
+from knn_pipeline.options import (
+    CommitOptions,
+    Option,
+    PushOptions,
+    PushSpaceOptions,
+    ServeOptions,
+    StoredVersion,
+    options_of,
+)
 from knn_pipeline.views.terminal import print_json
 from knn_pipeline.views.text import visible
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.hub.upload import Pushed
 
-push = typer.Typer(no_args_is_help=True, help="Publish to the Hub. New repositories are private unless --public.")
-
-Repo = Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The repository to create or update.")]
+Repo = Annotated[str, Option("The repository to create or update, as OWNER/NAME.")]
+Served = Annotated[str, Option("A folder or Hub id. By default the built-in example.", envvar="KNN_DATASTORE")]
+Login = Annotated[str, Option("Ask for this user's login.", metavar="NAME:PASSWORD", envvar="KNN_AUTH")]
 
 
 class CommitFlags(StoredVersion, CommitOptions):
     pass
 
 
-@with_flags
-def serve(
-    datastore: Annotated[
-        str | None,
-        typer.Option(
-            metavar="STORE", envvar="KNN_DATASTORE", help="A folder or Hub id. By default the built-in example."
-        ),
-    ] = None,
-    auth: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME:PASSWORD", envvar="KNN_AUTH", help="Ask for a login. Repeat it for more users."),
-    ] = None,
-    **options: Unpack[ServeOptions],
-) -> None:
+def serve(*, datastore: Served | None = None, auth: Sequence[Login] = (), **options: Unpack[ServeOptions]) -> None:
     """Open the web app: explain texts, explore a table, label its rows and correct the datastore."""
-    check_first(options, datastore=datastore)
-    users = [(name, password) for name, _, password in (user.partition(":") for user in auth or ())]
+    users = [(name, password) for name, _, password in (user.partition(":") for user in auth)]
     knn_pipeline.serve(datastore, auth=users or None, **options)
 
 
-@push.command("datastore")
-@with_flags
 def push_datastore(
     repo_id: Repo,
+    *,
     datastore: Store,
-    publish_model: Annotated[
-        str | None, typer.Option(metavar="OWNER/NAME", help="Publish the datastore's model too, to this repository.")
-    ] = None,
+    publish_model: str | None = None,
     as_json: Json = False,
     **options: Unpack[CommitFlags],
 ) -> None:
-    """Publish a datastore as a dataset repository, in one commit."""
-    _check(repo_id, datastore, options)
+    """Publish a datastore as a dataset repository, in one commit.
+
+    Args:
+        publish_model: Publish the datastore's model too, to this OWNER/NAME.
+    """
+    _check(repo_id, options)
     from knn_pipeline.datastore.store import Datastore
 
     store = Datastore.from_pretrained(datastore, revision=options["revision"])
@@ -73,28 +67,23 @@ def push_datastore(
     _show(store.push_to_hub(repo_id, publish_model=publish_model, model=options["model"], **pushing), as_json)
 
 
-@push.command("model")
-@with_flags
 def push_model(
     repo_id: Repo,
+    *,
     datastore: Store,
-    datastore_id: Annotated[
-        str | None,
-        typer.Option(metavar="OWNER/NAME", help="Where to publish the datastore. By default OWNER/NAME-datastore."),
-    ] = None,
-    remote_code: Annotated[
-        bool,
-        typer.Option(
-            "--remote-code",
-            help="Add a small code file, so that pipeline(model=..., trust_remote_code=True) works without importing "
-            "knn_pipeline.",
-        ),
-    ] = False,
+    datastore_id: str | None = None,
+    remote_code: bool = False,
     as_json: Json = False,
     **options: Unpack[CommitFlags],
 ) -> None:
-    """Publish a datastore's model with a record of that datastore, so that pipeline() needs only the model's id."""
-    _check(repo_id, datastore, options)
+    """Publish a datastore's model with a record of that datastore, so that pipeline() needs only the model's id.
+
+    Args:
+        datastore_id: Where to publish the datastore. By default OWNER/NAME-datastore.
+        remote_code: Add a small code file, so that pipeline(model=..., trust_remote_code=True) works without importing
+            knn_pipeline.
+    """
+    _check(repo_id, options)
     from knn_pipeline.pipeline import load
 
     explain = load(datastore, revision=options["revision"], model=options["model"], device="cpu")
@@ -102,29 +91,26 @@ def push_model(
     _show(explain.push_to_hub(repo_id, datastore_id=datastore_id, remote_code=remote_code, **pushing), as_json)
 
 
-@push.command("metric")
-@with_flags
-def push_metric(repo_id: Repo, as_json: Json = False, **options: Unpack[PushOptions]) -> None:
+def push_metric(repo_id: Repo, *, as_json: Json = False, **options: Unpack[PushOptions]) -> None:
     """Publish expected calibration error as a static Space that evaluate.load can load."""
     _show(knn_pipeline.push_metric(repo_id, **options), as_json)
 
 
-@push.command("space")
-@with_flags
 def push_space(
     repo_id: Repo,
-    datastore: StoreOrExample = None,
-    report: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="With --static: a report's JSON file. By default a report on the stored rows is made."
-        ),
-    ] = None,
+    *,
+    datastore: Store | None = None,
+    report: Path | None = None,
     as_json: Json = False,
     **options: Unpack[PushSpaceOptions],
 ) -> None:
-    """Deploy the app as a Space, along with a local datastore and model. The app needs a paid plan; see --static."""
-    _check(repo_id, datastore, options)
+    """Deploy the app as a Space, along with a local datastore and model. The app needs a paid plan; see --static.
+
+    Args:
+        datastore: A folder or Hub id. By default the built-in example.
+        report: With --static, a report's JSON file. By default a report on the stored rows is made.
+    """
+    _check(repo_id, options)
     from knn_pipeline.datastore.hub.upload import PlanError
 
     options["expose_datastore"] = options["expose_datastore"] or _ask
@@ -138,9 +124,8 @@ def push_space(
     _show(pushed, as_json)
 
 
-def _check(repo_id: str, datastore: str | None, options: Mapping[str, Any]) -> None:
-    """Check the arguments and the login before a model is loaded or a question is asked."""
-    check_first(options, datastore=datastore)
+def _check(repo_id: str, options: Mapping[str, Any]) -> None:
+    """Check the name and the login before a model is loaded or a question is asked."""
     from knn_pipeline.datastore.hub.upload import check_repo_id, log_in
 
     check_repo_id(repo_id)
@@ -150,7 +135,6 @@ def _check(repo_id: str, datastore: str | None, options: Mapping[str, Any]) -> N
 
 def _ask(question: str) -> bool:
     """The user's answer to a yes-or-no question. Without a terminal to ask at, it is no."""
-
     return sys.stdin.isatty() and typer.confirm(visible(question), default=False, err=True)
 
 

@@ -1,15 +1,16 @@
 """The verbs under `rationales`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first, check_models
-from knn_pipeline.cli.flags import Json, Overwrite, Page, Reader, with_flags
+from knn_pipeline.cli.flags import Json, Model, Output, Overwrite, Page, Table
 from knn_pipeline.options import (
+    Option,
     RationaleAuditOptions,
     RationaleEvaluateOptions,
     RationaleGenerateOptions,
@@ -20,70 +21,55 @@ from knn_pipeline.options import (
 from knn_pipeline.views.results import deliver, save_view, view_of
 from knn_pipeline.views.terminal import print_json, print_view
 
-app = typer.Typer(
-    no_args_is_help=True,
-    help="Train, score and audit models that write free-text rationales. I is the input, R the rationale and O the "
-    "label.",
-)
+if TYPE_CHECKING:
+    from knn_pipeline.tables.source import TableSource
 
-DataArgument = Annotated[
-    str, typer.Argument(help="esnli, cose or cose-v1.11 (from the Hub), a folder with one of them, or any table.")
+Data = Annotated[
+    "TableSource",
+    Option("esnli, cose or cose-v1.11 (from the Hub), a folder with one of them, or any table.", metavar="TABLE"),
 ]
-Models = Annotated[
-    list[str],
-    typer.Option("--models", help="The folder that `train` wrote, or one model's folder or Hub id. Repeatable."),
-]
+Trained = Annotated[str, Option("The folder that `train` wrote, or one model's folder or Hub id.", metavar="MODEL")]
 
 
-@app.command()
-@with_flags
 def train(
-    data: DataArgument,
+    data: Data,
     *,
-    model: Annotated[str, typer.Option("--model", help="The sequence-to-sequence checkpoint to start from.")],
-    out: Annotated[Path, typer.Option(help="The folder that gets one model folder for each role.")],
-    validation: Annotated[
-        str | None,
-        typer.Option(help="A validation table for early stopping. By default some training rows are held out."),
-    ] = None,
+    model: Model,
+    out: Path,
+    validation: Table | None = None,
     training: TrainingOptions,
     as_json: Json = False,
-    read: Reader,
     **options: Unpack[RationaleTrainOptions],
 ) -> None:
     """Fine-tune the five models: I→O, I→R, I→OR, R→O and IR→O. The same command resumes an interrupted run.
 
     I is the input, R the rationale and O the label, so I→OR reads the input and writes the label and a rationale.
+
+    Args:
+        model: The sequence-to-sequence checkpoint to start from.
+        out: The folder that gets one model folder for each role.
+        validation: A validation table for early stopping. By default some training rows are held out.
     """
-    check_first({"model": model}, inputs={"DATA": data, "--validation": validation})
     from knn_pipeline.views.rationales import trained_view
 
-    held_out = None if validation is None else read(validation)
-    trained = knn_pipeline.rationales.train(
-        read(data), model=model, out=out, validation=held_out, options=training, **options
-    )
-    deliver(trained_view(trained), as_json=as_json)
+    made = knn_pipeline.rationales.train(data, model=model, out=out, validation=validation, options=training, **options)
+    deliver(trained_view(made), as_json=as_json)
 
 
-@app.command()
-@with_flags
 def generate(
-    data: DataArgument,
+    data: Data,
     *,
-    models: Models,
-    out: Annotated[Path | None, typer.Option(help="Write a table: .csv, .tsv, .jsonl, .parquet or .xlsx.")] = None,
+    models: Sequence[Trained],
+    out: Output | None = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
-    read: Reader,
     **options: Unpack[RationaleGenerateOptions],
 ) -> None:
     """Write a label and a rationale for each row."""
-    check_first({"overwrite": overwrite}, inputs={"DATA": data}, outputs={"--out": out})
-    check_models(*models)
     from knn_pipeline.tables.writer import write_table
     from knn_pipeline.views.rationales import answers_view
 
-    answers = knn_pipeline.rationales.generate(read(data), models=models, **options)
+    answers = knn_pipeline.rationales.generate(data, models=models, **options)
     if out is not None:
         write_table([asdict(answer) for answer in answers], out, overwrite=overwrite)
         typer.echo(f"Wrote {len(answers):,} rows to {out}.", err=True)
@@ -94,96 +80,82 @@ def generate(
         print_view(answers_view(answers))
 
 
-@app.command()
-@with_flags
 def evaluate(
-    data: DataArgument,
+    data: Data,
     *,
-    models: Models,
-    others: Annotated[
-        list[str] | None,
-        typer.Option("--rationales", metavar="[NAME=]FILE", help="Another system's rationales to score. Repeatable."),
-    ] = None,
+    models: Sequence[Trained],
+    rationales: Sequence[str] = (),
     as_json: Json = False,
-    read: Reader,
     **options: Unpack[RationaleEvaluateOptions],
 ) -> None:
-    """Measure label accuracy, and how much the rationales help to find the label or simply give it away."""
-    check_first({}, inputs={"DATA": data})
-    check_models(*models)
+    """Measure label accuracy, and how much the rationales help to find the label or simply give it away.
+
+    Args:
+        rationales: Another system's rationales to score, as FILE or NAME=FILE.
+    """
     from knn_pipeline.views.rationales import evaluation_view
 
-    named = [(one, one) if "=" not in one or Path(one).exists() else one.partition("=")[::2] for one in others or ()]
+    named = [(one, one) if "=" not in one or Path(one).exists() else one.partition("=")[::2] for one in rationales]
     if len(dict(named)) < len(named):
         raise typer.BadParameter("Each system needs a name of its own.", param_hint="--rationales")
-    found = knn_pipeline.rationales.evaluate(read(data), models=models, others=dict(named), **options)
+    found = knn_pipeline.rationales.evaluate(data, models=models, others=dict(named), **options)
     deliver(evaluation_view(found), as_json=as_json)
 
 
-@app.command()
-@with_flags
 def audit(
-    data: DataArgument,
+    data: Data,
     *,
-    models: Models,
-    out: Page = None,
-    retrain: Annotated[
-        bool,
-        typer.Option(
-            "--retrain", help="Also retrain on rows with the important tokens hidden (remove and retrain, or ROAR)."
-        ),
-    ] = False,
-    retrain_ratio: Annotated[
-        list[float] | None,
-        typer.Option(
-            help="The shares of the tokens to hide when retraining. Each costs three training runs. Repeatable.",
-            show_default="as --ratio",
-        ),
-    ] = None,
-    train_data: Annotated[
-        str | None, typer.Option(help="The rows to retrain on, unless DATA has all the splits.")
-    ] = None,
-    base_model: Annotated[
-        str | None, typer.Option(help="The checkpoint to retrain from, if it has moved or this is another machine.")
-    ] = None,
+    models: Sequence[Trained],
+    out: Page | None = None,
+    retrain: bool = False,
+    retrain_ratio: Sequence[float] = (),
+    train_data: Table | None = None,
+    base_model: Model | None = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
-    read: Reader,
     **options: Unpack[RationaleAuditOptions],
 ) -> None:
-    """Test whether I→OR's rationales move with its labels: under noise, and with important tokens hidden."""
-    check_first({"overwrite": overwrite}, inputs={"DATA": data, "--train-data": train_data}, page=out)
-    check_models(*models, base_model)
+    """Test whether I→OR's rationales move with its labels: under noise, and with important tokens hidden.
+
+    Args:
+        retrain: Also retrain on rows with the important tokens hidden (remove and retrain, or ROAR).
+        retrain_ratio: The shares of the tokens to hide when retraining. Each costs three training runs. By default as
+            --ratio.
+        train_data: The rows to retrain on, unless DATA has all the splits.
+        base_model: The checkpoint to retrain from, if it has moved or this is another machine.
+    """
     if not retrain and (retrain_ratio or train_data or base_model):
         raise typer.BadParameter("--retrain-ratio, --train-data and --base-model need it.", param_hint="--retrain")
-    retraining = knn_pipeline.rationales.Retraining(
-        data=read(train_data) if train_data else None, ratios=tuple(retrain_ratio or ()), base_model=base_model
-    )
-    found = knn_pipeline.rationales.audit(read(data), models=models, retrain=retrain and retraining, **options)
+    retraining = knn_pipeline.rationales.Retraining(data=train_data, ratios=tuple(retrain_ratio), base_model=base_model)
+    found = knn_pipeline.rationales.audit(data, models=models, retrain=retrain and retraining, **options)
     deliver(view_of(found), as_json=as_json, out=out)
 
 
-@app.command()
-@with_flags
 def reproduce(
-    data: Annotated[str, typer.Argument(help="esnli, cose or cose-v1.11 (from the Hub), or a folder with one.")],
+    data: str,
     *,
-    out: Annotated[Path, typer.Option(help="The folder for the models, the JSON results and audit.html.")],
-    config: Annotated[str | None, typer.Option(help="The version of CoS-E in a folder: v1.0 or v1.11.")] = None,
-    retrain: Annotated[
-        bool,
-        typer.Option(help="Whether to retrain on rows with the important tokens hidden (remove and retrain, or ROAR)."),
-    ] = True,
+    out: Path,
+    config: str | None = None,
+    retrain: bool = True,
     as_json: Json = False,
     training: TrainingOptions,
     **options: Unpack[RationaleReproduceOptions],
 ) -> None:
-    """Rerun Wiegreffe, Marasović and Smith (2021) on one data set, and show their figures beside ours."""
-    check_first({"model": options["model"]}, inputs={"DATA": data})
+    """Rerun Wiegreffe, Marasović and Smith (2021) on one data set, and show their figures beside ours.
+
+    Args:
+        data: esnli, cose or cose-v1.11 (from the Hub), or a folder with one.
+        out: The folder for the models, the JSON results and audit.html.
+        config: The version of CoS-E in a folder: v1.0 or v1.11.
+        retrain: Whether to retrain on rows with the important tokens hidden (remove and retrain, or ROAR).
+    """
+    from knn_pipeline.tables.reader import check_exists
+
+    check_exists(source := knn_pipeline.TableSource(data, config=config))
     if not retrain:
         options["retrain_ratios"] = ()
     found = knn_pipeline.rationales.reproduce(
-        knn_pipeline.TableSource(data, config=config),
+        source,
         out=out,
         training=training,
         on_result=lambda result: save_view(view_of(result.audit), out / "audit.html"),

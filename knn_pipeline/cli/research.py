@@ -2,85 +2,77 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Unpack
+from typing import Unpack
 
 import typer
 
 import knn_pipeline
-from knn_pipeline.cli.checks import check_first
-from knn_pipeline.cli.flags import Json, Overwrite, Page, Reader, Store, with_flags
+from knn_pipeline.cli.checks import check_there, first_rows
+from knn_pipeline.cli.flags import Json, Output, Overwrite, Page, Store, Table
 from knn_pipeline.files.drafts import check_writable
 from knn_pipeline.options import AuditOptions, ReproduceOptions
 from knn_pipeline.views.results import deliver, view_of
 from knn_pipeline.views.terminal import print_json
 
 
-@with_flags
 def audit(
-    data: Annotated[str, typer.Argument(help="A table of inputs. It needs no labels.")],
+    data: Table,
     *,
     datastore: Store,
-    out: Page = None,
-    edits: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DATA",
-            help="A table of edits made by people, with columns for the text, the edited_text and the reason that was "
-            "taken out.",
-        ),
-    ] = None,
+    out: Page | None = None,
+    edits: Table | None = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
-    read: Reader,
     **options: Unpack[AuditOptions],
 ) -> None:
-    """Test whether the explanations follow the model's decision, and do so better than control explanations."""
-    check_first(
-        {**options, "overwrite": overwrite}, read(data), datastore=datastore, inputs={"--edits": edits}, page=out
-    )
-    edited = None if edits is None else read(edits)
-    check_first({"text_column": options["text_column"], "edited_column": "edited_text"}, edited, datastore=datastore)
-    audits = knn_pipeline.audit(read(data), datastore=datastore, edits=edited, **options)
+    """Test whether the explanations follow the model's decision, and do so better than control explanations.
+
+    Args:
+        data: A table of inputs. It needs no labels.
+        edits: A table of edits made by people, with columns for the text, the edited_text and the reason that was taken
+            out.
+    """
+    if edits is not None:
+        first_rows(edits, ["edited_text"])
+    audits = knn_pipeline.audit(data, datastore=datastore, edits=edits, **options)
     deliver(view_of(audits), as_json=as_json, out=out)
 
 
-@with_flags
-def reproduce(
-    *,
-    out: Annotated[Path, typer.Option(help="The folder for the results. Run again with it to resume.")] = Path(
-        "reproduction"
-    ),
-    as_json: Json = False,
-    **options: Unpack[ReproduceOptions],
-) -> None:
-    """Rerun the experiment of Goto et al. (2024) on CoLA and BLiMP, and compare it with this package's tuning."""
-    out = out.expanduser()
-    corpora = {"--cola": options["cola"], "--blimp": options["blimp"]}
-    check_first(options, inputs={flag: Path(path).expanduser().absolute() for flag, path in corpora.items() if path})
-    check_writable(out, "--out")
+def reproduce(*, out: Path = Path("reproduction"), as_json: Json = False, **options: Unpack[ReproduceOptions]) -> None:
+    """Rerun the experiment of Goto et al. (2024) on CoLA and BLiMP, and compare it with this package's tuning.
+
+    Args:
+        out: The folder for the results. Run again with it to resume.
+    """
+    check_there(options["cola"], options["blimp"])
+    check_writable(out := out.expanduser(), "--out")
     deliver(view_of(knn_pipeline.reproduce(out, **options)), as_json=as_json, out=out / "report.html")
 
 
-@with_flags
 def error_types(
-    data: Annotated[str, typer.Argument(help="A table of wrong sentences and their corrections.")],
+    data: Table,
     *,
-    out: Annotated[Path, typer.Option(help="The table to write: .csv, .tsv, .jsonl, .parquet or .xlsx.")],
-    wrong_column: Annotated[str, typer.Option(help="The column of wrong sentences.")] = "wrong",
-    corrected_column: Annotated[str, typer.Option(help="The column of their corrections.")] = "corrected",
-    out_column: Annotated[str, typer.Option(help="The name of the new column.")] = "error_type",
+    out: Output,
+    wrong_column: str = "wrong",
+    corrected_column: str = "corrected",
+    out_column: str = "error_type",
     overwrite: Overwrite = False,
     as_json: Json = False,
-    read: Reader,
 ) -> None:
-    """Label English sentences with their grammatical error types, by ERRANT."""
-    from knn_pipeline.tables.writer import TableWriter
+    """Label English sentences with their grammatical error types, by ERRANT.
 
-    with TableWriter(out, overwrite=overwrite) as writer:
-        table = knn_pipeline.label_error_types(
-            read(data), wrong_column=wrong_column, corrected_column=corrected_column, out_column=out_column
-        )
-        writer.write(table)
+    Args:
+        data: A table of wrong sentences and their corrections.
+        wrong_column: The column of wrong sentences.
+        corrected_column: The column of their corrections.
+        out_column: The name of the new column.
+    """
+    from knn_pipeline.tables.writer import write_table
+
+    table = knn_pipeline.label_error_types(
+        data, wrong_column=wrong_column, corrected_column=corrected_column, out_column=out_column
+    )
+    write_table(table, out, overwrite=overwrite)
     counts = dict(Counter(filter(None, table.column(out_column).to_pylist())).most_common())
     if as_json:
         print_json({"out": str(out), "rows": len(table), "counts": counts}, indent=None)

@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
-import typer
 from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.cli.datastore import edit
+from knn_pipeline.cli.app import app
 from knn_pipeline.datastore.building.editing import Edits
 from knn_pipeline.datastore.building.sheet import read_sheet, sheet_row
 from knn_pipeline.datastore.storage import folder as folder_module
@@ -36,9 +35,7 @@ def no_model(monkeypatch):
 
 
 def run(*arguments):
-    app = typer.Typer()
-    app.command()(edit)
-    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
+    return CliRunner().invoke(app, ["edit", *map(str, arguments)], catch_exceptions=False).stdout
 
 
 def write_sheet(path, store, lines):

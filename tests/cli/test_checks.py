@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-from knn_pipeline.cli.checks import check_first
-from knn_pipeline.tables.source import TableSource
+import knn_pipeline
+from knn_pipeline.cli.app import app
 from tests.released.interface import verbs
 
 STORE = Path(__file__).parents[1] / "fixtures" / "format-1" / "exact"
@@ -20,18 +21,21 @@ def rows(tmp_path, monkeypatch):
     Path("rows.csv").write_text("A title\n\ntext,reason\nIt came late,delivery\n")
     Path("long.csv").write_text("text\n" + "x" * 1_000_001)
     Path("other.csv").write_text("body,reason\nIt came late,delivery\n")
-    return TableSource("rows.csv")
 
 
-def test_what_is_right_or_cannot_be_seen_passes_in_silence(rows, caplog):
-    assert len(check_first({"gold_column": "reason"}, rows, datastore=STORE, outputs={"--out": "new/out.csv"})) == 1
-    assert check_first(
-        {"model": "owner/model", "label_sets": ["any"]}, TableSource("other.csv"), datastore="owner/store"
-    )
-    for unseen in ("owner/rows", "-", "."):
-        assert check_first({"gold_column": "any"}, TableSource(unseen)) is None
-    assert not caplog.text
-    assert not Path("new").exists()
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rows.csv --datastore STORE --gold-column reason",
+        "other.csv --datastore owner/store --model owner/model --label-set any",
+        *(f"{unseen} --datastore STORE --gold-column any" for unseen in ("owner/rows", "-", ".")),
+    ],
+)
+def test_what_is_right_or_cannot_be_seen_passes_in_silence(rows, caplog, monkeypatch, line):
+    monkeypatch.setitem(vars(knn_pipeline), "report", lambda *data, **options: sys.exit(7))
+    words = [str(STORE) if word == "STORE" else word for word in line.split()]
+    assert CliRunner().invoke(app, ["report", *words, "--to-label", "new/out.csv"]).exit_code == 7
+    assert not caplog.text and not Path("new").exists()
 
 
 MISTAKES = {
