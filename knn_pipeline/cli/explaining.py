@@ -30,7 +30,7 @@ from knn_pipeline.text import clean_text
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.quality import print_evaluation
 from knn_pipeline.views.results import deliver, view_of
-from knn_pipeline.views.terminal import console, plain, print_json
+from knn_pipeline.views.terminal import console, plain, print_blocks, print_json
 
 if TYPE_CHECKING:
     from knn_pipeline.datastore.store import Datastore
@@ -87,7 +87,6 @@ def explain(
         explainer = _open_explainer(store, options_of(StoredModel, {}))
     from knn_pipeline.analysis.explain_table import explain_rows
     from knn_pipeline.explaining.results import Result
-    from knn_pipeline.views.explanation import print_explanation
 
     explaining, columns = options_of(ExplainOptions, options), options_of(StoredColumns, options)
     if data is not None and output is not None:
@@ -108,7 +107,7 @@ def explain(
         elif row is None:
             console.print(plain("(a row without text)\n", "dim", keep_lines=True))
         else:
-            print_explanation(*row, neighbors=options["max_neighbors"])
+            knn_pipeline.show(row[1], row[0], neighbors=options["max_neighbors"])
 
 
 def what_if(
@@ -144,13 +143,13 @@ def what_if(
         deliver(view_of(result), as_json=as_json, notice=notice or None)
         raise typer.Exit(int(fail_if_it_matters and result.matters))
     from knn_pipeline.explaining import what_if as editing
-    from knn_pipeline.views.what_if import print_what_if
+    from knn_pipeline.views.explanation import what_if_blocks
 
     answer = editing.what_if(explainer, one, **options_of(WhatIfOptions, options))
     if as_json:
         print_json(answer)
     else:
-        print_what_if(one, answer)
+        print_blocks(what_if_blocks(one, answer))
 
 
 def evaluate(data: Table, *, datastore: Store, as_json: Json = False, **options: Unpack[EvaluateOptions]) -> None:

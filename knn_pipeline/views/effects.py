@@ -108,11 +108,11 @@ def side_of(effect: float | None, largest: float) -> Side:
     return "neither" if abs(effect) <= _MINOR_PASSAGE * largest else "for" if effect > 0 else "against"
 
 
-def telling_words(one: TextInput, words: Sequence[Word]) -> list[tuple[str, float]]:
+def telling_words(one: TextInput, words: Sequence[Word]) -> list[str]:
     """The few words with the largest effects either way, the strongest for the prediction first."""
     ranked = sorted(words, key=lambda word: -abs(word["effect"]))[:_MOST_WORDS]
     kept = [word for word in ranked if abs(word["effect"]) > _MINOR_WORD * abs(ranked[0]["effect"])]
     return [
-        ((one[FIELDS.index(word["field"])] or "")[word["start"] : word["end"]], word["effect"])
+        (one[FIELDS.index(word["field"])] or "")[word["start"] : word["end"]] + f" ({word['effect']:+.1f})"
         for word in sorted(kept, key=lambda word: -word["effect"])
     ]

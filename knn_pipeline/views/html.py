@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from knn_pipeline.files.drafts import write_text
-from knn_pipeline.views.blocks import View
+from knn_pipeline.views.blocks import Blocks, View
 from knn_pipeline.views.text import number, percent, shorten, visible
 
 MAX_PAGE_BYTES = 5_000_000
@@ -18,19 +18,19 @@ _PACKAGE = Path(__file__).parents[1]
 def view_html(view: View) -> str:
     """One page that works offline. Its lists are cut as far as it takes to stay under 5 MB."""
     for scale in (1, 0.4, 0.15, 0.05, 0):
-        page = render_page("view.html", view=view, shown=partial(_shown, scale)).lstrip()
+        page = environment().get_template("view.html").render(view=view, shown=partial(_shown, scale)).lstrip()
         if len(page.encode()) < MAX_PAGE_BYTES:
             break
     return page
 
 
+def blocks_html(blocks: Blocks) -> str:
+    """A fragment for a notebook. It brings the pages' style, which applies to nothing around it."""
+    return environment().get_template("view.html").render(view=None, fragment=blocks, shown=partial(_shown, 1))
+
+
 def _shown(scale: float, items: Sized, most: int | None) -> int:
     return len(items) if most is None else max(2, int(most * scale))
-
-
-def render_page(template: str, **context: object) -> str:
-    """Fill a template. Templates have the filters `percent(digits=0)`, `number(digits=3)` and `shorten(length)`."""
-    return environment().get_template(template).render(**context)
 
 
 def write_page(page: str, path: str | Path) -> None:
@@ -49,6 +49,7 @@ def _in_script(json: str) -> Markup:
 
 @cache
 def environment() -> Environment:
+    """For the pages' templates and the app's."""
     environment = Environment(
         loader=FileSystemLoader([_PACKAGE / "views" / "templates", _PACKAGE / "app" / "templates"]),
         autoescape=True,

@@ -1,16 +1,13 @@
 """The pages of a static Space: example explanations, and a report that names no folder of this machine."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import PureWindowsPath
-
-from markupsafe import Markup
 
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.views.blocks import Chart, Span, View
-from knn_pipeline.views.explanation import Input, explanation_html
+from knn_pipeline.views.blocks import Section, Span, View
+from knn_pipeline.views.explanation import Input, explanation_blocks
 from knn_pipeline.views.html import view_html
 from knn_pipeline.views.report import report_view
 from knn_pipeline.views.text import shorten
@@ -36,7 +33,7 @@ def static_pages(
         kind="Example explanations",
         title="Ask the model why",
         lead=[lead, [Span("The report", link="report.html"), f" sums up the reasons over {shown.rows:,} texts."]],
-        blocks=[Chart("", partial(Markup, explanation_html(text, result, neighbors=3))) for text, result in explained],
+        blocks=[Section("", explanation_blocks(text, result, neighbors=3), style="card") for text, result in explained],
         footer=f"{credit}These explanations were computed beforehand, and this page runs no model.",
     )
     return {"index.html": view_html(index), "report.html": view_html(report_view(shown, commands=False))}

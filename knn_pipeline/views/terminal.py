@@ -34,7 +34,7 @@ from knn_pipeline.views.blocks import (
 from knn_pipeline.views.text import CONTROLS, number, visible
 
 _PIPED = not (sys.stdout and sys.stdout.isatty()) and "COLUMNS" not in os.environ
-_ROWS, _QUOTED = 12, 240
+_ROWS, _QUOTED, _METER = 12, 240, 10
 _STYLES = {
     **dict.fromkeys(("", "neither", "code"), ""),
     **{"muted": "dim", "good": "green", "bad": "red", "warn": "yellow", "bold": "bold", "tag": "cyan"},
@@ -72,13 +72,6 @@ def write_any_text() -> None:
 def plain(text: object, style: str = "", *, keep_lines: bool = False) -> Text:
     """Text that prints as typed: no markup, no escape codes, no bidi controls, nothing that stdout cannot encode."""
     return Text(_encodable(visible(str(text), keep_lines=keep_lines)), style=style)
-
-
-def bar(share: float, width: int = 24, style: str = "cyan") -> Text:
-    """A bar of `share` (0 to 1) times `width` cells, in eighths of a cell, padded to `width`."""
-    whole, eighths = divmod(round(min(max(share, 0.0), 1.0) * width * 8), 8)
-    drawn = "#" * whole if console.options.ascii_only else "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
-    return Text(drawn.ljust(width), style=style)
 
 
 def print_view(view: View) -> None:
@@ -174,7 +167,9 @@ def _line(text: Inline, style: str = "") -> Text:
         case Shaded():
             return plain(text.text)
         case Meter():
-            return bar(text.value, 10, _STYLES[text.tone] or "cyan")
+            whole, eighths = divmod(round(min(max(text.value, 0.0), 1.0) * _METER * 8), 8)
+            drawn = "#" * whole if console.options.ascii_only else "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+            return Text(drawn.ljust(_METER), style=_STYLES[text.tone] or "cyan")
         case Sequence():
             return Text.assemble(*map(_line, text), style=style)
     return plain(number(text), style)

@@ -5,7 +5,8 @@ import pytest
 
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.explanation import explanation_html, print_explanation, show
+from knn_pipeline.views.explanation import explanation_blocks, show
+from knn_pipeline.views.html import blocks_html
 from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert
 
 
@@ -26,12 +27,16 @@ def result(word="late", **changes):
     return said | rest | {"explanations": {"reason": explanation | changes}}
 
 
+def explanation_html(text, one):
+    return blocks_html(explanation_blocks(text, one))
+
+
 @pytest.fixture(params=["terminal", "html"])
 def shown(request, capsys):
     def text_of(text_input, one):
         if request.param == "html":
-            return assert_inert(explanation_html(text_input, one)).text
-        print_explanation(text_input, one)
+            return assert_inert(explanation_html(text_input, one)).text.rpartition("\n}")[2]
+        show(one, text_input)
         return capsys.readouterr().out
 
     return text_of
@@ -46,9 +51,9 @@ def test_shows_prediction_distribution_and_neighbours_in_that_order(shown):
 
 
 def test_bars_are_as_long_as_their_scores(capsys):
-    print_explanation("text", result())
-    assert [line.count("█") for line in capsys.readouterr().out.splitlines() if "█" in line] == [18, 6]
-    assert 'style="width: 75.0%"' in explanation_html("text", result())
+    show(result(), "text")
+    assert [line.count("█") for line in capsys.readouterr().out.splitlines() if "█" in line] == [7, 2]
+    assert 'style="width:75.0%"' in explanation_html("text", result())
 
 
 def test_warnings_are_in_words_and_what_does_not_apply_is_left_out(shown):
@@ -120,7 +125,7 @@ def test_a_long_text_leads_with_its_deciding_passage_and_its_background_is_not_m
     text = "So it is. " * 50 + "It died."
     passages = [*(passage(10 * i, 10 * i + 9, None, 0.4) for i in range(50)), passage(500, 508, "broke", 6.3)]
     one = weighed(text, passages=passages, despite=[])
-    print_explanation(text, one)
+    show(one, text)
     listed = capsys.readouterr().out.partition("Passages")[2]
     assert "It died." in listed and "So it is" not in listed and "50 other passages" in listed
     in_view, _, folded = explanation_html(text, one).partition("<details")
@@ -129,7 +134,7 @@ def test_a_long_text_leads_with_its_deciding_passage_and_its_background_is_not_m
 
 def test_where_no_reason_is_stated_none_is_drawn_as_the_cause(capsys):
     one = weighed("Odd.", summary="NEGATIVE.", because=[], despite=[], passages=[passage(0, 4, None, 6.3)])
-    print_explanation("Odd.", one)
+    show(one, "Odd.")
     assert "█" not in capsys.readouterr().out
     assert "broke" not in explanation_html("Odd.", one).partition("<details")[0]
 

@@ -5,8 +5,8 @@ from contextlib import redirect_stdout
 import numpy as np
 import pytest
 
-from knn_pipeline.views.blocks import Section, Table
-from knn_pipeline.views.terminal import bar, console, plain, print_blocks, print_json, write_any_text
+from knn_pipeline.views.blocks import Meter, Paragraph, Section, Table
+from knn_pipeline.views.terminal import plain, print_blocks, print_json, write_any_text
 from knn_pipeline.views.text import percent
 from tests.views.hostile import HOSTILE
 
@@ -36,7 +36,7 @@ def test_json_is_strict_lossless_and_free_of_controls(capsys):
 def test_a_stream_that_cannot_encode_bars_or_text_still_gets_them():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii", newline="")
     with redirect_stdout(stream):
-        console.print(bar(0.5, 4), plain("説"))
+        print_blocks([Paragraph([Meter(0.2), "説"])])
         print_json("説")
     assert stream.buffer.getvalue().split() == [b"##", b"\\u8aac", b'"\\u8aac"']
 
