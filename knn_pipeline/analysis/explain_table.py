@@ -102,7 +102,7 @@ def explain_table(
         for batch in stream.every_row():
             cells = [row and _cells(*row) for row in batch.results_by_row()]
             added = {name: pa.array([row and row.get(name) for row in cells], kind) for name, kind in kinds.items()}
-            headers = headers or free_names(list(added), batch.table.arrow.column_names)
+            headers = headers or free_names(list(added), batch.table.column_names)
             writer.write(batch.table, added=dict(zip(headers, added.values(), strict=True)))
             rows += len(batch.table)
     return ExplainedTable(

@@ -4,7 +4,7 @@ import difflib
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -398,11 +398,8 @@ def _evaluation_inputs(data: Data, columns: Columns, usual: Columns) -> list[Tex
 
 
 def _write(writer: TableWriter, pool: Table, covered: Sequence[Covered]) -> None:
-    positions = [row for part in covered for row in part.rows]
-    arrow = pool.arrow.select([name for name in pool.column_names if name != SELECTED_FOR]).take(positions)
-    typed = {name: [cells[row] for row in positions] for name, cells in pool.cells().items() if isinstance(cells, list)}
+    table = pool.take([row for part in covered for row in part.rows])
+    table = replace(table, columns={name: cells for name, cells in table.columns.items() if name != SELECTED_FOR})
     names = [part.name for part in covered for _ in part.rows]
-    table = Table(arrow, originals=typed)
-    table.delimiter = pool.delimiter
     with writer:
         writer.write(table, added={SELECTED_FOR: names})

@@ -357,4 +357,4 @@ def _read_whole_column(gold: GoldLabels, tables: Iterator[Table]) -> None:
         name = table.name
         cells += table.values(gold.column)
         numbers += map(table.row_number, range(len(table)))
-    gold.read(Table.from_cells({gold.column: cells}, name=name, row_numbers=numbers))
+    gold.read(Table({gold.column: cells}, name=name, row_numbers=numbers))

@@ -69,12 +69,10 @@ def check_first(given: Sequence[tuple[Keyword, Any]]) -> None:
 def check_labels(rows: "Table", columns: Iterable[str], separator: str | None) -> None:
     """Refuse label columns that no datastore could hold, going by the first `rows` of their table."""
     from knn_pipeline.tables.labels import LabelMerger
-    from knn_pipeline.tables.table import check_row_sizes
 
     with _without_notices():
         for column in columns:
             labels = rows.labels(column, separator=separator)
-            check_row_sizes(rows, column, enumerate(labels))
             LabelMerger(column)(labels)
 
 

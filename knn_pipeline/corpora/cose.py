@@ -61,7 +61,7 @@ def standard_cose(table: Table, path: Path | None = None) -> Table:
     else:
         found = {name: next(filter(table.has, spellings), None) for name, spellings in _SPELLINGS.items()}
         columns = {name: table.values(column) for name, column in found.items() if column}
-    return Table.from_cells(columns, name=table.name, row_numbers=[table.row_number(i) for i in range(len(table))])
+    return Table(columns, name=table.name, row_numbers=[table.row_number(i) for i in range(len(table))])
 
 
 def _is_authors_file(table: Table) -> bool:

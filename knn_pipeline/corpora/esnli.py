@@ -71,4 +71,4 @@ def standard_esnli(*tables: Table, drop_blank: bool = False) -> Table:
         logger.warning("%s: left out %d of %d rows that have a blank cell.", name, len(rows) - len(kept), len(rows))
     numbers = [table.row_number(row) for table in tables for row in range(len(table))]
     cells = {column: [values[row] for row in kept] for column, values in columns.items()}
-    return Table.from_cells(cells, name=name, row_numbers=[numbers[row] for row in kept])
+    return Table(cells, name=name, row_numbers=[numbers[row] for row in kept])

@@ -98,7 +98,7 @@ def input_examples(inputs: Sequence[object], task: Task) -> list[Example]:
             raise DataError(f"This model reads dicts with the keys {names}, but got {came}.")
         for name in names:
             cells[name].append(row[name])
-    return to_examples(Table.from_cells(cells, name="the inputs"), task, labels=False, rationales=False)
+    return to_examples(Table(cells, name="the inputs"), task, labels=False, rationales=False)
 
 
 def _filled(table: Table, column: str, option: str) -> list[str]:

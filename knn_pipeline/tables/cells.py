@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
@@ -96,21 +97,45 @@ def as_list(column: Column) -> Sequence[object]:
     return column if isinstance(column, Sequence) else list(column.to_pylist())
 
 
-def to_arrow(values: Sequence[object]) -> pa.Array:
+def to_arrow(values: Column) -> pa.Array:
     """The values in their common type, or as text where they have none."""
-    if set(map(type, values)) <= {str, type(None)}:
-        try:
-            return pa.array(values, pa.string())
-        except UnicodeEncodeError:
-            pass
+    if not isinstance(values, Sequence):
+        return values
     plain = [json_ready(value) for value in values]
     kinds = set(map(type, plain)) - {type(None)}
-    if len(kinds) <= 1 or kinds == {int, float}:
-        try:
+    if len(kinds) == 1 or kinds == {int, float}:
+        with suppress(pa.ArrowException, OverflowError):
             return pa.array(plain)
-        except (pa.ArrowException, OverflowError):
-            pass
     return pa.array([as_text(value) for value in values], pa.string())
+
+
+def common_schema(tables: Iterable[pa.Table]) -> pa.Schema:
+    """The columns of all these tables, in types that Parquet has. A column whose types cannot be joined is text."""
+    schema, kinds, long_numbers = {}, dict[str, list[pa.Schema]](), set()
+    for name, column in (pair for table in tables for pair in zip(table.column_names, table.columns, strict=True)):
+        schema.setdefault(name, column.type)
+        if column.null_count < len(column):  # Blank cells have no say in the type.
+            kinds.setdefault(name, []).append(pa.schema({name: column.type}))
+            if pa.types.is_integer(column.type) and any(abs(number or 0) > 2**53 for number in column.to_pylist()):
+                long_numbers.add(name)
+    for name, found in kinds.items():
+        schema[name] = pa.string()
+        with suppress(pa.ArrowException):
+            kind = pa.unify_schemas(found, promote_options="permissive")[0].type
+            if "struct<>" not in str(kind) and not (name in long_numbers and pa.types.is_floating(kind)):
+                schema[name] = kind
+    return pa.schema(schema)
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """One of the tables that `common_schema` was given, in that schema."""
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        column = table[name] if name in table.column_names else pa.nulls(len(table), kind)
+        if column.type != kind:
+            column = pa.array(list(map(as_text, as_list(column))) if kind == pa.string() else as_list(column), kind)
+        columns.append(column)
+    return pa.table(columns, schema=schema)
 
 
 def looks_like_formula(text: str) -> bool:

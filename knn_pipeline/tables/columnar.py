@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import pyarrow as pa
 
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.hub_access import hub_errors
-from knn_pipeline.tables.cells import json_ready
 from knn_pipeline.tables.columns import ColumnRequest, distinct_names, listing
 from knn_pipeline.tables.grid import batches
 from knn_pipeline.tables.records import record_keys, record_tables
@@ -31,28 +31,31 @@ def parquet_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
                 groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
                 size = sum(group.total_byte_size for group in groups)
                 check_size(file.source, size, packed=file.path.stat().st_size)
-            parts: Iterable[pa.Table]
-            if parquet.metadata.num_rows <= request.batch_rows:
-                parts = [parquet.read()]
-            else:
-                parts = (pa.Table.from_batches([batch]) for batch in parquet.iter_batches(request.batch_rows))
-            yield from _typed_tables(parts, _features(parquet.schema_arrow), file.name, request)
+            whole = parquet.metadata.num_rows <= request.batch_rows
+            parts = [parquet.read()] if whole else parquet.iter_batches(request.batch_rows)
+            yield from arrow_tables(parts, parquet.schema_arrow, file.name, request)
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"{file.name} is not a readable Parquet file ({error}). Copy it again.") from None
 
 
-def arrow_tables(table: pa.Table, name: str, request: ColumnRequest) -> Iterator[Table]:
-    return _typed_tables((table[span] for span in request.spans(len(table))), _features(table.schema), name, request)
+def arrow_tables(parts: Iterable[pa.Table], schema: pa.Schema, name: str, request: ColumnRequest) -> Iterator[Table]:
+    """`parts` are the batches of one table."""
+    names, features, start = distinct_names(schema.names, request, name), {}, 1
+    with suppress(TypeError, KeyError, ValueError, RecursionError):  # What `datasets` notes, without importing it.
+        features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    for part in parts:
+        columns = (column.to_pylist() if pa.types.is_dictionary(column.type) else column for column in part.columns)
+        numbers = range(start, start := start + len(part))
+        yield _with_class_names(Table(dict(zip(names, columns, strict=True)), name, numbers), features)
 
 
 def frame_tables(frame: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
     if any(frame.index.names) and not set(frame.index.names) & set(frame.columns):
         frame = frame.reset_index()
     names = distinct_names([str(column) for column in frame.columns], request, name)
-    columns = [_whole_numbers(frame.iloc[:, i]) for i in range(len(names))]
+    columns = {key: _whole_numbers(frame.iloc[:, i]) for i, key in enumerate(names)}
     for span in request.spans(len(frame)):
-        cells = {key: column.iloc[span].tolist() for key, column in zip(names, columns, strict=True)}
-        yield Table.from_cells(cells, name=name, row_numbers=range(span.start + 1, span.stop + 1))
+        yield Table({key: columns[key].iloc[span].tolist() for key in names}, name, range(1, len(frame) + 1)[span])
 
 
 def _whole_numbers(column: Any) -> Any:
@@ -65,26 +68,18 @@ def _whole_numbers(column: Any) -> Any:
 
 
 def dataset_tables(dataset: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
-    stored, features = dataset.with_format("arrow"), dataset.features.to_dict()
-    spans = request.spans(len(dataset))
-    tables = _typed_tables((stored[span] for span in spans), features, name, request)
-    if dataset.format["type"] != "custom" or not len(dataset):
-        return tables
-    return (_transformed(table, dataset[span], features) for table, span in zip(tables, spans, strict=True))
-
-
-def _transformed(table: Table, batch: Mapping[str, Any], features: Mapping[str, object]) -> Table:
     """What a dataset's transform gives takes the place of what is stored. Columns that it leaves out stay."""
-    columns: dict[str, Sequence[object]] = {}
-    for key, cells in batch.items():
-        if len(cells) != len(table):
+    stored, spans = dataset.with_format("arrow"), request.spans(len(dataset))
+    tables = arrow_tables((stored[span] for span in spans), dataset.features.arrow_schema, name, request)
+    for span, table in zip(spans, tables, strict=True):
+        given = dataset[span] if dataset.format["type"] == "custom" and len(table) else {}
+        if wrong := [key for key, cells in given.items() if len(cells) != len(table)]:
             raise DataError(
-                f"The transform of {table.name} gave {len(cells):,} values of {key!r} for {len(table):,} rows. "
-                "Apply it with map(), or take it off with with_format(None)."
+                f"The transform of {name} gave {len(given[wrong[0]]):,} values of {wrong[0]!r} for {len(table):,} "
+                "rows. Apply it with map(), or take it off with with_format(None)."
             )
-        names = _class_names(features.get(key))
-        columns[key] = [_class_name(json_ready(cell), names) for cell in cells] if names else list(cells)
-    return table.with_columns(columns)
+        table = table.with_columns({key: list(cells) for key, cells in given.items()})
+        yield _with_class_names(table, dataset.features.to_dict()) if given else table
 
 
 def stream_tables(dataset: Any, name: str, request: ColumnRequest) -> Iterator[Table]:
@@ -93,36 +88,12 @@ def stream_tables(dataset: Any, name: str, request: ColumnRequest) -> Iterator[T
     keys: dict[object, bool] = dict.fromkeys(features, False)
     for batch in batches(enumerate(dataset.with_format(None), 1), request.batch_rows):
         keys |= {key: asked or keys.get(key, False) for key, asked in record_keys(batch, name).items()}
-        for column, feature in features.items():
-            if names := _class_names(feature):
-                batch = [(n, {**row, column: _class_name(row.get(column), names)}) for n, row in batch]
-        yield from record_tables(batch, keys or request.required, name, request)
+        yield _with_class_names(next(record_tables(batch, keys or request.required, name, request)), features)
 
 
-def _typed_tables(
-    parts: Iterable[pa.Table], features: Mapping[str, object], name: str, request: ColumnRequest
-) -> Iterator[Table]:
-    start = 1
-    for part in parts:
-        columns = []
-        for key, column in zip(part.column_names, part.columns, strict=True):
-            if pa.types.is_dictionary(column.type):
-                column = pa.array(column.to_pylist(), column.type.value_type)  # A cast fails on some kinds of string.
-            if names := _class_names(features.get(key)):
-                kind = pa.list_(pa.string()) if pa.types.is_nested(column.type) else pa.string()
-                column = pa.array([_class_name(cell, names) for cell in column.to_pylist()], kind)
-            columns.append(column)
-        arrow = pa.table(columns, names=distinct_names(part.column_names, request, name))
-        yield Table(arrow, name=name, row_numbers=range(start, start + arrow.num_rows))
-        start += arrow.num_rows
-
-
-def _features(schema: pa.Schema) -> Mapping[str, object]:
-    """What `datasets` notes of the columns, read without importing it."""
-    try:
-        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-    except (TypeError, KeyError, ValueError, RecursionError):
-        return {}
+def _with_class_names(table: Table, features: Mapping[str, object]) -> Table:
+    classes = {key: names for key in table.columns if (names := _class_names(features.get(key)))}
+    return table.with_columns({key: [_class_name(cell, classes[key]) for cell in table.values(key)] for key in classes})
 
 
 def _class_names(feature: object) -> list[str]:

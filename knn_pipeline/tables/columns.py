@@ -79,10 +79,10 @@ def missing_column(column: str, names: Sequence[str], table: str, *, advice: str
         advice = " If that is a file's first text and not a column's name, set header=False (--no-header)."
     close = difflib.get_close_matches(fold(column), names, n=1)
     return DataError(
-        f"{table} has no column {column!r}. Its columns are: {listing(names) or 'none'}. "
-        + (f"Did you mean {close[0]!r}? " if close else "")
-        + "Choose columns by name or by number from 1, with text_column= (--text-column), "
-        + f"label_columns= (--label-column) and the like.{advice}"
+        f"{table} has no column {column!r}. Its columns are: {listing(names) or 'none'}."
+        + (f" Did you mean {close[0]!r}?" if close else ""),
+        "Choose columns by name or by number from 1, with text_column= (--text-column), "
+        f"label_columns= (--label-column) and the like.{advice}",
     )
 
 
@@ -104,8 +104,7 @@ def check_sparseness(name: str, rows: int, columns: int, filled: int) -> None:
     if rows * columns > max(limits.MAX_SPARSE_CELLS, 100 * filled):
         raise DataError(
             f"{name} has {rows:,} rows and {columns:,} columns, but only {filled:,} values. A table this sparse may "
-            "have at most "
-            f"{limits.MAX_SPARSE_CELLS:,} cells. Delete the columns that are not needed."
+            f"have at most {limits.MAX_SPARSE_CELLS:,} cells. Delete the columns that are not needed."
         )
 
 

@@ -3,10 +3,10 @@
 import csv
 import logging
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Final, NamedTuple
 
 from knn_pipeline import limits
 from knn_pipeline.errors import Advised, DataError
@@ -24,59 +24,48 @@ _NO_DELIMITER = "\udfff"  # no decoded text holds a lone surrogate, so this deli
 _SEP_LINE = re.compile(r'"?sep=(.)"?\r?\n?', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class _Dialect:
-    delimiter: str
-    quoted: bool = True
-    padded: bool = False
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    """How the top of a file looks in one dialect, from its header or first row on.
+class _Dialect(NamedTuple):
+    """One way to split a file's lines, and how its top then looks from the header or first row on.
 
     `matches` and `hints` count the required and the usable names in that row. `regularity` is the share of the rows
     that have `width` cells.
     """
 
-    dialect: _Dialect
-    first: GridRow
-    width: int
-    matches: int
-    regularity: float
+    delimiter: str
+    quoted: bool
+    padded: bool = False
+    first: GridRow = GridRow(1, [], 1)
+    width: int = 1
+    matches: int = 0
+    regularity: float = 0.0
     hints: int = 0
     has_header: bool = False
     rows: int = 0
     prose: bool = False  # whether the delimiter behaves like punctuation
 
 
-class _BrokenQuoteError(DataError):
-    pass
-
-
 def delimited_tables(file: InputFile, request: ColumnRequest) -> Iterator[Table]:
-    candidate = _choose_delimiter(file, request)
-    file.layout.delimiter = candidate.dialect.delimiter.replace(_NO_DELIMITER, ONE_COLUMN)
-    dialect = replace(candidate.dialect, quoted=_uses_quotes(file, candidate))
-    own = candidate.has_header and is_own_header(candidate.first.cells)
+    dialect = _choose_delimiter(file, request)
+    file.layout.delimiter = dialect.delimiter.replace(_NO_DELIMITER, ONE_COLUMN)
+    own = dialect.has_header and is_own_header(dialect.first.cells)
     rows = (
         GridRow(number, [(unescape_formula(cell) if own else cell) or None for cell in cells], line)
-        for number, cells, line in _parse(_lines(file), dialect, file.name, strict_from=candidate.first)
+        for number, cells, line in _parse(_lines(file), dialect._replace(quoted=_uses_quotes(file, dialect)), file.name)
     )
     return grid_tables(rows, file, request)
 
 
 def looks_delimited(file: InputFile, request: ColumnRequest) -> bool:
     """Whether a file that could be plain text has the columns asked for, or a header over rows of one width."""
-    for candidate in _candidates(file, request, _DELIMITERS):
-        needs_columns = candidate.matches > 1 or (request.by_number and request.required != ("1",))
-        regular = candidate.first.line == 1 and candidate.regularity > 0.9
+    for dialect in _candidates(file, request, _DELIMITERS):
+        needs_columns = dialect.matches > 1 or (request.by_number and request.required != ("1",))
+        regular = dialect.first.line == 1 and dialect.regularity > 0.9
         likely = (
-            candidate.matches
-            or (candidate.has_header and not candidate.prose and (candidate.hints or candidate.rows > 2))
-            or (candidate.dialect.delimiter == "\t" and request.names != {"text"})
+            dialect.matches
+            or (dialect.has_header and not dialect.prose and (dialect.hints or dialect.rows > 2))
+            or (dialect.delimiter == "\t" and request.names != {"text"})
         )
-        if candidate.width > 1 and (needs_columns or (regular and likely)):
+        if dialect.width > 1 and (needs_columns or (regular and likely)):
             return True
     return False
 
@@ -86,21 +75,16 @@ def _lines(file: InputFile) -> Iterator[str]:
         yield "\n" if number == 1 and _SEP_LINE.fullmatch(line) else line
 
 
-def _parse(
-    lines: Iterable[str], dialect: _Dialect, name: str, *, strict_from: GridRow | None = None
-) -> Iterator[GridRow]:
-    """With `strict_from`, earlier lines are titles, and a misplaced quote mark from there on is an error."""
+def _parse(lines: Iterable[str], dialect: _Dialect, name: str, *, strict: bool = True) -> Iterator[GridRow]:
+    """The lines above the dialect's first row are titles. With `strict`, a misplaced quote mark is an error."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
-    lines, (number, _, first_line) = iter(lines), strict_from or GridRow(1, [], 1)
+    lines, (number, _, first_line) = iter(lines), dialect.first
     for line, title in enumerate(islice(lines, first_line - 1), 1):
         if title.strip(_DELIMITERS + ' "\r\n'):
             yield GridRow(min(line, number - 1), [title], line)
+    quoting: Final = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        lines,
-        delimiter=dialect.delimiter,
-        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
-        skipinitialspace=dialect.padded,
-        strict=strict_from is not None,
+        lines, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=dialect.padded, strict=strict
     )
     line = first_line
     try:
@@ -108,13 +92,11 @@ def _parse(
             yield GridRow(number, cells, line)
             number, line = number + 1, first_line + reader.line_num
     except csv.Error:
-        raise _BrokenQuoteError(
-            Advised(
-                f"{name}, row {number}: a cell opens with a quote mark but does not end with one. Inside a quoted "
-                "cell, write quote marks twice.",
-                "If they are ordinary text in this file, set quoting='none' (--quoting none).",
-                "quoting",
-            )
+        raise DataError(
+            f"{name}, row {number}: a cell opens with a quote mark but does not end with one. Inside a quoted "
+            "cell, write quote marks twice.",
+            "If they are ordinary text in this file, set quoting='none' (--quoting none).",
+            "quoting",
         ) from None
 
 
@@ -128,35 +110,29 @@ def _head(file: InputFile) -> list[str]:
     return head
 
 
-def _candidates(file: InputFile, request: ColumnRequest, delimiters: str) -> list[_Candidate]:
+def _candidates(file: InputFile, request: ColumnRequest, delimiters: str) -> list[_Dialect]:
     """For each delimiter, the better of the readings with and without quoting."""
     head = _head(file)
     quotings = [True, False] if file.source.quoting is None else [file.source.quoting == "standard"]
-    return [
-        max(
-            (_try(head, _Dialect(delimiter, quoted), file, request) for quoted in quotings),
-            key=lambda candidate: (candidate.matches, candidate.regularity),
-        )
-        for delimiter in delimiters
-    ]
+    tried = ([_try(head, _Dialect(one, quoted), file, request) for quoted in quotings] for one in delimiters)
+    return [max(both, key=lambda dialect: (dialect.matches, dialect.regularity)) for both in tried]
 
 
-def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: ColumnRequest) -> _Candidate:
-    rows = [row for row in _parse(head, dialect, file.name) if extent(row.cells)]
+def _try(head: Sequence[str], dialect: _Dialect, file: InputFile, request: ColumnRequest) -> _Dialect:
+    rows = [row for row in _parse(head, dialect, file.name, strict=False) if extent(row.cells)]
     if not rows:
-        return _Candidate(dialect, GridRow(1, [], 1), 1, 0, 0.0)
+        return dialect
     index = find_header(rows, file.source, request)
     rows = rows[index or 0 :]
     first, widths = rows[0], Counter(len(row.cells) for row in rows)
     prose = dialect.delimiter in ",;" and _is_prose([row.cells[-1] for row in rows if len(row.cells) > 1])
     later = [cell for cell in first.cells[1:] if cell]
     if not dialect.padded and index is not None and later and all(cell.startswith(" ") for cell in later):
-        return replace(_try(head, replace(dialect, padded=True), file, request), prose=prose)
+        return _try(head, dialect._replace(padded=True), file, request)._replace(prose=prose)
     width = widths.most_common(1)[0][0] if index is None else len(first.cells)
     matches, hints = request.matches(first.cells), request.matches(first.cells, hints=True)
-    return _Candidate(
-        dialect, first, width, matches, widths[width] / len(rows), hints, index is not None, len(rows), prose
-    )
+    found = dialect._replace(first=first, width=width, matches=matches, hints=hints, has_header=index is not None)
+    return found._replace(regularity=widths[width] / len(rows), rows=len(rows), prose=prose)
 
 
 def _is_prose(ends: Sequence[str]) -> bool:
@@ -164,99 +140,71 @@ def _is_prose(ends: Sequence[str]) -> bool:
     return len({end for end in ends if end.startswith(" ") and kind(end) != "number"}) > 0.7 * len(ends)
 
 
-def _choose_delimiter(file: InputFile, request: ColumnRequest) -> _Candidate:
+def _choose_delimiter(file: InputFile, request: ColumnRequest) -> _Dialect:
     if not any(line.strip(_DELIMITERS + " \r\n") for line in _lines(file)):
         raise DataError(f"{file.name} is empty.")
     announced = _SEP_LINE.fullmatch(next(file.lines(), ""))
     if stated := file.source.delimiter or (announced and announced[1]):
         return _candidates(file, request, stated.replace(ONE_COLUMN, _NO_DELIMITER))[0]
     *candidates, single = _candidates(file, request, _DELIMITERS + _NO_DELIMITER)
-    tables = [candidate for candidate in candidates if _is_table(candidate, single, file, request)]
+    tables = [dialect for dialect in candidates if _is_table(dialect, single, file, request)]
     if not tables:
         return single
-    ranks = [(candidate.matches, candidate.hints, candidate.regularity, not candidate.prose) for candidate in tables]
-    tied = [candidate for candidate, rank in zip(tables, ranks, strict=True) if rank == max(ranks)]
-    if len(tied) > 1 and tied[0].dialect.delimiter != "\t":
-        readings = " or ".join(f"{candidate.width} cells at {candidate.dialect.delimiter!r}" for candidate in tied)
+    ranks = [(dialect.matches, dialect.hints, dialect.regularity, not dialect.prose) for dialect in tables]
+    tied = [dialect for dialect, rank in zip(tables, ranks, strict=True) if rank == max(ranks)]
+    if len(tied) > 1 and tied[0].delimiter != "\t":
+        readings = " or ".join(f"{dialect.width} cells at {dialect.delimiter!r}" for dialect in tied)
         raise DataError(
-            Advised(
-                f"{file.name}, row {tied[0].first.number}: the rows split equally well into {readings}.",
-                "Choose with delimiter= (--delimiter).",
-                "delimiter",
-            )
+            f"{file.name}, row {tied[0].first.number}: the rows split equally well into {readings}.",
+            "Choose with delimiter= (--delimiter).",
+            "delimiter",
         )
     return tied[0]
 
 
-def _is_table(candidate: _Candidate, single: _Candidate, file: InputFile, request: ColumnRequest) -> bool:
+def _is_table(dialect: _Dialect, single: _Dialect, file: InputFile, request: ColumnRequest) -> bool:
     """Where no header vouches for a delimiter, the commas in a single column of sentences must not pass for one."""
-    if candidate.width == 1 or (candidate.matches, candidate.hints) < (single.matches, single.hints):
+    if dialect.width == 1 or (dialect.matches, dialect.hints) < (single.matches, single.hints):
         return False
-    if candidate.matches or (candidate.hints and candidate.has_header):
+    if dialect.matches or (dialect.hints and dialect.has_header):
         return True
-    if candidate.prose and not (request.by_number and request.required != ("1",)):
-        return candidate.has_header and candidate.first.line <= single.first.line and candidate.regularity > 0.9
+    if dialect.prose and not (request.by_number and request.required != ("1",)):
+        return dialect.has_header and dialect.first.line <= single.first.line and dialect.regularity > 0.9
     usual = "\t" if file.layout.format == "tsv" else ","
-    return candidate.regularity > 0.5 or (candidate.first.line == 1 and candidate.dialect.delimiter == usual)
+    return dialect.regularity > 0.5 or (dialect.first.line == 1 and dialect.delimiter == usual)
 
 
-def _uses_quotes(file: InputFile, candidate: _Candidate) -> bool:
+def _uses_quotes(file: InputFile, dialect: _Dialect) -> bool:
     """Whether quote marks enclose cells. The whole file is consulted, since one stray mark can swallow many rows."""
-    if file.source.quoting is not None:
+    if file.source.quoting is not None or not any(b'"' in chunk for chunk in file.chunks()):
         return file.source.quoting == "standard"
-    if not any(b'"' in chunk for chunk in file.chunks()):
-        return False
-    plain = _count_plain_rows(file, candidate)
+
+    def rows(quoted: bool) -> Iterator[GridRow]:
+        found = _parse(_lines(file), dialect._replace(quoted=quoted), file.name)
+        return (row for row in found if row.line >= dialect.first.line and extent(row.cells))
+
+    # First the marks are taken as text, and the cells that have any are counted.
+    plain_rows = enclosed = needed = stray = 0
+    is_tsv, header_quoted = dialect.delimiter == "\t", False
+    for row in rows(quoted=False):
+        marked = [cell for cell in row.cells if '"' in cell]
+        if len(row.cells) != dialect.width and any(cell[0] == '"' or cell[-1] == '"' for cell in marked):
+            deque(rows(quoted=True), maxlen=0)  # A broken one is refused now, before any work is done.
+            return True  # They hide a delimiter or a line break.
+        whole = [cell for cell in marked if re.fullmatch(r'"(?:[^"]|"")*+"', cell)]
+        header_quoted |= row.line == dialect.first.line and dialect.hints > 0 and bool(whole)
+        plain_rows, enclosed, stray = plain_rows + 1, enclosed + len(whole), stray + len(marked) - len(whole)
+        needed += sum('"' in cell[1:-1] or "," in cell for cell in whole)
     try:
-        rows = _parse(_lines(file), replace(candidate.dialect, quoted=True), file.name, strict_from=candidate.first)
-        quoted_rows = sum(1 for row in rows if row.line >= candidate.first.line and extent(row.cells))
-    except _BrokenQuoteError:
-        if plain is None or (candidate.dialect.delimiter != "\t" and plain.enclosed > plain.stray):
+        quoted_rows = sum(1 for _ in rows(quoted=True))
+    except DataError:
+        if not is_tsv and enclosed > stray:
             raise
         return False
-    if plain is None or plain.header_quoted:
-        return True
-    if quoted_rows < plain.rows and candidate.width > 1:
-        quoted = candidate.dialect.delimiter != "\t"
-        logger.warning(
-            Advised(
-                f"{file.name} has {quoted_rows} rows if quote marks enclose cells, and {plain.rows} if they are text. "
-                f"Reading {quoted_rows if quoted else plain.rows}, as is usual for this format.",
-                "Choose with --quoting standard or --quoting none.",
-                "quoting",
-            )
-        )
-        return quoted
+    if not header_quoted and quoted_rows < plain_rows and dialect.width > 1:
+        cause = f"{file.name} has {quoted_rows} rows if quote marks enclose cells, and {plain_rows} if they are text. "
+        cause += f"Reading {plain_rows if is_tsv else quoted_rows}, as is usual for this format."
+        logger.warning(Advised(cause, "Choose with --quoting standard or --quoting none.", "quoting"))
+        return not is_tsv
     # Many programs write TSV without any quoting, and those that quote do so only where they must.
-    return candidate.dialect.delimiter != "\t" or (
-        not plain.stray and (plain.needed > 0 or plain.enclosed >= plain.rows)
-    )
-
-
-@dataclass
-class _PlainReading:
-    """Counts of rows, and of cells by their quote marks, when those marks are taken as text."""
-
-    rows: int = 0
-    enclosed: int = 0
-    needed: int = 0
-    stray: int = 0
-    header_quoted: bool = False
-
-
-def _count_plain_rows(file: InputFile, candidate: _Candidate) -> _PlainReading | None:
-    """None if some row would not fit the table, which shows that its quote marks hide a delimiter or a line break."""
-    counts = _PlainReading()
-    for row in _parse(_lines(file), replace(candidate.dialect, quoted=False), file.name, strict_from=candidate.first):
-        if row.line < candidate.first.line or not extent(row.cells):
-            continue
-        marked = [cell for cell in row.cells if '"' in cell]
-        if len(row.cells) != candidate.width and any(cell[0] == '"' or cell[-1] == '"' for cell in marked):
-            return None
-        enclosed = [cell for cell in marked if re.fullmatch(r'"(?:[^"]|"")*+"', cell)]
-        counts.header_quoted |= row.line == candidate.first.line and candidate.hints > 0 and bool(enclosed)
-        counts.rows += 1
-        counts.enclosed += len(enclosed)
-        counts.needed += sum('"' in cell[1:-1] or "," in cell for cell in enclosed)
-        counts.stray += len(marked) - len(enclosed)
-    return counts
+    return header_quoted or not is_tsv or (not stray and (needed > 0 or enclosed >= plain_rows))

@@ -66,11 +66,12 @@ def choices(value: object) -> list[object] | None:
     return next((value[key] for key in ("choices", "labels") if isinstance(value.get(key), list)), None)
 
 
-def is_response(item: object) -> bool:
-    return isinstance(item, Mapping) and "value" in item
+def are_responses(cell: object) -> bool:
+    """Whether a cell lists each person's answer, in Argilla's nested form."""
+    return any("value" in item for item in _mappings(cell))
 
 
-def paired(values: object, statuses: object) -> list[object]:
+def paired(values: object, statuses: object) -> list[object] | None:
     """The responses in Argilla's flat columns, which list each person's value and each one's status."""
     values = values if isinstance(values, list) else [] if values is None else [values]
     statuses = statuses if isinstance(statuses, list) else [statuses] * len(values)
@@ -78,7 +79,7 @@ def paired(values: object, statuses: object) -> list[object]:
         raise DataError(
             f"Expected a status for each of {len(values)} responses, but found {len(statuses)}. Export them again."
         )
-    return [{"value": value, "status": status} for value, status in zip(values, statuses, strict=False)]
+    return [{"value": value, "status": status} for value, status in zip(values, statuses, strict=False)] or None
 
 
 def submitted(responses: object) -> list[list[object]]:

@@ -77,7 +77,7 @@ def grid_tables(
         body = _without_repeats(body, header, str(source), file.joins)
     for batch in batches(_fitted(body, len(names), str(source)), request.batch_rows):
         columns = {name: [row.cells[i] for row in batch] for i, name in enumerate(names)}
-        yield Table.from_cells(columns, name=str(source), row_numbers=[row.number for row in batch])
+        yield Table(columns, str(source), [row.number for row in batch])
 
 
 def _column_names(
@@ -85,9 +85,7 @@ def _column_names(
 ) -> list[str]:
     if index is None and source.header_row is not None:
         raise DataError(
-            Advised(
-                f"{source} has nothing in row {source.header_row}.", "Check header_row= (--header-row).", "header_row"
-            )
+            f"{source} has nothing in row {source.header_row}.", "Check header_row= (--header-row).", "header_row"
         )
     if index is None:
         names = [""] * (width or Counter(len(row.cells) for row in head).most_common(1)[0][0])
@@ -110,25 +108,16 @@ def _tell_layout(head: Sequence[GridRow], index: int | None, source: TableSource
     if source.header_row is not None or source.header is False:
         return
     if index is None:
-        logger.warning(
-            Advised(
-                f"{source}: reading row {head[0].number} as data.",
-                "If it holds column names, set header=True (--header).",
-                "header_row",
-            )
-        )
+        cause = f"{source}: reading row {head[0].number} as data."
+        logger.warning(Advised(cause, "If it holds column names, set header=True (--header).", "header_row"))
         return
     names = head[index].cells[: extent(head[index].cells)]
     doubtful = request.by_number or (len(names) == 1 and fold(str(names[0])) not in _USUAL_NAMES | request.hints)
     if index or (doubtful and not source.header):
         shown = listing([as_text(name) or "" for name in names], most=3)
-        logger.warning(
-            Advised(
-                f"{source}: taking row {head[index].number} ({shown}) as the header, and reading the rows below it.",
-                "If that is wrong, set header_row= (--header-row) or header=False (--no-header).",
-                "header_row",
-            )
-        )
+        cause = f"{source}: taking row {head[index].number} ({shown}) as the header, and reading the rows below it."
+        advice = "If that is wrong, set header_row= (--header-row) or header=False (--no-header)."
+        logger.warning(Advised(cause, advice, "header_row"))
 
 
 def _without_repeats(rows: Iterable[GridRow], header: GridRow, name: str, joins: set[int]) -> Iterator[GridRow]:
@@ -159,19 +148,16 @@ def _fitted(rows: Iterable[GridRow], width: int, name: str) -> Iterator[GridRow]
     for row in rows:
         if len(row.cells) > width and extent(row.cells) > width:
             raise DataError(
-                Advised(
-                    f"{name}, row {row.number}: expected {width} cells, but found {extent(row.cells)}.",
-                    "Put quote marks round a text that holds the delimiter, or set delimiter= (--delimiter), "
-                    "quoting= (--quoting) or header_row= (--header-row).",
-                    "delimiter",
-                )
+                f"{name}, row {row.number}: expected {width} cells, but found {extent(row.cells)}.",
+                "Put quote marks round a text that holds the delimiter, or set delimiter= (--delimiter), "
+                "quoting= (--quoting) or header_row= (--header-row).",
+                "delimiter",
             )
         if len(row.cells) < width:
             short.append(str(row.number))
             check_sparseness(name, len(short), width, filled := filled + len(row.cells))
-            yield GridRow(row.number, [*row.cells, *[None] * (width - len(row.cells))])
-        else:
-            yield row
+            row = GridRow(row.number, [*row.cells, *[None] * (width - len(row.cells))])
+        yield row
     if row and fold(str(row.cells[0])).rstrip(":") in _TOTALS:
         logger.warning("%s: row %d looks like a row of totals, but is read as data.", name, row.number)
     if short:
@@ -211,21 +197,7 @@ def find_header(head: Sequence[GridRow], source: TableSource, request: ColumnReq
         named = [i for i, count in enumerate(matches) if count == best]
         return next((i for i in named if extent(top[i].cells) >= min(usual_extent, 2)), named[0])
     first = next((i for i, row in enumerate(top) if extent(row.cells) >= usual_extent), 0)
-    return _likeliest_header(
-        head, first, _USUAL_NAMES | request.hints, certain=bool(source.header), by_number=request.by_number
-    )
-
-
-def _likeliest_header(
-    head: Sequence[GridRow], first: int, known: set[str], *, certain: bool, by_number: bool
-) -> int | None:
-    """The index of the header, if any, of a table whose first full row is `first`.
-
-    Args:
-        known: Folded names that columns are likely to have.
-        certain: The user said that there is a header.
-        by_number: The columns are asked for by number, so only strong evidence shows a header.
-    """
+    known = _USUAL_NAMES | request.hints
     scores = {first: _evidence(head, first, known)}
     rivals = list(_later_headers(head, first, known))
     if first and scores[first] < 0:  # The last columns may have no names.
@@ -237,11 +209,9 @@ def _likeliest_header(
     start = next((i for i in rivals if _follows_gap(head, i) and scores.get(i, 0) >= _KNOWN_NAME), 0)
     scores = {i: score for i, score in scores.items() if i >= start}
     best = max(scores, key=scores.__getitem__)
-    return (
-        best
-        if certain or _known_names(head, best, known) or scores[best] >= (_KNOWN_NAME if by_number else 0)
-        else None
-    )
+    # Where the columns are asked for by number, only strong evidence shows a header.
+    likely = _known_names(head, best, known) or scores[best] >= (_KNOWN_NAME if request.by_number else 0)
+    return best if source.header or likely else None
 
 
 def _later_headers(head: Sequence[GridRow], first: int, known: set[str]) -> Iterator[int]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from knn_pipeline import limits
-from knn_pipeline.errors import Advised, DataError
+from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, as_text, cell_text, json_ready
 from knn_pipeline.tables.columns import listing
@@ -40,7 +40,7 @@ _MARKS = {
 def parsed(cell: object) -> Any:
     """A cell as lists and dicts, also where a CSV file holds them as text. `[urgent]` only looks so, and is a text."""
     if not isinstance(cell, str):
-        return cell if isinstance(cell, list | Mapping | float) else json_ready(cell)
+        return cell if isinstance(cell, list | Mapping | float | bytes) else json_ready(cell)
     if cell.lstrip()[:1] in ("[", "(", "{"):
         with suppress(ValueError, TypeError, SyntaxError, StopIteration):
             tokens = iter(_tokens(clean_text(cell).strip()))
@@ -129,11 +129,15 @@ def mark(cell: object) -> bool | None:
     return _MARKS.get((as_text(cell) or "").strip().lower())
 
 
-def is_one_hot(items: Sequence[object] | None) -> bool:
-    """Whether these could be zeros and ones, with a position for each label."""
-    if items is None or len(items) < 2:
+def are_one_hot(lists: Sequence[list[object] | None], classes: Sequence[str] | None) -> bool:
+    """Whether these are zeros and ones, with a position for each label. `[0, 1]` alone can also be two class ids."""
+    filled = [items for items in lists if items]
+    cells = (item for items in filled for item in items)
+    if min(map(len, filled), default=0) < 2 or any(
+        isinstance(cell, str | None) or mark(cell) is None for cell in cells
+    ):
         return False
-    return all(item is not None and not isinstance(item, str) and mark(item) is not None for item in items)
+    return len(filled) > 1 or len(filled[0]) > 2 or filled[0][0] == filled[0][1] or len(classes or ()) == 2
 
 
 def marked(names: Sequence[str], cells: Sequence[object]) -> list[str]:
@@ -148,7 +152,7 @@ def marked(names: Sequence[str], cells: Sequence[object]) -> list[str]:
 def _named_in(cell: Mapping[object, object]) -> list[object]:
     if (chosen := exports.choices(cell)) is not None:
         return chosen
-    if exports.is_response(cell):
+    if exports.are_responses([cell]):
         return items_of(exports.submitted([cell])) or []
     if isinstance(label := cell.get("label", cell.get("type")), str) and ("start" in cell or "start_offset" in cell):
         return [label]
@@ -214,13 +218,9 @@ class LabelMerger:
         if found := likely_separator(self._labels, self._known):
             separator, label = found
             raise DataError(
-                Advised(
-                    f"In column {self.column!r}, {label!r:.80} seems to be several labels with {separator!r} between "
-                    "them.",
-                    f"Set label_separator={separator!r} (--label-separator {separator!r}), or 'none' if it is one "
-                    "label.",
-                    "label_separator",
-                )
+                f"In column {self.column!r}, {label!r:.80} seems to be several labels with {separator!r} between them.",
+                f"Set label_separator={separator!r} (--label-separator {separator!r}), or 'none' if it is one label.",
+                "label_separator",
             )
 
     def notify(self) -> None:
@@ -239,7 +239,7 @@ class LabelMerger:
                 self._merged.append(label)
             if len(self._labels) > limits.MAX_LABELS:
                 raise DataError(
-                    f"A label set may have {limits.MAX_LABELS:,} labels, but column {self.column!r} has more. "
-                    "If it holds ids or free text, name another with label_columns= (--label-column)."
+                    f"A label set may have {limits.MAX_LABELS:,} labels, but column {self.column!r} has more.",
+                    "If it holds ids or free text, name another with label_columns= (--label-column).",
                 )
         return self._seen[label]

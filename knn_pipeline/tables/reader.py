@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from knn_pipeline.errors import Advised, DataError
+from knn_pipeline.errors import DataError
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.tables import columnar, records
-from knn_pipeline.tables.columnar import choose_split, open_dataset
 from knn_pipeline.tables.columns import ColumnRequest
 from knn_pipeline.tables.delimited import delimited_tables, looks_delimited
 from knn_pipeline.tables.source import ONE_COLUMN, Format, InputFile, Layout, TableSource, suffix_format
@@ -67,8 +66,6 @@ def iter_table(
 
     Memory is bounded for all but workbooks, JSON documents and Python lists.
     """
-    if batch_rows < 1:
-        raise DataError(f"batch_rows must be at least 1, not {batch_rows}.")
     return _read(data, ColumnRequest(_names(columns), _names(optional), batch_rows), Layout())
 
 
@@ -98,16 +95,12 @@ def _read(data: Data, request: ColumnRequest, layout: Layout) -> Iterator[Table]
     for table in _tables(data, stored, layout):
         for name, labels in one_hot.items():
             if table.has(name) or any(map(table.has, labels)):  # The same flags also serve tables without labels.
-                own = table.resolve(name) if table.has(name) else name
-                table = table.with_columns({own: table.one_hot(name, labels)})
+                name = table.resolve(name) if table.has(name) else name
+                table = table.with_columns({name: table.one_hot(name, labels)})
         for column in request.required:
             table.resolve(column)
-        table.notices = notices
-        if isinstance(data, Table):
-            table.delimiter = data.delimiter
-        elif layout.format == "csv" and layout.delimiter != ONE_COLUMN:
-            table.delimiter = layout.delimiter
-        yield table
+        is_split = layout.format == "csv" and layout.delimiter != ONE_COLUMN
+        yield replace(table, notices=notices, delimiter=layout.delimiter if is_split else table.delimiter)
 
 
 def _names(columns: Iterable[str]) -> tuple[str, ...]:
@@ -115,24 +108,30 @@ def _names(columns: Iterable[str]) -> tuple[str, ...]:
 
 
 def _tables(data: Any, request: ColumnRequest, layout: Layout) -> Iterable[Table]:
-    if isinstance(data, str | os.PathLike):
-        data = TableSource(data)
-    if isinstance(data, TableSource):
-        return _source_tables(data, request, layout)
+    if isinstance(data, TableSource | str | os.PathLike):
+        source = data if isinstance(data, TableSource) else TableSource(data)
+        if names_dataset(source):
+            return columnar.dataset_tables(columnar.open_dataset(source), str(source), request)
+        check_exists(source)
+        file = InputFile(source, layout)
+        layout.format = _format(file, request)
+        return _READERS[layout.format](file, request)
+    if _is(data, "pandas", "DataFrame"):
+        return columnar.frame_tables(data, "the DataFrame", request)
     if isinstance(data, Table):
         return (data.slice(span.start, span.stop) for span in request.spans(len(data)))
     if _is(data, "datasets", "DatasetDict") or _is(data, "datasets", "IterableDatasetDict"):
-        data = data[choose_split(data, TableSource("the dataset"))]
+        data = data[columnar.choose_split(data, TableSource("the dataset"))]
     if _is(data, "datasets", "Dataset"):
         return columnar.dataset_tables(data, "the dataset", request)
     if _is(data, "datasets", "IterableDataset"):
         return columnar.stream_tables(data, "the dataset", request)
-    if _is(data, "pandas", "DataFrame"):
-        return columnar.frame_tables(data, "the DataFrame", request)
     if _is(data, "polars", "LazyFrame") or _is(data, "polars", "DataFrame"):
         data = data.lazy().collect().to_arrow()
     if isinstance(data, pa.Table | pa.RecordBatch):
-        return columnar.arrow_tables(data if isinstance(data, pa.Table) else pa.table(data), "the table", request)
+        return columnar.arrow_tables(
+            (data[span] for span in request.spans(len(data))), data.schema, "the table", request
+        )
     if isinstance(data, Iterable) and not isinstance(data, bytes) and not hasattr(data, "read"):
         return records.python_tables(data, "the data", request)
     raise DataError(
@@ -156,15 +155,6 @@ def names_dataset(source: TableSource) -> bool:
     return not like_file and is_hub_id(source.source)
 
 
-def _source_tables(source: TableSource, request: ColumnRequest, layout: Layout) -> Iterator[Table]:
-    if names_dataset(source):
-        return columnar.dataset_tables(open_dataset(source), str(source), request)
-    check_exists(source)
-    file = InputFile(source, layout)
-    layout.format = _format(file, request)
-    return _READERS[layout.format](file, request)
-
-
 def check_exists(source: TableSource) -> None:
     """Refuse what is neither there nor a Hub id."""
     location = os.path.expanduser(source.source)  # noqa: PTH111
@@ -185,11 +175,9 @@ def _format(file: InputFile, request: ColumnRequest) -> Format:
         return "xlsx"
     if file.suffix_format not in ("xlsx", "parquet") and any(map(_MARKUP.match, file.top(1))):
         raise DataError(
-            Advised(
-                f"{file.name} holds HTML or XML, whatever its name says. Open it in a spreadsheet, and save it as "
-                ".xlsx or CSV.",
-                "If each line is a text, set format='txt' (--format txt).",
-            )
+            f"{file.name} holds HTML or XML, whatever its name says. Open it in a spreadsheet, and save it as "
+            ".xlsx or CSV.",
+            "If each line is a text, set format='txt' (--format txt).",
         )
     if file.suffix_format not in (None, "txt"):
         return file.suffix_format or "txt"

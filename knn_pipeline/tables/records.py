@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from knn_pipeline import limits
-from knn_pipeline.errors import Advised, DataError
+from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import SpeltNumber
 from knn_pipeline.tables.columns import ColumnRequest, check_sparseness
@@ -70,9 +70,8 @@ def python_tables(data: Iterable[object], name: str, request: ColumnRequest) -> 
     """A dict of lists, or a list of dicts or of strings."""
     if isinstance(data, Mapping):
         _check_columns(data, name)
-        keys = list(data)
-        records = (dict(zip(keys, cells, strict=True)) for cells in zip(*data.values(), strict=True))
-        return record_tables(enumerate(records, 1), keys, name, request)
+        records = (dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True))
+        return record_tables(enumerate(records, 1), list(data), name, request)
     rows = list(data)
     found = record_keys(enumerate(rows, 1), name)
     return record_tables(enumerate(rows, 1), found if rows else list(dict.fromkeys(request.required)), name, request)
@@ -105,14 +104,10 @@ def record_tables(records: Numbered, keys: Iterable[object], name: str, request:
             exports.flattened(record, asked) if isinstance(record, Mapping) else {"text": record} for _, record in batch
         ]
         if not count and rows and (form := exports.nested_form(rows[0])):
-            logger.warning(
-                "Reading %s as an export of %s. Each text and each question is a column, and only "
-                "submitted answers count.",
-                name,
-                form,
-            )
+            how = "Each text and each question is a column, and only submitted answers count."
+            logger.warning("Reading %s as an export of %s. %s", name, form, how)
         columns = {encodable(str(key)): [row.get(key) for row in rows] for key in keys}
-        yield Table.from_cells(columns, name=name, row_numbers=[number for number, _ in batch])
+        yield Table(columns, name, [number for number, _ in batch])
 
 
 def _check_columns(columns: Mapping[object, Sized], name: str) -> None:
@@ -146,12 +141,10 @@ def _decode(text: str, name: str, first_line: int) -> object:
         return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         raise DataError(
-            Advised(
-                f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}: character {error.colno})."
-                " JSON allows no comments and no comma after the last item.",
-                "If this is another format, set format= (--format).",
-                "format",
-            )
+            f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}: character {error.colno})."
+            " JSON allows no comments and no comma after the last item.",
+            "If this is another format, set format= (--format).",
+            "format",
         ) from None
     except RecursionError:
         raise DataError(

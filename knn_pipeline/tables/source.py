@@ -9,16 +9,16 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import IO, Literal, cast, get_args
+from typing import IO, Any, Literal, cast, get_args
 
 import chardet
 
 from knn_pipeline import limits
-from knn_pipeline.errors import Advised, DataError
+from knn_pipeline.errors import DataError
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "txt"]
 Quoting = Literal["standard", "none"]
@@ -153,7 +153,10 @@ class InputFile:
         self.suffix_format = suffix_format(self.path) or suffix_format(Path(source.name or ""))
         self._gzipped = False
         if source.source == "-" or not self.path.is_file():
-            self._copy = _copy_of_stdin(sys.stdin, source) if source.source == "-" else _copy_of_pipe(self.path, source)
+            if source.source != "-" and not self.path.is_fifo():
+                raise DataError(f"{source} is not a file, a folder or a pipe.")
+            with nullcontext(sys.stdin) if source.source == "-" else self.path.open("rb") as pipe:
+                self._copy = _copy(pipe, source)
             self.path = Path(self._copy.name) / "input"
         with self.open() as stream:
             self._gzipped = stream.read(2) == b"\x1f\x8b"
@@ -202,13 +205,11 @@ class InputFile:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(self.encoding, "replace").count("\n")
             raise DataError(
-                Advised(
-                    f"{self.name}, line {line}: the text is not valid {self.encoding}. Either that line is damaged, "
-                    "or the file has an older encoding, as Excel's plain CSV does (cp1252 in Western languages, "
-                    "cp932 in Japanese). Mend the line, or save the file as 'CSV UTF-8'.",
-                    "If you know its encoding, set encoding= (--encoding).",
-                    "encoding",
-                )
+                f"{self.name}, line {line}: the text is not valid {self.encoding}. Either that line is damaged, "
+                "or the file has an older encoding, as Excel's plain CSV does (cp1252 in Western languages, "
+                "cp932 in Japanese). Mend the line, or save the file as 'CSV UTF-8'.",
+                "If you know its encoding, set encoding= (--encoding).",
+                "encoding",
             ) from None
         return count
 
@@ -258,23 +259,12 @@ def check_size(source: TableSource, size: int, *, packed: int | None = None) -> 
         )
 
 
-def _copy(stream: IO[bytes], source: TableSource) -> tempfile.TemporaryDirectory[str]:
-    folder = tempfile.TemporaryDirectory(prefix="knn-pipeline-")
+@functools.lru_cache(maxsize=8)
+def _copy(stream: IO[Any], source: TableSource) -> tempfile.TemporaryDirectory[str]:
+    """A pipe gives its bytes once, so its copy is kept for a caller that reads standard input again."""
+    folder, stream = tempfile.TemporaryDirectory(prefix="knn-pipeline-"), getattr(stream, "buffer", stream)
     with (Path(folder.name) / "input").open("wb") as copy:
         while chunk := stream.read(_CHUNK_BYTES):
-            copy.write(chunk)
+            copy.write(chunk.encode() if isinstance(chunk, str) else chunk)
             check_size(source, copy.tell())
     return folder
-
-
-# A pipe gives its bytes once, so its copy is kept for a caller that reads the same source again.
-@functools.lru_cache(maxsize=1)
-def _copy_of_stdin(stdin: IO[str], source: TableSource) -> tempfile.TemporaryDirectory[str]:
-    return _copy(getattr(stdin, "buffer", None) or io.BytesIO(stdin.read().encode()), source)
-
-
-def _copy_of_pipe(path: Path, source: TableSource) -> tempfile.TemporaryDirectory[str]:
-    if not path.is_fifo():
-        raise DataError(f"{source} is not a file, a folder or a pipe.")
-    with path.open("rb") as stream:
-        return _copy(stream, source)

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -11,7 +12,7 @@ from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import Column, as_list, as_text, cell_text, json_ready, to_arrow
 from knn_pipeline.tables.columns import find_column, missing_column
-from knn_pipeline.tables.labels import ERROR_VALUE, is_one_hot, items_of, labels_of, marked, parsed
+from knn_pipeline.tables.labels import ERROR_VALUE, are_one_hot, items_of, labels_of, marked, parsed
 from knn_pipeline.text import fold
 
 logger = logging.getLogger(__name__)
@@ -19,103 +20,78 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """A table, or a batch of its rows. Columns are found by name, ignoring case and spaces, or by number from 1.
 
     Attributes:
-        arrow: The cells. Text formats give strings, with null for an empty cell; `ClassLabel` ids are names.
+        columns: As they were read: Arrow arrays, or lists of any values. Text formats give None for an empty cell.
         name: What messages call the table.
-        notices: What has been said of it. The batches of one table share this, so that each notice comes once.
+        row_numbers: The line or row at which the user finds each row, if they do not simply count from 1.
         delimiter: That of the CSV file that it was read from, which a CSV file written from it has too.
+        notices: What has been said of it. The batches of one table share this, so that each notice comes once.
     """
 
-    def __init__(
-        self,
-        arrow: pa.Table,
-        *,
-        name: str = "the table",
-        row_numbers: Sequence[int] | None = None,
-        originals: Mapping[str, Sequence[object]] | None = None,
-    ) -> None:
-        self.arrow = arrow
-        self.name = name
-        self.notices: set[tuple[str, str]] = set()
-        self.delimiter: str | None = None
-        self._row_numbers = range(1, arrow.num_rows + 1) if row_numbers is None else row_numbers
-        # An Arrow column has one type, which would turn the label 1 into 1.0 beside a 1.5.
-        self._originals = originals or {}
-
-    @classmethod
-    def from_cells(
-        cls, columns: Mapping[str, Sequence[object]], *, name: str, row_numbers: Sequence[int] | None = None
-    ) -> Self:
-        """From equally long lists of Python values, which may be of mixed types."""
-        try:
-            arrow = pa.table({column: to_arrow(cells) for column, cells in columns.items()})
-        except DataError as error:
-            raise DataError(f"{name}: {error}") from None
-        mixed = {column: cells for column, cells in columns.items() if set(map(type, cells)) - {str, type(None)}}
-        return cls(arrow, name=name, row_numbers=row_numbers, originals=mixed)
+    columns: Mapping[str, Column]
+    name: str = "the table"
+    row_numbers: Sequence[int] = ()
+    delimiter: str | None = None
+    notices: set[tuple[str, str]] = field(default_factory=set)
 
     def __len__(self) -> int:
-        return len(self._row_numbers)
-
-    def __repr__(self) -> str:
-        return f"Table({self.name!r}, rows={len(self)}, columns={self.column_names})"
+        return len(next(iter(self.columns.values()), self.row_numbers))
 
     @property
     def column_names(self) -> list[str]:
-        return list(self.arrow.column_names)
+        return list(self.columns)
+
+    @property
+    def arrow(self) -> pa.Table:
+        return pa.table({name: to_arrow(cells) for name, cells in self.columns.items()})
 
     def has(self, column: str) -> bool:
         return find_column(str(column), self.column_names, self.name) is not None
 
     def resolve(self, column: str) -> str:
         """The table's own name for a column."""
-        names = self.column_names
-        index = find_column(str(column), names, self.name)
-        if index is None:
-            raise missing_column(str(column), names, self.name)
-        return names[index]
+        if (index := find_column(str(column), self.column_names, self.name)) is None:
+            raise missing_column(str(column), self.column_names, self.name)
+        return self.column_names[index]
 
-    def column(self, name: str) -> pa.ChunkedArray:
-        return self.arrow.column(self.resolve(name))
-
-    def cells(self) -> dict[str, Column]:
-        """Every column as it was read, for writing it again."""
-        columns = zip(self.column_names, self.arrow.columns, strict=True)
-        return {name: self._originals.get(name, column) for name, column in columns}
+    def column(self, name: str) -> pa.Array:
+        return to_arrow(self.columns[self.resolve(name)])
 
     def row_number(self, i: int) -> int:
-        """The line or row, counted from 1, at which the user finds row `i` of this batch."""
-        return self._row_numbers[i]
+        return self.row_numbers[i] if len(self.row_numbers) else i + 1
+
+    def take(self, rows: Sequence[int]) -> "Table":
+        columns = {
+            name: [cells[row] for row in rows]
+            if isinstance(cells, Sequence)
+            else cells.take(pa.array(rows, pa.int64()))
+            for name, cells in self.columns.items()
+        }
+        return replace(self, columns=columns, row_numbers=list(map(self.row_number, rows)))
 
     def slice(self, start: int, stop: int) -> "Table":
-        return Table(
-            self.arrow.slice(start, stop - start),
-            name=self.name,
-            row_numbers=self._row_numbers[start:stop],
-            originals={column: cells[start:stop] for column, cells in self._originals.items()},
-        )
+        columns = {name: cells[start:stop] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, row_numbers=list(map(self.row_number, range(len(self))[start:stop])))
 
-    def with_columns(self, columns: Mapping[str, Sequence[object]]) -> "Table":
+    def with_columns(self, columns: Mapping[str, Column]) -> "Table":
         """These columns take the place of those of the same name, or else follow the others."""
-        new = Table.from_cells(columns, name=self.name)
-        arrays = {name: table.arrow.column(name) for table in (self, new) for name in table.column_names}
-        originals = {**self._originals, **columns}
-        return Table(pa.table(arrays), name=self.name, row_numbers=self._row_numbers, originals=originals)
+        return replace(self, columns={**self.columns, **columns})
 
     def texts(self, column: str) -> list[str | None]:
         """Texts as typed, apart from `clean_text`; None where a cell is blank."""
-        return self._convert(column, cell_text)
+        return self._convert(self.resolve(column), cell_text)
 
     def values(self, column: str) -> list[Any]:
         """Cells as JSON-ready values."""
-        return self._convert(column, json_ready)
+        return self._convert(self.resolve(column), json_ready)
 
     def shown(self, column: str) -> list[str | None]:
         """Cells of any type as their author typed them."""
-        return self._convert(column, as_text)
+        return self._convert(self.resolve(column), as_text)
 
     def labels(self, column: str, *, separator: str | None = None) -> list[tuple[str, ...]]:
         """Each row's labels as typed: none for a blank cell, several for a list or where `separator` splits them.
@@ -123,7 +99,15 @@ class Table:
         Where several people answered a question of one choice, the row gets the majority's label. Where each could
         choose several, it gets all their labels.
         """
-        return [labels or () for labels in self.answers(column, separator=separator, union=True)]
+        rows = [labels or () for labels in self.answers(column, separator=separator, union=True)]
+        for i, labels in enumerate(rows):
+            if len(labels) > limits.MAX_LABELS_PER_ROW:
+                raise DataError(
+                    f"{self.name}, row {self.row_number(i)}: a row may have {limits.MAX_LABELS_PER_ROW} labels in "
+                    f"{column!r}, and this one has {len(labels):,}.",
+                    "Check the column and --label-separator.",
+                )
+        return rows
 
     def answers(
         self, column: str, *, separator: str | None = None, classes: Sequence[str] | None = None, union: bool = False
@@ -137,57 +121,39 @@ class Table:
         if separator == "":
             raise DataError("label_separator= (--label-separator) is empty. Give the text that stands between labels.")
         name = self.resolve(column)
-        cells = self._cells(name)
-        responses = self._convert(
-            name, lambda pair: self._submitted(name, *pair), list(enumerate(self._responses(name)))
-        )
-        lists = self._convert(
-            name, items_of, [None if each is not None else cell for cell, each in zip(cells, responses, strict=True)]
-        )
-        if _are_one_hot(lists, classes):
+        cells = self._convert(name, parsed)
+        if f"{name}.status" in self.columns or name.endswith(".responses"):
+            statuses = map(parsed, as_list(self.columns.get(f"{name}.status", [None] * len(self))))
+            cells = self._convert(name, exports.paired, cells, statuses)
+        lists = self._convert(name, lambda cell: None if exports.are_responses(cell) else items_of(cell), cells)
+        if are_one_hot(lists, classes):
             if classes is None:
                 raise DataError(
-                    Advised(
-                        f"{self.name}, column {name!r}: expected labels, but found lists of zeros and ones.",
-                        "Turn each into a list of names or, for a file, name the positions with one_hot= (--one-hot), "
-                        f"as in --one-hot '{name}=first,second,third'.",
-                        "label_columns",
-                    )
+                    f"{self.name}, column {name!r}: expected labels, but found lists of zeros and ones.",
+                    "Turn each into a list of names or, for a file, name the positions with one_hot= (--one-hot), "
+                    f"as in --one-hot '{name}=first,second,third'.",
+                    "label_columns",
                 )
             hot = zip(self.one_hot(name, classes), lists, strict=True)
             return [None if items is None else tuple(labels) for labels, items in hot]
 
-        def given(i: int) -> list[tuple[str, ...]]:
+        def given(i: int, cell: Any, items: list[object] | None) -> list[tuple[str, ...]]:
             """What each person answered on a row."""
-            if (each := responses[i]) is not None:
-                return [labels_of(items_of(answer) or (), separator) for answer in each]
-            labels = labels_of([cells[i]] if (items := lists[i]) is None else items, separator)
-            return [labels] if labels or items is not None else []
+            if not exports.are_responses(cell):
+                labels = labels_of([cell] if items is None else items, separator)
+                return [labels] if labels or items is not None else []
+            if len(each := exports.submitted(cell)) < len(cell):
+                self._tell(name, i, "responses that Argilla marks as drafts or as discarded are left out")
+            return [labels_of(items_of(answer) or (), separator) for answer in each]
 
-        return self._vetted(name, self._agreed(name, self._convert(name, given, range(len(self))), union=union))
+        rows = self._convert(name, given, range(len(self)), cells, lists)
+        return self._vetted(name, self._agreed(name, rows, union=union))
 
     def one_hot(self, name: str, labels: Sequence[str]) -> list[list[str]]:
         """Each row's labels, from the zeros and ones in the lists of column `name`, or else in a column per label."""
-        if self.has(name):
+        if name in self.columns:
             return self._convert(name, lambda cell: marked(labels, items_of(cell) or [cell]) if as_text(cell) else [])
-        rows = list(zip(*(self._cells(self.resolve(label)) for label in labels), strict=True))
-        return self._convert(name, lambda cells: marked(labels, cells), rows)
-
-    def _responses(self, name: str) -> list[list[object] | None]:
-        """Each row's responses in Argilla's nested form, or None where a cell holds plain labels."""
-        cells = self._convert(name, parsed)
-        with_status = f"{name}.status" in self.column_names
-        if not with_status and not name.endswith(".responses"):
-            return [cell if isinstance(cell, list) and any(map(exports.is_response, cell)) else None for cell in cells]
-        statuses = self._convert(f"{name}.status", parsed) if with_status else [None] * len(self)
-        return self._convert(name, lambda pair: exports.paired(*pair), list(zip(cells, statuses, strict=True)))
-
-    def _submitted(self, name: str, i: int, responses: list[object] | None) -> list[list[object]] | None:
-        if responses is None:
-            return None
-        if len(each := exports.submitted(responses)) < len(responses):
-            self._tell(name, i, "responses that Argilla marks as drafts or as discarded are left out")
-        return each
+        return self._convert(name, lambda *cells: marked(labels, cells), *map(self.values, labels))
 
     def _agreed(self, name: str, rows: list[list[tuple[str, ...]]], *, union: bool) -> list[tuple[str, ...] | None]:
         """One answer for each row, from those of its annotators."""
@@ -211,7 +177,7 @@ class Table:
 
     def _vetted(self, name: str, rows: list[tuple[str, ...] | None]) -> list[tuple[str, ...] | None]:
         """Without a spreadsheet's error values, and without the labels that an annotator rejected."""
-        verdicts = self._cells("answer") if "answer" in self.column_names else None
+        verdicts = as_list(self.columns.get("answer", ()))
         for i, labels in enumerate(rows):
             if verdicts and labels is not None and exports.is_rejected(name, verdicts[i]):
                 rows[i] = None
@@ -226,35 +192,13 @@ class Table:
             self.notices.add((name, what))
             logger.warning("%s, column %r: %s. The first is in row %d.", self.name, name, what, self.row_number(i))
 
-    def _cells(self, name: str) -> Sequence[Any]:
-        return as_list(self._originals[name] if name in self._originals else self.arrow.column(name))
-
-    def _convert(self, column: str, convert: Callable[[Any], T], cells: Sequence[object] | None = None) -> list[T]:
-        """Convert a column's cells, or others that stand for them, and say where a `DataError` arose."""
-        name = self.resolve(column) if cells is None else column
+    def _convert(self, name: str, convert: Callable[..., T], *others: Iterable[object]) -> list[T]:
+        """Convert a column's cells, or `others` that stand for them, and say where a `DataError` arose."""
         converted: list[T] = []
         try:
-            for cell in self._cells(name) if cells is None else cells:
-                converted.append(convert(cell))
+            for cells in zip(*others or [as_list(self.columns[name])], strict=True):
+                converted.append(convert(*cells))
         except DataError as error:
             place = f"{self.name}, row {self.row_number(len(converted))}, column {name!r}: "
             raise DataError(Advised.of(error, place)) from None
         return converted
-
-
-def check_row_sizes(table: Table, column: str, rows: Iterable[tuple[int, Sequence[str]]]) -> None:
-    """Refuse a row with too many labels. `rows` holds positions in `table`, each with its labels."""
-    for position, labels in rows:
-        if len(labels) > limits.MAX_LABELS_PER_ROW:
-            raise DataError(
-                f"{table.name}, row {table.row_number(position)}: a row may have {limits.MAX_LABELS_PER_ROW} labels in "
-                f"{column!r}, and this one has {len(labels):,}. Check the column and --label-separator."
-            )
-
-
-def _are_one_hot(lists: Sequence[list[object] | None], classes: Sequence[str] | None) -> bool:
-    """Only `[0, 1]` can also be two class ids, so that cell alone does not settle it."""
-    filled = [items for items in lists if items]
-    if not filled or not all(map(is_one_hot, filled)):
-        return False
-    return len(filled) > 1 or len(filled[0]) > 2 or filled[0][0] == filled[0][1] or len(classes or ()) == 2

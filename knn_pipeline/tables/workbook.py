@@ -67,11 +67,9 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: ColumnRequest) ->
         index = find_column(str(file.source.sheet), titles, file.name)
         if index is None:
             raise DataError(
-                Advised(
-                    f"{file.name} has no sheet {file.source.sheet!r}.",
-                    f"Set sheet= (--sheet) to one of: {listing(titles)}.",
-                    "sheet",
-                )
+                f"{file.name} has no sheet {file.source.sheet!r}.",
+                f"Set sheet= (--sheet) to one of: {listing(titles)}.",
+                "sheet",
             )
         return sheets[index]
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
@@ -82,11 +80,9 @@ def _choose_sheet(sheets: list[Any], file: InputFile, request: ColumnRequest) ->
     rivals = [sheet for sheet, rank in ranks.items() if rank[0] == len(request.names) > 0] or best
     if len(rivals) > 1:
         raise DataError(
-            Advised(
-                f"{file.name} has several sheets that could be meant: {listing([one.title for one in rivals])}.",
-                "Choose one with sheet= (--sheet).",
-                "sheet",
-            )
+            f"{file.name} has several sheets that could be meant: {listing([one.title for one in rivals])}.",
+            "Choose one with sheet= (--sheet).",
+            "sheet",
         )
     if len(heads) > 1 and not request.names:
         logger.warning(

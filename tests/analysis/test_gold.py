@@ -11,7 +11,7 @@ STARS = Head("regression", ("stars",))
 
 
 def read(head, cells, label_map=None, **options):
-    return GoldLabels("gold", head, label_map, **options).read(Table.from_cells({"gold": cells}, name="rows"))
+    return GoldLabels("gold", head, label_map, **options).read(Table({"gold": cells}, name="rows"))
 
 
 @pytest.mark.parametrize(
@@ -43,14 +43,14 @@ def test_values_are_mapped():
 
 
 def test_the_values_that_match_no_class_are_listed():
-    table = Table.from_cells({"gold": ["neg", "GOOD", "pos", None, "neg", "?"]}, name="rows")
+    table = Table({"gold": ["neg", "GOOD", "pos", None, "neg", "?"]}, name="rows")
     assert GoldLabels("gold", SOFTMAX, {"?": None}).unmatched(table) == ["neg", "pos"]
 
 
 def test_a_regressions_tolerance_is_chosen_once_and_said(caplog):
     gold = GoldLabels("gold", STARS)
     for cells in ([None], [1, 5], [0, 100]):
-        gold.read(Table.from_cells({"gold": cells}, name="rows"))
+        gold.read(Table({"gold": cells}, name="rows"))
     assert gold.tolerance == 1
     assert caplog.text.count("--tolerance") == 1
 

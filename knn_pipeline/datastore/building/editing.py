@@ -157,7 +157,7 @@ def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator
     """
     positions, labels = _positions(rows, cells), rows.labels(name)
     merge = LabelMerger(name, labels.names)
-    given = merge(Table.from_cells({name: list(cells.values())}, name="the labels").labels(name, separator=separator))
+    given = merge(Table({name: list(cells.values())}, name="the labels").labels(name, separator=separator))
     merge.notify()
     column, differs = [tuple(labels.names_of(row)) for row in range(len(rows))], labels.guessed is not None
     for position, new in zip(positions.tolist(), given, strict=True):

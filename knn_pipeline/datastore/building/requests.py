@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from pydantic import ValidationError
 
 from knn_pipeline.datastore.storage.manifest import Record, RequestedSettings
-from knn_pipeline.errors import Advised, KnnPipelineError
+from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import PerSet
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.tables.columns import listing
@@ -88,4 +88,4 @@ def stored_spelling(null_label: str, name: str, labels: Labels) -> str:
     cause = f"The null label {null_label!r} is on no row of {name!r}, whose labels include {listing(nearest)}."
     advice = f"Name one of its labels (--null-label {name}=VALUE), or add ordinary rows under that label with "
     advice += "--background FILE."
-    raise KnnPipelineError(Advised(cause, advice, "null_label"))
+    raise KnnPipelineError(cause, advice, "null_label")

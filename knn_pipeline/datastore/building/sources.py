@@ -1,6 +1,5 @@
 """The rows that a build starts from or that `add` brings: a user's labelled table, or another datastore's rows."""
 
-import json
 import logging
 import os
 import re
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from knn_pipeline.datastore.building.reading import TableBatch, read_batches
@@ -32,11 +30,11 @@ from knn_pipeline.datastore.storage.rows import (
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
-from knn_pipeline.tables.cells import to_arrow
+from knn_pipeline.tables.cells import common_schema, conformed, to_arrow
 from knn_pipeline.tables.labels import LabelMerger, mark, spans_in
 from knn_pipeline.tables.reader import Data, iter_table
 from knn_pipeline.tables.source import TableSource
-from knn_pipeline.tables.table import Table, check_row_sizes
+from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
@@ -176,11 +174,17 @@ def read_rows(
         name = batch.table.name
         labels, marks = {}, {}
         for column, merge in mergers.items():
-            cells = _labels(batch, column, columns) if label_all is None else [(label_all[column],)] * len(batch.inputs)
+            cells = (
+                batch.labels(column, columns.label_separator)
+                if label_all is None
+                else [(label_all[column],)] * len(batch.inputs)
+            )
             if label_all is None and batch.table.has(SUGGESTED_PREFIX + column):
                 null_label = (null_labels or {}).get(column, BACKGROUND_LABEL)
                 cells = _with_null_label(cells, null_label)
-                suggested = _with_null_label(_labels(batch, SUGGESTED_PREFIX + column, columns), null_label)
+                suggested = _with_null_label(
+                    batch.labels(SUGGESTED_PREFIX + column, columns.label_separator), null_label
+                )
                 marks[column] = [bool(offer and not cell) for cell, offer in zip(cells, suggested, strict=True)]
                 cells = [cell or offer for cell, offer in zip(cells, suggested, strict=True)]
             labels[column] = merge(cells)
@@ -242,12 +246,6 @@ def _with_null_label(cells: Sequence[tuple[str, ...]], null_label: str) -> list[
     return [tuple(null_label if no_reason.find(label) else label for label in cell) for cell in cells]
 
 
-def _labels(batch: TableBatch, column: str, columns: Columns) -> list[tuple[str, ...]]:
-    labels = batch.labels(column, columns.label_separator)
-    check_row_sizes(batch.table, column, zip(batch.positions, labels, strict=True))
-    return labels
-
-
 def _spans(batch: TableBatch, column: str, labels: list[tuple[str, ...]]) -> list[list[tuple[int, int, str]]]:
     """Each row's spans of its own labels. A row with a span that does not fit its text gets none."""
     sources = [
@@ -306,34 +304,19 @@ def _spilled(table: pa.Table) -> pa.Table:
 
 def _joined(tables: list[pa.Table], label_sets: Sequence[str]) -> pa.Table:
     """Join tables whose columns may differ in type: labels become lists, and irreconcilable fields become text."""
-    columns = {}
-    for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        # Only the source table, the spans and the marks on rows can be missing from a table.
-        kind = next(table[name].type for table in tables if name in table.column_names)
-        missing = pa.scalar(False if pa.types.is_boolean(kind) else None, kind)
-        parts = [
-            table[name] if name in table.column_names else pa.chunked_array([pa.repeat(missing, len(table))])
-            for table in tables
-        ]
-        if name in label_sets and len({part.type for part in parts}) > 1:
-            parts = [part.cast(_LABELS) if pa.types.is_list(part.type) else _as_lists(part) for part in parts]
-        columns[name] = _widened(name, parts)
-    return pa.table(columns)
-
-
-def _as_lists(labels: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pa.chunked_array([pa.array([None if label is None else [label] for label in labels.to_pylist()], _LABELS)])
-
-
-def _widened(name: str, parts: list[pa.ChunkedArray]) -> pa.ChunkedArray:
-    if any(part.null_count < len(part) for part in parts):  # Rows that lack a kept column have no say in its type.
-        parts = [part if part.null_count < len(part) else pa.chunked_array([pa.nulls(len(part))]) for part in parts]
-    try:
-        joined = pa.concat_tables([pa.table({name: part}) for part in parts], promote_options="permissive")
-        pq.write_table(joined.slice(0, 0), pa.BufferOutputStream())  # Parquet has no type for {}, for one.
-        return joined[name]
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+    for name in label_sets:
+        for i, table in enumerate(tables):
+            if table[name].type != _LABELS and any(other[name].type == _LABELS for other in tables):
+                lists = pa.array([label and [label] for label in table[name].to_pylist()], _LABELS)
+                tables[i] = table.set_column(table.column_names.index(name), name, lists)
+    schema = common_schema(tables)
+    marks = [
+        one.name for one in schema if one.name in map(model_labelled_column, label_sets) and one.type == pa.bool_()
+    ]
+    filled = {
+        table.field(name) for table in tables for name in table.column_names if table[name].null_count < len(table)
+    }
+    for name in {one.name for one in filled if one.type != schema.field(one.name).type == pa.string()}:
         logger.warning("The values of the kept column %r are of mixed types, so all are stored as text.", name)
-        values = (value for part in parts for value in part.to_pylist())
-        texts = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
-        return pa.chunked_array([pa.array(texts, pa.string())])
+    joined = pa.concat_tables(conformed(table, schema) for table in tables)
+    return pa.table({name: joined[name].fill_null(False) if name in marks else joined[name] for name in schema.names})
