@@ -48,7 +48,7 @@ def test_half_of_the_rows_being_one_text_changes_no_neighbour(grouped, k):
     groups = 1_000 + random.integers(3, size=300) if grouped else forms
     keys = random.normal(size=(300, 6)).astype(np.float32)
     keys[0] = 0
-    keys, identity = keys[forms], RowIdentity(forms, groups)
+    keys, identity = keys[forms], RowIdentity(forms, groups, forms)
     found = ExactSearch(Keys([keys]), identity, torch.device("cpu")).search(keys, k, identity)
     allowed = (forms[:, None] != forms) & (groups[:, None] != groups)
     np.testing.assert_array_equal(found.rows, brute_force(keys, keys, k, allowed)[0])

@@ -35,7 +35,7 @@ def index_of(keys, choice="graph", projection=None):
 
 def searcher(index, rows=None, identity=None, device="cpu"):
     every = np.arange(len(index.keys))
-    identity = identity or RowIdentity(every, every)
+    identity = identity or RowIdentity(every, every, every)
     return Searcher(index, every if rows is None else rows, identity, torch.device(device))
 
 
@@ -67,7 +67,7 @@ def test_keys_far_from_the_origin_give_the_true_neighbours_at_any_batch_size(cou
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("k", [1, 50, 2000])
 def test_unsettled_neighbours_are_right_to_rounding_over_several_chunks(device, k):
-    keys, queries = cloud(40_001, 1), cloud(20, 2)
+    keys, queries = cloud(140_001, 1, width=8), cloud(9, 2, width=8)
     found = ExactSearch(Keys([keys]), device=device).search(queries, k, settle=False)
     rows, distances = brute_force(keys, queries, k)
     np.testing.assert_allclose(found.distances, distances, atol=1e-3)
@@ -94,9 +94,9 @@ def test_duplicates_come_in_row_order_however_many_there_are(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_own_rows_are_left_out_across_chunks(device):
-    count = 140_000 if device == "cuda" else 40_000
+    count = 140_000
     keys, asked = cloud(count, 1, width=8), np.arange(0, count, count // 12)
-    identity = RowIdentity(np.arange(count) % (count - 7), np.arange(count) % 5)
+    identity = RowIdentity(forms := np.arange(count) % (count - 7), np.arange(count) % 5, forms)
     allowed = (identity.texts != identity.texts[asked, None]) & (identity.groups != identity.groups[asked, None])
     search, expected = ExactSearch(Keys([keys]), identity, device), brute_force(keys, keys[asked], 8, allowed)
     assert_equals_brute_force(search.search(keys[asked], 8, identity[asked]), expected)
@@ -108,7 +108,7 @@ def test_own_rows_are_left_out_across_chunks(device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("choice", ["exact", "graph"])
 def test_too_few_rows_give_fewer_neighbours_and_never_a_wrong_one(choice, device):
-    keys, identity = cloud(3, 1), RowIdentity(np.arange(3), np.array([7, 7, 8]))
+    keys, identity = cloud(3, 1), RowIdentity(np.arange(3), np.array([7, 7, 8]), np.arange(3))
     search = searcher(index_of(keys, choice), identity=identity, device=device)
     assert_equals_brute_force(search.search(keys, 16), brute_force(keys, keys, 3))
     assert search.search(keys[:1], 16, identity[:1]).rows.tolist() == [[2, -1, -1]]
@@ -148,7 +148,7 @@ def test_only_labelled_rows_are_found(graph, monkeypatch, every):
 def test_the_graph_leaves_out_an_own_group_that_crowds_the_query(graph, size):
     keys, index = graph
     groups = np.argsort(np.argsort(keys[:, 0])) // size
-    identity = RowIdentity(np.arange(3000), groups)
+    identity = RowIdentity(np.arange(3000), groups, np.arange(3000))
     found = searcher(index, identity=identity).search(keys[:100], 16, identity[:100])
     assert (groups[found.rows] != groups[:100, None]).all()
     assert recall(found, brute_force(keys, keys[:100], 16, groups != groups[:100, None])[0]) >= 0.99

@@ -32,6 +32,9 @@ _LEAST_CROSSING = 0.1
 _SHARE_FLOOR = 0.01
 _BLOCK_ROWS = 2_048
 _GUESSES_TO_CONFIRM = 50
+# Comparing blocks of rows with all others can cost less than a walk through the graph for each. These costs are in
+# multiplications: of ranking one row, and of one step of a walk.
+_COST_OF_RANKING, _COST_OF_A_STEP = 64, 150_000
 
 
 @with_options
@@ -57,7 +60,9 @@ def check_datastore(datastore: Datastore | Location, **options: Unpack[CheckOpti
 
 def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, device: torch.device) -> LabelSetCheck:
     label_set = replace(label_set, labels=label_set.labels.confirmed)  # Guesses are no evidence against anything.
-    labels, rows = label_set.labels, label_set.labels.labelled
+    labels, rows, index = label_set.labels, label_set.labels.labelled, label_set.index
+    if index.graph and len(rows) * (index.points.dimension + _COST_OF_RANKING) < index.graph.breadth * _COST_OF_A_STEP:
+        label_set = replace(label_set, index=replace(index, graph=None))
     if max_rows is not None and len(rows) > max_rows:
         rows = np.sort(np.random.default_rng(seed).choice(rows, max_rows, replace=False))
     suspects, tops, width = list[Suspect](), list[Ids](), len(labels.names)
@@ -67,7 +72,7 @@ def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, d
             keys, own = label_set.index.keys.take(block), labels.ids[block]
             found = label_set.search(keys, label_set.settings.k, leave_out=label_set.identity[block], device=device)
             weights = neighbor_weights(found.distances, label_set.settings.temperature)
-            votes = sparse_votes(label_set, found)
+            votes = _votes(label_set, found)
             tops.append(np.where(np.diff(votes.indptr) > 0, votes.argmax(axis=1), -1))
             suspects += _suspects(block, votes, tops[-1], found, weights, stored, labels)
             # Labels that share a row are bound to share votes, which is no confusion.
@@ -90,7 +95,7 @@ def _check(label_set: LabelSet, stored: Rows, max_rows: int | None, seed: int, d
     )
 
 
-def sparse_votes(label_set: LabelSet, found: Neighbors) -> sparse.csr_array:
+def _votes(label_set: LabelSet, found: Neighbors) -> sparse.csr_array:
     """The (n, labels) probabilities that these neighbours give, of which nearly all are 0 if there are many labels."""
     settings, count = label_set.settings, len(label_set.labels.names)
     columns, labels = renumbered(labels_of(found.rows, label_set.labels.ids), count)

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.keys import Keys, Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.rows import TEXT, Rows
@@ -122,9 +121,9 @@ class KeyCache:
 
     def _record(self, texts: Ids, answers: Sequence[str]) -> None:
         """Give these answers to every row that has one of the texts."""
-        stored = self.rows.identity.texts
-        places, rows = RowIdentity(stored, stored).matches(RowIdentity(texts, texts))
-        updated = self.rows.answers.updated(rows, [answers[place] for place in places])
+        answer_of, stored = dict(zip(texts.tolist(), answers, strict=True)), self.rows.identity.texts
+        rows = np.flatnonzero(np.isin(stored, texts))
+        updated = self.rows.answers.updated(rows, [answer_of[text] for text in stored[rows].tolist()])
         self.rows = replace(self.rows, answers=updated)
 
     def _pieces(self, todo: Ids, representations: list[Representation], predict: bool) -> Iterator[Blob]:

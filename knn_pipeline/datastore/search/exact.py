@@ -1,26 +1,24 @@
 """Exact search in torch, on the CPU or a CUDA device. It equals float64 brute force and needs no FAISS."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from knn_pipeline.datastore.search.identity import RowIdentity, pair_hashes
-from knn_pipeline.datastore.search.keys import CHUNK_ROWS, Keys, Vectors
+from knn_pipeline.datastore.search.identity import RowIdentity, pair_hashes, scrambled
+from knn_pipeline.datastore.search.keys import Keys, Vectors
 from knn_pipeline.matmul import linear
 from knn_pipeline.scoring.vote import Floats, Ids
 
 QUERY_BLOCK = 512
 _SPARE_CANDIDATES = 16
-_GROUP = 4
+_GROUP = 8
+_CHUNK_ROWS = 131_072
+_SCORES_IN_CACHE = 2**22
 _CPU_CACHE_BYTES = 2**30
 _RERANK_VALUES = 2**19
-_MOST_OWN_ROWS_TO_LIST = 512
-
-_HASHED_COLUMNS = 4
 
 
 class Neighbors(NamedTuple):
@@ -67,86 +65,27 @@ def _full_float32_products() -> bool:
 
 
 def _smallest(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's `count` lowest scores and their columns, in no order.
+    """From (rows, queries) scores, the (queries, count) lowest and their rows, in no order.
 
-    They lie in the `count` groups of columns with the lowest minima, and minima are far cheaper than ranking.
+    They lie in the `count` groups of rows with the lowest minima, and minima are far cheaper than ranking.
     """
-    groups = scores.shape[1] // _GROUP
-    if scores.shape[1] % _GROUP or groups < 2 * count or len(scores) < 8:
-        return scores.topk(min(count, scores.shape[1]), largest=False, sorted=False)
-    grouped = torch.unflatten(scores, 1, (_GROUP, groups))
-    chosen = grouped.amin(1).topk(count, largest=False, sorted=False).indices
-    left = grouped.gather(2, chosen[:, None].expand(-1, _GROUP, -1)).flatten(1)
+    size = _GROUP if len(scores) > 256 * count else _GROUP // 2
+    groups = len(scores) // size
+    if len(scores) % size or groups < 2 * count or scores.shape[1] < 8:
+        return scores.T.contiguous().topk(min(count, len(scores)), largest=False, sorted=False)
+    grouped = scores.view(size, groups, -1)
+    chosen = _smallest(grouped.amin(0), count)[1]
+    left = grouped.permute(2, 0, 1).gather(2, chosen[:, None].expand(-1, size, -1)).flatten(1)
     top, places = left.topk(count, largest=False, sorted=False)
     return top, places // count * groups + chosen.gather(1, places % count)
 
 
-class _Exclusion:
-    """The stored rows that each query must not find: listed where they are few, and else compared chunk by chunk."""
-
-    def __init__(self, stored: RowIdentity, leave_out: RowIdentity) -> None:
-        crowded = stored.count_matches(leave_out) > _MOST_OWN_ROWS_TO_LIST
-        few, self._crowded = np.flatnonzero(~crowded), np.flatnonzero(crowded)
-        positions, self._rows = stored.matches(leave_out[few])
-        self._queries, self._stored, self._leave_out = few[positions], stored, leave_out[self._crowded]
-
-    def apply(self, scores: torch.Tensor, start: int) -> None:
-        """`scores` are those of all queries for the stored rows from `start` on."""
-        end = start + scores.shape[1]
-        here = (self._rows >= start) & (self._rows < end)
-        scores[torch.from_numpy(self._queries[here]), torch.from_numpy(self._rows[here] - start)] = torch.inf
-        if len(self._crowded):
-            chunk, leave_out = self._stored[start:end], self._leave_out
-            mask = torch.from_numpy(
-                (leave_out.plain_forms[:, None] == chunk.plain_forms) | (leave_out.groups[:, None] == chunk.groups)
-            )
-            crowded = torch.from_numpy(self._crowded)
-            scores[crowded] = scores[crowded].masked_fill(mask.to(scores.device), torch.inf)
+def key_hashes(vectors: Vectors) -> Ids:
+    """Equal for equal vectors."""
+    return np.ascontiguousarray(vectors).view(np.int32) @ scrambled(np.arange(vectors.shape[1]))
 
 
-@dataclass(frozen=True, eq=False)
-class EqualKeys:
-    """Rows with equal keys, of which only the first few can be anyone's neighbours.
-
-    `first` is, for each row, the earliest row with an equal key and the same plain form. That may be itself.
-    """
-
-    first: Ids
-    groups: Ids | None
-
-    @classmethod
-    def among(cls, keys: Keys, identity: RowIdentity | None) -> "EqualKeys":
-        hashes = np.concatenate([_rough_hashes(chunk) for chunk in keys.chunks()])
-        if identity is not None:
-            hashes = pair_hashes(hashes, identity.plain_forms)
-        _, firsts, members = np.unique(hashes, return_index=True, return_inverse=True)
-        first = firsts[members]
-        later = np.flatnonzero(first != np.arange(len(first)))
-        for rows in np.array_split(later, 1 + len(later) // CHUNK_ROWS):
-            differs = rows[(keys.take(rows) != keys.take(first[rows])).any(axis=1)]
-            first[differs] = differs
-        return cls(first, None if identity is None else identity.groups)
-
-    def voters(self, k: int) -> Ids:
-        """The rows that can be among the k nearest to some query, whichever form and group it leaves out.
-
-        Ties go to the earlier row. So k copies from each group are enough, and twice k from all groups together.
-        """
-        if np.bincount(self.first).max() <= k:
-            return np.arange(len(self.first))
-        classes = self.first if self.groups is None else pair_hashes(self.first, self.groups)
-        rows = np.flatnonzero(_earlier_equals(classes) < k)
-        return rows[_earlier_equals(self.first[rows]) < 2 * k]
-
-
-def _rough_hashes(vectors: Vectors) -> Ids:
-    hashes = np.zeros(len(vectors), np.int64)
-    for column in vectors[:, :_HASHED_COLUMNS].T:
-        hashes = pair_hashes(hashes, column.astype(np.float64).view(np.int64))
-    return hashes
-
-
-def _earlier_equals(values: Ids) -> Ids:
+def _earlier_equals(values: Ids | Vectors) -> Ids:
     """For each value, how many times it occurred before."""
     order = np.argsort(values, kind="stable")
     counts = np.empty(len(values), np.int64)
@@ -171,27 +110,25 @@ class ExactSearch:
         self._thinned: dict[int, tuple[Ids, ExactSearch] | None] = {}
 
     @cached_property
-    def _cached(self) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+    def _cached(self) -> list[tuple[torch.Tensor, RowIdentity | None]] | None:
         small = self._device.type == "cuda" or 4 * len(self.keys) * self.keys.dimension <= _CPU_CACHE_BYTES
         return list(self._chunks()) if small else None
-
-    @cached_property
-    def _equal_keys(self) -> EqualKeys:
-        return EqualKeys.among(self.keys, self._identity)
 
     def _without_surplus_copies(self, k: int) -> "tuple[Ids, ExactSearch] | None":
         """A search, with its rows, that leaves out copies of a key beyond those that can be among k neighbours.
 
-        Thousands of equal keys would tie for every place, and make `_settle` widen its search to all of them.
+        Thousands of equal keys would tie for every place, and make `_settle` widen its search to all of them. Ties go
+        to the earlier row. So k copies from each group are enough, and twice k in all, whichever group is left out.
         """
-        most = 1 << max(k - 1, 31).bit_length()
-        if most not in self._thinned:
-            rows, search = self._equal_keys.voters(most), None
-            if len(rows) < len(self.keys):
-                identity = None if self._identity is None else self._identity[rows]
-                search = ExactSearch(self.keys.select(rows), identity, self._device)
-            self._thinned[most] = None if search is None else (rows, search)
-        return self._thinned[most]
+        if _earlier_equals(np.concatenate([chunk[:, 0].copy() for chunk in self.keys.chunks()])).max() < k:
+            return None
+        copies = groups = np.concatenate([key_hashes(chunk) for chunk in self.keys.chunks()])
+        if self._identity is not None:
+            copies, groups = pair_hashes(copies, self._identity.plain_forms), self._identity.groups
+        rows = np.flatnonzero(_earlier_equals(pair_hashes(copies, groups)) < k)
+        if len(rows := rows[_earlier_equals(copies[rows]) < 2 * k]) == len(self.keys):
+            return None
+        return rows, ExactSearch(self.keys.select(rows), self._identity and self._identity[rows], self._device)
 
     def search(
         self, queries: Vectors, k: int, leave_out: RowIdentity | None = None, *, settle: bool = True
@@ -204,32 +141,38 @@ class ExactSearch:
                 cheaper at a large k, and good enough to compare settings.
         """
         k = min(k, len(self.keys))
-        if thinned := self._without_surplus_copies(k):
+        if (most := 1 << max(k - 1, 31).bit_length()) not in self._thinned:
+            self._thinned[most] = self._without_surplus_copies(most)
+        if thinned := self._thinned[most]:
             return thinned[1].search(queries, k, leave_out, settle=settle).among(thinned[0])
         find = self._settle if settle else self._propose
-        blocks = (slice(start, start + QUERY_BLOCK) for start in range(0, len(queries), QUERY_BLOCK))
-        return Neighbors.joined((find(queries[b], k, None if leave_out is None else leave_out[b]) for b in blocks), k)
+        # Short keys take longer to write their scores than to multiply, so a block's scores should fit in the cache.
+        size = min(max(_SCORES_IN_CACHE // len(self.keys), self.keys.dimension), QUERY_BLOCK)
+        blocks = (slice(start, start + size) for start in range(0, len(queries), size))
+        return Neighbors.joined((find(queries[b], k, leave_out and leave_out[b]) for b in blocks), k)
 
     def _centred(self, vectors: Vectors) -> torch.Tensor:
         return torch.tensor(vectors, device=self._device).to(self._dtype) - self._centre
 
-    def _chunks(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for chunk in map(self._centred, self.keys.chunks(131_072 if self._device.type == "cuda" else 32_768)):
-            yield chunk, torch.linalg.vector_norm(chunk, dim=1).square()
+    def _chunks(self) -> Iterator[tuple[torch.Tensor, RowIdentity | None]]:
+        """Centred keys, each followed by its squared length, and their identities. Far rows fill whole groups."""
+        for number, keys in enumerate(map(self._centred, self.keys.chunks(_CHUNK_ROWS))):
+            chunk = torch.nn.functional.pad(keys, (0, 1, 0, -len(keys) % _GROUP**2))
+            chunk[: len(keys), -1], chunk[len(keys) :, -1] = torch.linalg.vector_norm(keys, dim=1).square(), torch.inf
+            yield chunk, self._identity and self._identity[number * _CHUNK_ROWS : (number + 1) * _CHUNK_ROWS]
 
     def _propose(self, queries: Vectors, count: int, leave_out: RowIdentity | None) -> Neighbors:
-        centred, start, total = self._centred(queries), 0, len(self.keys)
-        exclusion = None if leave_out is None or self._identity is None else _Exclusion(self._identity, leave_out)
+        centred = self._centred(queries)
+        weights = torch.nn.functional.pad(-2 * centred, (0, 1), value=1.0)
         best, rows = centred[:, :0], torch.empty((len(queries), 0), dtype=torch.int64, device=self._device)
         with torch.autocast(self._device.type, enabled=False):
-            for chunk, norms in self._cached or self._chunks():
-                scores = linear(-2 * centred, chunk, norms)
-                if exclusion is not None:
-                    exclusion.apply(scores, start)
+            for number, (chunk, identity) in enumerate(self._cached or self._chunks()):
+                scores = linear(chunk, weights, None)
+                if leave_out and identity:
+                    scores.T[tuple(map(torch.from_numpy, identity.matches(leave_out)))] = torch.inf
                 top, positions = _smallest(scores, count)
-                start, offset = start + len(chunk), start
-                best, kept = torch.cat([best, top], 1).topk(min(count, start), largest=False, sorted=start == total)
-                rows = torch.cat([rows, positions + offset], 1).gather(1, kept)
+                best, kept = torch.cat([best, top], 1).topk(count, largest=False)
+                rows = torch.cat([rows, positions + number * _CHUNK_ROWS], 1).gather(1, kept)
         distances = (best + centred.square().sum(dim=1, keepdim=True)).clamp(min=0).cpu().double().numpy()
         return Neighbors(np.where(np.isfinite(distances), rows.cpu().numpy(), -1), distances)
 
@@ -247,6 +190,6 @@ class ExactSearch:
         error = (self.keys.dimension + 8) * torch.finfo(self._dtype).eps / 2 * reach**2
         unsure = np.flatnonzero(np.isfinite(last_candidate) & (last_candidate <= last_hit + error))
         if len(unsure):
-            again = self._settle(queries[unsure], k, None if leave_out is None else leave_out[unsure], spare * 8)
+            again = self._settle(queries[unsure], k, leave_out and leave_out[unsure], spare * 8)
             found.rows[unsure], found.distances[unsure] = again
         return found

@@ -4,11 +4,13 @@ FAISS is imported only for a graph, and on macOS only on request: there it bring
 torch's, which is reported to abort the process. It reads and writes buffers, never paths.
 """
 
+import importlib
 import math
 import os
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -36,30 +38,22 @@ _GRAPH_SETTINGS = struct.Struct("<5i")
 _QUANTIZER, _FLOAT16, _BFLOAT16 = struct.Struct("<i8x4Q"), 4, 7
 
 
-def _turned_off() -> bool:
-    setting = os.environ.get("KNN_PIPELINE_NO_FAISS", "")
-    return setting != "0" if setting else sys.platform == "darwin"
+def load_faiss() -> Any:
+    """The module, or None where it is missing or turned off."""
+    if (os.environ.get("KNN_PIPELINE_NO_FAISS") or str(int(sys.platform == "darwin"))) == "0":
+        with suppress(ImportError):
+            return importlib.import_module("faiss")
+    return None
 
 
 def why_no_faiss() -> str:
-    if not _turned_off():
-        return "FAISS is not installed: install faiss-cpu."
-    if os.environ.get("KNN_PIPELINE_NO_FAISS"):
+    if os.environ.get("KNN_PIPELINE_NO_FAISS", "") not in ("", "0"):
         return "FAISS is turned off by KNN_PIPELINE_NO_FAISS: unset it."
+    if sys.platform != "darwin":
+        return "FAISS is not installed: install faiss-cpu."
     return (
         "On macOS, FAISS may abort beside torch. To use it anyway, install faiss-cpu and set KNN_PIPELINE_NO_FAISS=0."
     )
-
-
-def load_faiss() -> Any:
-    """The module, or None where it is missing or turned off."""
-    if _turned_off():
-        return None
-    try:
-        import faiss
-    except ImportError:
-        return None
-    return faiss
 
 
 def flat_index(points: Keys, centre: Vectors) -> Blob:
@@ -145,8 +139,18 @@ class Graph:
             index = faiss.deserialize_index(np.frombuffer(previous.blob.data, np.uint8))
         for chunk in points.chunks(131_072, start=index.ntotal):
             index.add(chunk - centre)
-        breadth, recall = _measure(faiss, index, points, centre, k)
-        return cls(Blob.spilled([faiss.serialize_index(index).data]), breadth, recall)
+        graph, count = cls(Blob.spilled([faiss.serialize_index(index).data]), 0, 0.0), k + 1
+        queries = points.take(np.random.default_rng(0).choice(len(points), min(_PROBES, len(points)), replace=False))
+        truth = ExactSearch(points).search(queries, count).distances
+        # A large graph is never searched narrowly: where rows have near-duplicates, they flatter its measured recall.
+        least = min(_BREADTHS[0] * math.cbrt(len(points) / _NARROWEST_UP_TO_ROWS), _BREADTHS[-1])
+        for breadth in (breadth for breadth in _BREADTHS if breadth >= least):
+            graph.breadth = breadth
+            found = rerank(points, queries, graph.propose(queries - centre, candidates_for(count)), truth.shape[1])
+            graph.recall = float((found.distances[:, 1:] <= truth[:, -1:]).mean())
+            if graph.recall >= TARGET_RECALL:
+                break
+        return graph
 
     @cached_property
     def _index(self) -> Any:
@@ -159,40 +163,7 @@ class Graph:
                 "KNN_PIPELINE_NO_FAISS=1 to search its keys directly."
             ) from error
 
-    def propose(self, centred: Vectors, count: int, allowed: "RowFilter | None") -> Ids:
-        """(n, count) rows, with −1 where the graph found too few."""
-        faiss = load_faiss()
-        breadth = max(self.breadth, count)
-        options = {"efSearch": breadth}
-        if allowed is not None:
-            options = {"efSearch": math.ceil(breadth / allowed.share), "sel": allowed.selector}
-        return np.asarray(self._index.search(centred, count, params=faiss.SearchParametersHNSW(**options))[1])
-
-
-class RowFilter:
-    """The rows that a graph search may return."""
-
-    def __init__(self, rows: Ids, total: int) -> None:
-        mask = np.zeros(total, bool)
-        mask[rows] = True
-        self.share = len(rows) / total
-        self.selector = load_faiss().IDSelectorBitmap(np.packbits(mask, bitorder="little"))
-
-
-def _breadths_for(rows: int) -> list[int]:
-    """A large graph is never searched narrowly: where rows have near-duplicates, they flatter its measured recall."""
-    least = min(_BREADTHS[0] * math.cbrt(rows / _NARROWEST_UP_TO_ROWS), _BREADTHS[-1])
-    return [breadth for breadth in _BREADTHS if breadth >= least]
-
-
-def _measure(faiss: Any, index: Any, points: Keys, centre: Vectors, k: int) -> tuple[int, float]:
-    queries = points.take(np.random.default_rng(0).choice(len(points), min(_PROBES, len(points)), replace=False))
-    truth = ExactSearch(points).search(queries, k + 1).distances
-    count = candidates_for(k + 1)
-    for breadth in _breadths_for(len(points)):
-        rows = index.search(queries - centre, count, params=faiss.SearchParametersHNSW(efSearch=max(breadth, count)))[1]
-        found = rerank(points, queries, rows, truth.shape[1]).distances
-        recall = float((found[:, 1:] <= truth[:, -1:]).mean())
-        if recall >= TARGET_RECALL:
-            break
-    return breadth, recall
+    def propose(self, centred: Vectors, count: int, allowed: Any = None, share: float = 1.0) -> Ids:
+        """(n, count) rows, with −1 where it found too few. A FAISS selector may allow only some `share` of all."""
+        options = load_faiss().SearchParametersHNSW(efSearch=math.ceil(max(self.breadth, count) / share), sel=allowed)
+        return np.asarray(self._index.search(centred, count, params=options)[1])

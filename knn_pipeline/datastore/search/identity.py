@@ -4,7 +4,7 @@ import hashlib
 import html
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,19 +57,13 @@ def form_hashes(inputs: Sequence[TextInput]) -> Ids:
     return np.array([_hash("form", plain_form(text), plain_form(pair or "")) for text, pair in inputs], np.int64)
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False)
 class RowIdentity:
-    """A 64-bit hash of each row's text, of its plain form and of its group.
-
-    A row without a group has its form's hash for that too. Without `plain_forms`, only equal texts count as copies.
-    """
+    """A 64-bit hash of each row's text, of its group and of its plain form. A row without a group has its form's."""
 
     texts: Ids
     groups: Ids
     plain_forms: Ids
-
-    def __init__(self, texts: Ids, groups: Ids, plain_forms: Ids | None = None) -> None:
-        vars(self).update(texts=texts, groups=groups, plain_forms=texts if plain_forms is None else plain_forms)
 
     @classmethod
     def of(cls, inputs: Sequence[TextInput], groups: Sequence[str | None] | None = None) -> "RowIdentity":
@@ -82,9 +76,7 @@ class RowIdentity:
 
     @classmethod
     def joined(cls, parts: Sequence["RowIdentity"]) -> "RowIdentity":
-        return cls(
-            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("texts", "groups", "plain_forms"))
-        )
+        return cls(*map(np.concatenate, zip(*((one.texts, one.groups, one.plain_forms) for one in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -94,39 +86,31 @@ class RowIdentity:
 
     @cached_property
     def _lookups(self) -> list[tuple[Ids, Ids]]:
-        orders = [np.argsort(hashes, kind="stable") for hashes in (self.plain_forms, self.groups)]
-        return [(self.plain_forms[orders[0]], orders[0]), (self.groups[orders[1]], orders[1])]
+        return [(hashes[order := np.argsort(hashes, kind="stable")], order) for hashes in self._hashes()]
 
-    def _runs(self, others: "RowIdentity") -> list[tuple[Ids, Ids, Ids]]:
-        """By form and by group: the rows in sorted order, and where each of `others` finds how many of its own."""
-        runs = []
-        for (hashes, order), wanted in zip(self._lookups, (others.plain_forms, others.groups), strict=True):
-            starts = np.searchsorted(hashes, wanted, side="left")
-            runs.append((order, starts, np.searchsorted(hashes, wanted, side="right") - starts))
-        return runs
+    def _hashes(self) -> list[Ids]:
+        return [self.plain_forms, self.groups, pair_hashes(self.plain_forms, self.groups)]
+
+    def _runs(self, others: "RowIdentity") -> Iterator[tuple[Ids, Ids, Ids]]:
+        """By form, by group and by both: the rows in sorted order, and where each of `others` finds how many."""
+        for (hashes, order), wanted in zip(self._lookups, others._hashes(), strict=True):
+            starts = np.searchsorted(hashes, wanted)
+            yield order, starts, np.searchsorted(hashes, wanted, side="right") - starts
 
     def matches(self, others: "RowIdentity") -> tuple[Ids, Ids]:
-        """Every pair (position in `others`, row here) of near-copies or of one group, each once.
-
-        Many copies of one text make very many pairs. Where their number is enough, use `count_matches`.
-        """
-        codes = [
-            np.repeat(np.arange(len(others)), sizes) * len(self) + order[ranges(starts, sizes)]
+        """Every pair (position in `others`, row here) of near-copies or of one group, each once."""
+        (copiers, copies), (members, rows), _ = (
+            (np.repeat(np.arange(len(others)), sizes), order[ranges(starts, sizes)])
             for order, starts, sizes in self._runs(others)
-        ]
-        positions, rows = np.divmod(np.unique(np.concatenate(codes)), max(len(self), 1))
-        return positions, rows
-
-    @cached_property
-    def _sorted_pairs(self) -> Ids:
-        return np.sort(pair_hashes(self.plain_forms, self.groups))
+        )
+        apart = self.groups[copies] != others.groups[copiers]
+        positions, rows = np.concatenate([copiers[apart], members]), np.concatenate([copies[apart], rows])
+        return positions[order := np.argsort(positions, kind="stable")], rows[order]
 
     def count_matches(self, others: "RowIdentity") -> Ids:
         """For each of `others`, how many rows here are its near-copies or of its group."""
-        (_, _, by_form), (_, _, by_group) = self._runs(others)
-        both = pair_hashes(others.plain_forms, others.groups)
-        twice = np.searchsorted(self._sorted_pairs, both, side="right") - np.searchsorted(self._sorted_pairs, both)
-        return by_form + by_group - twice
+        by_form, by_group, by_both = (sizes for _, _, sizes in self._runs(others))
+        return by_form + by_group - by_both
 
     @cached_property
     def units(self) -> Ids:

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from knn_pipeline.datastore.search.exact import QUERY_BLOCK, EqualKeys, ExactSearch, Neighbors, fits_on, rerank
-from knn_pipeline.datastore.search.graph import Graph, RowFilter, candidates_for, load_faiss, why_no_faiss
+from knn_pipeline.datastore.search.exact import QUERY_BLOCK, ExactSearch, Neighbors, fits_on, key_hashes, rerank
+from knn_pipeline.datastore.search.graph import Graph, candidates_for, load_faiss, why_no_faiss
 from knn_pipeline.datastore.search.identity import RowIdentity, pair_hashes
 from knn_pipeline.datastore.search.keys import Keys, StoredKeys, Vectors, joined_keys, joined_vectors
 from knn_pipeline.errors import KnnPipelineError
@@ -37,19 +37,17 @@ class LinearMap:
         return self.matrix.astype(np.float64, order="C")
 
     def __call__(self, vectors: Vectors) -> Vectors:
-        # Float64 products make the result independent of how many vectors come at once.
-        points = wide_product(vectors - self.centre, self._wide)
+        points = self.unscaled(vectors)
         return np.asarray(points / _lengths(points) if self.unit_length else points, np.float32)
 
-    def lengths(self, vectors: Vectors) -> Floats:
-        """How long the (n, d) vectors' images are before any scaling."""
-        return _lengths(wide_product(vectors - self.centre, self._wide))[:, 0]
+    def unscaled(self, vectors: Vectors) -> Floats:
+        """Float64 products make the result independent of how many vectors come at once."""
+        return wide_product(vectors - self.centre, self._wide)
 
     def pull_back(self, vectors: Vectors, gradient: Vectors | Floats) -> Vectors:
         """From a gradient with respect to `self(vectors)`, the gradient with respect to the (n, d) `vectors`."""
         if self.unit_length:
-            points = (vectors - self.centre) @ self._wide
-            lengths = _lengths(points)
+            lengths = _lengths(points := self.unscaled(vectors))
             gradient = (gradient - points * (points * gradient).sum(axis=1, keepdims=True) / lengths**2) / lengths
         return np.asarray(gradient @ self._wide.T, np.float32)
 
@@ -98,16 +96,10 @@ class Index:
 
     def holds(self, parts: Mapping[Representation, StoredKeys], projection: LinearMap | None) -> bool:
         """Whether this is the index of those very keys, under an equal projection."""
-        if list(self.parts.items()) != list(parts.items()):
-            return False
-        if self.projection is None or projection is None:
-            return self.projection is projection
-        mine, theirs = self.projection, projection
-        return (
-            mine.unit_length == theirs.unit_length
-            and np.array_equal(mine.centre, theirs.centre)
-            and np.array_equal(mine.matrix, theirs.matrix)
+        mine, theirs = (
+            [one.unit_length, one.centre, one.matrix] if one else [None] for one in (self.projection, projection)
         )
+        return list(self.parts.items()) == list(parts.items()) and all(map(np.array_equal, mine, theirs))
 
     def keys_of(self, vectors: Mapping[Representation, Vectors]) -> Vectors:
         """From `Encoded.vectors`, the inputs' keys: what `project`, a search and a vote take."""
@@ -133,7 +125,7 @@ class Index:
         """
         if self.projection is None or not self.projection.unit_length:
             return distances
-        lengths = self.projection.lengths(vectors)
+        lengths = _lengths(self.projection.unscaled(vectors))[:, 0]
         return (lengths - 1) ** 2 + lengths * distances
 
     def _with_graph(self, choice: IndexChoice, k: int) -> "Index":
@@ -165,9 +157,11 @@ class Searcher:
         self._whole = len(rows) == len(index.points)
         self._points: Keys = index.points if self._whole else index.points.select(rows)
         sparse = not self._whole and len(rows) <= max(EXACT_UP_TO_ROWS, len(index.points) // 10)
-        usable = index.graph is not None and not sparse and not fits_on(device, self._points) and load_faiss()
+        usable = (
+            index.graph is not None and not sparse and not fits_on(device, self._points) and (faiss := load_faiss())
+        )
         self._graph = index.graph if usable else None
-        self._filter = RowFilter(rows, len(index.points)) if usable and not self._whole else None
+        self._filter = faiss.IDSelectorBatch(rows) if usable and not self._whole else None
 
     @cached_property
     def _exact(self) -> ExactSearch:
@@ -176,13 +170,10 @@ class Searcher:
     def search(self, vectors: Vectors, k: int, leave_out: RowIdentity | None = None) -> Neighbors:
         """The nearest min(k, rows) stored rows to the keys of inputs (`Index.keys_of`)."""
         queries, k = self._index.project(vectors), min(int(k), len(self._rows))
-        if self._graph is None:
+        if (graph := self._graph) is None:
             return self._exactly(queries, k, leave_out)
         blocks = (slice(start, start + QUERY_BLOCK) for start in range(0, len(queries), QUERY_BLOCK))
-        graph = self._graph
-        return Neighbors.joined(
-            (self._walk(graph, queries[b], k, None if leave_out is None else leave_out[b]) for b in blocks), k
-        )
+        return Neighbors.joined((self._walk(graph, queries[b], k, leave_out and leave_out[b]) for b in blocks), k)
 
     def _walk(self, graph: Graph, queries: Vectors, k: int, leave_out: RowIdentity | None) -> Neighbors:
         found = Neighbors(np.full((len(queries), k), -1), np.full((len(queries), k), np.inf))
@@ -190,24 +181,21 @@ class Searcher:
         walked = np.flatnonzero(own_rows <= _MOST_OWN_ROWS_FOR_GRAPH)
         if len(walked):
             count = candidates_for(k) + int(own_rows[walked].max())
-            candidates = graph.propose(queries[walked] - self._index.centre, count, self._filter)
+            candidates = graph.propose(
+                queries[walked] - self._index.centre, count, self._filter, len(self._rows) / len(self._identity)
+            )
             if leave_out is not None:
-                (positions, rows), total = self._identity.matches(leave_out[walked]), len(self._identity)
-                codes = np.arange(len(walked))[:, None] * total + candidates
-                candidates[np.isin(codes, positions * total + rows)] = -1
+                theirs, own = self._identity[candidates], leave_out[walked[:, None]]
+                candidates[(theirs.plain_forms == own.plain_forms) | (theirs.groups == own.groups)] = -1
             found.rows[walked], found.distances[walked] = rerank(self._index.points, queries[walked], candidates, k)
         short = np.flatnonzero(found.rows[:, -1] < 0)
         if len(short):
-            found.rows[short], found.distances[short] = self._exactly(
-                queries[short], k, None if leave_out is None else leave_out[short]
-            )
+            found.rows[short], found.distances[short] = self._exactly(queries[short], k, leave_out and leave_out[short])
         return found
 
     def _exactly(self, queries: Vectors, k: int, leave_out: RowIdentity | None) -> Neighbors:
         """Queries with an equal key, plain form and group have the same neighbours, and are searched for once."""
-        if leave_out is None or len(queries) < 2:
-            return self._exact.search(queries, k, leave_out).among(self._rows)
-        asker = RowIdentity(leave_out.texts, leave_out.groups, pair_hashes(leave_out.plain_forms, leave_out.groups))
-        distinct, copies = np.unique(EqualKeys.among(Keys([queries]), asker).first, return_inverse=True)
-        rows, distances = self._exact.search(queries[distinct], k, leave_out[distinct]).among(self._rows)
+        whose = pair_hashes(leave_out.plain_forms, leave_out.groups) if leave_out else np.zeros(len(queries), np.int64)
+        _, distinct, copies = np.unique(pair_hashes(whose, key_hashes(queries)), True, True)
+        rows, distances = self._exact.search(queries[distinct], k, leave_out and leave_out[distinct]).among(self._rows)
         return Neighbors(rows[copies], distances[copies])

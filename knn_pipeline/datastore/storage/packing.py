@@ -200,7 +200,9 @@ def _rows(manifest: Manifest, files: Mapping[str, Blob]) -> Rows:
         for name in ("text_hash", "group_hash", "answer")
     )
     _expect("the count of unknown answers", 0, int((answers >= len(manifest.answers)).sum()))
-    rows = replace(Rows.unanswered(table, RowIdentity(texts, groups)), answers=Answers(manifest.answers, answers))
+    rows = replace(
+        Rows.unanswered(table, RowIdentity(texts, groups, texts)), answers=Answers(manifest.answers, answers)
+    )
     sample = rows.spread(_SPOT_CHECKS)
     if not np.array_equal(text_hashes(rows.inputs(sample)), texts[sample]):
         raise _MismatchError("the table's rows are not those that were encoded, or not in that order")

@@ -1,17 +1,15 @@
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.analysis.report.checking import sparse_votes
 from knn_pipeline.cli.app import app
-from knn_pipeline.datastore.voting.row_votes import leave_one_out
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.writer import write_table
 from tests.analysis.report.reviews import WORDS, reviews
+from tests.reviews import brute_force, plain_vote
 
 
 def test_flipped_labels_are_the_top_findings(build):
@@ -49,12 +47,30 @@ def test_conflicts_confusable_labels_and_rare_labels(build):
     assert (sample.checked, sample.conflicts) == (10, check.conflicts)
 
 
-def test_sparse_votes_equal_the_plain_ones(store):
-    (label_set,) = store.contents.choose(None)
-    settings = label_set.settings.model_copy(update={"power": 1.3, "null_weight": 0.5})
-    label_set = replace(label_set, null_label="late", settings=settings)
-    votes = leave_one_out(label_set, np.arange(50))
-    assert sparse_votes(label_set, votes.neighbors).toarray() == pytest.approx(votes.probabilities)
+@pytest.mark.parametrize("index", ["exact", "graph"])
+def test_the_check_finds_what_explaining_each_row_alone_does(build, index):
+    rows, draw = reviews(200, seed=2), random.Random(0)
+    for row in rows[::10]:
+        row["reason"] = draw.choice(list(WORDS))
+    store = build(rows, index=index, null_label="late", temperature=None)
+    settings, expected, right = store.label_sets["reason"]["settings"], {}, []
+    keys = store.contents.label_sets["reason"].index.points.take(np.arange(200))
+    for i, (found, distances) in enumerate(
+        zip(*brute_force(keys, keys, settings["k"], ~np.eye(200, dtype=bool)), strict=True)
+    ):
+        plain = plain_vote(
+            [(d, [rows[j]["reason"]]) for j, d in zip(found, distances, strict=True)], settings["temperature"]
+        )
+        votes = {
+            name: (p * (settings["null_weight"] if name == "late" else 1)) ** settings["power"]
+            for name, p in plain.items()
+        }
+        odds = max(votes.values()) / (votes.get(rows[i]["reason"], 0) + 0.01 * sum(votes.values()))
+        right.append(max(votes, key=votes.get) == rows[i]["reason"])
+        expected |= {i: odds} if odds >= 30 else {}
+    check = knn_pipeline.check_datastore(store).label_sets["reason"]
+    assert expected and {one.row.id: one.odds for one in check.suspects} == pytest.approx(expected)
+    assert check.accuracy == pytest.approx(np.mean(right))
 
 
 def test_near_copies_are_listed_and_do_not_vote_for_each_other(build):
