@@ -1,6 +1,5 @@
 """Results on stdout, for people and for programs."""
 
-import codecs
 import io
 import json
 import math
@@ -40,33 +39,16 @@ _STYLES = {
     **{"muted": "dim", "good": "green", "bad": "red", "warn": "yellow", "bold": "bold", "tag": "cyan"},
     **{"for": "blue", "against": "dark_orange", "unread": "dim strike"},
 }
-_FALLBACK = "knn-look-alike"
-_LOOK_ALIKES = {
-    "…": "...",
-    "–": "-",
-    "−": "-",
-    "→": "->",
-    "×": "x",
-    "·": "-",
-    "‖": "||",
-    "▲": "^",
-    "▼": "v",
-    "±": "+/-",
-    "≥": ">=",
-    "≤": "<=",
-    "σ": "sigma",
-    "τ": "tau",
-}
 
 # Markup is off for good, so that no f-string can let a user's "[red]" through. Style with `plain(text, "bold")`.
 console = Console(markup=False, emoji=False, highlight=False, width=120 if _PIPED else None)
 
 
 def write_any_text() -> None:
-    """Make stdout and stderr take every character, whatever their encoding, by its look-alike or else its escape."""
+    """Make stdout and stderr take every character, whatever their encoding, if only by its escape."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=_FALLBACK)
+            stream.reconfigure(errors="backslashreplace")
 
 
 def plain(text: object, style: str = "", *, keep_lines: bool = False) -> Text:
@@ -183,19 +165,9 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
     print(text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029"), flush=True)
 
 
-def _look_alike(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeEncodeError):
-        raise error
-    lacking = error.object[error.start : error.end].translate(str.maketrans(_LOOK_ALIKES))
-    return lacking.encode("ascii", "backslashreplace").decode(), error.end
-
-
-codecs.register_error(_FALLBACK, _look_alike)
-
-
 def _encodable(text: str) -> str:
     """Done before the text is laid out, so that columns stay straight."""
-    return text.encode(console.encoding, _FALLBACK).decode(console.encoding)
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def _json_ready(value: object) -> object:

@@ -52,4 +52,4 @@ def test_a_legacy_encoding_takes_every_character(monkeypatch):
     monkeypatch.setattr("sys.stderr", stream)
     write_any_text()
     print("café σ → 語", end="", flush=True)
-    assert stream.buffer.getvalue().decode("cp1252") == "café sigma -> \\u8a9e"
+    assert stream.buffer.getvalue().decode("cp1252") == "café \\u03c3 \\u2192 \\u8a9e"
