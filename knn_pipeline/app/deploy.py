@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
+from knn_pipeline.app.site import EXAMPLES
 from knn_pipeline.cards import merged, render
 from knn_pipeline.datastore.hub.datastores import datastore_commit, datastore_destination
 from knn_pipeline.datastore.hub.download import Published
@@ -44,13 +45,6 @@ Consent = bool | Callable[[str], bool]
 _SECRET = "HF_TOKEN"
 _STATIC_TAG = "knn-explanation"
 _STORED_EXAMPLES, _REPORT_ROWS = 6, 1_000
-# For the built-in example, which stores none of them.
-_EXAMPLES = [
-    "The box was here in two days. By Sunday the handle had come off.",
-    "Setting it up was a struggle, but it looks wonderful on the shelf.",
-    "Forty dollars for this much plastic?",
-    "The jacket was too tight. They swapped it at once, and could not have been kinder.",
-]
 
 
 @with_options
@@ -197,7 +191,7 @@ def _push_pages(
     are_stored = not inputs and store is not None
     if are_stored:
         inputs = [{"text": one.text, "text_pair": one.text_pair} for one in rows.inputs(rows.spread(_STORED_EXAMPLES))]
-    inputs = inputs or list(_EXAMPLES)
+    inputs = inputs or list(EXAMPLES)
     explained = list(zip(inputs, explain(inputs), strict=True))
     if figures is None:
         columns = contents.info.columns

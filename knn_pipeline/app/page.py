@@ -21,11 +21,9 @@ import gradio as gr
 
 from knn_pipeline import limits
 from knn_pipeline.app.replies import Reply
-from knn_pipeline.app.routes import add_routes
 from knn_pipeline.app.server import PageRequest, Server
-from knn_pipeline.app.service import Service
+from knn_pipeline.app.service import Service, add_routes
 from knn_pipeline.app.site import Website
-from knn_pipeline.app.visit import Transfers
 from knn_pipeline.app.work.workspace import Visitor
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.files.drafts import check_writable
@@ -49,7 +47,8 @@ class Page(gr.Blocks):
 
         with ExitStack() as opened:
             self._transfers = opened.enter_context(_transfer_folder())
-            self.answering = Server(site, Transfers(Path(self._transfers), self._offer), workspace)
+            site.uploads, site.offer = Path(self._transfers), self._offer
+            self.answering = Server(site, workspace)
             opened.callback(self.answering.close)
             self._service = Service(site)
             opened.callback(self._service.close)
@@ -63,7 +62,7 @@ class Page(gr.Blocks):
                     apply_default_css=False,
                     elem_classes="knn",
                 )
-                add_routes(site, self.answering.jobs)
+                add_routes(site)
             self._opened = opened.pop_all()
 
     def listen(self, *, host: str, port: int | None, auth: Sequence[tuple[str, str]] = ()) -> None:

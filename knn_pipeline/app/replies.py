@@ -4,24 +4,26 @@ Users' text reaches the page only through the escaping templates, or as a messag
 """
 
 import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from knn_pipeline import limits
 from knn_pipeline.errors import Advised, EndpointError, KnnPipelineError
 from knn_pipeline.explaining.wording import summary_pieces
-from knn_pipeline.views import charts
+from knn_pipeline.views import charts, quality
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.html import environment
 
 logger = logging.getLogger(__name__)
+_collector = ContextVar[logging.Handler]("collector")
+
+environment().globals.update(charts=charts, limits=limits, wording=quality, summary_pieces=summary_pieces)
+environment().globals.update(truncated=TRUNCATED, warnings=WARNINGS)
 
 # What to do on the page, by the option that the library advises.
 _ADVICE: dict[str | None, str] = {
@@ -66,20 +68,7 @@ class Reply:
 
 def fragment(template: str, macro: str, /, **arguments: Any) -> Markup:
     """One macro of one of the app's templates."""
-    return Markup(getattr(_templates().get_template(f"{template}.html").module, macro)(**arguments))
-
-
-@cache
-def _templates() -> Environment:
-    templates = environment().overlay(loader=PackageLoader("knn_pipeline.app"))
-    templates.globals = templates.globals | {
-        "charts": charts,
-        "limits": limits,
-        "summary_pieces": summary_pieces,
-        "truncated": TRUNCATED,
-        "warnings": WARNINGS,
-    }
-    return templates
+    return Markup(getattr(environment().get_template(f"{template}.html").module, macro)(**arguments))
 
 
 def in_page_terms(message: BaseException | str) -> str:
@@ -94,7 +83,9 @@ def for_caller(error: BaseException) -> str:
 
 
 def is_visitors_fault(error: BaseException) -> bool:
-    return isinstance(error, KnnPipelineError) and not isinstance(error, EndpointError)
+    """Not so the failure of an endpoint or of the server's disk, whose message names an address or a path."""
+    is_servers = isinstance(error, EndpointError) or getattr(error.__cause__, "errno", None) is not None
+    return isinstance(error, KnnPipelineError) and not is_servers
 
 
 def explain_failure(error: BaseException) -> str:
@@ -107,19 +98,20 @@ def explain_failure(error: BaseException) -> str:
 
 @contextmanager
 def notices() -> Iterator[list[str]]:
-    """Collect the package's warnings from this thread alone, as other threads serve other visitors."""
+    """Collect the package's warnings: not those of other visitors' threads, nor those that an inner block collects."""
     messages: list[str] = []
-    thread, package = threading.get_ident(), logging.getLogger("knn_pipeline")
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             message = in_page_terms(record.msg if isinstance(record.msg, Advised) else record.getMessage())
-            if record.thread == thread and message not in messages:
+            if _collector.get(None) is self and message not in messages:
                 messages.append(message)
 
-    handler = Collector(logging.WARNING)
+    handler, package = Collector(logging.WARNING), logging.getLogger("knn_pipeline")
     package.addHandler(handler)
+    outer = _collector.set(handler)
     try:
         yield messages
     finally:
+        _collector.reset(outer)
         package.removeHandler(handler)

@@ -9,16 +9,14 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from knn_pipeline.app.replies import Reply, explain_failure, fragment
-from knn_pipeline.app.site import Website, public_name
-from knn_pipeline.app.tabs import compare, data, explain, explore, label, quality
-from knn_pipeline.app.visit import ACTIONS, Transfers, Visit, action
-from knn_pipeline.app.work.jobs import Jobs
-from knn_pipeline.app.work.workspace import Visitor, Workspaces
+from knn_pipeline.app.site import Website
+from knn_pipeline.app.tabs import ACTIONS, action, data, explain, explore, label, quality
+from knn_pipeline.app.work.workspace import Visitor, Workspace, Workspaces
 from knn_pipeline.errors import KnnPipelineError
 
 TABS: dict[str, Callable[..., str]] = {
     "explain": explain.draw,
-    "compare": compare.draw,
+    "compare": explain.draw_comparison,
     "data": data.draw,
     "explore": explore.draw,
     "label": label.draw,
@@ -38,105 +36,66 @@ class PageRequest(BaseModel):
 
 
 class Server:
-    def __init__(self, site: Website, files: Transfers, workspace: Path | None = None) -> None:
-        self.site, self.files, self.jobs = site, files, Jobs()
-        self.workspaces = Workspaces(site, workspace)
+    def __init__(self, site: Website, workspace: Path | None = None) -> None:
+        self.site, self.workspaces = site, Workspaces(site, workspace)
 
     def first_page(self) -> str:
         """As a new visitor sees it, so that a visit costs the model nothing."""
-        visit = Visit(self.workspaces.of(Visitor("browser")), self.jobs, self.files)
-        return fragment(
-            "page",
-            "page",
-            tabs=list(TABS),
-            facts=_facts(visit),
-            explain=explain.draw(visit),
-            version=visit.workspace.version,
-        )
+        work = self.workspaces.of(Visitor("browser"))
+        return fragment("page", "page", work=work, tabs=list(TABS), explain=explain.draw(work))
 
     def answer(self, visitor: Visitor, request: PageRequest) -> Reply:
-        visit = Visit(self.workspaces.of(visitor), self.jobs, self.files, request.seen)
-        with nullcontext() if request.action in _ABOUT_THE_JOB else self.jobs.giving_way():
+        work = self.workspaces.of(visitor)
+        with nullcontext() if request.action in _ABOUT_THE_JOB else self.site.jobs.giving_way():
             try:
                 if request.action not in ACTIONS:
                     raise KnnPipelineError("This page is older than its server. Reload it.")
-                reply = ACTIONS[request.action](visit, **request.data)
+                reply = ACTIONS[request.action](work, request.seen or "", request.data)
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 reply = Reply(error=explain_failure(error))
+            regions: dict[str, str] = {
+                "keeping": fragment("page", "keeping", work=work, kind=visitor.kind, workspaces=self.workspaces),
+                "login": fragment("page", "login", name=visitor.name if visitor.kind == "user" else None),
+            }
             try:
-                return self._with_status(visit, visitor, reply)
-            except BaseException as error:
-                return Reply(error=explain_failure(error), regions={"keeping": self._keeping(visit, visitor)})
+                regions |= {name: fragment("page", name, work=work) for name in ("facts", "job")}
+                return replace(reply, regions=regions | reply.regions, version=work.version, busy=work.job is not None)
+            except BaseException as error:  # The visitor can then still delete their work.
+                return Reply(error=explain_failure(error), regions=regions)
 
     def close(self) -> None:
-        self.jobs.close()
+        self.site.jobs.close()
         self.workspaces.close()
 
-    def _with_status(self, visit: Visit, visitor: Visitor, reply: Reply) -> Reply:
-        job = visit.workspace.job
-        running = job if job and job.outcome is None else None
-        status = {
-            "facts": _facts(visit),
-            "job": fragment("page", "job", job=running, ahead=running and self.jobs.ahead_of(running)),
-            "keeping": self._keeping(visit, visitor),
-            "login": fragment("page", "login", name=visitor.name if visitor.kind == "user" else None),
-        }
-        return replace(reply, regions=status | reply.regions, version=visit.workspace.version, busy=job is not None)
-
-    def _keeping(self, visit: Visit, visitor: Visitor) -> str:
-        return fragment(
-            "page",
-            "keeping",
-            kind=visitor.kind,
-            lasting=self.workspaces.lasting,
-            days=self.workspaces.days_kept(visitor.kind),
-            any_work=visit.workspace.folder.exists(),
-        )
-
-
-def _facts(visit: Visit) -> str:
-    store = visit.workspace.at_hand
-    return fragment(
-        "page",
-        "facts",
-        model=public_name(visit.site.served.encoder.identity.id),
-        rows=len(store),
-        guessed=max(one["model_labelled"] for one in store.label_sets.values()),
-        label_sets=visit.workspace.label_sets,
-        state=visit.workspace.state,
-        is_example=visit.site.is_example,
-    )
-
 
 @action()
-def draw(visit: Visit, tab: str, typed: dict[str, Any]) -> Reply:
+def draw(work: Workspace, tab: str, typed: dict[str, Any]) -> Reply:
     """A whole tab, keeping what was `typed` in it."""
-    return Reply(regions={f"tab-{tab}": TABS[tab](visit, **typed)})
+    return Reply(regions={f"tab-{tab}": TABS[tab](work, **typed)})
 
 
 @action()
-def status(visit: Visit) -> Reply:
+def status(work: Workspace) -> Reply:
     return Reply()
 
 
 @action()
-def watch(visit: Visit) -> Reply:
+def watch(work: Workspace) -> Reply:
     """The outcome of the visitor's job, once."""
-    job = visit.workspace.job
-    if job is None or job.outcome is None:
+    if (job := work.job) is None or (outcome := job.outcome) is None:
         return Reply()
-    visit.workspace.job = None
-    return job.outcome
+    work.job = None
+    return outcome
 
 
 @action()
-def cancel(visit: Visit) -> Reply:
-    if job := visit.workspace.job:
-        visit.jobs.cancel(job)
+def cancel(work: Workspace) -> Reply:
+    if job := work.job:
+        job.cancel()
     return Reply()
 
 
-@action(changes=True)
-def delete_work(visit: Visit) -> Reply:
-    visit.workspace.delete()
+@action("lock")
+def delete_work(work: Workspace) -> Reply:
+    work.delete()
     return Reply(notice="Your work is deleted.")

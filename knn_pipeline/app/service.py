@@ -1,28 +1,33 @@
-"""The plain HTTP service, on the page's server: `GET /health`, `POST /v1/explain` and their OpenAPI description."""
+"""The routes for programs, which answer by the served datastore: those of the plain HTTP service, and Gradio's."""
 
 import asyncio
 import hashlib
 import secrets
 from base64 import b64encode
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from html import escape
 from typing import Annotated, Any, NamedTuple
 
+import gradio as gr
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from fastapi.security.http import HTTPAuthorizationCredentials, HTTPBase
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from gradio.events import api
+from pydantic import BaseModel, ConfigDict, Field, create_model
 from starlette.routing import Route
 
 from knn_pipeline import limits
-from knn_pipeline.app.replies import explain_failure, for_caller, is_visitors_fault
-from knn_pipeline.app.routes import MAX_BATCH_CHARACTERS, MAX_BATCH_INPUTS, characters, checked_batch
+from knn_pipeline.app.replies import for_caller, is_visitors_fault
 from knn_pipeline.app.site import Website
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import Advised, DataError, KnnPipelineError
 from knn_pipeline.options import PipelineOptions, keywords, options_of
 from knn_pipeline.types import TextInput
 
-_MAX_BODY_BYTES = 16 * MAX_BATCH_CHARACTERS  # JSON may take 12 bytes for a character.
-_MOST_NEIGHBORS = 50
+_BATCH_INPUTS, _BATCH_CHARACTERS = 256, 10 * limits.MAX_APP_CHARACTERS
+_BODY_BYTES = 16 * _BATCH_CHARACTERS  # JSON may take 12 bytes for a character.
 # Clients that were answered together ask again together, and the first must not leave the others behind.
 _GATHERING_SECONDS = 0.005
 # These would have the server keep another copy of the model, or spend its memory as a caller likes.
@@ -33,8 +38,9 @@ _DECLARED: dict[str, Any] = {
     name: (one.hint | None, Field(None, description=one.option.help))
     for name, one in keywords(PipelineOptions).items()
     if name not in _OWNERS_OPTIONS
-} | {"max_neighbors": (int, Field(0, ge=0, le=_MOST_NEIGHBORS, description="How many stored rows to list."))}
-Parameters: Any = create_model("Parameters", __config__=ConfigDict(extra="forbid"), **_DECLARED)
+} | {"max_neighbors": (int, Field(0, ge=0, le=50, description="How many stored rows to list."))}
+_STRICT = ConfigDict(extra="forbid", str_max_length=limits.MAX_APP_CHARACTERS)
+Parameters: Any = create_model("Parameters", __config__=_STRICT, **_DECLARED)
 
 
 class Pair(BaseModel, extra="forbid"):
@@ -56,7 +62,7 @@ class Answer(BaseModel):
 class _Waiting(NamedTuple):
     inputs: list[TextInput]
     options: dict[str, Any]
-    answer: "asyncio.Future[bytes]"
+    outcome: "asyncio.Future[Answer | BaseException]"
 
 
 class Service:
@@ -69,7 +75,8 @@ class Service:
 
     def routes(self, users: Sequence[tuple[str, str]], user_of: Callable[[Request], Awaitable[Any]]) -> list[Route]:
         """A caller gives the name and password of one of the `users`, if there are any, or the page's own login."""
-        api = FastAPI(title="knn-explanation", version="1", openapi_url=None)
+        service = FastAPI(title="knn-explanation", version="1", openapi_url=None)
+        service.exception_handler(RequestValidationError)(_malformed)
         accepted = [b64encode(":".join(user).encode()) for user in users]
 
         async def log_in(
@@ -79,51 +86,44 @@ class Service:
             if users and not is_known and await user_of(request) is None:
                 raise HTTPException(401, "Give a user's name and password.", {"WWW-Authenticate": "Basic"})
 
-        @api.get("/health")
+        @service.get("/health")
         async def health() -> dict[str, str]:
             return {"status": "ok"}
 
-        # The body is read by hand, so that its size is bounded and the login comes first.
-        schema = Question.model_json_schema(ref_template="#/components/schemas/{model}")
-        parts, body = schema.pop("$defs"), {"required": True, "content": {"application/json": {"schema": schema}}}
         refusals: dict[int | str, Any] = {"4XX": {"description": "`detail` gives the cause. With 429, try again."}}
 
-        @api.post("/v1/explain", response_model=Answer, responses=refusals, dependencies=[Depends(log_in)])
-        async def explain(request: Request) -> Response:
+        @service.post("/v1/explain", responses=refusals, dependencies=[Depends(log_in)])
+        async def explain(question: Question) -> Answer:
             """The model's prediction for each text or pair, with the reasons that decided it."""
             try:
-                return Response(await self._answer(await _question(request)), media_type="application/json")
+                outcome = await self._queued(question)
             except KnnPipelineError as error:
-                raise HTTPException(422, for_caller(error).encode(errors="replace").decode()) from None
+                outcome = error
+            if isinstance(outcome, BaseException):
+                raise HTTPException(422 if is_visitors_fault(outcome) else 500, for_caller(outcome))
+            return outcome
 
-        description = api.openapi()
-        description["paths"]["/v1/explain"]["post"]["requestBody"] = body
-        description["components"]["schemas"] |= parts
-        paths = ["/health", "/v1/explain", "/openapi.json"]
-        api.get(paths[-1], dependencies=[Depends(log_in)])(lambda: description)
-        return [Route(path, api) for path in paths]
+        service.get("/openapi.json", dependencies=[Depends(log_in)], include_in_schema=False)(lambda: service.openapi())
+        return [Route(path, service, max_body_size=_BODY_BYTES) for path in ("/health", "/v1/explain", "/openapi.json")]
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    async def _answer(self, question: Question) -> bytes:
+    def _queued(self, question: Question) -> "asyncio.Future[Answer | BaseException]":
         given = question.inputs if isinstance(question.inputs, list) else [question.inputs]
-        pairs = [Pair(text=one) if isinstance(one, str) else one for one in given]
-        inputs = checked_batch(self._site, [one.text for one in pairs], [one.text_pair for one in pairs])
+        inputs = _batch(
+            self._site, [(one, None) if isinstance(one, str) else (one.text, one.text_pair) for one in given]
+        )
         options = (question.parameters or Parameters()).model_dump(exclude_none=True)
-        if (
-            options_of(PipelineOptions, options)["evidence"] == "words"
-            and characters(inputs) > limits.MAX_APP_CHARACTERS
-        ):
+        if options_of(PipelineOptions, options)["evidence"] == "words" and _length(inputs) > limits.MAX_APP_CHARACTERS:
             raise DataError(f"To weigh words, a batch may have {limits.MAX_APP_CHARACTERS:,} characters. Split it.")
         queued = [one for waiting in self._waiting for one in waiting.inputs]
         if len(self._waiting) >= limits.MAX_APP_QUEUE or not _fits(queued, batches=4):
             raise HTTPException(429, "Too many requests are waiting. Try again.", {"Retry-After": "1"})
-        answer = asyncio.Future[bytes]()
-        self._waiting.append(_Waiting(inputs, options, answer))
+        self._waiting.append(_Waiting(inputs, options, asyncio.Future()))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await answer
+        return asyncio.shield(self._waiting[-1].outcome)
 
     async def _work(self) -> None:
         while self._waiting:
@@ -138,40 +138,87 @@ class Service:
             self._waiting = rest
             outcomes = await asyncio.wrap_future(self._thread.submit(self._explain, batch))
             for one, outcome in zip(batch, outcomes, strict=True):
-                if not one.answer.cancelled():
-                    one.answer.set_result(outcome) if isinstance(outcome, bytes) else one.answer.set_exception(outcome)
+                one.outcome.set_result(outcome)
 
-    def _explain(self, batch: list[_Waiting]) -> list[bytes | BaseException]:
+    def _explain(self, batch: list[_Waiting]) -> list[Answer | BaseException]:
         """If a shared batch fails, each request runs alone, so that only the one at fault fails."""
         try:
             # The model's own fingerprint holds samples of its weights, and is longer than a result.
             model = hashlib.sha256(self._site.served.contents.info.model.fingerprint.encode()).hexdigest()[:16]
             made_by = {"model": model, "datastore": self._site.version}
             results = iter(self._site.pipeline([text for one in batch for text in one.inputs], **batch[0].options))
-            answers = (Answer(results=[dict(next(results)) for _ in one.inputs], **made_by) for one in batch)
-            return [answer.model_dump_json().encode() for answer in answers]
+            return [Answer(results=[dict(next(results)) for _ in one.inputs], **made_by) for one in batch]
         except BaseException as error:  # A panic in a Rust library is no `Exception`.
-            if len(batch) > 1:
-                return [outcome for one in batch for outcome in self._explain([one])]
-            return [error if is_visitors_fault(error) else HTTPException(500, explain_failure(error))]
+            return [outcome for one in batch for outcome in self._explain([one])] if len(batch) > 1 else [error]
+
+
+def _malformed(request: Request, error: RequestValidationError) -> Response:
+    """FastAPI's own reply would repeat the body, once for each type that a field may have."""
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"][: 3 if "parameters" in first["loc"] else 2]))
+    expected = 'Expected application/json such as {"inputs": a text, a pair or a list of them, "parameters": {options}}'
+    return JSONResponse({"detail": f"{expected}. At {place!a:.80}: {first['msg']}."}, 422)
+
+
+def add_routes(site: Website) -> None:
+    def explain(text: str, text_pair: str | None = None) -> dict[str, Any]:
+        """The model's prediction for a text or a pair, with its reasons and nearest examples."""
+        with _raised_to_caller(), site.jobs.giving_way():
+            return dict(site.pipeline(site.checked(text, text_pair)))
+
+    def explain_batch(texts: list[str], text_pairs: list[str | None] | None = None) -> list[dict[str, Any]]:
+        """What /explain returns, for each of several texts or pairs."""
+        with _raised_to_caller():
+            if not isinstance(texts, list):
+                raise DataError(f"Expected a list of texts, and got {texts!r:.100}. For one text, call /explain.")
+            pairs = [None] * len(texts) if text_pairs is None else text_pairs
+            if not isinstance(pairs, list) or len(pairs) != len(texts):
+                raise DataError(f"Expected text_pairs to be a list of {len(texts)}, as texts is, not {pairs!r:.100}.")
+            return [dict(result) for result in site.pipeline(_batch(site, [*zip(texts, pairs, strict=True)]))]
+
+    def what_if(
+        text: str,
+        remove: str | None = None,
+        add: str | None = None,
+        label_set: str | None = None,
+        text_pair: str | None = None,
+    ) -> dict[str, Any]:
+        """The model's scores before and after a reason is removed from a text or added to it, with the edited texts."""
+        with _raised_to_caller(), site.jobs.giving_way():
+            one = site.checked(text, text_pair)
+            return dict(site.pipeline.what_if(one, remove=remove or None, add=add or None, label_set=label_set or None))
+
+    api(explain, api_name="explain", concurrency_id="quick", concurrency_limit=4)
+    api(what_if, api_name="what_if", concurrency_id="quick", concurrency_limit=4)
+    api(explain_batch, api_name="explain_batch", concurrency_limit=1)
+
+
+def _batch(site: Website, given: list[tuple[str, str | None]]) -> list[TextInput]:
+    if len(given) > _BATCH_INPUTS:
+        raise DataError(f"A batch may have {_BATCH_INPUTS} texts, and this one has {len(given):,}. Split it.")
+    inputs = []
+    for position, (text, pair) in enumerate(given):
+        try:
+            inputs.append(site.checked(text, pair))
+        except DataError as error:
+            raise DataError(Advised.of(error, f"Input {position}: ")) from None
+    if (total := _length(inputs)) > _BATCH_CHARACTERS:
+        raise DataError(f"A batch may have {_BATCH_CHARACTERS:,} characters, and this one has {total:,}. Split it.")
+    return inputs
 
 
 def _fits(inputs: list[TextInput], batches: int = 1) -> bool:
-    return len(inputs) <= batches * MAX_BATCH_INPUTS and characters(inputs) <= batches * MAX_BATCH_CHARACTERS
+    return len(inputs) <= batches * _BATCH_INPUTS and _length(inputs) <= batches * _BATCH_CHARACTERS
 
 
-async def _question(request: Request) -> Question:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_BODY_BYTES:
-            raise HTTPException(413, f"A request may have {_MAX_BODY_BYTES:,} bytes. Split it.")
+def _length(inputs: list[TextInput]) -> int:
+    return sum(len(part or "") for one in inputs for part in one)
+
+
+@contextmanager
+def _raised_to_caller() -> Iterator[None]:
+    """Gradio would otherwise say only "Error". It takes the message for HTML."""
     try:
-        return Question.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"][: 1 if first["loc"][:1] == ("inputs",) else 2])) or "the body"
-        raise DataError(
-            f'Expected JSON such as {{"inputs": a text, a pair or a list of them, "parameters": {{options}}}}. '
-            f"At {place:.80}: {first['msg']}."
-        ) from None
+        yield
+    except BaseException as error:  # Gradio's queue never answers a call that ends in a Rust library's panic.
+        raise gr.Error(escape(for_caller(error), quote=False), print_exception=False) from None

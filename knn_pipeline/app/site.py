@@ -1,21 +1,26 @@
-"""What all visitors share: the served datastore, and what its owner allows."""
+"""What all visitors share: the served datastore, what its owner allows, the jobs, and the way for files."""
 
 import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 from knn_pipeline import limits
+from knn_pipeline.app.work.jobs import Jobs
 from knn_pipeline.app.work.state import Rename
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.pipeline import KnnExplanationPipeline, explainer_of
 from knn_pipeline.types import TextInput
+from knn_pipeline.views.static_space import public_name
 
 # Neither these model-written, model-labelled reviews nor the texts below are stored in the built-in example.
 SAMPLE_TABLE = Path(__file__).with_name("static") / "sample-reviews.csv"
-_EXAMPLES = [
+EXAMPLES = [
     "It came the next day. After two weeks the motor burned out.",
     "It came the next day. After two years the motor still runs like new.",
     "It arrived three weeks late.",
@@ -31,6 +36,8 @@ class Website:
         allow_build: Whether a visitor may make a datastore of their own, by building or by correcting.
         editable: The served datastore's folder, if visitors may save their corrections to it.
         renames: Those that visitors have saved to it, in their order.
+        uploads: Gradio's folder of them.
+        offer: Gradio's call that makes a file downloadable, and returns its address.
     """
 
     pipeline: KnnExplanationPipeline
@@ -38,6 +45,9 @@ class Website:
     allow_build: bool = True
     editable: Path | None = None
     renames: list[Rename] = field(default_factory=list)
+    jobs: Jobs = field(default_factory=Jobs)
+    uploads: Path = field(init=False)
+    offer: Callable[[Path], str] = field(init=False)
 
     @property
     def served(self) -> Explainer:
@@ -47,6 +57,10 @@ class Website:
     def version(self) -> str:
         """It changes with the served datastore, be that while the server runs or between two runs."""
         return _digest(self.served.contents)
+
+    @property
+    def model_name(self) -> str | None:
+        return public_name(self.served.encoder.identity.id)
 
     @property
     def takes_pairs(self) -> bool:
@@ -64,9 +78,21 @@ class Website:
     def examples(self, explainer: Explainer) -> list[TextInput]:
         """Texts to try. The first two are what the Compare tab opens with."""
         if self.is_example and explainer.contents.info.source == self.served.contents.info.source:
-            return [TextInput(text) for text in _EXAMPLES]
+            return [TextInput(text) for text in EXAMPLES]
         rows = explainer.contents.rows
-        return [one for one in rows.inputs(rows.spread(len(_EXAMPLES))) if _length(one) <= limits.MAX_APP_CHARACTERS]
+        return [one for one in rows.inputs(rows.spread(len(EXAMPLES))) if _length(one) <= limits.MAX_APP_CHARACTERS]
+
+    def receive(self, path: str, target: Path) -> None:
+        """The browser names the file, so nothing but an upload is read."""
+        source = Path(path).resolve()
+        if not source.is_relative_to(self.uploads.resolve()) or not source.is_file():
+            raise DataError("The upload is not on the server. Upload it again.")
+        shutil.copyfile(source, target)
+
+    def send(self, name: str, write: Callable[[Path], object]) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder, name))
+            return self.offer(Path(folder, name))
 
     def checked(self, text: str | None, text_pair: str | None) -> TextInput:
         """A visitor's input, as the pipeline would read it."""
@@ -79,11 +105,6 @@ class Website:
                 f"{_length(one):,}. Shorten it."
             )
         return one
-
-
-def public_name(model: str | None) -> str | None:
-    """A Hub id, or a folder's name without the server's path to it."""
-    return Path(model).name if model and Path(model).is_absolute() else model
 
 
 @lru_cache(maxsize=1)

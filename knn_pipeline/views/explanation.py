@@ -67,7 +67,7 @@ def explanation_blocks(given: Input | None, result: Result, *, neighbors: int = 
     one = None if given is None else TextInput(*given) if isinstance(given, tuple) else TextInput(given)
     score = "" if result["score"] is None else f" ({result['score']:.3f})"  # A regression's is no percentage.
     words = ", ".join(telling_words(one, result.get("words") or ())) if one else ""
-    why = [_why(name, one, result, neighbors) for name in result["explanations"]]
+    why: Blocks = [_why(name, one, result, neighbors) for name in result["explanations"]]
     return [
         *(Paragraph(Span(_cut(text), "bold")) for text in one or () if text is not None),
         Paragraph([Span("Prediction: ", "muted"), Span(result["label"], "bold"), score]),

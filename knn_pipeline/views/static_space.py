@@ -17,9 +17,9 @@ def static_pages(
     explained: Sequence[tuple[Input, Result]], report: Report, *, are_stored: bool, source: str | None
 ) -> dict[str, str]:
     """By path. `are_stored` says that the explained inputs are rows of the datastore, and `source` whose those are."""
-    store = _public_name(report.datastore)
+    store = public_name(report.datastore)
     check = report.check and report.check.model_copy(update={"datastore": store})
-    names = {"model": _public_name(report.model), "datastore": store, "data": _public_name(report.data)}
+    names = {"model": public_name(report.model), "datastore": store, "data": public_name(report.data)}
     shown = report.model_copy(update=names | {"check": check})
     lead = (
         f"Each text has the prediction of {shown.model or 'the model'} and the reasons behind it, which labelled "
@@ -39,5 +39,6 @@ def static_pages(
     return {"index.html": view_html(index), "report.html": view_html(report_view(shown, commands=False))}
 
 
-def _public_name(name: str | None) -> str | None:
+def public_name(name: str | None) -> str | None:
+    """A Hub id, or a folder's name without this machine's path to it."""
     return name if name is None or is_hub_id(name) else PureWindowsPath(name).name  # It takes either kind of slash.

@@ -8,7 +8,6 @@ import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.app.server import Server
 from knn_pipeline.app.site import Website
-from knn_pipeline.app.visit import Transfers
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny
 
@@ -124,8 +123,9 @@ def start(pipeline, uploads, tmp_path):
     servers = []
 
     def started(workspace=None, **site):
-        files = Transfers(uploads, lambda path: shutil.copy(path, tmp_path))
-        servers.append(Server(Website(**{"pipeline": pipeline} | site), files, workspace))
+        website = Website(**{"pipeline": pipeline} | site)
+        website.uploads, website.offer = uploads, lambda path: shutil.copy(path, tmp_path)
+        servers.append(Server(website, workspace))
         return servers[-1]
 
     yield started

@@ -1,16 +1,18 @@
 """Explain, Compare and Quality show what the library says."""
 
+import errno
 import logging
 import pickle
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.app.replies import explain_failure, in_page_terms, notices
-from knn_pipeline.app.tabs.compare import changed_words, moves
+from knn_pipeline.app.tabs.explain import changed_words
 from knn_pipeline.errors import Advised, DataError, EndpointError
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import WARNINGS
@@ -27,8 +29,8 @@ def guest(start):
     return Guest(start())
 
 
-def answer(guest, text=TEXT, **sliders):
-    return guest.do("explain", text=text, **sliders).regions["explanation"]
+def answer(guest, text=TEXT, **fields):
+    return guest.do("explain", text=text, **fields).regions["explanation"]
 
 
 def shares(html):
@@ -44,12 +46,14 @@ def test_the_answer_is_the_pipelines_sentence(guest, pipeline):
     assert all(found["summary"] in shown for found in result["explanations"].values())
 
 
-def test_each_label_set_follows_its_own_sliders(guest, pipeline):
-    at_marks, tuned = answer(guest, k=[8, 4], temperature=[12.3, 0.679]), pipeline(TEXT)
-    assert at_marks == answer(guest) and "not the tuned" not in at_marks
-    moved, changed = answer(guest, k=[30, 4], temperature=[2.0, 0.679]), pipeline(TEXT, k=30, temperature=2.0)
-    assert shares(moved) == expected_shares(changed, "reason") + expected_shares(tuned, "mood") != shares(at_marks)
-    assert moved.count("not the tuned") == 1
+def test_the_sliders_change_the_vote_of_their_own_label_set(guest, pipeline):
+    def vote(**sliders):
+        return guest.do("vote", text=TEXT, pair=None, label_set="reason", section=0, **sliders).regions["votes-0"]
+
+    tuned, moved = vote(k=8, factor=1), vote(k=30, factor=0.2)
+    assert shares(tuned) == expected_shares(pipeline(TEXT), "reason") and "not the tuned" not in tuned + answer(guest)
+    assert shares(moved) == expected_shares(pipeline(TEXT, k=30, temperature=0.2 * 12.345), "reason") != shares(tuned)
+    assert "k = 30 and τ = 2.47" in moved and "not the tuned" in moved
 
 
 def test_low_support_is_said_in_words(guest):
@@ -66,11 +70,13 @@ def test_texts_labels_and_fields_stay_text(guest, tmp_path):
     assert "server-only" not in "".join([*pages, guest.server.first_page(), guest.workspace.results.report])
 
 
-def test_compare_draws_only_the_reasons_that_an_answer_states():
-    effects = [{"label": name, "effect": 2.0, "presence": 0.9} for name in ("late", "broke", "cheap")]
-    a, b = ({"because": because, "despite": [], "effects": effects} for because in (["late"], ["broke", "late"]))
-    roles = {label: [bar and bar.role for bar in bars] for label, bars in moves(a, b).items()}
-    assert roles == {"late": ["decided", "decided"], "broke": [None, "decided"]}
+def test_compare_draws_only_the_reasons_that_an_answer_states(guest, pipeline):
+    texts = {"a": "late parcel delivery", "b": TEXT}
+    answers = [found for result in pipeline(list(texts.values())) for found in result["explanations"].values()]
+    shown = words(guest.do("compare", **texts).regions["comparison"])
+    assert shown.count("decided") == sum(len(one["because"]) for one in answers)
+    assert shown.count("counted against") == sum(len(one["despite"]) for one in answers)
+    assert any(one["because"] or one["despite"] for one in answers)
 
 
 def test_the_words_that_differ_are_marked():
@@ -127,7 +133,7 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
         expected = guest.server.site.pipeline(TEXT, target=target)["explanations"]["reason"]["summary"]
         assert expected in words(answer(guest, target=target))
     assert len(results.rows) == 6
-    guest.do("label_row", row=0, suggested=[], new="mine")
+    guest.do("label_row", row=0, new="mine")
     guest.do("what_if", text=TEXT, pair=pair, label_set="reason", section=0, remove=None, add="mine")
     assert ("Text, second part" in guest.reads("explain")) == bool(pair)
     assert all(
@@ -136,7 +142,7 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
 
 
 def test_an_error_carries_its_parts_and_the_page_words_the_advice():
-    error = pickle.loads(pickle.dumps(DataError(Advised("No sheet 'k=1. --x'.", "Set sheet= (--sheet).", "sheet"))))
+    error = pickle.loads(pickle.dumps(DataError("No sheet 'k=1. --x'.", "Set sheet= (--sheet).", "sheet")))
     located = DataError(Advised.of(error, "a.xlsx: "))
     assert str(located) == "a.xlsx: No sheet 'k=1. --x'. Set sheet= (--sheet)."
     assert in_page_terms(located) == "a.xlsx: No sheet 'k=1. --x'. You can choose another under Sheet."
@@ -145,6 +151,15 @@ def test_an_error_carries_its_parts_and_the_page_words_the_advice():
 def test_an_endpoints_address_is_kept_from_visitors(caplog):
     assert "127.0.0.1" not in explain_failure(EndpointError("http://127.0.0.1:9/v1 refused the key."))
     assert "127.0.0.1" in caplog.text
+
+
+def test_a_full_disk_does_not_tell_visitors_the_servers_paths(guest, monkeypatch, caplog):
+    def full(path, *arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+
+    monkeypatch.setattr(Path, "write_text", full)
+    refusal = guest.refusal("label_text", text=TEXT, pair=None, label_set="reason", reason="mine")
+    assert "The server failed" in refusal and "state.json" not in refusal and "state.json" in caplog.text
 
 
 def test_notices_of_other_threads_are_not_collected():

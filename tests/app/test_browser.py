@@ -128,11 +128,12 @@ def test_explaining_on_a_phone(visit, app, pipeline):
     expect(card.locator(".edit")).to_have_count(len(edits))
     expect(card.locator(".edit del").first).to_be_visible()
 
-    page.get_by_text("Advanced").click()
-    page.get_by_label("reason: k").fill("3")
-    expect(card).to_contain_text("not the tuned")
-    press(page, "Reset to the tuned values")
-    expect(page.get_by_label("reason: k")).to_have_value("8")
+    card.get_by_text("The examples that the whole text is like").click()
+    card.get_by_label("k, how many").fill("3")
+    expect(card).to_contain_text("k = 3 and τ = 12.3")
+    card.get_by_text("Reset to the tuned values").click()
+    expect(card).to_contain_text("k = 8 and")
+    expect(card).not_to_contain_text("not the tuned")
 
     explain(page, " ")
     expect(page.locator("#explain-form [role=alert]")).to_contain_text("Type one first")

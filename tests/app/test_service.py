@@ -36,10 +36,10 @@ def test_the_reply_is_the_pipelines_and_holds_stored_text_only_if_asked(http, pi
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
-        (b"a text", 422, "Invalid JSON"),
+        (b"a text", 422, "JSON decode error"),
         (b'{"text": "good"}', 422, '"inputs"'),
-        (b'{"inputs": [1]}', 422, "At inputs"),
-        (b'{"inputs": "\\ud800"}', 422, "Invalid JSON"),
+        (b'{"inputs": [1]}', 422, "At 'body.inputs'"),
+        (b'{"inputs": "good", "parameters": {"answer": "\\ud800"}}', 422, "valid string"),
         (b'{"inputs": ["good", " "]}', 422, "Input 1: There is no text"),
         (b'{"inputs": "good", "parameters": {"k": 0}}', 422, "k="),
         (b'{"inputs": "good", "parameters": {"target": "maybe"}}', 422, "'maybe'"),
@@ -47,13 +47,14 @@ def test_the_reply_is_the_pipelines_and_holds_stored_text_only_if_asked(http, pi
         (b'{"inputs": "good", "parameters": {"label_sets": ["why"]}}', 422, "'why'"),
         (b'{"inputs": "good", "parameters": {"batch_size": 9}}', 422, "parameters.batch_size"),
         (b'{"inputs": "%s"}' % (b"a" * (limits.MAX_APP_CHARACTERS + 1)), 422, "Shorten it"),
-        (b" " * 3_200_001, 413, "Split it"),
+        (b" " * 3_200_001, 413, "Too Large"),
     ],
     ids=range(12),
 )
 def test_bad_input_is_refused_with_its_cause(http, body, status, cause):
-    reply = http.post("v1/explain", content=body)
-    assert reply.status_code == status and cause in reply.json()["detail"] and "--" not in reply.text
+    reply = http.post("v1/explain", content=body, headers={"content-type": "application/json"})
+    assert reply.status_code == status and cause in (reply.text if status == 413 else reply.json()["detail"])
+    assert "--" not in reply.text
 
 
 def test_waiting_requests_share_a_batch_fail_alone_and_are_bounded(http, app, pipeline, monkeypatch):

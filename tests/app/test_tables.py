@@ -170,7 +170,7 @@ def test_names_alone_explain_a_table_and_their_guesses_can_be_confirmed(guest, t
     assert "Update the results" not in guest.reads("explore") and "model-labelled" in guest.reads("quality")
     assert {"late delivery", "broken"} <= set(guest.workspace.reasons("reason")) and "Row " in guest.reads("label")
     first = guest.workspace.results.rows[0].input.text
-    guest.do("label_row", row=0, suggested=[], labels=["broken"])
+    guest.do("label_row", row=0, labels=["broken"])
     assert "model-labelled" in guest.do("check_labels").regions["estimate"]
     assert labels_by_text(guest.datastore())[first] == ["broken"]
 
@@ -197,8 +197,7 @@ def test_a_column_of_reasons_builds_a_datastore_or_joins_the_served_one(guest, s
     assert labels_by_text(built, "why") == {row["text"]: row["why"].split(";") for row in rows}
     assert built.label_sets["why"]["null_label"] == "c"
     guest.do("undo")
-    guest.do("build_from_labels")
-    assert labels_by_text(guest.datastore()) == labels_by_text(built, "why")
+    assert len(guest.datastore()) == len(store) + 12
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.app.replies import Reply, fragment
 from knn_pipeline.app.tabs.quality import check_of
-from knn_pipeline.app.work.jobs import Job, Jobs
+from knn_pipeline.app.work.jobs import Jobs
 from tests.app.conftest import MISLABELLED, TEXT
 from tests.app.visitors import Guest, labels_by_text, words
 from tests.reviews import FIXED, reviews
@@ -172,7 +172,7 @@ def test_labels_and_keys_follow_what_another_saves_meanwhile(team, start, folder
     other.do("rename", old="delivery", new="shipping")
     other.do("rename", old="nothing", new="quality")
     other.do("save_to_served")
-    me.do("label_row", row=0, suggested=[], labels=["delivery"])
+    me.do("label_row", row=0, labels=["delivery"])
     moved = {"delivery": "shipping", "nothing": None}
     expected, first = [*(moved.get(name, name) for name in keys), "a new one"], me.workspace.results.rows[0].input.text
     assert me.workspace.keys("reason") == expected
@@ -242,22 +242,21 @@ def test_work_is_kept_for_as_long_as_the_page_says(start):
 
 
 def test_a_job_stands_still_for_a_quick_request_and_stops_when_cancelled():
-    jobs, job, waiting, steps, began = Jobs(), Job("first", "form"), Job("second", "form"), [], threading.Event()
+    jobs, steps, began = Jobs(), [], threading.Event()
 
-    def endless():
+    def endless(job):
         while True:
             steps.append(torch.zeros(1))
             began.set()
 
-    jobs.start(job, endless, lambda _: Reply())
-    jobs.start(waiting, lambda: "done", lambda said: Reply(notice=said))
+    job, waiting = jobs.start("first", "form", endless), jobs.start("second", "form", lambda _: Reply(notice="done"))
     began.wait()
     with jobs.giving_way():
         before = len(steps)
         time.sleep(0.05)
         assert len(steps) <= before + 1
     assert (jobs.ahead_of(waiting), waiting.outcome) == (1, None)
-    jobs.cancel(job)
+    job.cancel()
     while waiting.outcome is None:
         time.sleep(0.01)
     assert (job.outcome.notice, waiting.outcome.notice) == ("Cancelled. Nothing was changed.", "done")

@@ -51,7 +51,7 @@ class Guest:
         return words(self.html(tab))
 
     def upload(self, path):
-        self.do("upload", path=shutil.copy(path, self.server.files.uploads), name=path.name)
+        self.do("upload", path=shutil.copy(path, self.server.site.uploads), name=path.name)
         return self
 
     def explain_rows(self):

@@ -82,8 +82,8 @@ function fill(id, html) {
   if (focused) one(`#${focused}`)?.focus({ preventScroll: true });
   if (caret) one(`#${focused}`)?.setSelectionRange(...caret);
   showDeciding(region);
-  const shown = one("[data-shown]")?.dataset.shown;
-  if (shown) all("#map circle").forEach((dot, row) => dot.classList.toggle("out", shown[row] === "0"));
+  const shown = new Set(JSON.parse(one("[data-shown]")?.dataset.shown ?? "[]"));
+  all("#map circle").forEach((dot, row) => dot.classList.toggle("out", !shown.has(row)));
 }
 
 async function send(action, data = {}, cause = null) {
@@ -169,7 +169,6 @@ element.addEventListener("submit", (event) => {
 
 let typing, changing;
 element.addEventListener("input", ({ target }) => {
-  if (target.type === "range") one(".value", target.closest("label")).textContent = target.value;
   if ("submit" in target.dataset && !one("#several").checked) {
     target.form.requestSubmit();
     target.checked = false;

@@ -10,123 +10,94 @@ from pydantic import Field
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.gold import GoldLabels
-from knn_pipeline.app.replies import Reply, fragment, in_page_terms, notices
+from knn_pipeline.app.replies import Reply, fragment, in_page_terms
 from knn_pipeline.app.site import SAMPLE_TABLE
-from knn_pipeline.app.visit import Visit, action
+from knn_pipeline.app.tabs import NOT_ALLOWED, action
 from knn_pipeline.app.work import uploads
-from knn_pipeline.app.work.editing import apply, copy_of
-from knn_pipeline.app.work.results import TableResults, explain_upload
+from knn_pipeline.app.work.editing import applied
+from knn_pipeline.app.work.jobs import Job
+from knn_pipeline.app.work.results import explain_upload
 from knn_pipeline.app.work.state import ChosenColumns, Label, ReadOptions, Start, Upload
+from knn_pipeline.app.work.workspace import Workspace
 from knn_pipeline.datastore.store import Datastore
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.tables.labels import likely_separator
 from knn_pipeline.tables.table import Table
 from knn_pipeline.types import TextInput
 
 _PREVIEW_ROWS, _PREVIEW_COLUMNS = 6, 12
-_MOST_VALUES_TO_MATCH = 30
 
 
-def needed(visit: Visit, tab: str) -> str:
-    """What Explore and Label show until there are results."""
-    upload = visit.workspace.state.upload
-    return fragment("data", "needed", upload=upload, tab=tab, sample=visit.site.is_example)
-
-
-def draw(visit: Visit, names: str = "") -> str:
-    workspace, served = visit.workspace, visit.site.served
-    if (upload := workspace.state.refused or workspace.state.upload) is None:
-        return fragment("data", "empty", sample=visit.site.is_example, site=visit.site, typed=names)
-    read = workspace.read_upload(upload)
-    found = read.preview
-    forms, cells = "", {}
+def draw(work: Workspace, names: str = "") -> str:
+    if (upload := work.state.refused or work.state.upload) is None:
+        return fragment("data", "empty", site=work.site, typed=names)
+    (found, notices), forms, cells = work.read(upload), "", {}
     if (table := found.table) is not None:
         top = table.slice(0, min(len(table), _PREVIEW_ROWS))
         cells = {name: top.shown(name) for name in table.column_names[:_PREVIEW_COLUMNS]}
-        columns = upload.columns or uploads.likely_columns(table, served)
-        reasons = uploads.likely_reasons(table, served)
+        reasons, unmatched = uploads.likely_reasons(table, work.site.served), _unmatched(work, table, work.columns.gold)
         forms = fragment(
-            "data",
-            "forms",
-            names=table.column_names,
-            columns=columns,
-            head=served.encoder.head,
-            unmatched=_unmatched(visit, table, columns.gold),
-            most=_MOST_VALUES_TO_MATCH,
-            reasons=reasons,
-            site=visit.site,
-            typed=names,
+            "data", "forms", work=work, names=table.column_names, unmatched=unmatched, reasons=reasons, typed=names
         )
-    return fragment(
-        "data",
-        "tab",
-        upload=upload,
-        kept=workspace.state.refused and workspace.state.upload,
-        table=table,
-        layout=found.layout,
-        problem=found.problem and in_page_terms(found.problem),
-        notices=read.notices,
-        cells=cells,
-        forms=forms,
-        sample=visit.site.is_example and upload.name != SAMPLE_TABLE.name,
-    )
+    notes = [(in_page_terms(found.problem), "bad")] if found.problem else []
+    notes += [(message, "plain") for message in notices]
+    return fragment("data", "tab", work=work, upload=upload, found=found, notes=notes, cells=cells, forms=forms)
 
 
-@action(changes=True)
-def upload(visit: Visit, path: str, name: Annotated[str, Field(max_length=300)]) -> Reply:
+@action("lock")
+def upload(work: Workspace, path: str, name: Annotated[str, Field(max_length=300)]) -> Reply:
     # The reader goes by the suffixes, such as .csv.gz.
     suffixes = [one for one in PurePosixPath(name.lower()).suffixes[-2:] if re.fullmatch(r"\.[a-z0-9]{1,8}", one)]
-    target = visit.workspace.new_path("upload", "".join(suffixes))
-    visit.files.receive(path, target)
-    _take(visit, Upload(file=target.name, name=name))
+    target = work.new_path("upload", "".join(suffixes))
+    work.site.receive(path, target)
+    _take(work, Upload(file=target.name, name=name))
     return Reply(tab="data")
 
 
-@action(changes=True)
-def use_sample(visit: Visit) -> Reply:
-    target = visit.workspace.new_path("upload", SAMPLE_TABLE.suffix)
+@action("lock")
+def use_sample(work: Workspace) -> Reply:
+    target = work.new_path("upload", SAMPLE_TABLE.suffix)
     shutil.copyfile(SAMPLE_TABLE, target)
-    _take(visit, Upload(file=target.name, name=SAMPLE_TABLE.name))
+    _take(work, Upload(file=target.name, name=SAMPLE_TABLE.name))
     return Reply(tab="data")
 
 
-@action(changes=True)
+@action("lock")
 def read_as(
-    visit: Visit,
+    work: Workspace,
     sheet: str | None = None,
     header_row: Annotated[int, Field(ge=0)] | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
 ) -> Reply:
     reading = ReadOptions(sheet=sheet, header_row=header_row, delimiter=delimiter, encoding=encoding)
-    shown = visit.workspace.state.refused or visit.workspace.upload
-    _take(visit, Upload(file=shown.file, name=shown.name, reading=reading))
+    shown = work.state.refused or work.upload
+    _take(work, Upload(file=shown.file, name=shown.name, reading=reading))
     return Reply()
 
 
-@action(changes=True)
-def keep_table(visit: Visit) -> Reply:
-    visit.workspace.change(refused=None)
+@action("lock")
+def keep_table(work: Workspace) -> Reply:
+    work.change(refused=None)
     return Reply()
 
 
-def _take(visit: Visit, upload: Upload) -> None:
+def _take(work: Workspace, upload: Upload) -> None:
     """A file that cannot be read is shown with its problem and its menus, but takes no table's place."""
-    workspace = visit.workspace
-    before = workspace.state.upload
-    had_table = before is not None and (before.results or workspace.read_upload(before).preview.table is not None)
-    if workspace.read_upload(upload).preview.table is None and had_table:
-        workspace.change(refused=upload)
+    before = work.state.upload
+    had_table = before is not None and (before.results or work.read(before)[0].table is not None)
+    if work.read(upload)[0].table is None and had_table:
+        work.change(refused=upload)
     elif before and (before.file, before.reading) == (upload.file, upload.reading):
-        workspace.change(refused=None)
+        work.change(refused=None)
     else:
-        workspace.change(upload=upload, refused=None)
+        work.change(upload=upload, refused=None)
 
 
-@action(changes=True)
+@action("lock")
 def choose_columns(
-    visit: Visit,
+    work: Workspace,
     text: str | None,
     gold: str | None,
     pair: str | None = None,
@@ -135,118 +106,119 @@ def choose_columns(
     classes: tuple[str | None, ...] = (),
 ) -> Reply:
     """`classes` says what each of the gold column's `values` means, where the model has other names."""
-    same_gold = gold is not None and gold == visit.workspace.columns.gold
+    same_gold = gold is not None and gold == work.columns.gold
     label_map = {value: name for value, name in zip(values, classes, strict=True) if name is not None and same_gold}
     columns = ChosenColumns(
         text=text, pair=pair, gold=gold, label_map=label_map, tolerance=tolerance if same_gold else None
     )
-    if columns != visit.workspace.columns:
-        visit.workspace.change(upload=visit.workspace.upload.model_copy(update={"columns": columns, "results": None}))
+    if columns != work.columns:
+        work.change(upload=work.upload.model_copy(update={"columns": columns, "results": None}))
     return Reply()
 
 
-@action(changes=True)
-def explain_rows(visit: Visit, cause: str, then: str) -> Reply:
+@action("lock")
+def explain_rows(work: Workspace, cause: str, then: str) -> Reply:
     """Go to the tab `then` afterwards."""
-    workspace = visit.workspace
-    table, columns = workspace.table(), workspace.columns
-    uploads.check_texts(table, columns, pairs=visit.site.takes_pairs)
-    version, seen = workspace.store_version, workspace.state.settled(workspace.label_set)
+    table, columns = _texts(work)
+    version, seen = work.store_version, work.state.settled(work.label_set)
 
-    def work() -> TableResults:
-        return explain_upload(workspace.explainer, table, columns, seen=seen, store_version=version)
-
-    def keep(results: TableResults) -> Reply:
-        workspace.keep_results(results, columns)
+    def run(job: Job) -> Reply:
+        results = explain_upload(work.explainer, table, columns, seen=seen, store_version=version)
+        job.commit()
+        work.keep_results(results, columns)
         return Reply(tab=then or None)
 
-    return visit.start(f"Explaining {table.name}", work, keep, cause=cause)
+    return work.start(f"Explaining {table.name}", run, cause=cause)
 
 
-@action(changes=True)
-def use_names(visit: Visit, names: Annotated[str, Field(max_length=limits.MAX_APP_CHARACTERS)]) -> Reply:
+@action("lock")
+def use_names(work: Workspace, names: Annotated[str, Field(max_length=limits.MAX_APP_CHARACTERS)]) -> Reply:
     """Start a datastore from a reason on each line, as NAME or as NAME = DESCRIPTION, and explain any table by it."""
-    visit.check_allowed(building=True)
-    workspace, served = visit.workspace, visit.site.served
+    if not work.site.allow_names:
+        raise KnnPipelineError(NOT_ALLOWED)
     reasons = {name.strip(): said.strip() for name, _, said in (line.partition("=") for line in names.splitlines())}
     reasons.pop("", None)
     if not 2 <= len(reasons) <= limits.MAX_APP_LABELS:
         raise DataError(f"Type from 2 to {limits.MAX_APP_LABELS} reasons, each on a line of its own.")
-    table, columns = (workspace.table(), workspace.columns) if workspace.state.upload else (None, ChosenColumns())
-    if table is not None:
-        uploads.check_texts(table, columns, pairs=False)
-    embedder = served.contents.info.embedder
+    table, columns = _texts(work) if work.state.upload else (None, ChosenColumns())
+    encoder, embedder = work.site.served.encoder, work.site.served.contents.info.embedder
 
-    def work() -> tuple[Datastore, TableResults | None, list[str]]:
-        with notices() as messages:
-            store = Datastore.from_reasons(
-                reasons,
-                model=served.encoder,
-                data=table,
-                text_column=columns.text or "text",
-                embedder=embedder.id if embedder else None,
-                precision="exact",
-                source="Reasons named on the page",
-            )
-        if table is None:
-            return store, None, messages
-        explainer = Explainer(store, served.encoder)
-        return store, explain_upload(explainer, table, columns, seen=(), store_version=""), messages
-
-    def keep(made: tuple[Datastore, TableResults | None, list[str]]) -> Reply:
-        store, results, messages = made
-        workspace.edit(Start(kind="build"), store)
+    def run(job: Job) -> Reply:
+        store = Datastore.from_reasons(
+            reasons,
+            model=encoder,
+            data=table,
+            text_column=columns.text or "text",
+            embedder=embedder.id if embedder else None,
+            precision="exact",
+            source="Reasons named on the page",
+        )
+        results = explain_upload(Explainer(store, encoder), table, columns) if table else None
+        job.commit()
+        work.edit(Start(kind="build"), store)
         if results is not None:
-            workspace.keep_results(results.model_copy(update={"store_version": workspace.store_version}), columns)
+            work.keep_results(results.model_copy(update={"store_version": work.store_version}), columns)
         then = "Confirm or correct them under Label." if results else "Upload your texts, or type one under Explain."
         said = f"Every tab now explains by your reasons. A model guesses which texts hold them. {then}"
-        return Reply(notice="\n".join([said, *messages]), tab="explore" if results else None, cause="names-form")
+        return Reply(notice=said, tab="explore" if results else None)
 
-    return visit.start("Learning your reasons", work, keep, cause="names-form")
+    return work.start("Learning your reasons", run, cause="names-form")
 
 
-@action(changes=True)
-def use_reasons(visit: Visit, column: str | None, separator: str | None, null_label: str, anew: bool) -> Reply:
+@action("lock", "leave")
+def use_reasons(work: Workspace, column: str | None, separator: str | None, null_label: str, anew: bool) -> Reply:
     """Add the table's labelled rows to the datastore, or build one `anew` from them alone.
 
     Without a `separator`, one is detected.
     """
-    visit.check_allowed(building=anew)
-    workspace, encoder = visit.workspace, visit.site.served.encoder
-    table, columns = workspace.table(), workspace.columns
-    uploads.check_texts(table, columns, pairs=visit.site.takes_pairs)
+    if anew and not work.site.allow_build:
+        raise KnnPipelineError(NOT_ALLOWED)
+    (table, columns), encoder = _texts(work), work.site.served.encoder
     if column is None or column in (columns.text, columns.pair):
         raise DataError("Choose the column of reasons. It cannot be the column of texts.")
     detected = None if separator else likely_separator(label for row in table.labels(column) for label in row)
     separator = detected[0] if detected else separator
-    rows = _labelled(table, columns, column, separator)
-    current, edit = workspace.explainer.store, Label(label_set=workspace.label_set, rows=rows)
+    edit = Label(label_set=work.label_set, rows=_labelled(table, columns, column, separator))
 
-    def build() -> Datastore:
-        return Datastore.build(
-            table,
-            model=encoder,
-            label_columns=[column],
-            text_column=str(columns.text),
-            text_pair_column=columns.pair,
-            label_separator=separator,
-            null_label=null_label.strip() or None,
-            precision="exact",  # "fast" would keep a second copy of the weights.
-            source=table.name,
+    def run(job: Job) -> Reply:
+        if anew:
+            store = Datastore.build(
+                table,
+                model=encoder,
+                label_columns=[column],
+                text_column=str(columns.text),
+                text_pair_column=columns.pair,
+                label_separator=separator,
+                null_label=null_label.strip() or None,
+                precision="exact",  # "fast" would keep a second copy of the weights.
+                source=table.name,
+            )
+        else:
+            store = applied(work.explainer.store, [edit], encoder)
+        job.commit()
+        work.edit(Start(kind="build") if anew else edit, store)
+        said = f"Your datastore has {len(store):,} rows, and every tab now explains by it. Download it under Label."
+        return Reply(
+            notice=said + (f" Cells such as {detected[1]!r:.80} were split at {separator!r}." if detected else "")
         )
 
-    def add() -> Datastore:
-        apply(store := copy_of(current, encoder), [edit], encoder)
-        return store
+    return work.start("Building your datastore" if anew else "Adding rows", run, cause="reasons-form")
 
-    said = ", and every tab now explains by it. Download it under Label."
-    if detected:
-        said += f" Cells such as {detected[1]!r:.80} were split at {separator!r}."
-    if anew:
-        return visit.start_datastore(
-            "Building your datastore", build, Start(kind="build"), said=said, cause="reasons-form"
+
+def _texts(work: Workspace) -> tuple[Table, ChosenColumns]:
+    """Refuse a table without its texts, or with more text than the model can read while others wait."""
+    table, columns = work.table(), work.columns
+    if columns.text is None:
+        raise DataError("Choose the column of texts.")
+    if work.site.takes_pairs and columns.pair is None:
+        raise DataError("This model reads pairs of texts. Choose the column of second texts.")
+    total = sum(len(text or "") for column in (columns.text, columns.pair) if column for text in table.texts(column))
+    if total > limits.MAX_APP_TABLE_CHARACTERS:
+        raise DataError(
+            f"A table's texts may have {limits.MAX_APP_TABLE_CHARACTERS:,} characters in all here, and those of "
+            f"{table.name} have {total:,}. Upload a part of it."
         )
-    return visit.start_datastore("Adding rows", add, edit, said=said, cause="reasons-form")
+    return table, columns
 
 
 def _labelled(
@@ -265,8 +237,8 @@ def _labelled(
     return rows
 
 
-def _unmatched(visit: Visit, table: Table, gold: str | None) -> list[str]:
-    head = visit.site.served.encoder.head
+def _unmatched(work: Workspace, table: Table, gold: str | None) -> list[str]:
+    head = work.site.served.encoder.head
     if gold is not None and head.kind in ("softmax", "sigmoid"):
         with suppress(DataError):  # It is reported when the table is explained.
             return GoldLabels(gold, head).unmatched(table)

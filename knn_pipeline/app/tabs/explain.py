@@ -1,159 +1,90 @@
-"""The Explain tab: the answer in a sentence, the marked text, the examples behind it, and "what if"."""
+"""The tabs for typed texts. Explain has the answer, its examples and "what if", and Compare sets two side by side."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
 from typing import Any
 
 from knn_pipeline.app.replies import Reply, explain_failure, fragment
-from knn_pipeline.app.tabs.compare import changed_words
-from knn_pipeline.app.visit import Visit, action
+from knn_pipeline.app.tabs import action
 from knn_pipeline.app.work.results import ExplainedRow
-from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.app.work.workspace import Workspace
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.explaining.results import Explanation, Neighbor
+from knn_pipeline.explaining.results import Explanation, Neighbor, Result
 from knn_pipeline.explaining.weighing import LEAST_VOTE
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.types import TextInput
-from knn_pipeline.views import effects
-
-_LISTED_EXAMPLES = 4
-
-
-@dataclass(frozen=True)
-class Slider:
-    tuned: float
-    value: float
-    step: float
-    most: float
+from knn_pipeline.views.effects import reason_bars, segments
 
 
 def draw(
-    visit: Visit,
-    text: str | None = None,
-    pair: str = "",
-    k: Sequence[float] = (),
-    temperature: Sequence[float] = (),
-    tuned: str = "",
-    target: str | None = None,
-    row: ExplainedRow | None = None,
+    work: Workspace, text: str | None = None, pair: str = "", target: str | None = None, row: ExplainedRow | None = None
 ) -> str:
-    """The sliders keep their places only if the `tuned` values that they were drawn for still hold."""
-    explainer = visit.workspace.explainer
-    label_sets, examples = explainer.contents.choose(None), visit.site.examples(explainer)
-    if text is None:
-        text, pair = (examples[0].text, examples[0].text_pair or "") if examples else ("", "")
-    marks = repr([(one.settings.k, one.settings.temperature) for one in label_sets])
-    if tuned != marks:
-        k = temperature = ()
-    head = explainer.encoder.head
+    examples, head = work.site.examples(work.explainer), work.site.served.encoder.head
+    one = TextInput(text, pair) if text is not None else next(iter(examples), TextInput(""))
     outputs = head.names if head.kind in ("sigmoid", "regression") and len(head.names) > 1 else []
     target = target if target in outputs else None
-    try:
-        result = _panel(visit, visit.site.checked(text, pair), k, temperature, target, row) if text.strip() else ""
-    except KnnPipelineError as error:
-        result = fragment("macros", "note", message=explain_failure(error), tone="bad")
+    result = _or_refusal(lambda: _answer(work, work.site.checked(*one), target, row)) if one.text.strip() else ""
     return fragment(
-        "explain",
-        "tab",
-        text=text,
-        pair=pair if visit.site.takes_pairs else None,
-        examples=examples,
-        outputs=outputs,
-        target=target,
-        can_name=visit.site.allow_names,
-        sliders={one.name: _sliders(one, *k[i : i + 1], *temperature[i : i + 1]) for i, one in enumerate(label_sets)},
-        tuned=marks,
-        result=result,
+        "explain", "tab", site=work.site, one=one, examples=examples, outputs=outputs, target=target, result=result
     )
 
 
 @action()
-def explain(
-    visit: Visit,
-    text: str,
-    pair: str = "",
-    k: tuple[int, ...] = (),
-    temperature: tuple[float, ...] = (),
-    target: str | None = None,
-    **_: object,
-) -> Reply:
-    return Reply(regions={"explanation": _panel(visit, visit.site.checked(text, pair), k, temperature, target)})
+def explain(work: Workspace, text: str, pair: str = "", target: str | None = None) -> Reply:
+    return Reply(regions={"explanation": _answer(work, work.site.checked(text, pair), target)})
 
 
 @action()
-def as_tuned(visit: Visit, text: str, pair: str = "", target: str | None = None, **_: object) -> Reply:
-    return Reply(regions={"tab-explain": draw(visit, text, pair, target=target)})
+def vote(work: Workspace, text: str, pair: str | None, label_set: str, section: int, k: int, factor: float) -> Reply:
+    """The vote on the whole text by `k` examples, at the tuned temperature times `factor`."""
+    (chosen,) = work.explainer.contents.choose(label_set)
+    moved = (
+        {"k": k, "temperature": factor * chosen.settings.temperature} if (k, factor) != (chosen.settings.k, 1) else {}
+    )
+    (result,) = _explained(work, [work.site.checked(text, pair)], label_sets=[label_set], evidence="none", **moved)
+    page = fragment("explain", "vote", found=result["explanations"][label_set], label_set=chosen, moved=moved)
+    return Reply(regions={f"votes-{section}": page})
 
 
 @action()
 def what_if(
-    visit: Visit,
-    text: str,
-    pair: str | None,
-    label_set: str,
-    section: int,
-    remove: str | None,
-    add: str | None,
-    target: str | None = None,
+    work: Workspace, text: str, pair: str | None, section: int, remove: str | None, add: str | None, **asked: str | None
 ) -> Reply:
     if remove is None and add is None:
         raise DataError("Choose a reason to take out, or one to put in.")
-    explainer, one = visit.workspace.explainer, visit.site.checked(text, pair)
-    found = edit_and_predict(explainer, one, remove=remove, add=add, label_set=label_set, target=target)
+    explainer, one = work.explainer, work.site.checked(text, pair)
+    found = edit_and_predict(
+        explainer, one, remove=remove, add=add, label_set=asked["label_set"], target=asked.get("target")
+    )
     changes = [changed_words(one, TextInput(edit["text"], edit["text_pair"])) for edit in found["edits"]]
     page = fragment("explain", "what_if", found=found, edited=changes, kind=explainer.encoder.head.kind)
     return Reply(regions={f"what-if-{section}": page})
 
 
-def _panel(
-    visit: Visit,
-    one: TextInput,
-    k: Sequence[float],
-    temperature: Sequence[float],
-    target: str | None,
-    row: ExplainedRow | None = None,
-) -> str:
-    """`k` and `temperature` hold a value for each label set. Without them, the tuned values apply."""
-    explainer = visit.workspace.explainer
-    label_sets = explainer.contents.choose(None)
-    asked = [_moved(each, *k[i : i + 1], *temperature[i : i + 1]) for i, each in enumerate(label_sets)]
-    results = {}
-    for moved in set(asked):
-        options = options_of(
-            PipelineOptions, {"k": moved[0], "temperature": moved[1], "max_neighbors": MAX_K, "target": target}
-        )
-        (results[moved],) = explainer.explain([one], options)
-    sections = []
-    for label_set, moved in zip(label_sets, asked, strict=True):
-        explanation = results[moved]["explanations"][label_set.name]
-        fields = effects.segments(one, explanation["passages"] or [], explanation)
-        reasons = effects.reason_bars(explanation, [part for field in fields for part in field])
-        sections.append(
-            {
-                "label_set": label_set,
-                "explanation": explanation,
-                "fields": fields,
-                "reasons": reasons,
-                "removable": _removable(explanation, [reason.label for reason in reasons]),
-                "examples": [_examples_of(explanation, reason.label) for reason in reasons],
-                "as_tuned": moved == (None, None),
-            }
-        )
-    return fragment(
-        "explain",
-        "answer",
-        one=one,
-        result=results[asked[0]],
-        kind=explainer.encoder.head.kind,
-        sections=sections,
-        row=row,
-        target=target,
-        can_label=visit.site.allow_label,
-        listed=_LISTED_EXAMPLES,
-    )
+def _answer(work: Workspace, one: TextInput, target: str | None, row: ExplainedRow | None = None) -> str:
+    (result,), sections = _explained(work, [one], target=target), {}
+    for name, found in result["explanations"].items():
+        fields = segments(one, found["passages"] or [], found)
+        reasons = reason_bars(found, [part for field in fields for part in field])
+        removable = _removable(found, [reason.label for reason in reasons])
+        examples = [_examples_of(found, reason.label) for reason in reasons]
+        sections[name] = {"fields": fields, "reasons": reasons, "removable": removable, "examples": examples}
+    return fragment("explain", "answer", work=work, one=one, result=result, sections=sections, row=row, target=target)
+
+
+def _explained(work: Workspace, inputs: list[TextInput], **options: Any) -> list[Result]:
+    return list(work.explainer.explain(inputs, options_of(PipelineOptions, {"max_neighbors": MAX_K, **options})))
+
+
+def _or_refusal(answer: Callable[[], str]) -> str:
+    """A tab is drawn even if the text in it cannot be explained."""
+    try:
+        return answer()
+    except KnnPipelineError as error:
+        return fragment("macros", "note", message=explain_failure(error), tone="bad")
 
 
 def _removable(explanation: Explanation, reasons: list[str]) -> list[str]:
@@ -175,24 +106,35 @@ def _examples_of(explanation: Explanation, reason: str) -> list[Neighbor]:
     for row in voters:
         if reason in row["labels"]:
             distinct.setdefault(row["id"], row)
-    return list(distinct.values())[:_LISTED_EXAMPLES]
+    return list(distinct.values())
 
 
-def _moved(label_set: LabelSet, k: float | None = None, temperature: float | None = None) -> tuple[float | None, ...]:
-    """The sliders' values, with None for one that stands at the tuned value."""
-    tuned = label_set.settings
-    return None if k == tuned.k else k, None if temperature == _rounded(tuned.temperature) else temperature
+def draw_comparison(work: Workspace, **typed: str) -> str:
+    if not typed:
+        a, b = [*work.site.examples(work.explainer), TextInput(""), TextInput("")][:2]
+        typed = {"a": a.text, "a_pair": a.text_pair or "", "b": b.text, "b_pair": b.text_pair or ""}
+    result = _or_refusal(lambda: compare(work, **typed).regions["comparison"]) if typed["a"] and typed["b"] else ""
+    return fragment("compare", "tab", typed=typed, pairs=work.site.takes_pairs, result=result)
 
 
-def _sliders(label_set: LabelSet, k: float | None = None, temperature: float | None = None) -> tuple[Slider, Slider]:
-    tuned_k, tuned = label_set.settings.k, _rounded(label_set.settings.temperature)
-    step = float(f"1e{math.floor(math.log10(tuned)) - 2}")
-    return (
-        Slider(tuned_k, k or tuned_k, 1, min(max(64, 2 * tuned_k), MAX_K)),
-        Slider(tuned, temperature or tuned, step, _rounded(5 * tuned)),
-    )
+@action()
+def compare(work: Workspace, a: str, b: str, a_pair: str = "", b_pair: str = "") -> Reply:
+    inputs, sections = [work.site.checked(a, a_pair), work.site.checked(b, b_pair)], []
+    results = _explained(work, inputs)
+    for name in work.label_sets:
+        answers = [result["explanations"][name] for result in results]
+        voters = [{neighbor["id"] for neighbor in answer["neighbors"]} for answer in answers]
+        bars = [{bar.label: bar for bar in reason_bars(answer, ())} for answer in answers]
+        moves = {label: [side.get(label) for side in bars] for label in bars[0] | bars[1]}
+        sections.append({"name": name, "sides": answers, "moves": moves, "shared": len(voters[0] & voters[1])})
+    sides = list(zip("AB", (changed_words(*inputs[::-1]), changed_words(*inputs)), results, strict=True))
+    return Reply(regions={"comparison": fragment("compare", "comparison", sides=sides, sections=sections)})
 
 
-def _rounded(temperature: float) -> float:
-    """The slider's mark that stands for this temperature."""
-    return float(f"{temperature:.3g}")
+def changed_words(a: TextInput, b: TextInput) -> list[tuple[str, str]]:
+    """Both inputs as one, in pieces that are in "both", or only in "a" or in "b"."""
+    old, new = (re.findall(r"\w+\s*|\W\s*", "\n".join(filter(None, one))) for one in (a, b))
+    pieces = []
+    for kind, i, j, k, m in SequenceMatcher(None, [*map(str.strip, old)], [*map(str.strip, new)]).get_opcodes():
+        pieces += [(new[k:m], "both")] if kind == "equal" else [(old[i:j], "a"), (new[k:m], "b")]
+    return [("".join(words), side) for words, side in pieces if words]

@@ -10,12 +10,11 @@ import numpy as np
 from knn_pipeline.analysis.report.checking import check_datastore
 from knn_pipeline.analysis.report.results import Copies, LabelCheck, LabelSetCheck, Suspect
 from knn_pipeline.app.replies import fragment
-from knn_pipeline.app.visit import Visit
+from knn_pipeline.app.work.workspace import Workspace
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.scoring.labels import RARE_BELOW
 from knn_pipeline.types import TextInput
-from knn_pipeline.views import quality
 
 Trust = Literal["high", "fair", "low", "none", "unknown", "unmeasured"]
 
@@ -37,21 +36,11 @@ class Assessment:
     weak: list[LabelCheck]
 
 
-def draw(visit: Visit) -> str:
-    explainer, state = visit.workspace.explainer, visit.workspace.state
-    checks = {name: check_of(explainer.store, name) for name in explainer.contents.label_sets}
-    doubts = {name: open_doubts(explainer.store, name, state.settled(name)) for name in checks}
-    return fragment(
-        "quality",
-        "tab",
-        label_sets=explainer.store.label_sets,
-        verdicts={name: verdict(one, checks[name]) for name, one in explainer.contents.label_sets.items()},
-        unsettled={name: len(suspects) + len(conflicts) for name, (suspects, conflicts) in doubts.items()},
-        merged=[name for name in checks if state.has_merged(name)],
-        info=explainer.contents.info,
-        can_label=visit.site.allow_label,
-        words=quality,
-    )
+def draw(work: Workspace) -> str:
+    store = work.explainer.store
+    verdicts = {name: verdict(one, check_of(store, name)) for name, one in store.contents.label_sets.items()}
+    unsettled = {name: open_doubts(store, name, work.state.settled(name)) for name in verdicts}
+    return fragment("quality", "tab", work=work, store=store, verdicts=verdicts, unsettled=unsettled)
 
 
 def verdict(label_set: LabelSet, check: LabelSetCheck) -> Assessment:

@@ -1,4 +1,8 @@
-"""The datastore that a visitor's history leads to. A label is written down at once, and taken in when it is needed."""
+"""The datastore that a visitor's history leads to. A label is written down at once, and taken in when it is needed.
+
+When someone else saves to the served datastore first, the visitor's steps follow the saved renames. A correction of a
+row that the other has changed is held back until the visitor chooses.
+"""
 
 import threading
 from collections import deque
@@ -7,10 +11,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from knn_pipeline.app.site import Website
-from knn_pipeline.app.work.sharing import rebased
 from knn_pipeline.app.work.state import Edit, Label, Measure, Remove, Rename, Skip, Start, State
 from knn_pipeline.datastore.building.editing import Edits
+from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.store import Datastore, apply_edits, attach_encoder
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.types import TextInput
@@ -47,8 +53,7 @@ class DatastoreCache:
         with self._making:
             store, waiting = self._nearest(history)
             if waiting:
-                store = copy_of(store, encoder)
-                apply(store, waiting, encoder)
+                store = applied(store, waiting, encoder)
                 self._made.append(_Cached(version, len(history), history[-1], store))
             return store
 
@@ -98,18 +103,18 @@ def origin(history: Sequence[Edit], served_version: str) -> int:
     return max((n + 1 for n, is_start in enumerate(starts) if is_start), default=0)
 
 
-def copy_of(store: Datastore, encoder: Encoder) -> Datastore:
-    """A datastore that can be edited apart from `store`. They share their contents, which an edit never mutates."""
-    return Datastore(store.contents, encoder=encoder)
-
-
 def open_saved(folder: Path, encoder: Encoder) -> Datastore:
     store = Datastore.from_pretrained(folder)
     attach_encoder(store, encoder)
     return store
 
 
-def apply(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> None:
+def applied(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> Datastore:
+    """A copy with these steps taken. It shares what they leave alone, since an edit never mutates the contents."""
+    return apply(Datastore(store.contents, encoder=encoder), edits, encoder)
+
+
+def apply(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> Datastore:
     """What is done already is passed over, such as the removal of a row that someone else has removed.
 
     Only `Measure` tunes k and the temperature again, and clears the last trace of removed rows from the keys.
@@ -128,23 +133,78 @@ def apply(store: Datastore, edits: Iterable[Edit], encoder: Encoder) -> None:
                     apply_edits(store, Edits(names={step.label_set: {step.old: step.new}}), measure=False)
             elif isinstance(step, Measure):
                 apply_edits(store, Edits())
-
-
-def as_rows(
-    store: Datastore, label_set: str, rows: Iterable[tuple[TextInput, Sequence[str]]]
-) -> list[dict[str, object]]:
-    """Labelled texts under the datastore's own column names."""
-    columns = store.contents.info.columns
-    return [
-        {columns.text: text, label_set: list(labels)} | ({columns.text_pair: pair} if columns.text_pair else {})
-        for (text, pair), labels in rows
-    ]
+    return store
 
 
 def _label(store: Datastore, label_set: str, rows: dict[TextInput, list[str]], encoder: Encoder) -> None:
     """A text that is stored gets the labels in all its copies, and any other is added."""
     stored = dict(zip(rows, store.contents.rows.ids_with_text(list(rows)), strict=True))
-    if new := [(one, labels) for one, labels in rows.items() if not stored[one]]:
-        store.add(as_rows(store, label_set, new), model=encoder)
+    text, pair = store.contents.info.columns.text, store.contents.info.columns.text_pair
+    new = [one for one in rows if not stored[one]]
+    if added := [{text: one.text, label_set: rows[one]} | ({pair: one.text_pair} if pair else {}) for one in new]:
+        store.add(added, model=encoder)
     if changed := {row: rows[one] for one, ids in stored.items() for row in ids}:
         apply_edits(store, Edits(labels={label_set: changed}), measure=False)
+
+
+class Clash(NamedTuple):
+    """The labels that the visitor and the served datastore give a text. None stands for its removal."""
+
+    label_set: str
+    row: TextInput
+    mine: list[str] | None
+    theirs: list[str] | None
+
+
+def stored_labels(contents: DatastoreContents, edit: Label | Remove) -> list[list[str] | None]:
+    """Those of all the copies of each of a step's texts, or None for a text that is not stored."""
+    rows, labels = contents.rows, contents.label_sets[edit.label_set].labels
+    return [
+        sorted({name for row in rows.positions(np.array(ids)) for name in labels.names_of(row)}) if ids else None
+        for ids in rows.ids_with_text([one for one, _ in _rows(edit)])
+    ]
+
+
+def renamed(name: str, label_set: str, renames: Iterable[Rename]) -> str:
+    for one in renames:
+        name = one.new if (one.label_set, one.old) == (label_set, name) else name
+    return name
+
+
+def rebased(
+    edits: Iterable[Edit], served: DatastoreContents, renames: Sequence[Rename]
+) -> tuple[list[Edit], list[Clash]]:
+    """The steps as they apply to the served datastore now, and the held-back ones that no later step has settled."""
+    steps, clashes = list[Edit](), dict[tuple[str, TextInput], Clash]()
+    for edit in (_following(edit, renames[edit.renames_seen :]) for edit in edits):
+        if not isinstance(edit, Label | Remove) or edit.served is None:
+            steps.append(edit)
+            continue
+        kept = []
+        for (one, mine), before, now in zip(_rows(edit), edit.served, stored_labels(served, edit), strict=True):
+            clashes.pop((edit.label_set, one), None)
+            if now == before or (before is None and now == []) or now == (mine and sorted(mine)):
+                kept.append((one, mine))
+            else:
+                clashes[edit.label_set, one] = Clash(edit.label_set, one, mine, now)
+        if kept:
+            steps.append(edit.model_copy(update={"rows": kept}) if isinstance(edit, Label) else edit)
+    return steps, list(clashes.values())
+
+
+def _rows(edit: Label | Remove) -> Sequence[tuple[TextInput, list[str] | None]]:
+    return edit.rows if isinstance(edit, Label) else [(edit.row, None)]
+
+
+def _following(edit: Edit, renames: Sequence[Rename]) -> Edit:
+    if not renames or not isinstance(edit, Label | Remove | Rename):
+        return edit
+
+    def now(*names: str) -> list[str]:
+        return list(dict.fromkeys(renamed(name, edit.label_set, renames) for name in names))
+
+    if isinstance(edit, Rename):
+        return edit.model_copy(update={"old": now(edit.old)[0], "new": now(edit.new)[0]})
+    changes = {"rows": [(one, now(*names)) for one, names in edit.rows]} if isinstance(edit, Label) else {}
+    served = edit.served and [names and sorted(now(*names)) for names in edit.served]
+    return edit.model_copy(update={**changes, "served": served})

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +20,9 @@ from knn_pipeline.analysis.discovery.space import (
 )
 from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
+from knn_pipeline.analysis.report.results import UnexplainedGroup
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.app.replies import in_page_terms, notices
-from knn_pipeline.app.site import public_name
 from knn_pipeline.app.work.state import ChosenColumns, Record
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError
@@ -36,6 +35,7 @@ from knn_pipeline.views import discovery
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.html import view_html
 from knn_pipeline.views.report import finding_details, headline, report_view, title
+from knn_pipeline.views.static_space import public_name
 
 _STEP_ROWS = 32
 _ROWS_TO_LABEL = 100
@@ -75,14 +75,6 @@ class RowGroup(Record):
     mistake: str | None = None
 
 
-class UnexplainedRows(Record):
-    """Rows that like `passages` decided, none of which holds a known reason."""
-
-    name: str
-    rows: int
-    passages: list[str]
-
-
 class TableResults(Record):
     """
     Attributes:
@@ -105,26 +97,20 @@ class TableResults(Record):
     no_groups: str | None
     to_label: dict[str, list[tuple[int, str]]]
     notices: list[str]
-    unexplained: dict[str, list[UnexplainedRows]] = Field(default_factory=dict)
-
-    @cached_property
-    def searchable(self) -> list[str]:
-        return [" ".join(filter(None, row.input)).casefold() for row in self.rows]
+    unexplained: dict[str, list[UnexplainedGroup]] = Field(default_factory=dict)
 
 
 def explain_upload(
-    explainer: Explainer, table: Table, columns: ChosenColumns, *, seen: Collection[TextInput], store_version: str
+    explainer: Explainer,
+    table: Table,
+    columns: ChosenColumns,
+    *,
+    seen: Collection[TextInput] = (),
+    store_version: str = "",
 ) -> TableResults:
     """The model goes over the table once. The rows that a visitor has `seen` are not offered to label."""
-    options = {
-        "text_column": columns.text,
-        "text_pair_column": columns.pair,
-        "gold_column": columns.gold,
-        "label_map": columns.label_map,
-        "tolerance": columns.tolerance,
-        "precision": "exact",
-        "max_neighbors": 0,
-    }
+    gold = {"gold_column": columns.gold, "label_map": columns.label_map, "tolerance": columns.tolerance}
+    options = columns.options | gold | {"precision": "exact", "max_neighbors": 0}
     with notices() as messages:
         vectors = representations_of(explainer.encoder)
         whole = read_all(table, *columns_of(options, explainer.contents.info.columns))
@@ -189,10 +175,7 @@ def explain_upload(
         no_groups=no_groups,
         to_label={one.name: _to_label(one, embedded, results, seen, place_of) for one in stream.label_sets},
         notices=messages,
-        unexplained={
-            name: [UnexplainedRows(name=x.name, rows=x.rows, passages=x.passages) for x in one.unexplained_groups]
-            for name, one in summary.label_sets.items()
-        },
+        unexplained={name: one.unexplained_groups for name, one in summary.label_sets.items()},
     )
 
 
@@ -213,11 +196,9 @@ def _to_label(
     return [(place_of[one.position], one.why) for one in chosen]
 
 
-def write_spreadsheet(table: Table, path: Path, explainer: Explainer, columns: ChosenColumns) -> None:
+def write_spreadsheet(table: Table, path: Path, *, datastore: Explainer, **columns: str | None) -> None:
     """The reasons are those that Explore lists. Rows without text keep their place, and get blank cells."""
-    options = {"max_neighbors": 0, "text_column": columns.text, "text_pair_column": columns.pair}
-    explained = explain_rows(table, explainer, options)
-    rows = [_cells(one[1]) if one else {} for one in explained]
+    rows = [_cells(one[1]) if one else {} for one in explain_rows(table, datastore, {"max_neighbors": 0, **columns})]
     names = list(dict.fromkeys(name for row in rows for name in row))
     added = {
         header: pa.array([row.get(name) for row in rows], pa.float64() if name == "score" else pa.string())

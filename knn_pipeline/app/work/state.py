@@ -1,10 +1,10 @@
 """`state.json`: all that a visitor has chosen and corrected. Later releases must read it, so new fields need defaults.
 
 Corrections name stored rows by their text, not by id. So they still apply after someone else has changed the served
-datastore, and applying a label twice does no harm. `sharing.py` says what becomes of those that the change touches.
+datastore, and applying a label twice does no harm. `editing.py` says what becomes of those that the change touches.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -36,6 +36,11 @@ class ChosenColumns(Record):
     label_map: dict[str, str] = {}
     tolerance: float | None = None
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The columns of texts, as the library's verbs take them."""
+        return {"text_column": self.text, "text_pair_column": self.pair}
+
 
 class Upload(Record):
     """`columns` is None until the visitor has chosen any, and `results` until the table is explained."""
@@ -64,13 +69,11 @@ class Step(Record):
 
 
 class Label(Step):
-    """These texts have these reasons, of which some may be `new`. `as_suggested` is None where nothing was."""
+    """These texts have these reasons."""
 
     kind: Literal["label"] = "label"
     label_set: str
     rows: list[tuple[TextInput, list[str]]]
-    new: list[str] = []
-    as_suggested: bool | None = None
 
 
 class Skip(Step):
@@ -142,11 +145,6 @@ class State(Record):
         return sum(
             len(edit.rows) if isinstance(edit, Label) else isinstance(edit, Remove | Rename) for edit in self.edits
         )
-
-    def labelled(self, label_set: str) -> list[TextInput]:
-        """The texts that the visitor has labelled in this set since the datastore last started afresh."""
-        edits = [edit for edit in self.edits if isinstance(edit, Label) and edit.label_set == label_set]
-        return list(dict.fromkeys(one for edit in edits for one, _ in edit.rows))
 
     def has_merged(self, label_set: str) -> bool:
         """Whether the visitor has merged reasons of this set since the datastore last started afresh."""

@@ -4,12 +4,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from knn_pipeline import limits
 from knn_pipeline.analysis.gold import GoldLabels
 from knn_pipeline.app.replies import notices
-from knn_pipeline.app.work.state import ChosenColumns, ReadOptions, Upload
+from knn_pipeline.app.work.state import ChosenColumns, ReadOptions
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.tables.reader import Preview, preview_table
@@ -25,25 +24,11 @@ _OF_A_MODEL, _OF_THE_TRUTH = re.compile("pred|model|output|guess"), re.compile("
 _SAMPLE_ROWS = 200
 
 
-class ReadTable(NamedTuple):
-    """`preview` holds the whole table or the problem with it, and either way how it was read."""
-
-    file: str
-    reading: ReadOptions
-    preview: Preview
-    notices: list[str]
-
-
-def read(upload: Upload, folder: Path, served: Explainer) -> ReadTable:
-    with notices() as messages:
-        return ReadTable(upload.file, upload.reading, _preview(upload, folder, served), messages)
-
-
-def _preview(upload: Upload, folder: Path, served: Explainer) -> Preview:
-    reading = upload.reading
+def read(text_column: str, path: Path, name: str, reading: ReadOptions) -> tuple[Preview, list[str]]:
+    """`text_column` is the datastore's, by which the row of column names can be told."""
     source = TableSource(
-        folder / upload.file,
-        name=upload.name,
+        path,
+        name=name,
         max_bytes=limits.MAX_UPLOAD_BYTES,
         sheet=reading.sheet,
         header=False if reading.header_row == 0 else None,
@@ -51,29 +36,14 @@ def _preview(upload: Upload, folder: Path, served: Explainer) -> Preview:
         delimiter=reading.delimiter,
         encoding=reading.encoding,
     )
-    found = preview_table(source, rows=limits.MAX_APP_ROWS + 1, optional=[served.contents.info.columns.text])
+    with notices() as messages:
+        found = preview_table(source, rows=limits.MAX_APP_ROWS + 1, optional=[text_column])
     if found.table is None or 0 < len(found.table) <= limits.MAX_APP_ROWS:
-        return found
-    problem = f"{upload.name} has no rows under its column names."
+        return found, messages
+    problem = f"{name} has no rows under its column names."
     if len(found.table):
-        problem = (
-            f"A table may have {limits.MAX_APP_ROWS:,} rows here, and {upload.name} has more. Upload a part of it."
-        )
-    return Preview(None, DataError(problem), found.layout)
-
-
-def check_texts(table: Table, columns: ChosenColumns, *, pairs: bool) -> None:
-    """Refuse a table without its texts, or with more text than the model can read while others wait."""
-    if columns.text is None:
-        raise DataError("Choose the column of texts.")
-    if pairs and columns.pair is None:
-        raise DataError("This model reads pairs of texts. Choose the column of second texts.")
-    total = sum(len(text or "") for column in (columns.text, columns.pair) if column for text in table.texts(column))
-    if total > limits.MAX_APP_TABLE_CHARACTERS:
-        raise DataError(
-            f"A table's texts may have {limits.MAX_APP_TABLE_CHARACTERS:,} characters in all here, and those of "
-            f"{table.name} have {total:,}. Upload a part of it."
-        )
+        problem = f"A table may have {limits.MAX_APP_ROWS:,} rows here, and {name} has more. Upload a part of it."
+    return Preview(None, DataError(problem), found.layout), messages
 
 
 def likely_columns(table: Table, served: Explainer) -> ChosenColumns:

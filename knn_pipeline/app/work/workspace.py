@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakValueDictionary
@@ -21,17 +21,18 @@ import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
+from knn_pipeline.app.replies import Reply
 from knn_pipeline.app.site import Website
 from knn_pipeline.app.work import uploads
-from knn_pipeline.app.work.editing import DatastoreCache, origin
+from knn_pipeline.app.work.editing import Clash, DatastoreCache, origin, rebased, stored_labels
 from knn_pipeline.app.work.jobs import Job
 from knn_pipeline.app.work.results import TableResults
-from knn_pipeline.app.work.sharing import Clash, rebased, stored_labels
 from knn_pipeline.app.work.state import ChosenColumns, Edit, Label, Record, Remove, Rename, Skip, Start, State, Upload
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.files.drafts import check_writable, replacing, write_text
+from knn_pipeline.files.drafts import check_writable, write_text
+from knn_pipeline.tables.reader import Preview
 from knn_pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
@@ -53,18 +54,18 @@ Kind = Literal["owner", "user", "browser"]
 
 
 class Workspace:
-    """Hold `lock` from reading `state` until changing it. `admit` may refuse a folder that does not exist yet."""
+    """Hold `lock` from reading `state` until changing it. `seen` is the `version` of the page that asks for that."""
 
-    def __init__(self, site: Website, folder: Path, *, admit: Callable[[Path], None] = lambda folder: None) -> None:
-        self.site, self.folder, self._admit = site, folder, admit
+    def __init__(self, site: Website, folder: Path) -> None:
+        self.site, self.folder, self.seen = site, folder, ""
         self.lock = threading.RLock()
         self.job: Job | None = None
         self._forget()
 
     def _forget(self) -> None:
         self.stores = DatastoreCache(self.site, self.folder)
-        self._results: tuple[str, TableResults] | None = None
-        self._read: uploads.ReadTable | None = None
+        self._results = lru_cache(1)(lambda path: TableResults.model_validate_json(path.read_bytes()))
+        self._read = lru_cache(1)(partial(uploads.read, self.site.served.contents.info.columns.text))
 
     @cached_property
     def state(self) -> State:
@@ -139,11 +140,13 @@ class Workspace:
 
     @property
     def results(self) -> TableResults | None:
-        if self.state.upload is None or (name := self.state.upload.results) is None:
-            return None
-        if self._results is None or self._results[0] != name:
-            self._results = name, TableResults.model_validate_json((self.folder / name).read_bytes())
-        return self._results[1]
+        name = self.state.upload and self.state.upload.results
+        return self._results(self.folder / name) if name else None
+
+    def explained(self) -> TableResults:
+        if (results := self.results) is None:
+            raise KnnPipelineError("The table is not explained yet. Do that under Data.")
+        return results
 
     def keep_results(self, results: TableResults, columns: ChosenColumns) -> None:
         with self.lock:
@@ -157,23 +160,24 @@ class Workspace:
         return self.state.upload
 
     def table(self) -> Table:
-        found = self.read_upload().preview
-        if found.table is None:
+        if (found := self.read(self.upload)[0]).table is None:
             raise found.problem or AssertionError
         return found.table
 
-    def read_upload(self, upload: Upload | None = None) -> uploads.ReadTable:
-        """The visitor's table, read as they chose or as `upload` says. The last reading is kept."""
-        upload = upload or self.upload
-        if (read := self._read) is None or (read.file, read.reading) != (upload.file, upload.reading):
-            read = self._read = uploads.read(upload, self.folder, self.site.served)
-        return read
+    def read(self, upload: Upload) -> tuple[Preview, list[str]]:
+        """The whole table or the problem with it, and the reader's notices."""
+        return self._read(self.folder / upload.file, upload.name, upload.reading)
 
     @property
     def columns(self) -> ChosenColumns:
         """As the visitor has chosen them, or else as they look."""
         chosen = self.state.upload and self.state.upload.columns
         return chosen or uploads.likely_columns(self.table(), self.site.served)
+
+    def start(self, title: str, run: Callable[[Job], Reply], *, cause: str) -> Reply:
+        """Start the visitor's one job. Its outcome will be shown beside the form whose id is `cause`."""
+        self.job = self.site.jobs.start(title, cause, run)
+        return Reply()
 
     def new_path(self, kind: str, suffix: str = "") -> Path:
         """A new name in the visitor's folder. The next `change` deletes the file unless the state then refers to it."""
@@ -188,8 +192,7 @@ class Workspace:
             self._delete_unused()
 
     def _write(self, state: State) -> None:
-        with replacing(self.folder / _STATE) as draft:
-            draft.write_text(state.model_dump_json(), encoding="utf-8")
+        write_text(self.folder / _STATE, state.model_dump_json())
         self.state = state
 
     def edit(self, edit: Edit, done: Datastore | None = None) -> None:
@@ -243,7 +246,8 @@ class Workspace:
 
     def _make_folder(self) -> None:
         if not self.folder.exists():
-            self._admit(self.folder)
+            if self.folder.name.startswith("browser-") and len([*self.folder.parent.glob("browser-*")]) >= MAX_BROWSERS:
+                raise KnnPipelineError("The server has no room for more visitors' work. Try again tomorrow.")
             self.folder.mkdir(mode=0o700)
 
     def _delete_unused(self) -> None:
@@ -288,7 +292,7 @@ class Workspaces:
         digest = hashlib.sha256(visitor.name.encode(errors="replace")).hexdigest()
         folder = self.root / f"{visitor.kind}-{digest[:32]}"
         with self._lock:
-            workspace = self._open.get(folder) or Workspace(self.site, folder, admit=self._admit)
+            workspace = self._open.get(folder) or Workspace(self.site, folder)
             self._open[folder] = workspace
             if folder.exists():
                 folder.touch()
@@ -311,19 +315,13 @@ class Workspaces:
                 days = named and self.days_kept(named[1])
                 with suppress(FileNotFoundError):
                     if days and time.time() - folder.stat().st_mtime > days * 86_400:
-                        if (workspace := self._open.pop(folder, None)) and workspace in self._recent:
-                            self._recent.remove(workspace)
-                        shutil.rmtree(folder, ignore_errors=True)
+                        (self._open.get(folder) or Workspace(self.site, folder)).delete()
 
     def close(self) -> None:
         self._closed.set()
         self._claim.release()
         if self._temporary:
             self._temporary.cleanup()
-
-    def _admit(self, folder: Path) -> None:
-        if folder.name.startswith("browser-") and len(list(self.root.glob("browser-*"))) >= MAX_BROWSERS:
-            raise KnnPipelineError("The server keeps as many visitors' work as it has room for. Try again tomorrow.")
 
     def _keep_sweeping(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):
