@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from knn_pipeline.app import serve as serve
     from knn_pipeline.app.deploy import push_space as push_space
     from knn_pipeline.corpora.error_types import label_error_types as label_error_types
-    from knn_pipeline.datastore.hub.metric import ece_metric_path as ece_metric_path
-    from knn_pipeline.datastore.hub.metric import push_metric as push_metric
+    from knn_pipeline.datastore.hub.space_files import ece_metric_path as ece_metric_path
+    from knn_pipeline.datastore.hub.space_files import push_metric as push_metric
     from knn_pipeline.datastore.store import Datastore as Datastore
     from knn_pipeline.models.endpoint import Endpoint as Endpoint
     from knn_pipeline.models.transformer.architectures import Architecture as Architecture
@@ -57,13 +57,13 @@ _EXPORTS = {
     "compare_models": "analysis.comparison",
     "compare_reports": "analysis.comparison",
     "discover": "analysis.discovery.discovering",
-    "ece_metric_path": "datastore.hub.metric",
+    "ece_metric_path": "datastore.hub.space_files",
     "evaluate": "analysis.evaluation",
     "expected_calibration_error": "scoring.ece",
     "explain_table": "analysis.explain_table",
     "label_error_types": "corpora.error_types",
     "load": "pipeline",
-    "push_metric": "datastore.hub.metric",
+    "push_metric": "datastore.hub.space_files",
     "push_space": "app.deploy",
     "register_architecture": "models.transformer.architectures",
     "report": "analysis.report.reporting",

@@ -4,7 +4,7 @@ import evaluate
 import numpy as np
 import pytest
 
-from knn_pipeline.datastore.hub.metric import ece_metric_path, metric_files
+from knn_pipeline.datastore.hub.space_files import ece_metric_path, metric_files
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.scoring.ece import expected_calibration_error
 

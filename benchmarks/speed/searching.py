@@ -17,7 +17,7 @@ from knn_pipeline.datastore.search.exact import ExactSearch
 from knn_pipeline.datastore.search.index import Index
 from knn_pipeline.datastore.search.keys import StoredKeys
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.datastore.storage.destination import holds_datastore
+from knn_pipeline.datastore.storage.manifest import holds_datastore
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.scoring.labels import Labels

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from knn_pipeline.datastore.storage.destination import holds_datastore
+from knn_pipeline.datastore.storage.manifest import holds_datastore
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import Location, ServeOptions, StoredModel, options_of, with_options

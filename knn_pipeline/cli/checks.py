@@ -99,7 +99,7 @@ def check_names(
     """Refuse label sets and labels that a datastore lacks. Return its manifest, unless it is on the Hub."""
     if datastore is None or (not Path(_real_path(datastore)).exists() and is_hub_id(datastore, with_owner=True)):
         return None
-    from knn_pipeline.datastore.storage.destination import read_manifest
+    from knn_pipeline.datastore.storage.manifest import read_manifest
 
     manifest = read_manifest(Path(_real_path(datastore)), str(datastore))[0]
     if unknown := [name for name in label_sets if name is not None and name not in manifest.label_sets]:

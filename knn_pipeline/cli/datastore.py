@@ -54,7 +54,7 @@ def build(
         sweep: Write every setting tried to a table.
     """
     from knn_pipeline.datastore.building.requests import no_label_column, per_set, suggested_columns
-    from knn_pipeline.datastore.storage.destination import check_destination, holds_datastore
+    from knn_pipeline.datastore.storage.manifest import check_destination, holds_datastore
 
     label_columns = options["label_columns"]
     for name, value in options_of(Settings, options).items() if label_columns else ():

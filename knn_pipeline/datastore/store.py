@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from knn_pipeline.datastore.building import fitting
-from knn_pipeline.datastore.building.editing import Edits, LabelCell, add_rows, edited, one_label_set, read_more
+from knn_pipeline.datastore.building.editing import Edits, LabelCell, edited, extended, one_label_set, read_more
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.building.models import check_model, load_encoder, own_model, with_present_answers
 from knn_pipeline.datastore.building.passages import with_passages
 from knn_pipeline.datastore.building.reasons import notify_of_names, worth_confirming
 from knn_pipeline.datastore.building.requests import merge_requests, validate_options
+from knn_pipeline.datastore.building.sources import appended, null_labels_of
 from knn_pipeline.datastore.building.tuning import SweepRow
-from knn_pipeline.datastore.hub.datastores import datastore_destination, push_datastore
-from knn_pipeline.datastore.hub.download import Published, download
-from knn_pipeline.datastore.hub.upload import Pushed, Session
+from knn_pipeline.datastore.hub.datastores import datastore_destination, download, push_datastore
+from knn_pipeline.datastore.hub.upload import Published, Pushed, Session
 from knn_pipeline.datastore.search.index import check_index_choice
 from knn_pipeline.datastore.storage.contents import DatastoreContents, found_inside
-from knn_pipeline.datastore.storage.destination import check_destination, holds_datastore
 from knn_pipeline.datastore.storage.folder import has_leftovers, locked, read_folder, write_folder
-from knn_pipeline.datastore.storage.manifest import BuildConfig, parse_manifest
+from knn_pipeline.datastore.storage.manifest import BuildConfig, check_destination, holds_datastore, parse_manifest
 from knn_pipeline.datastore.storage.packing import pack, unpack
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
@@ -171,7 +170,11 @@ class Datastore:
             label_separator=options["label_separator"],
         )
         encoder = encoder_for(self, **options_of(StoredModel, options))
-        self._replace(add_rows(self.contents, more, encoder))
+        cache = KeyCache.of_datastore(
+            self.contents, appended(self.contents.rows, more, list(self.contents.label_sets)), encoder
+        )
+        self._replace(extended(self.contents, cache))
+        cache.discard_checkpoints()
 
     def remove(self, ids: int | Iterable[int]) -> None:
         """Remove rows with their texts and keys, and fit and measure again. The other rows keep their ids.
@@ -221,7 +224,9 @@ class Datastore:
         earlier = {name: label_set.requested for name, label_set in self.contents.label_sets.items()}
         requests = merge_requests(earlier, **options_of(Settings, options))
         encoder = encoder_for(self, **options_of(StoredModel, options))
-        contents, self._sweep, cache = fitting.tune(self.contents, encoder, info, requests)
+        old, info = self.contents, info.model_copy(update={"classes": encoder.head.names or None})
+        cache, null_labels = KeyCache.of_datastore(old, old.rows, encoder), null_labels_of(old.rows, list(earlier), old)
+        contents, self._sweep, _ = fitting.fit(cache, info, requests, null_labels, before=old)
         self._replace(contents)
         cache.discard_checkpoints()
 

@@ -93,6 +93,14 @@ class Blob:
             for name, entry in header.items()
         }
 
+    def array(self, name: str, dtype: type, *shape: int | None) -> NDArray[Any]:
+        """One of a stranger's `arrays`, which must be finite and have this type and shape. None allows any length."""
+        found = self.arrays()[name]
+        fits = all(size in (None, length) for size, length in zip(shape, found.shape, strict=True))
+        if found.dtype != dtype or not fits or not np.isfinite(found).all():
+            raise ValueError(f"the tensor {name!r} has the wrong type, shape or values")
+        return found
+
     def write(self, path: Path) -> None:
         """Put the bytes at `path`, whole or not at all, without touching a file that someone has mapped."""
         with replacing(path) as draft:

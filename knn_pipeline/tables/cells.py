@@ -111,7 +111,7 @@ def to_arrow(values: Column) -> pa.Array:
 
 def common_schema(tables: Iterable[pa.Table]) -> pa.Schema:
     """The columns of all these tables, in types that Parquet has. A column whose types cannot be joined is text."""
-    schema, kinds, long_numbers = {}, dict[str, list[pa.Schema]](), set()
+    schema, kinds, long_numbers = dict[str, pa.DataType](), dict[str, list[pa.Schema]](), set()
     for name, column in (pair for table in tables for pair in zip(table.column_names, table.columns, strict=True)):
         schema.setdefault(name, column.type)
         if column.null_count < len(column):  # Blank cells have no say in the type.

@@ -19,16 +19,13 @@ from knn_pipeline.datastore.building.passages import (
     with_passages_relabelled,
 )
 from knn_pipeline.datastore.building.reading import overridden
-from knn_pipeline.datastore.building.sources import appended, null_labels_of, read_rows, suggested_null_labels
+from knn_pipeline.datastore.building.sources import null_labels_of, read_rows
 from knn_pipeline.datastore.building.tuning import remeasured
 from knn_pipeline.datastore.search.index import Index
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.rows import SPANS, Rows, label_cells, model_labelled_column, spans_column
 from knn_pipeline.datastore.voting.row_votes import calibrated
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
-from knn_pipeline.limits import MAX_LABELS_PER_ROW
-from knn_pipeline.models.interface import Encoder
-from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables.labels import LabelMerger
 from knn_pipeline.tables.reader import Data
@@ -106,24 +103,26 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
         rows, changed = rows.without(gone), set(contents.label_sets)
     _check(rows, contents)
     if len(gone):
-        _notify_of_copies(contents.rows, gone, rows)
-        indexes = _indexes_without(contents, gone, "exact" if measure else contents.info.index_choice)
+        if copies := rows.ids[np.isin(rows.identity.plain_forms, contents.rows.identity.plain_forms[gone])].tolist():
+            logger.warning("Copies or near-copies of removed rows are still stored, with the ids %.300s.", copies)
+        left = contents.rows.positions(rows.ids)
+        choice: IndexChoice = "exact" if measure else contents.info.index_choice  # A fit indexes the keys anew.
+        keys = {name: stored.select(left).stored() for name, stored in contents.stored_keys.items()}
+        for index, k in _indexes(contents).items():
+            indexes[index] = Index.build({name: keys[name] for name in index.parts}, index.projection, choice, k)
 
     fit_all = measure and edits == Edits()
     # An empty edit comes after edits without `measure`, which may have left the traces of rows that they removed.
     removing = measure and bool(len(gone) or (fit_all and rows.next_id > len(rows)))
-    label_sets, outdated, kept = {}, [], []
+    label_sets, outdated, kept, seed = {}, [], [], contents.info.seed
     for name, old in contents.label_sets.items():
         label_set = _carried_over(old, rows, indexes[old.index], null_labels[name])
         differs = bool(changed & {name, old.settings.fitted_to} or (old.quality and old.quality.stale))
         if fit_all or (measure and differs):
             outdated.append(name)
         elif differs or name in edits.names or name in edits.labels:
-            held_out = _calibration_rows_left(label_set, old, contents.rows, rows)
-            if differs:
-                label_set = remeasured(label_set, held_out, rows, seed=contents.info.seed)
-            else:
-                label_set = calibrated(label_set, held_out)
+            held_out = _calibration_rows(contents, label_set, rows)
+            label_set = remeasured(label_set, held_out, rows, seed=seed) if differs else calibrated(label_set, held_out)
             kept.append(name)
         label_sets[name] = (
             replace(label_set, passages=None) if removing and stored_representations([old]) else label_set
@@ -161,8 +160,6 @@ def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator
     merge.notify()
     column, differs = [tuple(labels.names_of(row)) for row in range(len(rows))], labels.guessed is not None
     for position, new in zip(positions.tolist(), given, strict=True):
-        if len(new) > MAX_LABELS_PER_ROW:
-            raise KnnPipelineError(f"A row may have {MAX_LABELS_PER_ROW} labels in {name!r}, and got {len(new):,}.")
         differs, column[position] = differs or set(new) != set(column[position]), new
     marks = rows.model_labelled(name).copy()
     if marks.any():
@@ -208,36 +205,33 @@ def _check(rows: Rows, contents: DatastoreContents) -> None:
         raise DatastoreError(f"That would leave row {bare[0]} with no label at all. Give it one, or remove it.")
 
 
-def _notify_of_copies(before: Rows, gone: Ids, after: Rows) -> None:
-    if len(copies := after.ids[np.isin(after.identity.plain_forms, before.identity.plain_forms[gone])]):
-        logger.warning("Copies or near-copies of removed rows are still stored, with the ids %.300s.", copies.tolist())
-
-
-def _indexes_without(contents: DatastoreContents, gone: Ids, choice: IndexChoice) -> dict[Index, Index]:
-    kept = np.setdiff1d(np.arange(len(contents.rows)), gone)
-    keys = {name: stored.select(kept).stored() for name, stored in contents.stored_keys.items()}
-    k = max(label_set.settings.k for label_set in contents.label_sets.values())
-    return {
-        index: Index.build({name: keys[name] for name in index.parts}, index.projection, choice, k)
-        for index in {label_set.index for label_set in contents.label_sets.values()}
-    }
+def _indexes(contents: DatastoreContents) -> dict[Index, int]:
+    """Each index, with the most neighbours that one of its label sets asks for."""
+    return {one.index: one.settings.k for one in sorted(contents.choose(None), key=lambda one: one.settings.k)}
 
 
 def _carried_over(old: LabelSet, rows: Rows, index: Index, null_label: str | None) -> LabelSet:
     labels = rows.labels(old.name)
     if null_label is not None and null_label not in labels.names:
-        logger.warning(
-            "No row of %r has the null label %r any more, so this label set no longer has a null label.",
-            old.name,
-            null_label,
-        )
+        logger.warning("No row of %r has the null label %r any more, so it has no null label.", old.name, null_label)
         null_label = None
     return replace(old, labels=labels, null_label=null_label, identity=rows.identity, index=index)
 
 
-def _calibration_rows_left(label_set: LabelSet, old: LabelSet, before: Rows, after: Rows) -> Ids:
-    positions = after.positions(before.ids[[] if old.calibration is None else old.calibration.rows])
-    return positions[np.isin(positions, label_set.labels.labelled)]
+def _calibration_rows(before: DatastoreContents, label_set: LabelSet, rows: Rows) -> Ids:
+    """The old ones that are left, and the same share of any new rows, so that they stay a fair sample."""
+    old, labelled, units = before.label_sets[label_set.name], label_set.labels.labelled, rows.identity.units
+    kept = rows.positions(before.rows.ids[[] if old.calibration is None else old.calibration.rows])
+    kept, is_new = kept[np.isin(kept, labelled)], rows.ids[labelled] >= before.rows.next_id
+    share, seed = len(kept) / len(old.labels.labelled) or _FIRST_CALIBRATION_SHARE, before.info.seed
+    drawn = np.random.default_rng([seed, len(units)]).random(int(units.max()) + 1) < share
+    # A new row in a known unit follows that unit, whose rows may have been used to fit the settings.
+    drawn[units[labelled[~is_new]]] = False
+    drawn[units[kept]] = True
+    chosen = np.concatenate([kept, labelled[is_new & drawn[units[labelled]]]])
+    return (
+        chosen if len(chosen) <= MOST_HELD_OUT_ROWS else shuffled(chosen, units, seed + len(units))[:MOST_HELD_OUT_ROWS]
+    )
 
 
 def read_more(contents: DatastoreContents, data: Data, **given: str | None) -> Rows:
@@ -245,58 +239,29 @@ def read_more(contents: DatastoreContents, data: Data, **given: str | None) -> R
     columns, required = overridden(contents.info.columns, **given)
     if columns.text_pair and not contents.info.columns.text_pair:
         raise DatastoreError("This datastore holds single texts. Leave out text_pair_column (--text-pair-column).")
-    mergers = {name: LabelMerger(name, label_set.labels.names) for name, label_set in contents.label_sets.items()}
-    required += list(mergers) if len(mergers) == 1 else []
-    return read_rows(data, columns, mergers, required=required, null_labels=null_labels_of(contents.choose(None)))
-
-
-def add_rows(contents: DatastoreContents, more: Rows, encoder: Encoder) -> DatastoreContents:
-    cache = KeyCache.of_datastore(contents, appended(contents.rows, more, list(contents.label_sets)), encoder)
-    extended = _extend(contents, cache)
-    cache.discard_checkpoints()
-    return extended
-
-
-def _extend(contents: DatastoreContents, cache: KeyCache) -> DatastoreContents:
-    """`cache.rows` start with the rows of `contents`. Only the others are encoded."""
-    new, old_sets = np.arange(len(contents.rows), len(cache.rows)), contents.label_sets.values()
-    if repeated := int(np.isin(cache.rows.identity.plain_forms[new], contents.rows.identity.plain_forms).sum()):
+    names, stored = list(contents.label_sets), contents.rows
+    mergers = [LabelMerger(name, one.labels.names) for name, one in contents.label_sets.items()]
+    required += names if len(names) == 1 else []
+    more = read_rows(data, columns, mergers, null_labels_of(stored, names, contents), required)
+    if count := int(np.isin(more.identity.plain_forms, stored.identity.plain_forms).sum()):
         logger.warning(
-            "%d of the %d new rows are copies or near-copies of stored ones. Both are kept.", repeated, len(new)
+            "%d of the %d new rows are copies or near-copies of stored ones. Both are kept.", count, len(more)
         )
-    stored = contents.stored_keys
-    cache.encode(new, sorted({*stored, *stored_representations(old_sets)}), predict=True)
-    keys = {name: old.extended(cache.keys(name, new)) for name, old in stored.items()}
-    indexes = {
-        index: index.extended(
-            keys,
-            contents.info.index_choice,
-            max(label_set.settings.k for label_set in old_sets if label_set.index is index),
-        )
-        for index in {label_set.index for label_set in old_sets}
-    }
-    label_sets = {}
+    return more
+
+
+def extended(contents: DatastoreContents, cache: KeyCache) -> DatastoreContents:
+    """`cache.rows` start with the rows of `contents`. Only the others are encoded."""
+    new, old_sets, info = np.arange(len(contents.rows), len(cache.rows)), contents.label_sets.values(), contents.info
+    cache.encode(new, sorted({*contents.stored_keys, *stored_representations(old_sets)}), predict=True)
+    rows, keys = cache.rows, {name: old.extended(cache.keys(name, new)) for name, old in contents.stored_keys.items()}
+    indexes = {index: index.extended(keys, info.index_choice, k) for index, k in _indexes(contents).items()}
+    label_sets, null_labels = {}, null_labels_of(rows, list(contents.label_sets), contents)
     for old in old_sets:
-        labels = cache.rows.labels(old.name)
-        grown = replace(old, labels=labels, identity=cache.rows.identity, index=indexes[old.index])
-        grown = replace(grown, null_label=old.null_label or suggested_null_labels(cache.rows, [old.name]).get(old.name))
-        rows = _calibration_rows(old, labels, cache.rows.identity.units, contents.info.seed)
-        if len(labels.labelled) > len(old.labels.labelled):
-            grown = remeasured(grown, rows, cache.rows, seed=contents.info.seed, device=cache.encoder.device)
+        grown = _carried_over(old, rows, indexes[old.index], null_labels.get(old.name))
+        if len(grown.labels.labelled) > len(old.labels.labelled):
+            held_out = _calibration_rows(contents, grown, rows)
+            grown = remeasured(grown, held_out, rows, seed=info.seed, device=cache.encoder.device)
         label_sets[old.name] = grown
-    extended = DatastoreContents(contents.info, cache.rows, label_sets)
-    notify(extended)
-    return with_more_passages(extended, cache, new)
-
-
-def _calibration_rows(old: LabelSet, labels: Labels, units: Ids, seed: int) -> Ids:
-    """The old ones, and the same share of the new rows, so that the calibration rows stay a fair sample."""
-    kept = np.empty(0, np.int64) if old.calibration is None else old.calibration.rows
-    share = len(kept) / len(old.labels.labelled) or _FIRST_CALIBRATION_SHARE
-    new = labels.labelled[len(old.labels.labelled) :]
-    drawn = np.random.default_rng([seed, len(units)]).random(int(units.max()) + 1) < share
-    # A new row in a known unit follows that unit, whose rows may have been used to fit the settings.
-    drawn[units[old.labels.labelled]] = False
-    drawn[units[kept]] = True
-    rows = np.concatenate([kept, new[drawn[units[new]]]])
-    return rows if len(rows) <= MOST_HELD_OUT_ROWS else shuffled(rows, units, seed + len(units))[:MOST_HELD_OUT_ROWS]
+    notify(contents := DatastoreContents(info, rows, label_sets))
+    return with_more_passages(contents, cache, new)

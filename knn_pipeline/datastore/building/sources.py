@@ -4,23 +4,22 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import compress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from knn_pipeline.datastore.building.reading import TableBatch, read_batches
-from knn_pipeline.datastore.building.requests import merge_requests, no_label_column, per_set, suggested_columns
+from knn_pipeline.datastore.building.requests import no_label_column, per_set, suggested_columns
 from knn_pipeline.datastore.search.identity import RowIdentity
-from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
-from knn_pipeline.datastore.storage.manifest import Columns, RequestedSettings
+from knn_pipeline.datastore.storage.contents import DatastoreContents
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.storage.rows import (
     SPANS,
     TEXT,
     TEXT_PAIR,
+    Answers,
     Rows,
     defining_column,
     label_cells,
@@ -30,7 +29,7 @@ from knn_pipeline.datastore.storage.rows import (
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
-from knn_pipeline.tables.cells import common_schema, conformed, to_arrow
+from knn_pipeline.tables.cells import Column, as_list, common_schema, conformed
 from knn_pipeline.tables.labels import LabelMerger, mark, spans_in
 from knn_pipeline.tables.reader import Data, iter_table
 from knn_pipeline.tables.source import TableSource
@@ -51,97 +50,48 @@ _SPAN_COLUMNS = ("spans", "annotations")
 _LABELS = pa.list_(pa.string())
 
 
-@dataclass(frozen=True)
-class Source:
-    """Rows to encode, with the choices that come along with them."""
-
-    rows: Rows
-    columns: Columns
-    requests: dict[str, RequestedSettings]
-    null_labels: dict[str, str] = field(default_factory=dict)
-    name: str | None = None
-
-    @classmethod
-    def of_table(cls, data: Data, label_columns: Sequence[str], columns: Columns, null_label: PerSet[str]) -> "Source":
-        """Without `label_columns`, the label sets are those for which the table has suggestions."""
-        required = [name for name in (columns.text, columns.text_pair, *label_columns, columns.group) if name]
-        source_name = _public_name(data)
-        if not label_columns:
-            data, label_columns = _with_suggested_columns(data, columns)
-        if taken := {TEXT, TEXT_PAIR}.intersection([*label_columns, *columns.fields]):
-            raise KnnPipelineError(
-                f"A datastore keeps its inputs as {TEXT!r} and {TEXT_PAIR!r}, so no label column or kept column can "
-                f"be called {taken.pop()!r}. Rename that column, or leave it out."
-            )
-        mergers = {name: LabelMerger(name) for name in label_columns}
-        named = per_set("null_label", null_label, label_columns)
-        rows = read_rows(data, columns, mergers, required=[*required, *columns.fields], null_labels=named)
-        _notify_of_one_hot_columns(rows, label_columns)
-        requests = dict.fromkeys(label_columns, RequestedSettings())
-        return cls(rows, columns, requests, suggested_null_labels(rows, label_columns), source_name)
-
-    @classmethod
-    def of_datastore(
-        cls, contents: DatastoreContents, label_columns: Sequence[str], given: Columns | None = None
-    ) -> "Source":
-        """The same rows, groups and null labels. Settings that were given stay, and the rest are tuned again."""
-        if given not in (None, Columns()):
-            raise KnnPipelineError(
-                "A datastore's rows come with their own text, group and kept columns and their labels already split. "
-                "Leave out those options, or build from the original table."
-            )
-        label_sets, rows, columns = contents.choose(label_columns or None), contents.rows, contents.info.columns
-        names = dict.fromkeys([*rows.text_columns, *(label_set.name for label_set in label_sets), *columns.fields])
-        marks = (
-            column(one.name) for one in label_sets for column in (model_labelled_column, defining_column, spans_column)
+def rows_of_table(
+    data: Data, names: Sequence[str], columns: Columns, null_label: PerSet[str]
+) -> tuple[Rows, tuple[str, ...]]:
+    """The rows and their label sets. Without `names`, those are the sets for which the table has suggestions."""
+    required = [name for name in (columns.text, columns.text_pair, *names, columns.group, *columns.fields) if name]
+    if not names:  # The table is read once, since it may be a stream.
+        batches = iter_table(data, optional=[columns.text], batch_rows=_MOST_SHEET_ROWS)
+        data = sheet = next(batches)
+        if not (names := suggested_columns(sheet)) or next(batches, None) is not None:
+            raise no_label_column(sheet)
+    if taken := {TEXT, TEXT_PAIR}.intersection([*names, *columns.fields]):
+        raise KnnPipelineError(
+            f"A datastore keeps its inputs as {TEXT!r} and {TEXT_PAIR!r}, so no label column or kept column can "
+            f"be called {taken.pop()!r}. Rename that column, or leave it out."
         )
-        names |= dict.fromkeys(name for name in (*marks, SOURCE_TABLE) if name in rows.table.column_names)
-        return cls(
-            replace(rows.unasked(), table=rows.table.select(list(names))),
-            columns,
-            {label_set.name: label_set.requested for label_set in label_sets},
-            null_labels_of(label_sets),
-            contents.info.source,
-        )
-
-    def with_settings(self, **settings: object) -> "Source":
-        return replace(self, requests=merge_requests(self.requests, **settings))
-
-    def with_null_labels(self, null_label: PerSet[str], background: Data | None) -> "Source":
-        names = list(self.requests)
-        null_labels = self.null_labels | per_set("null_label", null_label, names)
-        if background is None:
-            return replace(self, null_labels=null_labels)
-        null_labels = dict.fromkeys(names, BACKGROUND_LABEL) | null_labels
-        rows = with_background(self.rows, background, self.columns, null_labels, names)
-        return replace(self, rows=rows, null_labels=null_labels)
-
-
-def _notify_of_one_hot_columns(rows: Rows, label_columns: Sequence[str]) -> None:
-    marks = [name for name in label_columns if all(mark(label) is not None for label in rows.labels(name).names)]
-    if len(marks) > 1:
+    rows = read_rows(data, columns, list(map(LabelMerger, names)), per_set("null_label", null_label, names), required)
+    if len(marks := [name for name in names if None not in map(mark, rows.labels(name).names)]) > 1:
         logger.warning(
             "The columns %s hold zeros and ones, and each becomes a label set of its own. To make one label set of "
             "them, set one_hot= (--one-hot), as in --one-hot reason=%s --label-column reason.",
             *(marks, ",".join(marks)),
         )
+    return rows, tuple(names)
 
 
-def _with_suggested_columns(data: Data, columns: Columns) -> tuple[Table, list[str]]:
-    """The table, read once since it may be a stream, and each X for which it has a column "suggested_X"."""
-    batches = iter_table(data, optional=[columns.text], batch_rows=_MOST_SHEET_ROWS)
-    table = next(batches)
-    names = suggested_columns(table)
-    if not names or next(batches, None) is not None:
-        raise no_label_column(table)
-    return table, names
+def rows_of_datastore(contents: DatastoreContents, names: Sequence[str]) -> Rows:
+    """The same rows for another model, without the columns of other label sets than these."""
+    rows, others = contents.rows, contents.label_sets.keys() - set(names)
+    theirs = {column(name) for name in others for column in (str, model_labelled_column, defining_column, spans_column)}
+    dropped = theirs.intersection(rows.table.column_names).difference(contents.info.columns.fields)
+    return replace(rows.unasked(), table=rows.table.drop_columns(list(dropped)))
 
 
-def null_labels_of(label_sets: Sequence[LabelSet]) -> dict[str, str]:
-    return {label_set.name: label_set.null_label for label_set in label_sets if label_set.null_label is not None}
+def null_labels_of(rows: Rows, names: Sequence[str], before: DatastoreContents | None) -> dict[str, str]:
+    """Those that the label sets had `before`, or else "no reason" where a set came with that among its suggestions."""
+    suggested = (name for name in names if model_labelled_column(name) in rows.table.column_names)
+    found = {name: KnownLabels(rows.labels(name).names).find(BACKGROUND_LABEL) for name in suggested}
+    earlier = {name: before.label_sets[name].null_label for name in names} if before else {}
+    return {name: label for name in names if (label := earlier.get(name) or found.get(name))}
 
 
-def _public_name(data: Data) -> str | None:
+def public_name(data: Data) -> str | None:
     """A Hub id, or a file's name without its folder: the name goes on a card that may be published."""
     location = data.source if isinstance(data, TableSource) else data
     if not isinstance(location, str | os.PathLike) or location == "-":
@@ -152,98 +102,92 @@ def _public_name(data: Data) -> str | None:
 def read_rows(
     data: Data,
     columns: Columns,
-    mergers: Mapping[str, LabelMerger],
-    *,
-    required: Sequence[str],
-    null_labels: Mapping[str, str] | None = None,
-    label_all: Mapping[str, str] | None = None,
+    mergers: Sequence[LabelMerger],
+    null_labels: Mapping[str, str],
+    required: Sequence[str] = (),
+    ordinary: bool = False,
 ) -> Rows:
     """The rows that have a text and at least one label. Large tables go to the cache batch by batch.
 
-    Where the table has a column "suggested_X", it fills the blank cells of X, which are then marked as model-labelled.
-
     Args:
         mergers: One per label set.
-        null_labels: What "no reason" stands for in a table with suggestions, by label set.
-        label_all: Labels that every row gets, by label set, in place of reading any.
+        ordinary: Whether every row gets the null labels, in place of any that the table has.
     """
-    tables, identities, unlabelled, name = [], [], 0, "the table"
-    optional = [*mergers, *(SUGGESTED_PREFIX + column for column in mergers), *columns.fields]
-    optional += [*_SPAN_COLUMNS, *map(spans_column, mergers)]
+    names, tables, identities, unlabelled, where = [merge.column for merge in mergers], [], [], 0, "the table"
+    optional = [*names, *(SUGGESTED_PREFIX + name for name in names), *columns.fields]
+    optional += [*_SPAN_COLUMNS, *map(spans_column, names)]
     for batch in read_batches(data, columns, required=required, optional=optional, batch_rows=_BATCH_ROWS):
-        name = batch.table.name
-        labels, marks = {}, {}
-        for column, merge in mergers.items():
-            cells = (
-                batch.labels(column, columns.label_separator)
-                if label_all is None
-                else [(label_all[column],)] * len(batch.inputs)
-            )
-            if label_all is None and batch.table.has(SUGGESTED_PREFIX + column):
-                null_label = (null_labels or {}).get(column, BACKGROUND_LABEL)
-                cells = _with_null_label(cells, null_label)
-                suggested = _with_null_label(
-                    batch.labels(SUGGESTED_PREFIX + column, columns.label_separator), null_label
-                )
-                marks[column] = [bool(offer and not cell) for cell, offer in zip(cells, suggested, strict=True)]
-                cells = [cell or offer for cell, offer in zip(cells, suggested, strict=True)]
-            labels[column] = merge(cells)
-        kept = np.array([any(row) for row in zip(*labels.values(), strict=True)], bool)
-        unlabelled += int((~kept).sum())
-        if kept.any():
-            tables.append(_spilled(_stored_table(batch, columns, labels, marks, kept)))
-            identities.append(batch.identity[np.flatnonzero(kept)])
+        table, positions, where = batch.table, batch.positions, batch.table.name
+        stored: dict[str, Column] = {TEXT: [one.text for one in batch.inputs]}
+        stored |= {TEXT_PAIR: [one.text_pair for one in batch.inputs]} if columns.text_pair else {}
+        for merge in mergers:
+            stored |= _label_columns(batch, merge, columns, null_labels.get(merge.column, BACKGROUND_LABEL), ordinary)
+        kept = np.flatnonzero(np.any([list(map(bool, as_list(stored[name]))) for name in names], axis=0))
+        fields = {name: table.values(name) if table.has(name) else [None] * len(table) for name in columns.fields}
+        if SOURCE_TABLE not in fields and table.has(SOURCE_TABLE):  # A user's own column of this name is not stored.
+            sources = [cell if _SOURCE_NAME.search(cell or "") else None for cell in table.shown(SOURCE_TABLE)]
+            fields |= {SOURCE_TABLE: sources} if any(sources) else {}
+        stored |= {name: [cells[i] for i in positions] for name, cells in fields.items() if name not in stored}
+        unlabelled += len(positions) - len(kept)
+        if len(kept):
+            tables.append(_spilled(Table(stored).take(kept.tolist()).arrow))
+            identities.append(batch.identity[kept])
     if not tables:
         raise DataError(
-            f"Expected rows with a text and a label in {list(mergers)}, but {name} has none. "
-            "Check the text and label columns (--text-column, --label-column)."
+            f"Expected rows with a text and a label in {names}, but {where} has none.",
+            "Check the text and label columns (--text-column, --label-column).",
         )
     if unlabelled:
-        logger.warning("Skipped %s row(s) of %s that have no label at all.", f"{unlabelled:,}", name)
-    for merger in mergers.values():
-        if columns.label_separator is None and label_all is None:
-            merger.check_unsplit()
-        merger.notify()
-    rows = Rows.unanswered(_joined(tables, list(mergers)), RowIdentity.joined(identities))
-    for column in mergers:
-        if marked := int(rows.model_labelled(column).sum()):
+        logger.warning("Skipped %s row(s) of %s that have no label at all.", f"{unlabelled:,}", where)
+    rows = Rows.unanswered(_joined(tables, names), RowIdentity.joined(identities))
+    for merge in mergers:
+        if columns.label_separator is None and not ordinary:
+            merge.check_unsplit()
+        merge.notify()
+        if marked := int(rows.model_labelled(merge.column).sum()):
             logger.warning(
                 "%s row(s) have no label in %r, so they take the one in %r. They are marked as model-labelled.",
-                *(f"{marked:,}", column, SUGGESTED_PREFIX + column),
+                *(f"{marked:,}", merge.column, SUGGESTED_PREFIX + merge.column),
             )
     return rows
 
 
-def suggested_null_labels(rows: Rows, label_sets: Sequence[str]) -> dict[str, str]:
-    """The null label of each set that came with suggestions, and has rows with no reason."""
-    return {
-        name: label
-        for name in label_sets
-        if model_labelled_column(name) in rows.table.column_names
-        and (label := KnownLabels(rows.labels(name).names).find(BACKGROUND_LABEL))
-    }
+def _label_columns(
+    batch: TableBatch, merge: LabelMerger, columns: Columns, null_label: str, ordinary: bool
+) -> dict[str, Column]:
+    """A label set X with its spans and marks. A column "suggested_X" fills its blank cells, as model-labelled.
+
+    In a sheet with suggestions, "no reason" stands for the null label, whoever typed it and however.
+    """
+    name, stored, no_reason = merge.column, dict[str, Column](), KnownLabels([BACKGROUND_LABEL])
+    if ordinary:
+        return {name: label_cells(merge([(null_label,)] * len(batch.inputs)))}
+    cells = batch.labels(name, columns.label_separator)
+    if batch.table.has(SUGGESTED_PREFIX + name):
+        both = list(zip(cells, batch.labels(SUGGESTED_PREFIX + name, columns.label_separator), strict=True))
+        stored[model_labelled_column(name)] = [bool(offer and not cell) for cell, offer in both]
+        cells = [tuple(null_label if no_reason.find(one) else one for one in cell or offer) for cell, offer in both]
+    cells = merge(cells)
+    if not columns.text_pair and any(spans := _spans(batch, name, cells)):
+        stored[spans_column(name)] = pa.array(spans, SPANS)
+    return {name: label_cells(cells), **stored}
 
 
 def appended(rows: Rows, more: Rows, label_sets: Sequence[str]) -> Rows:
-    return rows.followed_by(more.identity, _joined([rows.table, more.table], label_sets))
+    """`rows` and then `more`, which get new ids."""
+    answers = Answers(rows.answers.names, np.concatenate([rows.answers.ids, np.full(len(more), -1)]))
+    table, ids = _joined([rows.table, more.table], label_sets), np.r_[rows.ids, rows.next_id + np.arange(len(more))]
+    return Rows(table, RowIdentity.joined([rows.identity, more.identity]), answers, ids, rows.next_id + len(more))
 
 
-def with_background(
-    rows: Rows, data: Data, columns: Columns, null_labels: Mapping[str, str], label_sets: Sequence[str]
-) -> Rows:
+def with_background(rows: Rows, data: Data, columns: Columns, null_labels: Mapping[str, str]) -> Rows:
     """`rows` and then the ordinary rows of `data` under the null labels, less those that are labelled already."""
-    mergers = {name: LabelMerger(name, rows.labels(name).names) for name in label_sets}
-    ordinary = read_rows(data, columns, mergers, required=(), label_all=null_labels)
+    mergers = [LabelMerger(name, rows.labels(name).names) for name in null_labels]
+    ordinary = read_rows(data, columns, mergers, null_labels, ordinary=True)
     known = np.flatnonzero(np.isin(ordinary.identity.plain_forms, rows.identity.plain_forms))
     if len(known):
         logger.warning("Skipped %s background row(s) whose text has a label already.", f"{len(known):,}")
-    return appended(rows, ordinary.without(known), label_sets)
-
-
-def _with_null_label(cells: Sequence[tuple[str, ...]], null_label: str) -> list[tuple[str, ...]]:
-    """In a sheet with suggestions, "no reason" stands for the null label, whoever typed it and however."""
-    no_reason = KnownLabels([BACKGROUND_LABEL])
-    return [tuple(null_label if no_reason.find(label) else label for label in cell) for cell in cells]
+    return appended(rows, ordinary.without(known), list(null_labels))
 
 
 def _spans(batch: TableBatch, column: str, labels: list[tuple[str, ...]]) -> list[list[tuple[int, int, str]]]:
@@ -266,35 +210,6 @@ def _spans(batch: TableBatch, column: str, labels: list[tuple[str, ...]]) -> lis
     return found
 
 
-def _stored_table(
-    batch: TableBatch,
-    columns: Columns,
-    labels: Mapping[str, list[tuple[str, ...]]],
-    marks: Mapping[str, list[bool]],
-    kept: NDArray[np.bool_],
-) -> pa.Table:
-    inputs, positions = list(compress(batch.inputs, kept)), list(compress(batch.positions, kept))
-    stored = {TEXT: pa.array([text for text, _ in inputs], pa.string())}
-    if columns.text_pair:
-        stored[TEXT_PAIR] = pa.array([pair for _, pair in inputs], pa.string())
-    for name, rows in labels.items():
-        stored[name] = label_cells(list(compress(rows, kept)))
-        if not columns.text_pair and any(spans := list(compress(_spans(batch, name, rows), kept))):
-            stored[spans_column(name)] = pa.array(spans, SPANS)
-    for name, marked in marks.items():
-        stored[model_labelled_column(name)] = pa.array(compress(marked, kept), pa.bool_())
-    for name in columns.fields:
-        if name not in stored:
-            values = batch.table.values(name) if batch.table.has(name) else [None] * len(batch.table)
-            stored[name] = to_arrow([values[position] for position in positions])
-    if SOURCE_TABLE not in stored and batch.table.has(SOURCE_TABLE):
-        cells = batch.table.shown(SOURCE_TABLE)
-        # A user's own column of this name is not stored.
-        if any(sources := [cells[i] if _SOURCE_NAME.search(cells[i] or "") else None for i in positions]):
-            stored[SOURCE_TABLE] = pa.array(sources, pa.string())
-    return pa.table(stored)
-
-
 def _spilled(table: pa.Table) -> pa.Table:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
@@ -310,13 +225,12 @@ def _joined(tables: list[pa.Table], label_sets: Sequence[str]) -> pa.Table:
                 lists = pa.array([label and [label] for label in table[name].to_pylist()], _LABELS)
                 tables[i] = table.set_column(table.column_names.index(name), name, lists)
     schema = common_schema(tables)
-    marks = [
-        one.name for one in schema if one.name in map(model_labelled_column, label_sets) and one.type == pa.bool_()
-    ]
-    filled = {
-        table.field(name) for table in tables for name in table.column_names if table[name].null_count < len(table)
-    }
-    for name in {one.name for one in filled if one.type != schema.field(one.name).type == pa.string()}:
-        logger.warning("The values of the kept column %r are of mixed types, so all are stored as text.", name)
+    for name in (one.name for one in schema if one.type == pa.string()):
+        parts = (table[name] for table in tables if name in table.column_names)
+        if any(part.type != pa.string() and part.null_count < len(part) for part in parts):
+            logger.warning("The values of the kept column %r are of mixed types, so all are stored as text.", name)
     joined = pa.concat_tables(conformed(table, schema) for table in tables)
-    return pa.table({name: joined[name].fill_null(False) if name in marks else joined[name] for name in schema.names})
+    marks = {pa.field(model_labelled_column(name), pa.bool_()) for name in label_sets}
+    return pa.table(
+        {one.name: joined[one.name].fill_null(False) if one in marks else joined[one.name] for one in schema}
+    )

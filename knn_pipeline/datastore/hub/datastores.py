@@ -1,22 +1,98 @@
-"""A datastore as a dataset repository: the files of a saved folder, in one commit."""
+"""A datastore as a dataset repository: the files of a saved folder, sent and fetched as one commit."""
 
 import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from knn_pipeline.cards import merged
-from knn_pipeline.datastore.hub.download import Published
 from knn_pipeline.datastore.hub.models import find_checkpoint, model_commit
-from knn_pipeline.datastore.hub.upload import Commit, Commits, Destination, Files, Pushed, Session, push, scratch_folder
+from knn_pipeline.datastore.hub.upload import (
+    Commit,
+    Commits,
+    Destination,
+    Files,
+    Published,
+    Pushed,
+    Session,
+    push,
+    scratch_folder,
+)
 from knn_pipeline.datastore.storage.card import card_files
-from knn_pipeline.datastore.storage.contents import DatastoreContents
-from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST
+from knn_pipeline.datastore.storage.contents import DatastoreContents, found_inside
+from knn_pipeline.datastore.storage.folder import read_folder
+from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST, read_manifest
 from knn_pipeline.datastore.storage.packing import pack
-from knn_pipeline.errors import HubError
+from knn_pipeline.errors import DatastoreError, HubError
 from knn_pipeline.files.blob import Blob
-from knn_pipeline.hub_access import is_hub_id
+from knn_pipeline.hub_access import hub_errors, is_hub_id
 from knn_pipeline.models.interface import BY_ANSWERS, Encoder
 
 logger = logging.getLogger(__name__)
+
+
+def download(
+    repo_id: str,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    in_model: str | None = None,
+) -> tuple[DatastoreContents, Published]:
+    """Open a published datastore. Where the Hub fails, the last whole download of that revision serves, with a notice.
+
+    `snapshot_download` would move the cache's revision before its files have arrived, and fall back without a word.
+
+    Args:
+        in_model: The datastore's folder in the model repository `repo_id`. By default it is a dataset repository.
+    """
+    cache, api = (
+        Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve(),
+        HfApi(token=token, library_name="knn_pipeline"),
+    )
+    kind, prefix = ("model", f"{in_model}/") if in_model else ("dataset", "")
+    root, revision = cache / f"{kind}s--{repo_id.replace('/', '--')}", str(revision or constants.DEFAULT_REVISION)
+    what, commit = f"the datastore {repo_id!r}" + ("" if in_model else ", which is not a local folder"), None
+
+    def get(name: str) -> Path:
+        try:
+            return Path(api.hf_hub_download(repo_id, prefix + name, repo_type=kind, revision=newest, cache_dir=cache))
+        except RemoteEntryNotFoundError as error:
+            raise DatastoreError(
+                f"Expected a datastore in the repository {repo_id}, but it has no {prefix}{name}. "
+                "Name one that `knn-explain push datastore` wrote, or push it again."
+            ) from error
+
+    with hub_errors(what), suppress(DatastoreError):  # The Hub may have mended a damaged manifest by now.
+        if isinstance(path := try_to_load_from_cache(repo_id, prefix + MANIFEST, cache, revision, kind), str):
+            listed = read_manifest(folder := Path(path).parent, repo_id)[0].files
+            commit = (
+                Path(path).parents[prefix.count("/")].name if all((folder / one).is_file() for one in listed) else None
+            )
+    if commit is None and local_files_only:
+        raise HubError(f"Cannot access {what}: the cache does not have it, and local_files_only=True. Leave that out.")
+    if commit is None or not (commit == revision or local_files_only or constants.HF_HUB_OFFLINE):
+        try:
+            with hub_errors(what), ThreadPoolExecutor(8) as pool:
+                newest = str(
+                    api.repo_info(repo_id, repo_type=kind, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+                )
+                list(pool.map(get, read_manifest(get(MANIFEST).parent, repo_id)[0].files))
+            if (commit := newest) != revision:
+                with suppress(OSError):  # a read-only cache
+                    Blob(commit.encode()).write(root / "refs" / revision)
+        except HubError as error:
+            if commit is None:
+                raise
+            logger.warning("%s The cached copy is used (commit %s).", error, commit[:7])
+    contents = read_folder(root / "snapshots" / commit / prefix, where=repo_id, links_within=cache)[0]
+    return found_inside(contents, *((repo_id, commit) if in_model else (None, None))), Published(repo_id, commit)
 
 
 def datastore_destination(session: Session, repo_id: str) -> Destination:

@@ -14,8 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
 from knn_pipeline.cards import join_card, merged, render, split_card
-from knn_pipeline.datastore.hub.download import Published
-from knn_pipeline.datastore.hub.upload import Commit, Commits, Destination, Files, Session, read_card
+from knn_pipeline.datastore.hub.upload import Commit, Commits, Destination, Files, Published, Session, read_card
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.manifest import CARD
 from knn_pipeline.errors import HubError, ModelError

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, JsonValue, ValidationError, model_validator
 from transformers import PreTrainedModel
 
-from knn_pipeline.datastore.hub.datastores import datastore_commit, datastore_destination
-from knn_pipeline.datastore.hub.download import Published, download
+from knn_pipeline.datastore.hub.datastores import datastore_commit, datastore_destination, download
 from knn_pipeline.datastore.hub.models import model_card, model_commit
-from knn_pipeline.datastore.hub.upload import Pushed, Session, push, read_card, scratch_folder
+from knn_pipeline.datastore.hub.upload import Published, Pushed, Session, push, read_card, scratch_folder
 from knn_pipeline.datastore.storage.contents import FOLDER_ABOVE, DatastoreContents, found_inside, with_model
 from knn_pipeline.datastore.storage.folder import hub_cache_of, read_folder, write_folder
 from knn_pipeline.datastore.storage.manifest import CARD, Record

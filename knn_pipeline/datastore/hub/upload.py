@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from huggingface_hub import (
     CommitOperation,
@@ -52,6 +52,13 @@ _NEEDS_PLAN = (
     "A Gradio Space needs a paid plan: PRO for a person, Team or Enterprise for an organisation. A static Space is "
     "free: static=True (--static) publishes the report and example explanations as one"
 )
+
+
+class Published(NamedTuple):
+    """Where on the Hub one version of a datastore or model lies."""
+
+    repo_id: str
+    commit: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,11 +283,9 @@ class Commit:
 
 def push(*commits: Commit) -> Pushed:
     """Make the commits in order. The result is the last one's, with the others `along`."""
-    dry_run = commits[0].destination.session.dry_run
-    created: list[Destination] = []
-    made: dict[Destination, str] = {}
-    results = []
-    with _saying_what_stays(created, made, "Nothing was uploaded."):
+    dry_run, outcome = commits[0].destination.session.dry_run, "Nothing was uploaded."
+    created, made, results = list[Destination](), dict[Destination, str](), list[Pushed]()
+    try:
         for commit in commits:
             _check(commit)
         # Only creating a repository shows whether the plan and the token allow it. A Space is the likeliest refusal.
@@ -290,12 +295,15 @@ def push(*commits: Commit) -> Pushed:
             else:
                 _create(commit)
                 created.append(commit.destination)
-    with _saying_what_stays(created, made, "A repository takes all of a commit or none of it."):
+        outcome = "A repository takes all of a commit or none of it."
         for commit in commits:
-            files = commit.files(made)
-            if not dry_run:
-                made[commit.destination] = _send(commit, files)
-            results.append(_result(commit, files, made.get(commit.destination)))
+            results.append(_send(commit, commit.files(made)))
+            if results[-1].commit:
+                made[commit.destination] = results[-1].commit
+    except HubError as error:
+        states = {"Pushed already": list(made), "Created, and empty": [one for one in created if one not in made]}
+        lists = [f"{state}: {', '.join(map(str, ones))}." for state, ones in states.items() if ones]
+        raise type(error)(" ".join([str(error), outcome, *lists])) from error
     return replace(results[-1], along=tuple(results[:-1]))
 
 
@@ -306,16 +314,6 @@ def scratch_folder() -> Iterator[Path]:
     with write_errors(parent, "KNN_PIPELINE_CACHE"), draft_in(parent) as folder:
         folder.mkdir()
         yield folder
-
-
-@contextmanager
-def _saying_what_stays(created: list[Destination], made: Commits, outcome: str) -> Iterator[None]:
-    try:
-        yield
-    except HubError as error:
-        states = {"Pushed already": list(made), "Created, and empty": [one for one in created if one not in made]}
-        lists = [f"{state}: {', '.join(map(str, ones))}." for state, ones in states.items() if ones]
-        raise type(error)(" ".join([str(error), outcome, *lists])) from error
 
 
 def _check(commit: Commit) -> None:
@@ -332,14 +330,10 @@ def _check(commit: Commit) -> None:
             raise HubError(
                 f"The Hub takes {most:,} {what}, and {destination} would have {found:,}. Push fewer or smaller files."
             )
-    card = files.get(CARD)
-    if isinstance(card, Blob) and destination.session.user:
-        _check_metadata(bytes(card.data).decode(), destination)
-
-
-def _check_metadata(card: str, destination: Destination) -> None:
-    """Ask the Hub, which alone knows its rules. The card's text quotes rows, so it is not sent."""
-    metadata = RepoCard(join_card(split_card(card)[0], ""))
+    if not isinstance(card := files.get(CARD), Blob) or not destination.session.user:
+        return
+    # The Hub alone knows its rules for cards. A card's text quotes rows, so only its metadata is sent.
+    metadata = RepoCard(join_card(split_card(bytes(card.data).decode())[0], ""))
     with hub_errors("the Hub's check of cards"):
         try:
             metadata.validate(destination.type)
@@ -376,45 +370,36 @@ def _create(commit: Commit) -> None:
             raise
 
 
-def _send(commit: Commit, files: Files) -> str:
-    destination = commit.destination
-    api, kind = destination.session.api, destination.type
+def _send(commit: Commit, files: Files) -> Pushed:
+    destination, deleted = commit.destination, commit.deleted(files)
+    api, name, kind = destination.session.api, destination.id, destination.type
+    result = Pushed(
+        repo_id=name,
+        repo_type=kind,
+        url=f"{api.endpoint}/{'' if kind == 'model' else f'{kind}s/'}{name}",
+        private=destination.private,
+        protected=destination.protected,
+        commit=None,
+        files={path: _size(file) for path, file in files.items()},
+        deleted=deleted,
+        columns=commit.columns,
+    )
+    if destination.session.dry_run:
+        return result
     logger.info("Uploading %d files to %s", len(files), destination)
     with scratch_folder() as scratch:
-        added = [CommitOperationAdd(name, _source(file, scratch / name)) for name, file in files.items()]
-        operations: list[CommitOperation] = [*added, *map(CommitOperationDelete, commit.deleted(files))]
+        added = [CommitOperationAdd(path, _source(file, scratch / path)) for path, file in files.items()]
+        operations: list[CommitOperation] = [*added, *map(CommitOperationDelete, deleted)]
         try:
             with hub_errors(str(destination)):
                 if ".gitignore" in destination.files:  # The client would leave out what that names, without a word.
-                    api.preupload_lfs_files(
-                        destination.id, added, repo_type=kind, gitignore_content="# nothing", free_memory=False
-                    )
+                    api.preupload_lfs_files(name, added, repo_type=kind, gitignore_content="# none", free_memory=False)
                 # The parent makes the Hub refuse the commit if someone else has pushed since the checks.
-                return api.create_commit(
-                    destination.id,
-                    operations,
-                    repo_type=kind,
-                    commit_message=commit.message,
-                    parent_commit=destination.head,
-                ).oid
+                message, parent = commit.message, destination.head
+                made = api.create_commit(name, operations, repo_type=kind, commit_message=message, parent_commit=parent)
         except (ValueError, RuntimeError) as error:  # The client wraps a failed upload in these.
             raise HubError(str(error)) from error
-
-
-def _result(commit: Commit, files: Files, made: str | None) -> Pushed:
-    destination = commit.destination
-    prefix = "" if destination.type == "model" else f"{destination.type}s/"
-    return Pushed(
-        repo_id=destination.id,
-        repo_type=destination.type,
-        url=f"{destination.session.api.endpoint}/{prefix}{destination.id}",
-        private=destination.private,
-        protected=destination.protected,
-        commit=made,
-        files={name: _size(file) for name, file in files.items()},
-        deleted=commit.deleted(files),
-        columns=commit.columns,
-    )
+    return replace(result, commit=made.oid)
 
 
 def _size(file: Blob | Path) -> int:

@@ -97,7 +97,8 @@ class Index:
     def holds(self, parts: Mapping[Representation, StoredKeys], projection: LinearMap | None) -> bool:
         """Whether this is the index of those very keys, under an equal projection."""
         mine, theirs = (
-            [one.unit_length, one.centre, one.matrix] if one else [None] for one in (self.projection, projection)
+            [np.array(one.unit_length), one.centre, one.matrix] if one else [np.empty(0)]
+            for one in (self.projection, projection)
         )
         return list(self.parts.items()) == list(parts.items()) and all(map(np.array_equal, mine, theirs))
 

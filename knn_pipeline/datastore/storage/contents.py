@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 FOLDER_ABOVE = ".."
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class LabelSet:
     name: str
     labels: Labels

@@ -12,8 +12,17 @@ from filelock import FileLock, Timeout
 
 from knn_pipeline.datastore.storage.card import card_files
 from knn_pipeline.datastore.storage.contents import DatastoreContents
-from knn_pipeline.datastore.storage.destination import SUBFOLDERS, check_destination, manifest_bytes, read_manifest
-from knn_pipeline.datastore.storage.manifest import CARD, FILE_PATTERN, MANIFEST, FileRecord, damaged
+from knn_pipeline.datastore.storage.manifest import (
+    CARD,
+    FILE_PATTERN,
+    MANIFEST,
+    SUBFOLDERS,
+    FileRecord,
+    check_destination,
+    damaged,
+    manifest_bytes,
+    read_manifest,
+)
 from knn_pipeline.datastore.storage.packing import pack, unpack
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.files.blob import Blob

@@ -1,10 +1,12 @@
-"""`manifest.json`: its schema, and the checks on one that comes from outside.
+"""`manifest.json`: its schema, and the checks on one that comes from outside or is to be replaced. It needs no torch.
 
 Every later release must read what this one writes. A new field needs a default; any other change needs a new
 `FORMAT_VERSION` and a migration in `parse_manifest` or `unpack`.
 """
 
 import json
+import os
+from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -29,6 +31,7 @@ MANIFEST, CARD = "manifest.json", "README.md"
 CARD_MARK = "knn-pipeline-datastore"
 FORMAT: Final = "knn_pipeline.datastore"
 FORMAT_VERSION: Final = 3
+SUBFOLDERS = ("data", "keys", "index", "state", "card")
 # The only names that a manifest may list, so no path can leave the folder, and the only ones that a save deletes.
 FILE_PATTERN = r"^(data|keys|index|state|card)/[a-z0-9_-]+-[0-9a-f]{16}\.(parquet|safetensors|faiss|svg)$"
 
@@ -310,3 +313,50 @@ def parse_manifest(raw: bytes, where: str) -> Manifest:
     except ValidationError as error:
         first = error.errors()[0]
         raise damaged(where, f"in {MANIFEST}, {'.'.join(map(str, first['loc']))!r:.200}: {first['msg']}") from error
+
+
+def manifest_bytes(folder: Path) -> bytes | None:
+    # Opening a named pipe would wait for ever, and `Path.is_file` raises on a name that is too long.
+    if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113
+        return None
+    with (folder / MANIFEST).open("rb") as file:
+        return file.read(MAX_MANIFEST_BYTES + 1)
+
+
+def read_manifest(folder: Path, where: str) -> tuple[Manifest, bytes]:
+    """A datastore's manifest, with its bytes. `where` is the datastore's name in messages."""
+    if (raw := manifest_bytes(folder)) is None:
+        raise DatastoreError(
+            f"Expected a datastore, but found no {MANIFEST} in {where}, so it is not one. "
+            "Name the folder that `knn-explain build --out` wrote."
+        )
+    return parse_manifest(raw, where), raw
+
+
+def holds_datastore(folder: Path) -> bool:
+    return FORMAT.encode() in (manifest_bytes(folder) or b"")
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder where a save would replace a datastore unasked, or any file that is not a datastore's."""
+    if folder.exists() and not folder.is_dir():
+        raise DatastoreError(f"Expected a folder for the datastore, but {folder} is a file. Choose another path.")
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise DatastoreError(f"Cannot save to {folder}: {nearest} is not a writable folder. Choose another path.")
+    if holds_datastore(folder):
+        if not overwrite:
+            raise DatastoreError(
+                f"{folder} already holds a datastore. Pass --overwrite (overwrite=True) to replace it, "
+                "or choose another folder."
+            )
+    else:
+        for name in (MANIFEST, CARD):
+            path = folder / name
+            if path.exists() and not (name == CARD and path.is_file() and CARD_MARK.encode() in path.read_bytes()):
+                raise DatastoreError(
+                    f"{path} is not a datastore's, and saving there would replace it. Choose a new or empty folder."
+                )
+    for name in SUBFOLDERS:
+        if (folder / name).is_symlink():
+            raise DatastoreError(f"{folder / name} is a link, and a save stays inside its folder. Choose another.")

@@ -7,13 +7,11 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from knn_pipeline.datastore.search.graph import FLAT_TAG, GRAPH_TAG, Graph, check_graph, flat_index, index_header
 from knn_pipeline.datastore.search.identity import RowIdentity, form_hashes, text_hashes
@@ -35,8 +33,12 @@ from knn_pipeline.datastore.storage.rows import TEXT, Answers, Rows
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.limits import MAX_DECOMPRESSED_BYTES, MAX_LABELS, MAX_LABELS_PER_ROW
 from knn_pipeline.scoring.conformal import Calibration
+from knn_pipeline.scoring.labels import Labels
+from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.types import Projection
 
 _SPOT_CHECKS = 64
+_CALIBRATION = {"rows": np.int64, "scores": np.float64, "distances": np.float64}
 _SIGNS_OF_DAMAGE = (
     *(LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError),
     *(OSError, struct.error, pa.ArrowException),
@@ -67,12 +69,8 @@ class _Files(dict[str, Blob]):
 def pack(contents: DatastoreContents) -> Packed:
     files, rows = _Files(), contents.rows
     indexes = list(dict.fromkeys(label_set.index for label_set in contents.label_sets.values()))
-    hashes = {
-        "text_hash": rows.identity.texts,
-        "form_hash": rows.identity.plain_forms,
-        "group_hash": rows.identity.groups,
-    }
-    state = hashes | {"id": rows.ids, "answer": rows.answers.ids}
+    hashes = {"text_hash": rows.identity.texts, "form_hash": rows.identity.plain_forms}
+    state = hashes | {"group_hash": rows.identity.groups, "id": rows.ids, "answer": rows.answers.ids}
     manifest = Manifest(
         **dict(contents.info),
         format=FORMAT,
@@ -102,21 +100,21 @@ def _parquet(table: pa.Table) -> Blob:
     return Blob.spilled([memoryview(sink.getvalue())])
 
 
+def _kind(projection: LinearMap | None) -> Projection:
+    return "none" if projection is None else "whiten" if projection.unit_length else "lda"
+
+
 def _pack_index(index: Index, files: _Files) -> IndexRecord:
     graph, projection = index.graph, index.projection
-    stem = str(index.representation) + ("" if projection is None else "-whiten" if projection.unit_length else "-lda")
-    transform = (
-        {"centre": index.centre} if projection is None else {"centre": projection.centre, "matrix": projection.matrix}
-    )
+    stem = f"{index.representation}-{_kind(projection)}".removesuffix("-none")
+    transform = {"centre": projection.centre, "matrix": projection.matrix} if projection else {"centre": index.centre}
     return IndexRecord(
         representation=index.representation,
         joined=index.representations[1:],
         unit_length=projection is not None and projection.unit_length,
         kind="exact" if graph is None else "graph",
         dimension=index.points.dimension,
-        file=files.add(
-            f"index/{stem}", flat_index(index.points, index.centre) if graph is None else graph.blob, "faiss"
-        ),
+        file=files.add(f"index/{stem}", graph.blob if graph else flat_index(index.points, index.centre), "faiss"),
         transform=files.add(f"index/{stem}-transform", Blob.of_arrays(transform)),
         projected_keys=None if projection is None else files.add_keys(stem, index.points),
         ef_search=None if graph is None else graph.breadth,
@@ -127,11 +125,10 @@ def _pack_index(index: Index, files: _Files) -> IndexRecord:
 def _pack_label_set(label_set: LabelSet, rows: Rows, index: int, files: _Files) -> LabelSetRecord:
     labels, calibration, passages, name = label_set.labels, label_set.calibration, label_set.passages, None
     if calibration is not None:
-        arrays = {"rows": calibration.rows, "scores": calibration.scores, "distances": calibration.distances}
-        name = files.add("state/calibration", Blob.of_arrays(arrays))
+        name = files.add("state/calibration", Blob.of_arrays({key: getattr(calibration, key) for key in _CALIBRATION}))
     return LabelSetRecord(
         null_label=label_set.null_label,
-        labels=dict(zip(labels.names, labels.counts.tolist(), strict=True)),
+        labels=_counts(labels),
         rare_labels=tuple(name for name, rare in zip(labels.names, labels.rare, strict=True) if rare),
         conflicting_texts=len(label_set.conflicts),
         model_labelled_rows=int(rows.model_labelled(label_set.name).sum()),
@@ -145,10 +142,6 @@ def _pack_label_set(label_set: LabelSet, rows: Rows, index: int, files: _Files) 
     )
 
 
-class _MismatchError(Exception):
-    pass
-
-
 def unpack(manifest: Manifest, files: Mapping[str, Blob], where: str) -> DatastoreContents:
     try:
         rows = _rows(manifest, files)
@@ -160,11 +153,10 @@ def unpack(manifest: Manifest, files: Mapping[str, Blob], where: str) -> Datasto
         }
         by_sentence = any(one.passages and not one.passages.representations for one in manifest.label_sets.values())
         if by_sentence and manifest.embedder is None:
-            raise _MismatchError("its passages need a sentence encoder, and it names none")
-    except _MismatchError as error:
-        raise damaged(where, str(error)) from error
+            raise ValueError("its passages need a sentence encoder, and it names none")
     except _SIGNS_OF_DAMAGE as error:
-        raise damaged(where, f"its files do not hold what the manifest describes ({error!r:.200})") from error
+        problem = str(error) if type(error) is ValueError else f"{error!r:.200}"
+        raise damaged(where, f"its files do not hold what the manifest describes ({problem:.500})") from error
     info = {name: getattr(manifest, name) for name in BuildConfig.model_fields}
     if manifest.format_version < 3:  # These did not record how they cut, and went by their labels.
         info["cut_at_commas"] = any(one.labels.ids.shape[1] > 1 for one in label_sets.values())
@@ -173,14 +165,7 @@ def unpack(manifest: Manifest, files: Mapping[str, Blob], where: str) -> Datasto
 
 def _expect(what: str, expected: object, found: object) -> None:
     if expected != found:
-        raise _MismatchError(f"expected {what} to be {expected!r:.200}, and found {found!r:.200}")
-
-
-def _array(blob: Blob, name: str, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
-    array = blob.arrays()[name]
-    _expect(f"the type and shape of {name}", (np.dtype(dtype), shape), (array.dtype, array.shape))
-    _expect(f"the count of non-finite values in {name}", 0, int((~np.isfinite(array)).sum()))
-    return array
+        raise ValueError(f"expected {what} to be {expected!r:.200}, and found {found!r:.200}")
 
 
 def _rows(manifest: Manifest, files: Mapping[str, Blob]) -> Rows:
@@ -188,38 +173,30 @@ def _rows(manifest: Manifest, files: Mapping[str, Blob]) -> Rows:
     _expect("the table's row count", manifest.rows, sum(shard.metadata.num_rows for shard in shards))
     size = sum(s.metadata.row_group(group).total_byte_size for s in shards for group in range(s.num_row_groups))
     if size > MAX_DECOMPRESSED_BYTES:
-        raise _MismatchError(f"its table unpacks to {size:,} bytes, over the limit of {MAX_DECOMPRESSED_BYTES:,}")
+        raise ValueError(f"its table unpacks to {size:,} bytes, over the limit of {MAX_DECOMPRESSED_BYTES:,}")
     table = pa.concat_tables(shard.read() for shard in shards)
     missing = [
         name for name in (TEXT, *manifest.label_sets, *manifest.columns.fields) if name not in table.schema.names
     ]
     _expect("the list of missing columns", [], missing)
     _expect("the text column's type and blanks", (pa.string(), 0), (table[TEXT].type, table[TEXT].null_count))
-    texts, groups, answers = (
-        _array(files[manifest.row_state], name, np.int64, (manifest.rows,))
-        for name in ("text_hash", "group_hash", "answer")
-    )
-    _expect("the count of unknown answers", 0, int((answers >= len(manifest.answers)).sum()))
-    rows = replace(
-        Rows.unanswered(table, RowIdentity(texts, groups, texts)), answers=Answers(manifest.answers, answers)
-    )
+
+    def state(name: str) -> Ids:
+        return files[manifest.row_state].array(name, np.int64, manifest.rows)
+
+    texts, groups, answers = state("text_hash"), state("group_hash"), Answers(manifest.answers, state("answer"))
+    _expect("the count of unknown answers", 0, int((answers.ids >= len(answers.names)).sum()))
+    rows = Rows(table, RowIdentity(texts, groups, texts), answers, np.arange(len(texts)), manifest.next_id)
     sample = rows.spread(_SPOT_CHECKS)
     if not np.array_equal(text_hashes(rows.inputs(sample)), texts[sample]):
-        raise _MismatchError("the table's rows are not those that were encoded, or not in that order")
-    if manifest.format_version == 1:
-        return _with_forms(rows)
-    forms, ids = (_array(files[manifest.row_state], name, np.int64, (manifest.rows,)) for name in ("form_hash", "id"))
-    if not (0 <= ids.min() <= ids.max() < manifest.next_id and (np.diff(ids) > 0).all()):
-        raise _MismatchError("the rows' ids must rise, from 0 to below next_id")
-    return replace(rows, identity=RowIdentity(texts, groups, forms), ids=ids, next_id=manifest.next_id)
-
-
-def _with_forms(rows: Rows) -> Rows:
-    """Format 1 knew no near-copies, and gave a row without a group its text's hash for one."""
-    blocks = np.array_split(np.arange(len(rows)), 1 + len(rows) // SHARD_ROWS)
-    forms = np.concatenate([form_hashes(rows.inputs(block)) for block in blocks])
-    texts, groups = rows.identity.texts, rows.identity.groups
-    return replace(rows, identity=RowIdentity(texts, np.where(groups == texts, forms, groups), forms))
+        raise ValueError("the table's rows are not those that were encoded, or not in that order")
+    if manifest.format_version == 1:  # It knew no near-copies, and gave a row without a group its text's hash for one.
+        blocks = np.array_split(rows.ids, 1 + len(rows) // SHARD_ROWS)
+        forms = np.concatenate([form_hashes(rows.inputs(block)) for block in blocks])
+        return replace(rows, identity=RowIdentity(texts, np.where(groups == texts, forms, groups), forms))
+    if not (0 <= (ids := state("id")).min() <= ids.max() < manifest.next_id and (np.diff(ids) > 0).all()):
+        raise ValueError("the rows' ids must rise, from 0 to below next_id")
+    return replace(rows, identity=RowIdentity(texts, groups, state("form_hash")), ids=ids)
 
 
 def _keys(paths: tuple[str, ...], files: Mapping[str, Blob], rows: int) -> StoredKeys:
@@ -233,12 +210,12 @@ def _keys(paths: tuple[str, ...], files: Mapping[str, Blob], rows: int) -> Store
 def _index(record: IndexRecord, stored: Mapping[str, StoredKeys], files: Mapping[str, Blob]) -> Index:
     parts = {name: stored[str(name)] for name in (record.representation, *record.joined)}
     transform, keys = files[record.transform], joined_keys(list(parts.values()))
-    centre, projection = _array(transform, "centre", np.float32, (keys.dimension,)), None
+    centre, projection = transform.array("centre", np.float32, keys.dimension), None
     if record.projected_keys is None:
         _expect("the number of representations in keys without a projection", 1, len(parts))
         points = parts[record.representation]
     else:
-        matrix = _array(transform, "matrix", np.float32, (keys.dimension, record.dimension))
+        matrix = transform.array("matrix", np.float32, keys.dimension, record.dimension)
         projection = LinearMap(centre, matrix, record.unit_length)
         centre, points = np.zeros(record.dimension, np.float32), _keys(record.projected_keys, files, len(keys))
     _expect("the keys' dimension", record.dimension, points.dimension)
@@ -247,7 +224,7 @@ def _index(record: IndexRecord, stored: Mapping[str, StoredKeys], files: Mapping
     graph = None
     if record.kind == "graph":
         if record.ef_search is None or record.recall is None:
-            raise _MismatchError(f"the manifest gives no ef_search or recall for {record.file}")
+            raise ValueError(f"the manifest gives no ef_search or recall for {record.file}")
         check_graph(files[record.file])
         graph = Graph(files[record.file], record.ef_search, record.recall)
     return Index(parts, projection, points, centre, graph)
@@ -257,34 +234,33 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
     cells = rows.table[name]
     widest = pc.max(pc.list_value_length(cells)).as_py() if pa.types.is_list(cells.type) else 1
     if not 0 < len(record.labels) <= MAX_LABELS or widest > MAX_LABELS_PER_ROW:
-        raise _MismatchError(f"{name!r} must have 1 to {MAX_LABELS:,} labels, at most {MAX_LABELS_PER_ROW} on a row")
+        raise ValueError(f"{name!r} must have 1 to {MAX_LABELS:,} labels, at most {MAX_LABELS_PER_ROW} on a row")
     labels = rows.labels(name)
-    _expect(
-        f"the label counts of {name!r}", record.labels, dict(zip(labels.names, labels.counts.tolist(), strict=True))
-    )
+    _expect(f"the label counts of {name!r}", record.labels, _counts(labels))
     _expect(f"the representations of {name!r}", record.settings.representations, index.representations)
-    kind = "none" if index.projection is None else "whiten" if index.projection.unit_length else "lda"
-    _expect(f"the projection of {name!r}", record.settings.projection, kind)
+    _expect(f"the projection of {name!r}", record.settings.projection, _kind(index.projection))
     if record.null_label is not None and record.null_label not in record.labels:
-        raise _MismatchError(f"the null label of {name!r} is not one of its labels")
+        raise ValueError(f"the null label of {name!r} is not one of its labels")
     calibration = None
     if record.calibration is not None:
-        blob, shape = files[record.calibration], (record.calibration_rows,)
-        calibration = Calibration(
-            _array(blob, "rows", np.int64, shape),
-            _array(blob, "scores", np.float64, shape),
-            _array(blob, "distances", np.float64, shape),
-        )
+        blob, count = files[record.calibration], record.calibration_rows
+        calibration = Calibration(**{name: blob.array(name, dtype, count) for name, dtype in _CALIBRATION.items()})
         _expect("the count of unlabelled calibration rows", 0, int((~np.isin(calibration.rows, labels.labelled)).sum()))
-    return LabelSet(
-        name=name,
-        labels=labels,
-        null_label=record.null_label,
-        identity=rows.identity,
-        index=index,
-        requested=record.requested,
-        settings=record.settings,
-        quality=record.quality,
-        calibration=calibration,
-        passages=None if record.passages is None else unpack_passages(record.passages, files, rows, labels, index),
+    label_set = LabelSet(
+        name,
+        labels,
+        record.null_label,
+        rows.identity,
+        index,
+        record.requested,
+        record.settings,
+        record.quality,
+        calibration,
     )
+    if record.passages is None:
+        return label_set
+    return replace(label_set, passages=unpack_passages(record.passages, files, rows, labels, index))
+
+
+def _counts(labels: Labels) -> dict[str, int]:
+    return dict(zip(labels.names, labels.counts.tolist(), strict=True))

@@ -97,12 +97,6 @@ class Rows:
         """The same rows, for another model."""
         return replace(self, answers=Answers((), np.full(len(self), -1)))
 
-    def followed_by(self, more: RowIdentity, table: pa.Table) -> "Rows":
-        """These rows and then `more`, which get new ids. `table` holds them all."""
-        answers = Answers(self.answers.names, np.concatenate([self.answers.ids, np.full(len(more), -1)]))
-        ids = np.concatenate([self.ids, self.next_id + np.arange(len(more))])
-        return Rows(table, RowIdentity.joined([self.identity, more]), answers, ids, self.next_id + len(more))
-
     def without(self, rows: Ids) -> "Rows":
         keep = np.ones(len(self), bool)
         keep[rows] = False
