@@ -38,7 +38,10 @@ _DECLARED: dict[str, Any] = {
     name: (one.hint | None, Field(None, description=one.option.help))
     for name, one in keywords(PipelineOptions).items()
     if name not in _OWNERS_OPTIONS
-} | {"max_neighbors": (int, Field(0, ge=0, le=50, description="How many stored rows to list."))}
+} | {
+    "max_neighbors": (int, Field(0, ge=0, le=50, description="How many stored rows to list.")),
+    "max_labels": (int | None, Field(3, ge=1, description="How many labels of each vote to list. With null, all.")),
+}
 _STRICT = ConfigDict(extra="forbid", str_max_length=limits.MAX_APP_CHARACTERS)
 Parameters: Any = create_model("Parameters", __config__=_STRICT, **_DECLARED)
 
@@ -54,7 +57,7 @@ class Question(BaseModel, extra="forbid"):
 
 
 class Answer(BaseModel):
-    results: list[dict[str, Any]] = Field(description="What the pipeline returns, for each input.")
+    results: list[dict[str, Any]] = Field(description="What the pipeline returns for each input, to six digits.")
     model: str = Field(description="The model's fingerprint.")
     datastore: str = Field(description="The datastore's fingerprint, which changes with its rows and labels.")
 
@@ -146,10 +149,22 @@ class Service:
             # The model's own fingerprint holds samples of its weights, and is longer than a result.
             model = hashlib.sha256(self._site.served.contents.info.model.fingerprint.encode()).hexdigest()[:16]
             made_by = {"model": model, "datastore": self._site.version}
-            results = iter(self._site.pipeline([text for one in batch for text in one.inputs], **batch[0].options))
-            return [Answer(results=[dict(next(results)) for _ in one.inputs], **made_by) for one in batch]
+            inputs, options = [text for one in batch for text in one.inputs], dict(batch[0].options)
+            max_labels = options.pop("max_labels", None)
+            results = (_brief(result, max_labels) for result in self._site.pipeline(inputs, **options))
+            return [Answer(results=[next(results) for _ in one.inputs], **made_by) for one in batch]
         except BaseException as error:  # A panic in a Rust library is no `Exception`.
             return [outcome for one in batch for outcome in self._explain([one])] if len(batch) > 1 else [error]
+
+
+def _brief(value: Any, max_labels: int | None, key: str = "") -> Any:
+    """A result with its figures rounded and its votes cut. A stored row's own labels and fields stay whole."""
+    if isinstance(value, dict) and key != "fields":
+        return {name: _brief(item, max_labels, name) for name, item in value.items()}
+    if isinstance(value, list):
+        is_vote = key in ("labels", "reasons") and all(isinstance(item, dict) for item in value)
+        return [_brief(item, max_labels) for item in value[: max_labels if is_vote else None]]
+    return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
 def _malformed(request: Request, error: RequestValidationError) -> Response:

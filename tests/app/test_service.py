@@ -1,5 +1,6 @@
 """The plain HTTP service."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
@@ -11,6 +12,7 @@ import knn_pipeline
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from tests.app.conftest import TEXT, free_port
+from tests.reviews import assert_close
 from tests.tiny_models import SENTENCES
 
 
@@ -21,13 +23,16 @@ def http(app):
 
 
 def test_the_reply_is_the_pipelines_and_holds_stored_text_only_if_asked(http, pipeline):
-    reply = http.post("v1/explain", json={"inputs": TEXT})
-    assert reply.json()["results"] == [pipeline(TEXT, max_neighbors=0)]
+    reply, (expected,) = http.post("v1/explain", json={"inputs": TEXT}), pipeline([TEXT], max_neighbors=0)
+    for found in expected["explanations"].values():
+        for vote in (found, *found["passages"]):
+            vote |= {name: vote[name][:3] for name in ("labels", "reasons") if name in vote}
+    assert_close(reply.json()["results"], [expected], 1e-5)
     assert [len(reply.json()[name]) for name in ("model", "datastore")] == [16, 16]
-    assert '"id"' not in reply.text
+    assert '"id"' not in reply.text and not re.search(r"\.0*[1-9]\d{6}", reply.text)
     inputs, options = [TEXT, {"text": "good", "text_pair": "bad food"}], {"max_neighbors": 2, "target": "yes"}
-    reply = http.post("v1/explain", json={"inputs": inputs, "parameters": options})
-    assert reply.json()["results"] == pipeline(inputs, **options)
+    reply = http.post("v1/explain", json={"inputs": inputs, "parameters": options | {"max_labels": None}})
+    assert_close(reply.json()["results"], pipeline(inputs, **options), 1e-5)
     description = http.get("openapi.json").json()
     assert list(description["paths"]) == ["/health", "/v1/explain"]
     assert "threshold" in description["components"]["schemas"]["Parameters"]["properties"]
