@@ -67,6 +67,12 @@ class Website:
         return self.served.contents.info.columns.text_pair is not None
 
     @property
+    def outputs(self) -> list[str]:
+        """Those to choose from, where the model has several that are independent."""
+        head = self.served.encoder.head
+        return list(head.names) if head.kind in ("sigmoid", "regression") and len(head.names) > 1 else []
+
+    @property
     def allow_label(self) -> bool:
         return self.allow_build or self.editable is not None
 

@@ -167,7 +167,7 @@ element.addEventListener("submit", (event) => {
   if ("live" in form.dataset || form.dataset.result || !form.hasAttribute("aria-busy")) act(event.submitter ?? form, form);
 });
 
-let typing, changing;
+let typing, unsent, changing;
 element.addEventListener("input", ({ target }) => {
   if ("submit" in target.dataset && !one("#several").checked) {
     target.form.requestSubmit();
@@ -175,7 +175,8 @@ element.addEventListener("input", ({ target }) => {
   }
   if (!target.closest("[data-live]") || !target.name) return;
   clearTimeout(typing);
-  typing = setTimeout(() => { changing = act(target.form, target.form); }, { number: 600, range: 80, search: 40 }[target.type] ?? 0);
+  unsent = () => { unsent = null; changing = act(target.form, target.form); };
+  typing = setTimeout(() => unsent?.(), { number: 600, range: 80, search: 40 }[target.type] ?? 0);
 });
 
 element.addEventListener("change", async ({ target }) => {
@@ -220,6 +221,7 @@ element.addEventListener("click", ({ target }) => {
   } else if (control.form && control.type === "submit") {
     return;
   } else if (control.closest("[data-live]")) {
+    unsent?.();
     Promise.resolve(changing).then(() => act(control)); // The choice that was just made comes first.
   } else if (!control.closest("[aria-busy]")) {
     act(control);

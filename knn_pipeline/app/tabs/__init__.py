@@ -29,6 +29,8 @@ def action(*needs: Literal["lock", "leave", "current"]) -> Callable[[Handler], H
         def run(work: Workspace, seen: str, fields: dict[str, object]) -> Reply:
             if "leave" in needs and not work.site.allow_label:
                 raise KnnPipelineError(NOT_ALLOWED)
+            if "current" in needs and seen.partition(":")[2] and not work.state.revision:
+                raise KnnPipelineError("The work that this page showed has expired or was deleted. Start afresh.")
             if "current" in needs and seen.partition(":")[2] != work.state.revision:
                 raise KnnPipelineError(
                     "Your work was changed in another window. This is how it stands now: choose again."

@@ -36,10 +36,12 @@ def draw(work: Workspace, names: str = "") -> str:
     if (table := found.table) is not None:
         top = table.slice(0, min(len(table), _PREVIEW_ROWS))
         cells = {name: top.shown(name) for name in table.column_names[:_PREVIEW_COLUMNS]}
-        reasons, unmatched = uploads.likely_reasons(table, work.site.served), _unmatched(work, table, work.columns.gold)
-        forms = fragment(
-            "data", "forms", work=work, names=table.column_names, unmatched=unmatched, reasons=reasons, typed=names
+        reasons, answers = (
+            uploads.likely_reasons(table, work.site.served),
+            uploads.with_outputs(table, work.site.served),
         )
+        unmatched = _unmatched(work, answers, work.columns.gold)
+        forms = fragment("data", "forms", work=work, answers=answers, unmatched=unmatched, reasons=reasons, typed=names)
     notes = [(in_page_terms(found.problem), "bad")] if found.problem else []
     notes += [(message, "plain") for message in notices]
     return fragment("data", "tab", work=work, upload=upload, found=found, notes=notes, cells=cells, forms=forms)
@@ -101,6 +103,7 @@ def choose_columns(
     text: str | None,
     gold: str | None,
     pair: str | None = None,
+    target: str | None = None,
     tolerance: Annotated[float, Field(ge=0)] | None = None,
     values: tuple[str, ...] = (),
     classes: tuple[str | None, ...] = (),
@@ -108,9 +111,8 @@ def choose_columns(
     """`classes` says what each of the gold column's `values` means, where the model has other names."""
     same_gold = gold is not None and gold == work.columns.gold
     label_map = {value: name for value, name in zip(values, classes, strict=True) if name is not None and same_gold}
-    columns = ChosenColumns(
-        text=text, pair=pair, gold=gold, label_map=label_map, tolerance=tolerance if same_gold else None
-    )
+    tolerance = tolerance if same_gold else None
+    columns = ChosenColumns(text=text, pair=pair, gold=gold, label_map=label_map, tolerance=tolerance, target=target)
     if columns != work.columns:
         work.change(upload=work.upload.model_copy(update={"columns": columns, "results": None}))
     return Reply()

@@ -22,14 +22,10 @@ from knn_pipeline.views.effects import reason_bars, segments
 def draw(
     work: Workspace, text: str | None = None, pair: str = "", target: str | None = None, row: ExplainedRow | None = None
 ) -> str:
-    examples, head = work.site.examples(work.explainer), work.site.served.encoder.head
+    examples, target = work.site.examples(work.explainer), target if target in work.site.outputs else None
     one = TextInput(text, pair) if text is not None else next(iter(examples), TextInput(""))
-    outputs = head.names if head.kind in ("sigmoid", "regression") and len(head.names) > 1 else []
-    target = target if target in outputs else None
     result = _or_refusal(lambda: _answer(work, work.site.checked(*one), target, row)) if one.text.strip() else ""
-    return fragment(
-        "explain", "tab", site=work.site, one=one, examples=examples, outputs=outputs, target=target, result=result
-    )
+    return fragment("explain", "tab", site=work.site, one=one, examples=examples, target=target, result=result)
 
 
 @action()

@@ -24,6 +24,7 @@ from knn_pipeline.analysis.report.results import UnexplainedGroup
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.work.state import ChosenColumns, Record
+from knn_pipeline.app.work.uploads import with_outputs
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
@@ -113,7 +114,7 @@ def explain_upload(
     options = columns.options | gold | {"precision": "exact", "max_neighbors": 0}
     with notices() as messages:
         vectors = representations_of(explainer.encoder)
-        whole = read_all(table, *columns_of(options, explainer.contents.info.columns))
+        whole = read_all(with_outputs(table, explainer), *columns_of(options, explainer.contents.info.columns))
         stream = TableStream(whole, explainer, options, vectors=vectors, batch_rows=_STEP_ROWS)
         reporter, embedding, results = Reporter(stream, options), Embedding(whole, vectors), list[Result]()
         for batch in stream:

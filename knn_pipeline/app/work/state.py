@@ -28,18 +28,22 @@ class ReadOptions(Record):
 
 
 class ChosenColumns(Record):
-    """What a table's columns mean. `label_map` takes gold values to the model's classes, or to "" for unlabelled."""
+    """What a table's columns mean. `label_map` takes gold values to the model's classes, or to "" for unlabelled.
+
+    `target` is the output to explain, where the model has several that are independent.
+    """
 
     text: str | None = None
     pair: str | None = None
     gold: str | None = None
     label_map: dict[str, str] = {}
     tolerance: float | None = None
+    target: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        """The columns of texts, as the library's verbs take them."""
-        return {"text_column": self.text, "text_pair_column": self.pair}
+        """The columns of texts and the output, as the library's verbs take them."""
+        return {"text_column": self.text, "text_pair_column": self.pair, "target": self.target}
 
 
 class Upload(Record):

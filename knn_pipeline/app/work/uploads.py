@@ -60,11 +60,26 @@ def likely_columns(table: Table, served: Explainer) -> ChosenColumns:
     filled = [name for name in names if 2 * len(prose[name]) >= len(prose[longest])]
     text = _named(filled, [stored.text, *_TEXT_NAMES]) or longest
     pair = _named(names, [stored.text_pair, *_PAIR_NAMES]) if stored.text_pair else None
+    if stored.text_pair and pair is None:
+        wordy = [name for name in filled if 2 * sum(" " in cell for cell in prose[name]) > len(prose[name])]
+        text, pair = wordy if len(wordy) == 2 else (text, None)
     # A column of a model's answers would pass for the truth, and hide the errors.
     others = [name for name in names if name not in (text, pair) and not _OF_A_MODEL.search(fold(name))]
     golds = [name for name in others if _is_gold(sample, name, served)]
-    golds = [name for name in golds if _OF_THE_TRUTH.search(fold(name))] or golds
+    # Any column of numbers would do for a regression or a single output, so there only its name can tell.
+    is_telling = served.encoder.head.kind != "regression" and len(served.encoder.head.names) > 1
+    golds = [name for name in golds if _OF_THE_TRUTH.search(fold(name))] or (golds if is_telling else [])
+    golds = with_outputs(sample, served).column_names[len(sample.column_names) :] or golds
     return ChosenColumns(text=text, pair=pair, gold=golds[0] if len(golds) == 1 else None)
+
+
+def with_outputs(table: Table, served: Explainer) -> Table:
+    """Where each output of a multi-label model has a column of zeros and ones, a further column joins them."""
+    head = served.encoder.head
+    if head.kind == "sigmoid" and len(head.names) > 1 and not table.has(name := " + ".join(head.names)):
+        with suppress(DataError):
+            return table.with_columns({name: table.one_hot(name, head.names)})
+    return table
 
 
 def likely_reasons(table: Table, served: Explainer) -> str | None:
@@ -72,8 +87,8 @@ def likely_reasons(table: Table, served: Explainer) -> str | None:
 
 
 def _is_gold(table: Table, column: str, served: Explainer) -> bool:
-    if served.encoder.head.kind == "softmax":
-        with suppress(DataError):
+    if served.encoder.head.kind != "generation":
+        with suppress(DataError), notices():
             return any(GoldLabels(column, served.encoder.head).read(table))
     return False
 
