@@ -54,4 +54,4 @@ def test_attention_in_16_bits_stays_precise_where_scores_are_large(monkeypatch, 
     q, k, v = ((torch.randn(9, n, 12, 64) + shift).bfloat16() for n, shift in [(queries, 2), (keys, 2), (keys, 0)])
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     expected = ((q.double() @ k.double().mT) / 8).softmax(3) @ v.double()
-    torch.testing.assert_close(matmul.attention(q, k, v, None).double(), expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(matmul.attention(q, k, v).double(), expected, atol=0.03, rtol=0)

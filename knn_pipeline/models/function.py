@@ -6,17 +6,18 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from scipy.special import expit, logit, softmax
 
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.models.interface import BY_ANSWERS, MAY_NOT_ANSWER, Encoded, Predictor, Targets
+from knn_pipeline.options import Encoding
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.text import fold
-from knn_pipeline.types import ModelIdentity, Precision, TextInput
+from knn_pipeline.types import ModelIdentity, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -106,26 +107,17 @@ class Function(Predictor):
             raise ModelError("The datastore's record of its model is damaged. Build the datastore again.") from None
         return "answers" if renamed or self._beyond_noise(gaps) else None
 
-    def predict(
-        self, inputs: Sequence[TextInput], *, precision: Precision = "exact", batch_size: int | None = None
-    ) -> Encoded:
-        replies = self._replies(inputs, batch_size, {})
+    def predict(self, inputs: Sequence[TextInput], **options: Unpack[Encoding]) -> Encoded:
+        replies = self._replies(inputs, options.get("batch_size"), {})
         self._latest = dict(zip(inputs, replies, strict=True))
         return self._encoded(replies)
 
-    def log_odds(
-        self,
-        inputs: Sequence[TextInput],
-        targets: Targets,
-        *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
-    ) -> Floats:
+    def log_odds(self, inputs: Sequence[TextInput], targets: Targets, **options: Unpack[Encoding]) -> Floats:
         # Even odds for the empty text would give every passage an effect where a rule has one answer for most texts.
         answers = [repr(reply) for reply in self._probed]
         if self.head.kind == "softmax" and len(set(answers)) == len(answers) and not self.noise:
-            return super().log_odds(inputs, targets, batch_size=batch_size)
-        said = self._encoded(self._replies(inputs, batch_size, self._latest))
+            return super().log_odds(inputs, targets, **options)
+        said = self._encoded(self._replies(inputs, options.get("batch_size"), self._latest))
         if said.logits is not None:
             return self.head.log_odds(said.logits, targets)
         same = [fold(label) == fold(target) for label, target in zip(said.labels or (), targets, strict=True)]

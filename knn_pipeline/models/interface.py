@@ -6,15 +6,18 @@ only vectors, which an `Embedder` gives. An `Encoder` is both, and is what a dat
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.errors import ModelError
+from knn_pipeline.errors import DataError, ModelError
+from knn_pipeline.limits import MAX_TEXT_CHARACTERS
+from knn_pipeline.options import Encoding
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import LongText, ModelIdentity, Pooling, Precision, Prompt, Representation, Site, TextInput
@@ -22,6 +25,7 @@ from knn_pipeline.types import LongText, ModelIdentity, Pooling, Precision, Prom
 if TYPE_CHECKING:
     import torch
 
+T = TypeVar("T")
 Embeddings = Mapping[Representation, NDArray[np.float32]]
 # For each input, the place of one of the head's outputs or, for a model that generates, the text of an answer.
 Targets = NDArray[Any]
@@ -31,13 +35,38 @@ MAY_NOT_ANSWER = ContextVar("MAY_NOT_ANSWER", default=False)
 
 
 @contextmanager
-def allowing_refusals() -> Iterator[None]:
-    """For asking about parts of texts: one that the model refuses gets scores of NaN, in place of an error."""
-    token = MAY_NOT_ANSWER.set(True)
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        MAY_NOT_ANSWER.reset(token)
+        variable.reset(token)
+
+
+def allowing_refusals() -> AbstractContextManager[None]:
+    """For asking about parts of texts: one that the model refuses gets scores of NaN, in place of an error."""
+    return setting(MAY_NOT_ANSWER, True)
+
+
+def check_inputs(inputs: Sequence[TextInput]) -> None:
+    """Refuse what a tokenizer would fail on obscurely."""
+    for row, item in enumerate(inputs):
+        if not isinstance(item, TextInput):
+            raise DataError(f"Expected a TextInput as input {row}, but got {type(item).__name__}.")
+        for text in item if item.text_pair is not None else item[:1]:
+            if not isinstance(text, str):
+                raise DataError(f"Expected a string as input {row}, but got {type(text).__name__}.")
+            if len(text) > MAX_TEXT_CHARACTERS:
+                raise DataError(f"Input {row} has {len(text):,} characters. Cut it to {MAX_TEXT_CHARACTERS:,}.")
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise DataError(f"Input {row} is not valid Unicode at character {error.start}. Remove it.") from None
+
+
+def delegated(path: str) -> Any:
+    """For a model that wraps another: an attribute or a method that is the one at this dotted path."""
+    return property(attrgetter(path))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,19 +146,10 @@ class Predictor(ABC):
         """What a datastore records of this model."""
 
     @abstractmethod
-    def predict(
-        self, inputs: Sequence[TextInput], *, precision: Precision = "exact", batch_size: int | None = None
-    ) -> Encoded:
+    def predict(self, inputs: Sequence[TextInput], **options: Unpack[Encoding]) -> Encoded:
         """The model's answers. `precision` and `batch_size` change the speed, and never the prediction."""
 
-    def log_odds(
-        self,
-        inputs: Sequence[TextInput],
-        targets: Targets,
-        *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
-    ) -> Floats:
+    def log_odds(self, inputs: Sequence[TextInput], targets: Targets, **options: Unpack[Encoding]) -> Floats:
         """For each input, the log-odds of its target: for a regression the value, for an answer its log-probability.
 
         A classifier was never trained on an empty text. Even odds stand for that, where the head has such.
@@ -137,7 +157,7 @@ class Predictor(ABC):
         asked = [place for place, one in enumerate(inputs) if any(one) or self.head.kind != "softmax"]
         logits = np.zeros((len(inputs), len(self.head.names)), np.float32)
         if asked:
-            logits[asked] = self.predict([inputs[i] for i in asked], precision=precision, batch_size=batch_size).logits
+            logits[asked] = self.predict([inputs[i] for i in asked], **options).logits
         return self.head.log_odds(logits, targets)
 
     def predict_anew(self, inputs: Sequence[TextInput]) -> Encoded:
@@ -211,12 +231,7 @@ class Embedder(ABC):
 
     @abstractmethod
     def embed(
-        self,
-        inputs: Sequence[TextInput],
-        representations: Sequence[Representation],
-        *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
+        self, inputs: Sequence[TextInput], representations: Sequence[Representation], **options: Unpack[Encoding]
     ) -> Embeddings:
         """(n, hidden) for each representation."""
 
@@ -246,22 +261,14 @@ class Encoder(Predictor, Embedder):
         representations: Sequence[Representation],
         *,
         predict: bool = True,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
+        **options: Unpack[Encoding],
     ) -> Encoded:
         """The vectors and, with `predict`, the answers. A transformers model gives both from one pass."""
 
-    def predict(
-        self, inputs: Sequence[TextInput], *, precision: Precision = "exact", batch_size: int | None = None
-    ) -> Encoded:
-        return self.encode(inputs, (), precision=precision, batch_size=batch_size)
+    def predict(self, inputs: Sequence[TextInput], **options: Unpack[Encoding]) -> Encoded:
+        return self.encode(inputs, (), **options)
 
     def embed(
-        self,
-        inputs: Sequence[TextInput],
-        representations: Sequence[Representation],
-        *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
+        self, inputs: Sequence[TextInput], representations: Sequence[Representation], **options: Unpack[Encoding]
     ) -> Embeddings:
-        return self.encode(inputs, representations, predict=False, precision=precision, batch_size=batch_size).vectors
+        return self.encode(inputs, representations, predict=False, **options).vectors

@@ -1,9 +1,9 @@
 """Any predictor together with a sentence encoder, which gives the vectors that the predictor lacks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 from uuid import uuid4
 
 import numpy as np
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from knn_pipeline.cutting import part_read, words
 from knn_pipeline.errors import ModelError
 from knn_pipeline.limits import MAX_TEXT_CHARACTERS
-from knn_pipeline.models.interface import Encoded, Encoder, Predictor, Targets
+from knn_pipeline.models.interface import Encoded, Encoder, Predictor, Targets, check_inputs, delegated
 from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, SentenceEncoder, load_embedder
 from knn_pipeline.models.transformer.loading import choose_device
-from knn_pipeline.models.transformer.tokens import check_inputs
+from knn_pipeline.options import Encoding
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.types import DeviceLike, ModelIdentity, Precision, Prompt, Representation, Span, TextInput
 
@@ -39,19 +39,18 @@ class Paired(Encoder):
 
     num_layers, sites, site_paths = 1, (_SENTENCE.site,), {}
     default_pooling, poolings = _SENTENCE.pooling, (_SENTENCE.pooling,)
-    head = property(lambda self: self.predictor.head)
-    prompt = property(lambda self: self.predictor.prompt)
-    noise = property(lambda self: self.predictor.noise)
-    is_language_model = property(lambda self: self.predictor.is_language_model)
-    hidden_size = property(lambda self: self.embedder.hidden_size)
+    head = delegated("predictor.head")
+    identity = delegated("predictor.identity")
+    prompt = delegated("predictor.prompt")
+    noise = delegated("predictor.noise")
+    is_language_model = delegated("predictor.is_language_model")
+    difference = delegated("predictor.difference")
+    expect = delegated("predictor.expect")
+    hidden_size = delegated("embedder.hidden_size")
 
     @cached_property
     def embedder(self) -> SentenceEncoder:
         return load_embedder(self.embedder_name or DEFAULT_EMBEDDER, self.device, **self.hub_options)
-
-    @property
-    def identity(self) -> ModelIdentity:
-        return self.predictor.identity
 
     @property
     def device(self) -> torch.device:
@@ -61,12 +60,6 @@ class Paired(Encoder):
     def vector_fingerprint(self) -> str:
         # Probes cannot show that two functions answer alike everywhere, so no other build uses this one's checkpoints.
         return repr((self.embedder.vector_fingerprint, uuid4()))
-
-    def difference(self, recorded: ModelIdentity) -> str | None:
-        return self.predictor.difference(recorded)
-
-    def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:
-        self.predictor.expect(inputs, passages=passages)
 
     def refuses(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
         return self.predictor.refuses(self._read(inputs))
@@ -105,27 +98,19 @@ class Paired(Encoder):
         representations: Sequence[Representation],
         *,
         predict: bool = True,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
+        **options: Unpack[Encoding],
     ) -> Encoded:
-        read, vectors = self._read(inputs), {}
+        read, vectors, precision = self._read(inputs), {}, options.get("precision", "exact")
         for representation in representations:
             self.check(representation)
             vectors[representation] = self.embedder.sentences(["\n".join(filter(None, one)) for one in read], precision)
         encoded = Encoded(truncated=np.zeros(len(inputs), bool))
         if predict:
-            encoded = self.predictor.predict(read, precision=precision, batch_size=batch_size)
+            encoded = self.predictor.predict(read, **options)
         return replace(encoded, vectors=vectors, truncated=encoded.truncated | ~self.fits(inputs))
 
-    def log_odds(
-        self,
-        inputs: Sequence[TextInput],
-        targets: Targets,
-        *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
-    ) -> Floats:
-        return self.predictor.log_odds(self._read(inputs), targets, precision=precision, batch_size=batch_size)
+    def log_odds(self, inputs: Sequence[TextInput], targets: Targets, **options: Unpack[Encoding]) -> Floats:
+        return self.predictor.log_odds(self._read(inputs), targets, **options)
 
     def _read(self, inputs: Sequence[TextInput]) -> list[TextInput]:
         return list(map(part_read, inputs, self.characters_read(inputs).tolist()))

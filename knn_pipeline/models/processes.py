@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -18,7 +19,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
 from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.models.interface import Encoded, Encoder
+from knn_pipeline.models.interface import Encoded, Encoder, setting
 from knn_pipeline.models.transformer.model import SPREAD
 from knn_pipeline.types import TextInput
 
@@ -29,9 +30,9 @@ _PATIENCE = timedelta(hours=12)  # The others wait while the first process tunes
 
 @dataclass(frozen=True)
 class _Share:
-    """Inputs for all processes to encode. `encoder` is the saved encoder, if it is not that of the share before."""
+    """Inputs for all processes to encode. `encoder` is the saved encoder, or empty if that has not changed."""
 
-    encoder: bytes | None
+    encoder: bytes
     inputs: Sequence[TextInput]
     options: dict[str, Any]
 
@@ -46,38 +47,33 @@ def spread(program: Callable[[], T]) -> T:
     state = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
     if not state.is_main_process:
         return cast(T, _serve(state))
-    token = SPREAD.set(_Leader(state))
     try:
-        result = program()
+        with setting(SPREAD, cast(Any, partial(_lead, state, []))):
+            result = program()
     except BaseException as error:
         _broadcast(KnnPipelineError(f"The first process failed: {error or type(error).__name__}"))
         raise
-    finally:
-        SPREAD.reset(token)
     _broadcast(result)
     return result
 
 
-class _Leader:
-    def __init__(self, state: PartialState) -> None:
-        self._state = state
-        self._sent: Encoder | None = None
-
-    def __call__(self, encoder: Encoder, inputs: Sequence[TextInput], options: dict[str, Any]) -> Encoded:
-        distinct = sorted(dict.fromkeys(inputs), key=lambda one: len(one.text) + len(one.text_pair or ""))
-        size = self._state.num_processes
-        if len(distinct) < size:
-            return Context().run(encoder.encode, inputs, **options)
-        saved = None
-        if encoder is not self._sent:
-            torch.save(encoder, buffer := io.BytesIO())
-            saved, self._sent = buffer.getvalue(), encoder
-        parts = _encode(lambda: encoder, _broadcast(_Share(saved, distinct, options)), self._state)
-        for part in parts:
-            if isinstance(part, Exception):
-                raise part
-        places = {one: place for place, one in enumerate(one for rank in range(size) for one in distinct[rank::size])}
-        return Encoded.joined(parts).take([places[one] for one in inputs])
+def _lead(
+    state: PartialState, sent: list[Encoder], encoder: Encoder, inputs: Sequence[TextInput], options: dict[str, Any]
+) -> Encoded:
+    """Encode the inputs with all processes. `sent` holds the encoder that the others have."""
+    distinct = sorted(dict.fromkeys(inputs), key=lambda one: len(one.text) + len(one.text_pair or ""))
+    size, saved = state.num_processes, io.BytesIO()
+    if len(distinct) < size:
+        return Context().run(encoder.encode, inputs, **options)
+    if encoder not in sent:
+        torch.save(encoder, saved)
+        sent[:] = [encoder]
+    parts = _encode(lambda: encoder, _broadcast(_Share(saved.getvalue(), distinct, options)), state)
+    for part in parts:
+        if isinstance(part, Exception):
+            raise part
+    places = {one: place for place, one in enumerate(one for rank in range(size) for one in distinct[rank::size])}
+    return Encoded.joined(parts).take([places[one] for one in inputs])
 
 
 def _serve(state: PartialState) -> object:
@@ -85,7 +81,7 @@ def _serve(state: PartialState) -> object:
     encoders: list[Encoder] = []
 
     def encoder() -> Encoder:
-        if message.encoder is not None:
+        if message.encoder:
             # The bytes come from this launch's own first process. What that has on a GPU goes to this one's own.
             onto = {f"cuda:{index}": str(state.device) for index in range(torch.cuda.device_count())}
             encoders[:] = [torch.load(io.BytesIO(message.encoder), onto, weights_only=False)]

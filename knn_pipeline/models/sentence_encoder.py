@@ -51,7 +51,7 @@ class SentenceEncoder(TransformersModel):
     def can_read(self, inputs: Sequence[TextInput]) -> bool:
         """False for texts that its vocabulary lacks, or that an English encoder has to spell out in small pieces."""
         batch = self.tokenize([TextInput(one.text) for one in inputs])
-        tokens = self.token_texts(batch["input_ids"][batch["special_tokens_mask"] == 0].tolist())
+        tokens = self.tokenizer.convert_ids_to_tokens(batch["input_ids"][batch["special_tokens_mask"] == 0].tolist())
         unknown = sum(token == self.tokenizer.unk_token for token in tokens)
         parts = sum(token.startswith("##") for token in tokens)
         spelled_out = self.identity.id == DEFAULT_EMBEDDER and parts > _MOST_PARTS_OF_WORDS * len(tokens)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,11 @@ from scipy.special import log_expit, log_softmax, logsumexp
 from knn_pipeline.cutting import split, words
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.limits import MAX_TEXT_CHARACTERS, MAX_WINDOWS
-from knn_pipeline.models.interface import Encoded, Encoder, Targets, allowing_refusals
+from knn_pipeline.models.interface import Encoded, Encoder, Targets, allowing_refusals, delegated
+from knn_pipeline.options import Encoding
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.text import KnownLabels
-from knn_pipeline.types import LongText, ModelIdentity, Precision, Prompt, Representation, Span, TextInput
+from knn_pipeline.types import LongText, Prompt, Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _EVERYDAY = (
     "My sister plays the piano.",
 )
 _SHARED = (
-    *("head", "prompt", "max_length", "is_nli", "is_language_model"),
+    *("head", "prompt", "max_length", "is_nli", "is_language_model", "is_current", "difference"),
     *("num_layers", "sites", "site_paths", "default_pooling", "poolings"),
 )
 
@@ -57,11 +58,13 @@ class Windowed(Encoder):
     where the default is least likely. With neither a target nor a default, it is the one of which the model is surest.
     """
 
-    noise = property(lambda self: self._model.noise)
-    hidden_size = property(lambda self: self._model.hidden_size)
-    device = property(lambda self: self._model.device)
-    identity = property(lambda self: self._model.identity)
-    unwrapped = property(lambda self: self._model)
+    noise = delegated("_model.noise")
+    hidden_size = delegated("_model.hidden_size")
+    device = delegated("_model.device")
+    identity = delegated("_model.identity")
+    check = delegated("_model.check")
+    resolve_precision = delegated("_model.resolve_precision")
+    unwrapped = delegated("_model")
     vector_fingerprint = property(lambda self: f"{self._model.vector_fingerprint} {self.long_text}")
 
     def __init__(self, model: Encoder, long_text: LongText) -> None:
@@ -83,12 +86,6 @@ class Windowed(Encoder):
         other._target = target
         return other
 
-    def is_current(self, given: object = None) -> bool:
-        return self._model.is_current(given)
-
-    def difference(self, recorded: ModelIdentity) -> str | None:
-        return self._model.difference(recorded)
-
     def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:
         self._model.expect((window for one in inputs for window in self._windows([one])[0]), passages=passages)
 
@@ -100,31 +97,22 @@ class Windowed(Encoder):
     def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
         return type(self)(self._model.configured(prompt, max_length), self.long_text)
 
-    def check(self, representation: Representation) -> None:
-        self._model.check(representation)
-
-    def resolve_precision(
-        self, precision: Precision, probe_inputs: Sequence[TextInput], representations: Sequence[Representation]
-    ) -> Precision:
-        return self._model.resolve_precision(precision, probe_inputs, representations)
-
     def encode(
         self,
         inputs: Sequence[TextInput],
         representations: Sequence[Representation],
         *,
         predict: bool = True,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
+        **options: Unpack[Encoding],
     ) -> Encoded:
         windows, own = self._windows(inputs)
-        options: dict[str, Any] = {"predict": predict, "batch_size": batch_size}
         if len(windows) == len(inputs):
-            return self._model.encode(inputs, representations, precision=precision, **options)
+            return self._model.encode(inputs, representations, predict=predict, **options)
         picks = predict and self.long_text == "max" and self.head.kind in ("softmax", "generation")
         default = self._default(inputs[0]) if picks else None
-        # The model redoes near ties within one window exactly, but it cannot see those between windows.
-        each = self._model.encode(windows, representations, precision="exact" if predict else precision, **options)
+        if predict:  # The model redoes near ties within one window exactly, but it cannot see those between windows.
+            options["precision"] = "exact"
+        each = self._model.encode(windows, representations, predict=predict, **options)
         whole = Encoded(truncated=np.zeros(len(inputs), bool))
         if picks:
             ranks = self._ranks(each, default)
@@ -135,19 +123,12 @@ class Windowed(Encoder):
         vectors = {name: np.array([table[part].mean(axis=0) for part in own]) for name, table in each.vectors.items()}
         return replace(whole, vectors=vectors)
 
-    def log_odds(
-        self,
-        inputs: Sequence[TextInput],
-        targets: Targets,
-        *,
-        precision: Precision = "exact",
-        batch_size: int | None = None,
-    ) -> Floats:
+    def log_odds(self, inputs: Sequence[TextInput], targets: Targets, **options: Unpack[Encoding]) -> Floats:
         if self.head.kind != "generation":
-            return super().log_odds(inputs, targets, precision=precision, batch_size=batch_size)
+            return super().log_odds(inputs, targets, **options)
         windows, own = self._windows(inputs)
         answers = np.repeat(targets, [part.stop - part.start for part in own])
-        each = self._model.log_odds(windows, answers, precision=precision, batch_size=batch_size)
+        each = self._model.log_odds(windows, answers, **options)
         default = self._default(inputs[0]) if len(windows) > len(inputs) else None
         defaults = KnownLabels([] if default is None else [default])
         pairs = zip(own, targets, strict=True)

@@ -1,11 +1,13 @@
 """The slow, plain way: one unpadded input at a time through the model's own forward pass."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import product
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
+from knn_pipeline.models.loading import as_encoder
 from knn_pipeline.types import Representation, TextInput
 
 INPUTS = [
@@ -29,6 +31,40 @@ _FIRST_LINEAR = (
 )
 _FIRST_LINEAR += (".wi", ".wi_0")
 _BLOCKS = ("Layer", "Block")
+
+
+def encoder_for(model, tokenizer=None, **options):
+    """The `Predictor` and `Embedder` that the package makes of a model."""
+    return as_encoder(model, tokenizer=tokenizer, **options)
+
+
+def same_model(one, other):
+    return one.difference(other.identity) is None
+
+
+@contextmanager
+def modules_called():
+    """Every torch module that runs in this block, with its arguments. No model is changed, so none runs otherwise."""
+    calls = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: calls.append((module, args))):
+        yield calls
+
+
+def batch_shapes(encoder, inputs, **options):
+    """The (rows, tokens) of each batch that predicting takes, and whether the model's own `forward` ran."""
+    encoder.predict(inputs[:1])  # The first call also makes trial passes.
+    with modules_called() as calls:
+        encoder.predict(inputs, **options)
+    tables = [(module, args) for module, args in calls if isinstance(module, torch.nn.Embedding)]
+    words = min((module for module, _ in tables), key=lambda one: abs(one.num_embeddings - len(encoder.tokenizer)))
+    shapes = [tuple(args[0].shape) for module, args in tables if module is words]
+    return shapes, any(isinstance(module, PreTrainedModel) for module, _ in calls)
+
+
+def batching(encoder):
+    """How a long and a short text run: by the package's own pass, in one padded batch, or apart."""
+    shapes, own_code = batch_shapes(encoder, INPUTS[:2])
+    return "apart" if shapes[0][0] == 1 else "padded" if own_code else "packed"
 
 
 def every_representation(layers=2):

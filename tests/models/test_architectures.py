@@ -7,13 +7,19 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from knn_pipeline import matmul
+from knn_pipeline import Architecture, matmul, register_architecture
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer import architectures, packed
-from knn_pipeline.models.transformer.architectures import Architecture, register_architecture
-from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer import architectures
 from knn_pipeline.types import Representation
-from tests.models.reference import INPUTS, assert_vectors_close, classify_plainly, every_representation
+from tests.models.reference import (
+    INPUTS,
+    assert_vectors_close,
+    batching,
+    classify_plainly,
+    encoder_for,
+    every_representation,
+    modules_called,
+)
 from tests.tiny_models import CLASSIFIER_FAMILIES, tiny_classifier
 
 ALL = every_representation()
@@ -23,13 +29,13 @@ PACKED = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra"
 @cache
 def prepared(family):
     model, tokenizer = tiny_classifier(family, num_labels=3)
-    return TransformersModel(model, tokenizer), *classify_plainly(model, tokenizer, INPUTS, ALL)
+    return encoder_for(model, tokenizer), *classify_plainly(model, tokenizer, INPUTS, ALL)
 
 
 def assert_matches_reference(model, tokenizer, layers=2):
     representations = every_representation(layers)
     logits, vectors = classify_plainly(model, tokenizer, INPUTS, representations)
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     encoded = encoder.encode(INPUTS, representations)
     assert encoder.num_layers == layers
     assert_vectors_close(encoded.vectors, vectors)
@@ -43,7 +49,7 @@ def test_every_row_of_the_table_is_tested():
 @pytest.mark.parametrize("family", CLASSIFIER_FAMILIES)
 def test_a_batch_gives_what_single_inputs_give(family):
     encoder, logits, vectors = prepared(family)
-    assert encoder._exact.batching == ("packed" if family in PACKED else "padded")
+    assert batching(encoder) == ("packed" if family in PACKED else "padded")
     # With one pooling or none in the last block, that block is computed for one token only.
     for wanted in (ALL, [Representation(2, "ffn_output", encoder.default_pooling)], ALL[:1]):
         encoded = encoder.encode(INPUTS, wanted)
@@ -62,15 +68,15 @@ def test_stopping_early_changes_no_vector(family):
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_layers_above_the_last_one_read_are_not_run(family):
-    encoder = TransformersModel(*tiny_classifier(family))
-    copied, calls = encoder._exact.copied.model, []
+    encoder = encoder_for(*tiny_classifier(family))
     encoder.encode(INPUTS, [])
-    for module in copied.get_submodule(encoder.layers.blocks[1]).modules():
-        module.register_forward_hook(lambda *_: calls.append(1))
-    encoder.encode(INPUTS, ALL[:6], predict=False)
-    assert not calls
-    encoder.encode(INPUTS, ALL[:6])
-    assert calls
+
+    def norms(**options):
+        with modules_called() as calls:
+            encoder.encode(INPUTS, ALL[:6], **options)
+        return sum(isinstance(module, torch.nn.LayerNorm) for module, _ in calls)
+
+    assert norms(predict=False) <= norms() - 2  # Each block has two.
 
 
 @pytest.mark.parametrize("family", CLASSIFIER_FAMILIES)
@@ -96,16 +102,6 @@ def test_forward_is_differentiable_through_the_input_embeddings(family):
     assert (gradient.norm(dim=2) > 0).tolist() == batch["attention_mask"].bool().tolist()
 
 
-@pytest.mark.parametrize("family", PACKED)
-def test_the_layout_for_accelerators_gives_the_same(family, monkeypatch):
-    monkeypatch.setattr(packed, "packs_on", lambda device: False)
-    encoder, logits, vectors = prepared(family)
-    for wanted in (ALL, ALL[:1]):
-        encoded = encoder.encode(INPUTS, wanted)
-        assert_vectors_close(encoded.vectors, vectors)
-        np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
-
-
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("family", PACKED)
 def test_products_by_onednn_give_the_same(family, monkeypatch):
@@ -119,7 +115,7 @@ def test_products_by_onednn_give_the_same(family, monkeypatch):
 def test_cuda_gives_what_the_cpu_gives(family):
     _, logits, vectors = prepared(family)
     model, tokenizer = tiny_classifier(family, num_labels=3)
-    encoder = TransformersModel.load(model, tokenizer=tokenizer, device="cuda")
+    encoder = encoder_for(model, tokenizer, device="cuda")
     for precision, tolerance in (("exact", 2e-4), ("fast", 0.05)):
         encoded = encoder.encode(INPUTS, ALL, precision=precision)
         assert_vectors_close(encoded.vectors, vectors, tolerance)
@@ -137,7 +133,7 @@ def test_the_block_output_of_bert_is_its_hidden_state():
 @pytest.mark.parametrize("family", ["bert", "albert"])
 def test_chunked_feed_forward_networks(family):
     _, _, vectors = prepared(family)
-    encoder = TransformersModel(*tiny_classifier(family, num_labels=3, chunk_size_feed_forward=1))
+    encoder = encoder_for(*tiny_classifier(family, num_labels=3, chunk_size_feed_forward=1))
     assert_vectors_close(encoder.encode(INPUTS, ALL).vectors, vectors)
     with torch.no_grad():
         assert_vectors_close(
@@ -151,7 +147,7 @@ def test_albert_with_several_groups_of_shared_layers():
 
 def test_modernbert_whose_head_reads_the_mean():
     model, tokenizer = tiny_classifier("modernbert", classifier_pooling="mean")
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     assert encoder.default_pooling == "mean"
     logits, _ = classify_plainly(model, tokenizer, INPUTS, [])
     np.testing.assert_allclose(softmax(encoder.encode(INPUTS, ALL[:1]).logits, axis=1), logits.softmax(1), atol=1e-5)
@@ -161,7 +157,7 @@ def test_a_decoder_whose_padding_token_is_its_end_token():
     model, tokenizer = tiny_classifier("gpt2", pad_token_id=3)
     logits, _ = classify_plainly(model, tokenizer, INPUTS, [])
     np.testing.assert_allclose(
-        softmax(TransformersModel(model, tokenizer).encode(INPUTS, []).logits, axis=1), logits.softmax(1), atol=1e-5
+        softmax(encoder_for(model, tokenizer).encode(INPUTS, []).logits, axis=1), logits.softmax(1), atol=1e-5
     )
 
 
@@ -169,15 +165,15 @@ def test_a_registered_architecture_is_padded_and_an_unknown_one_is_traced(monkey
     monkeypatch.setattr(architectures, "_TABLE", dict(architectures._TABLE))
     model, tokenizer = tiny_classifier("ernie")
     assert_matches_reference(model, tokenizer)
-    traced = TransformersModel(model, tokenizer)
+    traced = encoder_for(model, tokenizer)
     register_architecture("ernie", Architecture(blocks="encoder.layer.*", ffn="mlp"))
     with pytest.raises(ModelError, match=r"do not fit.*mlp"):
-        TransformersModel(model, tokenizer)
+        encoder_for(model, tokenizer)
     register_architecture("ernie", Architecture(blocks="encoder.layer.*", ffn="intermediate"))
     assert_matches_reference(model, tokenizer)
-    registered = TransformersModel(model, tokenizer)
-    assert (traced._exact.batching, registered._exact.batching) == ("equal", "padded")
-    assert traced.layers.paths == registered.layers.paths
+    registered = encoder_for(model, tokenizer)
+    assert (batching(traced), batching(registered)) == ("apart", "padded")
+    assert traced.site_paths == registered.site_paths
 
 
 def test_a_registered_shortcut_that_is_wrong_is_not_taken(monkeypatch):

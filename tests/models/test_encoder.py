@@ -12,10 +12,15 @@ from transformers import ByT5Tokenizer, pipeline
 
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.transformer import precision
-from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.models.transformer.tokens import plan_batches
 from knn_pipeline.types import Prompt, Representation, TextInput
-from tests.models.reference import INPUTS, assert_vectors_close, classify_plainly, every_representation
+from tests.models.reference import (
+    INPUTS,
+    assert_vectors_close,
+    batch_shapes,
+    classify_plainly,
+    encoder_for,
+    every_representation,
+)
 from tests.tiny_models import SENTENCES, tiny_classifier
 
 ALL = every_representation()
@@ -24,7 +29,7 @@ TEXTS = [TextInput(sentence) for sentence in SENTENCES]
 
 @pytest.fixture(scope="module")
 def encoder():
-    return TransformersModel(*tiny_classifier())
+    return encoder_for(*tiny_classifier())
 
 
 @pytest.mark.parametrize(
@@ -41,7 +46,7 @@ def test_labels_and_scores_are_those_of_text_classification(config, has_classes)
     model, tokenizer = tiny_classifier(**config)
     classify = pipeline("text-classification", model=model, tokenizer=tokenizer, device="cpu")
     expected = classify([item._asdict() for item in INPUTS])
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     encoded = encoder.encode(INPUTS, [])
     assert encoded.labels == [result["label"] for result in expected]
     assert encoded.scores == pytest.approx([result["score"] for result in expected], abs=1e-5)
@@ -54,7 +59,7 @@ def test_short_and_long_texts_alone_and_together(family, side):
     model, tokenizer = tiny_classifier(family)
     tokenizer.padding_side = side
     encoder, inputs = (
-        TransformersModel(model, tokenizer),
+        encoder_for(model, tokenizer),
         [TextInput("it is good"), TextInput("the box was late " * 15)],
     )
     together, alone = encoder.encode(inputs, ALL), encoder.encode(inputs, ALL, batch_size=1)
@@ -69,7 +74,7 @@ def test_short_and_long_texts_alone_and_together(family, side):
 def test_long_texts_are_cut_to_what_the_model_takes(family, stated, limit):
     model, tokenizer = tiny_classifier(family, **({"pad_token_id": 1} if family == "roberta" else {}))
     tokenizer.model_max_length = int(stated)
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     fits = "good " * (limit - tokenizer.num_special_tokens_to_add())
     encoded = encoder.encode([TextInput("good " * 2000), TextInput(fits), TextInput("good", "bad " * 2000)], ALL[-2:-1])
     assert encoder.max_length == limit
@@ -80,14 +85,14 @@ def test_long_texts_are_cut_to_what_the_model_takes(family, stated, limit):
 @pytest.mark.parametrize("max_length", [0, 2, 513])
 def test_impossible_lengths_are_refused(max_length):
     with pytest.raises(ModelError, match="--max-length"):
-        TransformersModel(*tiny_classifier("roberta", pad_token_id=1), max_length=max_length)
+        encoder_for(*tiny_classifier("roberta", pad_token_id=1), max_length=max_length)
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
 def test_a_bfloat16_model_gives_float32_results(family):
     model, tokenizer = tiny_classifier(family)
     _, vectors = classify_plainly(model.to(torch.bfloat16), tokenizer, INPUTS, ALL)
-    encoded = TransformersModel(model, tokenizer).encode(INPUTS, ALL, precision="fast")
+    encoded = encoder_for(model, tokenizer).encode(INPUTS, ALL, precision="fast")
     assert_vectors_close(encoded.vectors, vectors, tolerance=0.05)
     assert encoded.logits.dtype == np.float32
 
@@ -110,7 +115,7 @@ def test_dropout_is_off_and_nothing_of_the_users_changes(family, bfloat16_cpu):
         )
 
     before = state()
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     assert_vectors_close(encoder.encode(INPUTS, ALL).vectors, vectors)
     encoder.encode([TextInput("good " * 600)], ALL, precision="fast")
     assert encoder.identity.id is None
@@ -119,14 +124,14 @@ def test_dropout_is_off_and_nothing_of_the_users_changes(family, bfloat16_cpu):
 
 def test_the_encoder_follows_the_models_weights():
     model, tokenizer = tiny_classifier()
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     model.load_state_dict(tiny_classifier(seed=1)[0].state_dict())
     assert_vectors_close(encoder.encode(INPUTS, ALL).vectors, classify_plainly(model, tokenizer, INPUTS, ALL)[1])
 
 
 @pytest.mark.parametrize("family", ["bert", "albert"])
 def test_threads_get_the_serial_results(family):
-    encoder = TransformersModel(*tiny_classifier(family), max_length=16)
+    encoder = encoder_for(*tiny_classifier(family), max_length=16)
     jobs = [(TEXTS[i % 16 :] + INPUTS, [ALL[i % 12]]) for i in range(16)]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda job: encoder.encode(*job), jobs))
@@ -136,17 +141,15 @@ def test_threads_get_the_serial_results(family):
         assert (result.labels, result.truncated.tolist()) == (serial.labels, serial.truncated.tolist())
 
 
-def test_identical_texts_are_encoded_once():
-    encoder, rows = TransformersModel(*tiny_classifier()), []
-    encoder.encode(TEXTS[:1], [])
-    encoder._exact.copied.model.get_input_embeddings().register_forward_hook(lambda _, a, __: rows.append(len(a[0])))
-    vectors = encoder.encode(TEXTS * 3, ALL[-1:], batch_size=5).vectors[ALL[-1]]
-    assert rows == [5, 5, 5, 1]
+def test_identical_texts_are_encoded_once(encoder):
+    assert [rows for rows, _ in batch_shapes(encoder, TEXTS * 3, batch_size=5)[0]] == [5, 5, 5, 1]
+    vectors = encoder.embed(TEXTS * 3, ALL[-1:])[ALL[-1]]
     np.testing.assert_array_equal(vectors[:16], vectors[32:])
 
 
-def test_batches_keep_to_the_budget():
-    assert list(plan_batches([5, 30, 2, 4, 10], max_tokens=15, max_rows=None)) == [[2, 3, 0], [4], [1]]
+def test_rows_of_like_length_share_a_batch_within_a_budget_of_tokens(encoder):
+    inputs = [TextInput("good " * words) for words in (400, 3, 500, 300, 5)]
+    assert batch_shapes(encoder, inputs)[0] == [(3, 302), (2, 502)]
 
 
 @pytest.mark.parametrize("mode", ["exact", "fast"])
@@ -161,7 +164,7 @@ def test_no_inputs(encoder, mode, bfloat16_cpu):
 
 
 def test_an_empty_text_is_the_start_token_where_the_tokenizer_adds_none():
-    encoded = TransformersModel(*tiny_classifier("gpt2")).encode([TextInput(""), TextInput("[CLS]")], [])
+    encoded = encoder_for(*tiny_classifier("gpt2")).encode([TextInput(""), TextInput("[CLS]")], [])
     assert encoded.scores[0] == pytest.approx(encoded.scores[1])
 
 
@@ -169,7 +172,7 @@ def test_a_tokenizer_written_in_python():
     model, _ = tiny_classifier("t5")
     model.config.eos_token_id = ByT5Tokenizer().eos_token_id
     logits, _ = classify_plainly(model, ByT5Tokenizer(), TEXTS[:3], [])
-    encoded = TransformersModel(model, ByT5Tokenizer()).encode(TEXTS[:3], [])
+    encoded = encoder_for(model, ByT5Tokenizer()).encode(TEXTS[:3], [])
     np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
 
 
@@ -207,23 +210,23 @@ def test_bad_options_are_refused(encoder):
     with pytest.raises(KnnPipelineError, match="--batch-size"):
         encoder.encode(TEXTS, [], batch_size=0)
     with pytest.raises(ModelError, match="is a classifier"):
-        TransformersModel(encoder.model, encoder.tokenizer, prompt=Prompt())
+        encoder_for(encoder.model, encoder.tokenizer, prompt=Prompt())
     with pytest.raises(ModelError, match="got a BertModel"):
-        TransformersModel(encoder.model.bert, encoder.tokenizer)
+        encoder_for(encoder.model.bert, encoder.tokenizer)
 
 
 def test_a_model_that_computes_nan_is_reported(encoder):
     model = copy.deepcopy(encoder.model)
     model.classifier.bias.data[0] = torch.nan
     with pytest.raises(ModelError, match="NaN"):
-        TransformersModel(model, encoder.tokenizer).encode(TEXTS, [])
+        encoder_for(model, encoder.tokenizer).encode(TEXTS, [])
 
 
 def test_fast_redoes_near_ties_exactly(bfloat16_cpu):
     model, tokenizer = tiny_classifier()
     logits, _ = classify_plainly(model, tokenizer, TEXTS, [])
     model.classifier.bias.data[0] -= logits[0, 0] - logits[0, 1] - 1e-3
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     exact, fast = encoder.encode(TEXTS, ALL), encoder.encode(TEXTS, ALL, precision="fast")
     assert fast.labels == exact.labels
     shifts = np.abs(fast.vectors[ALL[-1]] - exact.vectors[ALL[-1]]).max(1)
@@ -234,7 +237,7 @@ def test_fast_redoes_overflows_exactly(monkeypatch):
     monkeypatch.setattr(precision, "fast_dtype", lambda model: torch.float16)
     model, tokenizer = tiny_classifier()
     model.bert.encoder.layer[0].intermediate.dense.weight.data *= 1e5
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     assert_vectors_close(encoder.encode(TEXTS, ALL, precision="fast").vectors, encoder.encode(TEXTS, ALL).vectors)
 
 
@@ -250,7 +253,7 @@ def test_fast_is_kept_only_if_the_probes_neighbours_hold(encoder, bfloat16_cpu, 
     model = copy.deepcopy(encoder.model)
     model.bert.embeddings.LayerNorm.weight.data *= 1e-3  # texts now differ by less than bfloat16 resolves
     model.bert.embeddings.LayerNorm.bias.data = torch.linspace(-1, 1, 32)
-    assert TransformersModel(model, encoder.tokenizer).resolve_precision("fast", TEXTS, ALL[:1]) == "exact"
+    assert encoder_for(model, encoder.tokenizer).resolve_precision("fast", TEXTS, ALL[:1]) == "exact"
     assert "changes the neighbours" in caplog.text
 
 
@@ -258,7 +261,7 @@ def test_fast_is_kept_only_if_the_probes_neighbours_hold(encoder, bfloat16_cpu, 
 def test_a_model_placed_by_a_device_map(family):
     model, tokenizer = tiny_classifier(family)
     _, vectors = classify_plainly(model, tokenizer, INPUTS, ALL)
-    encoder = TransformersModel(dispatch_model(model, {"": "cpu"}, force_hooks=True), tokenizer)
+    encoder = encoder_for(dispatch_model(model, {"": "cpu"}, force_hooks=True), tokenizer)
     assert_vectors_close(encoder.encode(INPUTS, ALL).vectors, vectors)
 
 
@@ -267,12 +270,12 @@ def test_fast_redoes_a_sigmoid_score_near_one_half_exactly(bfloat16_cpu, outputs
     model, tokenizer = tiny_classifier(num_labels=outputs, problem_type="multi_label_classification")
     logits, _ = classify_plainly(model, tokenizer, TEXTS, [])
     model.classifier.bias.data += torch.tensor([1e-4, 5, -5][:outputs]) - logits[0]
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     exact, fast = encoder.encode(TEXTS, []), encoder.encode(TEXTS, [], precision="fast")
     np.testing.assert_allclose(fast.logits[0], exact.logits[0], atol=1e-5)
     assert np.abs(fast.logits - exact.logits).max() > 1e-4
 
 
 def test_fast_leaves_the_values_of_a_regression_exact(bfloat16_cpu):
-    encoder = TransformersModel(*tiny_classifier(num_labels=1, problem_type="regression"))
+    encoder = encoder_for(*tiny_classifier(num_labels=1, problem_type="regression"))
     assert encoder.encode(TEXTS, [], precision="fast").scores == encoder.encode(TEXTS, []).scores

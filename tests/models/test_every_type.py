@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, pipeline
 
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import Prompt, Representation, TextInput
 from tests.every_model import LAYERS, MODEL_TYPES, tiny_of_type
+from tests.models.reference import encoder_for
 
 INPUTS = [
     TextInput("the parcel came late and the box was broken , so i was not happy at all"),
@@ -68,7 +68,7 @@ def check(model_type):
     model.config.use_cache = False
     stock = pipeline("text-classification", model=model, tokenizer=tokenizer, device="cpu")
     expected = stock([item._asdict() for item in INPUTS])
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     wanted = [Representation(layer, site, "mean") for layer in (1, LAYERS) for site in encoder.sites]
     encoded = encoder.encode(INPUTS, wanted)
     assert encoder.num_layers == LAYERS
@@ -118,23 +118,24 @@ def test_a_traced_language_model(model_type, auto):
     classifier, tokenizer = tiny_of_type(model_type)
     torch.manual_seed(0)
     model, texts = auto.from_config(classifier.config).eval(), INPUTS[:3]
-    encoder = TransformersModel(model, tokenizer, prompt=Prompt(candidate_labels=("yes", "very bad")))
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(candidate_labels=("yes", "very bad")))
     for item, logits in zip(texts, encoder.encode(texts, []).logits, strict=True):
         ids = tokenizer(item.text)["input_ids"]
-        for answer, logit in zip(encoder._settings.answers, logits, strict=True):
+        for label, logit in zip(encoder.head.names, logits, strict=True):
+            answer = tokenizer(label, add_special_tokens=model_type != "gemma")["input_ids"]
             inputs, labels = (ids + answer, [-100] * len(ids) + answer) if model_type == "gemma" else (ids, answer)
             loss = model(input_ids=torch.tensor([inputs]), labels=torch.tensor([labels])).loss
             assert logit == pytest.approx(-loss.item() * len(answer), rel=1e-4)
-    assert len(TransformersModel(model, tokenizer, prompt=Prompt(max_new_tokens=2)).encode(texts, []).labels) == 3
+    assert len(encoder_for(model, tokenizer, prompt=Prompt(max_new_tokens=2)).encode(texts, []).labels) == 3
 
 
 def test_a_model_that_cannot_run_on_text_is_refused_with_its_own_cause():
     model, tokenizer = tiny_of_type("xmod")
     model.config.default_language = None
     with pytest.raises(ModelError, match=r"itself fails on a plain text.*set_default_language"):
-        TransformersModel(model, tokenizer)
+        encoder_for(model, tokenizer)
 
 
 def test_a_site_that_a_model_lacks_is_refused():
     with pytest.raises(ModelError, match=r"--site\) ffn_output"):
-        TransformersModel(*tiny_of_type("mobilebert")).encode(INPUTS, [Representation(1, "ffn_input", "mean")])
+        encoder_for(*tiny_of_type("mobilebert")).encode(INPUTS, [Representation(1, "ffn_input", "mean")])

@@ -6,9 +6,14 @@ import torch
 from scipy.special import softmax
 
 from knn_pipeline.errors import DataError, ModelError
-from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import Prompt, TextInput
-from tests.models.reference import assert_vectors_close, every_representation, plain_pass, pooled
+from tests.models.reference import (
+    assert_vectors_close,
+    encoder_for,
+    every_representation,
+    plain_pass,
+    pooled,
+)
 from tests.tiny_models import LM_FAMILIES, SENTENCES, tiny_lm
 
 ALL = every_representation()
@@ -43,7 +48,7 @@ def test_candidates_and_keys_match_the_plain_way(family, labels, bfloat16_cpu):
     model, tokenizer = tiny_lm(family)
     scores, states = zip(*(answer_plainly(model, tokenizer, item, labels) for item in TEXTS), strict=True)
     scores, vectors = torch.stack(scores), {r: np.stack([pooled(s, r) for s in states]) for r in ALL}
-    encoder = TransformersModel(model, tokenizer, prompt=Prompt(template=TEMPLATE, candidate_labels=labels))
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(template=TEMPLATE, candidate_labels=labels))
     assert (encoder.is_language_model, encoder.default_pooling, encoder.head.names) == (True, "last", labels)
     for wanted in (ALL, ALL[-1:]):
         encoded = encoder.encode(TEXTS, wanted)
@@ -70,7 +75,7 @@ def test_without_candidates_the_prediction_is_the_generated_text(family):
     model.generation_config.eos_token_id = int(
         model.generate(prompt_ids(tokenizer, TEXTS[0]), **greedy).sequences[0, -3]
     )
-    encoder = TransformersModel(model, tokenizer, prompt=Prompt(template=TEMPLATE, max_new_tokens=4))
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(template=TEMPLATE, max_new_tokens=4))
     encoded = encoder.encode(TEXTS, ALL[-1:])
     assert encoder.head.kind == "generation"
     assert encoded.logits is None
@@ -87,8 +92,8 @@ def test_without_candidates_the_prediction_is_the_generated_text(family):
 @pytest.mark.parametrize("labels", [(), ("yes", "very bad")])
 def test_cuda_answers_as_the_cpu_does(family, labels):
     (model, tokenizer), prompt = tiny_lm(family), Prompt(template=TEMPLATE, candidate_labels=labels, max_new_tokens=3)
-    expected = TransformersModel(model, tokenizer, prompt=prompt).encode(TEXTS, ALL)
-    encoded = TransformersModel(model.cuda(), tokenizer, prompt=prompt).encode(TEXTS, ALL, precision="fast")
+    expected = encoder_for(model, tokenizer, prompt=prompt).encode(TEXTS, ALL)
+    encoded = encoder_for(model.cuda(), tokenizer, prompt=prompt).encode(TEXTS, ALL, precision="fast")
     assert encoded.labels == expected.labels
     assert_vectors_close(encoded.vectors, expected.vectors, tolerance=0.05)
 
@@ -103,9 +108,7 @@ def shown(encoder, item):
 
 
 def test_the_longest_text_is_cut_and_never_the_template():
-    encoder = TransformersModel(
-        *tiny_lm("t5"), max_length=11, prompt=Prompt(template="a: {text} b: {text_pair} answer:")
-    )
+    encoder = encoder_for(*tiny_lm("t5"), max_length=11, prompt=Prompt(template="a: {text} b: {text_pair} answer:"))
     item = TextInput("good " * 500, "bad")
     assert shown(encoder, item) == ["a : good good good b : bad answer : [SEP]", "good good good bad"]
     assert encoder.encode([item, TextInput("good", "bad")], [], predict=False).truncated.tolist() == [True, False]
@@ -114,17 +117,13 @@ def test_the_longest_text_is_cut_and_never_the_template():
 def test_room_is_left_for_the_answer():
     model, tokenizer = tiny_lm(max_position_embeddings=32)
     for prompt, limit in ((Prompt(max_new_tokens=8), 24), (Prompt(candidate_labels=("yes", "very very bad")), 29)):
-        encoder = TransformersModel(model, tokenizer, prompt=prompt)
-        assert (
-            encoder.max_length
-            == TransformersModel(model, tokenizer, prompt=prompt, max_length=limit).max_length
-            == limit
-        )
+        encoder = encoder_for(model, tokenizer, prompt=prompt)
+        assert encoder.max_length == encoder_for(model, tokenizer, prompt=prompt, max_length=limit).max_length == limit
         assert encoder.encode([TextInput("good " * 99)], []).truncated.all()
 
 
 def test_a_chat_prompt_goes_through_the_chat_template_and_text_stays_text():
-    encoder = TransformersModel(*tiny_lm("llama"), prompt=Prompt(template="good? {text}", chat=True))
+    encoder = encoder_for(*tiny_lm("llama"), prompt=Prompt(template="good? {text}", chat=True))
     assert shown(encoder, TextInput("{text} {{a}}")) == [
         "[CLS] user : good ? { text } { { a } } [SEP] [CLS] assistant :",
         "{ text } { { a } }",
@@ -134,19 +133,17 @@ def test_a_chat_prompt_goes_through_the_chat_template_and_text_stays_text():
 def test_a_chat_template_does_not_see_todays_date():
     model, tokenizer = tiny_lm("llama")
     tokenizer.chat_template = "{{ strftime_now('%y') }} {{ messages[0].content }}"
-    assert shown(TransformersModel(model, tokenizer, prompt=Prompt(chat=True)), TextInput("good"))[0] == "2 ##5 good"
+    assert shown(encoder_for(model, tokenizer, prompt=Prompt(chat=True)), TextInput("good"))[0] == "2 ##5 good"
 
 
 def test_a_language_model_without_a_prompt_gets_the_bare_text():
-    encoder = TransformersModel(*tiny_lm())
+    encoder = encoder_for(*tiny_lm())
     assert encoder.prompt == Prompt()
     assert encoder.encode([], ALL).labels == []
     with pytest.raises(DataError, match="prompt has no"):
         encoder.encode([TextInput("a", "b")], [])
     with pytest.raises(DataError, match="single text"):
-        TransformersModel(encoder.model, encoder.tokenizer, prompt=Prompt(template="{text} {text_pair}")).encode(
-            TEXTS, []
-        )
+        encoder_for(encoder.model, encoder.tokenizer, prompt=Prompt(template="{text} {text_pair}")).encode(TEXTS, [])
 
 
 @pytest.mark.parametrize(
@@ -166,4 +163,4 @@ def test_bad_prompts_are_refused_at_once(fields, message):
     model, tokenizer = tiny_lm()
     tokenizer.chat_template = None
     with pytest.raises(ModelError, match=message):
-        TransformersModel(model, tokenizer, prompt=Prompt(**fields))
+        encoder_for(model, tokenizer, prompt=Prompt(**fields))

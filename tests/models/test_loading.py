@@ -13,11 +13,17 @@ from scipy.special import softmax
 from transformers import AutoConfig, AutoModelForSequenceClassification, BertForMaskedLM
 
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer.identity import fingerprint, same_model
+from knn_pipeline.models.transformer.identity import difference, fingerprint
 from knn_pipeline.models.transformer.loading import load_model
-from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import ModelIdentity
-from tests.models.reference import INPUTS, assert_vectors_close, classify_plainly, every_representation
+from tests.models.reference import (
+    INPUTS,
+    assert_vectors_close,
+    classify_plainly,
+    encoder_for,
+    every_representation,
+    same_model,
+)
 from tests.tiny_models import save_tiny, tiny_classifier, tiny_lm, tiny_tokenizer
 
 ALL = every_representation()
@@ -56,10 +62,10 @@ def with_lora(model, *, seed=0, task_type="SEQ_CLS", **options):
     ],
 )
 def test_the_checkpoint_decides_the_class(tmp_path, family, lm, name):
-    encoder = TransformersModel.load(save_tiny(tmp_path, family, lm=lm), device="cpu")
+    encoder = encoder_for(save_tiny(tmp_path, family, lm=lm), device="cpu")
     assert type(encoder.model).__name__ == name
     assert (encoder.identity.id, encoder.identity.commit) == (str(tmp_path.resolve()), None)
-    assert same_model(encoder.identity, TransformersModel(*(tiny_lm if lm else tiny_classifier)(family)).identity)
+    assert same_model(encoder, encoder_for(*(tiny_lm if lm else tiny_classifier)(family)))
 
 
 def test_the_keywords_of_pipeline_are_accepted(folder):
@@ -90,14 +96,14 @@ def test_damaged_folders_give_one_short_error(folder, tmp_path, damaged, content
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / damaged).write_bytes(content) if content else (tmp_path / damaged).unlink()
     with pytest.raises(ModelError) as caught:
-        TransformersModel.load(tmp_path)
+        encoder_for(tmp_path)
     assert "\n" not in str(caught.value)
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     tiny_classifier()[0].save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="tokenizer"):
-        TransformersModel.load(tmp_path)
+        encoder_for(tmp_path)
 
 
 def test_missing_models_give_one_short_error(tmp_path):
@@ -112,22 +118,20 @@ def test_a_cached_hub_model_knows_its_commit_offline(folder, tmp_path):
     shutil.copytree(folder, repo / "snapshots" / commit)
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text(commit)
-    identity = TransformersModel(
+    identity = encoder_for(
         load_model("owner/name", local_files_only=True, cache_dir=tmp_path), tiny_tokenizer()
     ).identity
     assert (identity.id, identity.commit) == ("owner/name", commit)
 
 
 def test_model_objects_devices_and_dtypes(folder):
-    assert TransformersModel.load(AutoModelForSequenceClassification.from_pretrained(folder)).identity.id == str(
-        folder.resolve()
-    )
-    assert TransformersModel.load(folder, device=-1, dtype="float16").model.dtype == torch.float16
+    assert encoder_for(AutoModelForSequenceClassification.from_pretrained(folder)).identity.id == str(folder.resolve())
+    assert encoder_for(folder, device=-1, dtype="float16").model.dtype == torch.float16
     with pytest.raises(ModelError, match="tokenizer="):
-        TransformersModel.load(tiny_classifier()[0])
+        encoder_for(tiny_classifier()[0])
     for options in ({"device": "gpu"}, {"device": "cuda:99"}, {"dtype": "int8"}):
         with pytest.raises(ModelError, match=f"--{next(iter(options))}"):
-            TransformersModel.load(folder, **options)
+            encoder_for(folder, **options)
 
 
 def test_an_adapter_as_an_object_and_as_a_folder(headless, tmp_path, bfloat16_cpu):
@@ -135,23 +139,23 @@ def test_an_adapter_as_an_object_and_as_a_folder(headless, tmp_path, bfloat16_cp
     adapted.classifier.modules_to_save["default"].weight.data += 0.1
     logits, vectors = classify_plainly(adapted.get_base_model(), tiny_tokenizer(), INPUTS, ALL)
     adapted.save_pretrained(tmp_path)
-    in_memory, loaded = TransformersModel.load(adapted), TransformersModel.load(tmp_path, device="cpu")
+    in_memory, loaded = encoder_for(adapted), encoder_for(tmp_path, device="cpu")
     for encoder in (in_memory, loaded):
         encoded = encoder.encode(INPUTS, ALL)
         assert_vectors_close(encoded.vectors, vectors)
         assert_vectors_close(encoder.encode(INPUTS, ALL, precision="fast").vectors, vectors, tolerance=0.05)
         np.testing.assert_allclose(softmax(encoded.logits, axis=1), logits.softmax(1), atol=1e-5)
     assert (in_memory.identity.id, loaded.identity.id) == (None, str(tmp_path.resolve()))
-    assert same_model(in_memory.identity, loaded.identity)
+    assert same_model(in_memory, loaded)
 
 
 def test_an_adapter_of_a_language_model(tmp_path):
     base = load_model(save_tiny(tmp_path / "base", "llama", lm=True))
     with_lora(base, task_type="CAUSAL_LM").save_pretrained(tmp_path / "adapter")
-    adapted, plain = TransformersModel.load(tmp_path / "adapter"), TransformersModel.load(tmp_path / "base")
+    adapted, plain = encoder_for(tmp_path / "adapter"), encoder_for(tmp_path / "base")
     assert adapted.is_language_model
     assert adapted.encode(INPUTS[:1], []).labels != plain.encode(INPUTS[:1], []).labels
-    assert not same_model(adapted.identity, plain.identity)
+    assert not same_model(adapted, plain)
 
 
 def test_adapters_that_cannot_work_are_refused(headless, tmp_path):
@@ -162,19 +166,17 @@ def test_adapters_that_cannot_work_are_refused(headless, tmp_path):
         load_model(tmp_path)
     model, tokenizer = tiny_classifier()
     with pytest.raises(ModelError, match="virtual tokens"):
-        TransformersModel(
-            get_peft_model(model, PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)), tokenizer
-        )
+        encoder_for(get_peft_model(model, PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)), tokenizer)
 
 
 def test_the_fingerprint_survives_any_dtype(folder):
     model, tokenizer = tiny_classifier()
     model.classifier.bias.data = torch.tensor([1e-6, 3e-9])  # float16 all but loses these
     copies = [
-        TransformersModel(copy.deepcopy(model).to(dtype), tokenizer)
+        encoder_for(copy.deepcopy(model).to(dtype), tokenizer)
         for dtype in (torch.float32, torch.float16, torch.bfloat16)
     ]
-    assert all(same_model(a.identity, b.identity) for a in copies for b in copies)
+    assert all(same_model(a, b) for a in copies for b in copies)
 
 
 def test_the_fingerprint_tells_models_apart():
@@ -186,9 +188,9 @@ def test_the_fingerprint_tells_models_apart():
     adapters = [with_lora(copy.deepcopy(model), **options) for options in ({}, {"seed": 1}, {"lora_alpha": 16})]
     cased = copy.deepcopy(tokenizer)
     cased.backend_tokenizer.normalizer.lowercase = False
-    identities = [TransformersModel(m, tokenizer).identity for m in (model, tuned, other_head, *adapters)]
-    identities.append(TransformersModel(model, cased).identity)
-    assert [[same_model(a, b) for a in identities] for b in identities] == np.eye(7, dtype=bool).tolist()
+    encoders = [encoder_for(m, tokenizer) for m in (model, tuned, other_head, *adapters)]
+    encoders.append(encoder_for(model, cased))
+    assert [[same_model(a, b) for a in encoders] for b in encoders] == np.eye(7, dtype=bool).tolist()
 
 
 def test_the_fingerprint_is_a_stored_format():
@@ -202,14 +204,14 @@ def test_the_fingerprint_is_a_stored_format():
     new, released = (
         ModelIdentity(id=None, commit=None, fingerprint=f) for f in (text, f"v1:ea89690459d03c73:{weights}")
     )
-    assert same_model(new, released)
+    assert difference(new, released) is None
 
 
 @pytest.mark.parametrize("text", ["", "v2:a:AAAA", "v3:a::b", "v1:a:not base64", "v1:a:AAAA"])
 def test_an_unreadable_fingerprint_is_an_error(text):
-    identity = TransformersModel(*tiny_classifier()).identity
+    encoder = encoder_for(*tiny_classifier())
     with pytest.raises(ModelError, match="fingerprint of version v1"):
-        same_model(identity, replace(identity, fingerprint=text))
+        encoder.difference(replace(encoder.identity, fingerprint=text))
 
 
 @pytest.mark.parametrize("saved", ["bfloat16", "float16"])
@@ -220,5 +222,5 @@ def test_16_bits_are_widened_only_where_they_would_be_emulated(tmp_path, monkeyp
     for part in (model.to(getattr(torch, saved)), tokenizer):
         part.save_pretrained(tmp_path)
     monkeypatch.setattr(f"knn_pipeline.models.transformer.precision.has_{saved}", lambda device: native)
-    assert TransformersModel.load(tmp_path, device="cpu", dtype=dtype).model.dtype == expected
+    assert encoder_for(tmp_path, device="cpu", dtype=dtype).model.dtype == expected
     assert ("widened to float32" in caplog.text) == (expected == torch.float32)

@@ -5,27 +5,30 @@ import random
 import pytest
 from transformers import ByT5Tokenizer
 
-from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.models.transformer.tokens import TextTokenizer
 from knn_pipeline.types import Prompt, TextInput
-from tests.tiny_models import tiny_classifier, tiny_lm, tiny_tokenizer
+from tests.models.reference import encoder_for
+from tests.tiny_models import tiny_classifier, tiny_lm
 
 WORDS = ["good", "zyxwv", " " * 40, "q" * 120, "説明", "é", ".", "\n"]
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_a_long_input_gives_the_tokens_of_the_tokenizers_own_cut(side):
-    tokenizer, draw = tiny_tokenizer(), random.Random(0)
+@pytest.mark.parametrize(("kind", "length"), [("fast", 20), ("fast", 21), ("slow", 20), ("slow", 21)])
+def test_a_long_input_gives_the_tokens_of_the_tokenizers_own_cut(side, kind, length):
+    model, tokenizer = tiny_classifier("bert" if kind == "fast" else "t5")
+    tokenizer, draw = tokenizer if kind == "fast" else ByT5Tokenizer(), random.Random(0)
     tokenizer.truncation_side = side
-    texts = [" ".join(draw.choices(WORDS, k=draw.choice([3, 30, 300, 900]))) for _ in range(20)]
-    inputs = [*map(TextInput, texts[:4]), *map(TextInput, texts[4:12], texts[12:])]
-    expected = [tokenizer(*item, truncation=True, max_length=20)["input_ids"] for item in inputs]
-    assert [row.ids for row in TextTokenizer(tokenizer, 20)(inputs)] == expected
+    texts = [" ".join(draw.choices(WORDS, k=draw.choice([3, 30, 300 if kind == "fast" else 9]))) for _ in range(20)]
+    inputs = [*map(TextInput, texts[:4]), *map(TextInput, texts[4:12], texts[12:]), TextInput("a " * 30, "a " * 30)]
+    batch = encoder_for(model, tokenizer, max_length=length).tokenize(inputs)
+    for i, item in enumerate(inputs):
+        for name, column in tokenizer(*item, truncation=True, max_length=length).items():
+            assert batch[name][i, batch["attention_mask"][i] == 1].tolist() == column
 
 
 @pytest.mark.parametrize("make", [tiny_classifier, tiny_lm])
 def test_of_a_huge_text_little_is_tokenized(make, monkeypatch):
-    encoder, seen = TransformersModel(*make("gpt2")), []
+    encoder, seen = encoder_for(*make("gpt2")), []
     call = type(encoder.tokenizer).__call__
 
     def spy(self, text, *arguments, **options):
@@ -40,7 +43,7 @@ def test_of_a_huge_text_little_is_tokenized(make, monkeypatch):
 
 
 def test_how_far_a_classifier_reads():
-    encoder = TransformersModel(*tiny_classifier(), max_length=8)
+    encoder = encoder_for(*tiny_classifier(), max_length=8)
     cases = {
         TextInput("good dog  "): [10, 0],
         TextInput(""): [0, 0],
@@ -56,15 +59,19 @@ def test_how_far_a_classifier_reads():
 
 
 def test_how_far_a_tokenizer_without_offsets_reads():
-    assert TextTokenizer(ByT5Tokenizer(), 8).characters_read([TextInput("aéb cdefghi"), TextInput("ab")]) == [
-        (6, 0),
-        (2, 0),
-    ]
+    encoder = encoder_for(tiny_classifier("t5")[0], ByT5Tokenizer(), max_length=8)
+    assert encoder.characters_read([TextInput("aéb cdefghi"), TextInput("ab")]).tolist() == [[6, 0], [2, 0]]
 
 
 def test_how_far_a_prompt_reads():
     prompt = Prompt(template="review: {text} question: {text_pair} answer:", candidate_labels=("yes", "no"))
-    encoder = TransformersModel(*tiny_lm(), prompt=prompt, max_length=11)
+    encoder = encoder_for(*tiny_lm(), prompt=prompt, max_length=11)
     inputs = [TextInput("good ", ""), TextInput("", "bad " * 9), TextInput("good " * 900, "bad ")]
     assert encoder.characters_read(inputs).tolist() == [[5, 0], [0, len("bad " * 5) - 1], [len("good " * 4) - 1, 4]]
     assert encoder.encode(inputs, []).truncated.tolist() == [False, True, True]
+
+
+def test_a_text_that_a_prompt_repeats_is_cut_alike_in_both_places():
+    encoder = encoder_for(*tiny_lm(), prompt=Prompt(template="{text} : {text} :"), max_length=8)
+    (ids,) = encoder.tokenize([TextInput("the good dog was very late")])["input_ids"]
+    assert encoder.tokenizer.convert_ids_to_tokens(ids) == ["the", "good", "dog", ":"] * 2

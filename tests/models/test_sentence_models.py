@@ -22,9 +22,8 @@ from sklearn.svm import LinearSVC
 
 from knn_pipeline import Datastore, SentenceClassifier, load
 from knn_pipeline.errors import DataError, ModelError
-from knn_pipeline.models.transformer.identity import same_model
-from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import Representation, TextInput
+from tests.models.reference import encoder_for, same_model
 from tests.tiny_models import SENTENCES, save_tiny_embedder
 
 TEXTS = [*SENTENCES[:6], "", "  GOOD dog ", "good dog " * 300]
@@ -48,7 +47,7 @@ def fitted(head, body, targets, **options):
 
 
 def scores_of(model, **options):
-    encoder = TransformersModel.load(model, device="cpu", **options)
+    encoder = encoder_for(model, device="cpu", **options)
     return encoder.head.scores(encoder.encode(INPUTS, []).logits), encoder
 
 
@@ -81,7 +80,7 @@ def test_the_scores_are_the_heads_own_and_survive_a_save_without_a_pickle(body, 
     assert not list(tmp_path.rglob("*.pkl"))
     again, loaded = scores_of(tmp_path, trust_pickle=not is_layer)
     np.testing.assert_allclose(again, found, atol=1e-6)
-    assert same_model(loaded.identity, encoder.identity)
+    assert same_model(loaded, encoder)
     assert (loaded.identity.id, encoder.identity.id) == (str(tmp_path.resolve()), None)
 
 
@@ -121,13 +120,13 @@ def test_the_encoders_own_steps_are_kept(base, tmp_path, kind):
         found, encoder = scores_of(given)
         np.testing.assert_allclose(found, head.predict_proba(body.encode(TEXTS, normalize_embeddings=True)), atol=1e-4)
         assert encoder.head.names == ("a", "b", "c")
-        assert same_model(encoder.identity, TransformersModel.load(model).identity)
+        assert same_model(encoder, encoder_for(model))
         assert encoder.default_pooling == ("first" if kind.startswith("first") else "mean")
 
 
 def test_the_keys_are_the_transformers_hidden_states(body):
     wanted = Representation(2, "ffn_output", "mean")
-    encoder = TransformersModel.load(SentenceClassifier(body, fitted(LogisticRegression(), body, TWO)))
+    encoder = encoder_for(SentenceClassifier(body, fitted(LogisticRegression(), body, TWO)))
     np.testing.assert_allclose(encoder.encode(INPUTS, [wanted]).vectors[wanted], body.encode(TEXTS), atol=1e-5)
     assert encoder.encode(INPUTS, []).truncated.tolist() == [False] * 8 + [True]
     assert encoder.forward(encoder.tokenize(INPUTS), [])[0].requires_grad
@@ -155,23 +154,23 @@ def test_a_setfit_model_as_an_object_and_as_a_folder(body, tmp_path, kind):
 def test_a_pickle_is_opened_only_for_a_model_that_the_user_trusts(body, tmp_path, monkeypatch):
     SetFitModel(body, fitted(LogisticRegression(), body, TWO)).save_pretrained(tmp_path / "model")
     opened, load = [], joblib.load
-    monkeypatch.setattr("knn_pipeline.models.transformer.sentence_loading._TRUSTED_HEADS", set())
+    monkeypatch.setattr("knn_pipeline.models.transformer.sentence_classifier._TRUSTED_HEADS", set())
     monkeypatch.setattr(joblib, "load", lambda path: opened.append(path) or load(path))
     for value in ("", "1", "owner/name", str(tmp_path)):
         monkeypatch.setenv("KNN_PIPELINE_TRUST_PICKLE", value)
         with pytest.raises(ModelError, match=r"can run any code.*trust_pickle=True.*KNN_PIPELINE_TRUST_PICKLE="):
-            TransformersModel.load(tmp_path / "model")
+            encoder_for(tmp_path / "model")
     assert not opened
     monkeypatch.setenv("KNN_PIPELINE_TRUST_PICKLE", f"owner/name, {tmp_path / 'model'}")
-    assert TransformersModel.load(tmp_path / "model").head.names == ("no", "yes")
+    assert encoder_for(tmp_path / "model").head.names == ("no", "yes")
     pickled = tmp_path / "model" / "model_head.pkl"
     monkeypatch.delenv("KNN_PIPELINE_TRUST_PICKLE")
-    assert TransformersModel.load(tmp_path / "model").head.names == ("no", "yes")  # the same bytes again
+    assert encoder_for(tmp_path / "model").head.names == ("no", "yes")  # the same bytes again
     pickled.write_bytes(pickled.read_bytes()[:200])
     with pytest.raises(ModelError, match="can run any code"):
-        TransformersModel.load(tmp_path / "model")
+        encoder_for(tmp_path / "model")
     with pytest.raises(ModelError, match=r"model_head\.pkl cannot be read"):
-        TransformersModel.load(tmp_path / "model", trust_pickle=True)
+        encoder_for(tmp_path / "model", trust_pickle=True)
 
 
 def test_a_head_that_setfit_saves_later_replaces_ours(body, tmp_path):
@@ -184,7 +183,7 @@ def test_a_head_that_setfit_saves_later_replaces_ours(body, tmp_path):
 @pytest.mark.parametrize("head", [LogisticRegression(), RandomForestClassifier(5, random_state=0)], ids=str)
 def test_another_head_is_another_model(body, head):
     first, again, other = (
-        TransformersModel.load(SentenceClassifier(body, fitted(copy.deepcopy(head), body, targets))).identity
+        encoder_for(SentenceClassifier(body, fitted(copy.deepcopy(head), body, targets)))
         for targets in (TWO, TWO, TWO[::-1])
     )
     assert (same_model(first, again), same_model(first, other)) == (True, False)
@@ -202,8 +201,8 @@ def test_what_cannot_classify_is_refused_with_its_cause(body, tmp_path, monkeypa
     body.save(str(tmp_path), create_model_card=False)
     for given in (body, tmp_path):
         with pytest.raises(ModelError, match=r"only embeds texts.*SentenceClassifier"):
-            TransformersModel.load(given)
-    forest = TransformersModel.load(SentenceClassifier(body, fitted(RandomForestClassifier(2), body, TWO)))
+            encoder_for(given)
+    forest = encoder_for(SentenceClassifier(body, fitted(RandomForestClassifier(2), body, TWO)))
     with pytest.raises(ModelError, match="no gradient, since its head is a RandomForestClassifier"):
         forest.forward(forest.tokenize(INPUTS), [])
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)

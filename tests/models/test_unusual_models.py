@@ -22,10 +22,16 @@ from transformers import (
 )
 
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer.identity import difference, same_model
-from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import TextInput
-from tests.models.reference import INPUTS, assert_vectors_close, classify_plainly, every_representation
+from tests.models.reference import (
+    INPUTS,
+    assert_vectors_close,
+    batching,
+    classify_plainly,
+    encoder_for,
+    every_representation,
+    same_model,
+)
 from tests.tiny_models import SENTENCES, save_tiny, tiny_classifier, tiny_tokenizer
 
 ALL = every_representation()
@@ -34,7 +40,7 @@ ALL = every_representation()
 def assert_own_results(model, tokenizer, plain=None):
     """The results of `plain`, which by default is the model itself, one input at a time."""
     logits, vectors = classify_plainly(plain or model, tokenizer, INPUTS, ALL)
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     for wanted in (ALL, ALL[:1]):
         encoded = encoder.encode(INPUTS, wanted)
         assert_vectors_close(encoded.vectors, vectors)
@@ -64,7 +70,7 @@ def after_mixed_precision(model):
 def test_wrappers_for_speed_change_nothing(family, wrap):
     model, tokenizer = tiny_classifier(family)
     encoder = assert_own_results(wrap(copy.deepcopy(model)), tokenizer, plain=model)
-    assert encoder._exact.batching in ("packed", "padded")
+    assert batching(encoder) in ("packed", "padded")
 
 
 def test_a_compiled_part_runs_uncompiled():
@@ -77,7 +83,7 @@ def test_a_compiled_part_runs_uncompiled():
 def test_exact_is_exact_under_the_callers_autocast():
     model, tokenizer = tiny_classifier()
     with torch.autocast("cpu", dtype=torch.bfloat16):
-        encoded = TransformersModel(model, tokenizer).encode(INPUTS, ALL)
+        encoded = encoder_for(model, tokenizer).encode(INPUTS, ALL)
     assert_vectors_close(encoded.vectors, classify_plainly(model, tokenizer, INPUTS, ALL)[1])
 
 
@@ -123,8 +129,9 @@ def test_a_changed_model_gives_its_own_results_and_stays_as_it_is(change, bfloat
     assert encoder.encode(INPUTS, ALL, precision="fast").labels == encoded.labels
     batch, seen = encoder.tokenize(INPUTS), []
     with model.get_input_embeddings().register_forward_hook(lambda _, __, output: seen.append(output)):
-        np.testing.assert_allclose(encoder.forward(batch, [])[0].detach(), encoded.logits, atol=1e-4)
-    assert len(seen) == 1
+        logits = encoder.forward(batch, [])[0]
+    np.testing.assert_allclose(logits.detach(), encoded.logits, atol=1e-4)
+    assert torch.autograd.grad(logits[:, 0].sum(), seen[0])[0].any()
     assert [(len(m._forward_hooks), len(m._forward_pre_hooks), m.training) for m in model.modules()] == before
 
 
@@ -141,14 +148,14 @@ def test_a_subclass_whose_head_ignores_the_mask(family, stock):
     model, tokenizer = tiny_classifier(family)
     model.__class__ = Mine
     expected = torch.cat([model(**tokenizer(*item, return_tensors="pt")).logits for item in INPUTS]).detach()
-    np.testing.assert_allclose(TransformersModel(model, tokenizer).encode(INPUTS, ALL[:1]).logits, expected, atol=1e-4)
+    np.testing.assert_allclose(encoder_for(model, tokenizer).encode(INPUTS, ALL[:1]).logits, expected, atol=1e-4)
 
 
 def test_a_class_that_was_patched_is_caught_by_the_probe(monkeypatch):
     model, tokenizer = tiny_classifier()
     attention = type(model.bert.encoder.layer[0].attention.output)
     monkeypatch.setattr(attention, "forward", lambda self, mixed, residual: self.LayerNorm(self.dense(mixed)))
-    assert assert_own_results(model, tokenizer)._exact.batching == "padded"
+    assert batching(assert_own_results(model, tokenizer)) == "padded"
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -157,12 +164,12 @@ def test_a_quantised_model_gives_one_result_and_shows_its_weights(bfloat16_cpu):
     other = copy.deepcopy(model)
     other.classifier.weight.data = other.classifier.weight.data.flip(0)
     first, again, second = (torch.ao.quantization.quantize_dynamic(m, {torch.nn.Linear}) for m in (model, model, other))
-    encoder, texts = TransformersModel(first, tokenizer), [TextInput(text) for text in SENTENCES]
+    encoder, texts = encoder_for(first, tokenizer), [TextInput(text) for text in SENTENCES]
     stock = pipeline("text-classification", model=first, tokenizer=tokenizer, device="cpu")(SENTENCES)
     for precision in ("exact", "fast"):
         assert encoder.encode(texts, ALL, precision=precision).scores == pytest.approx([r["score"] for r in stock])
-    assert same_model(encoder.identity, TransformersModel(again, tokenizer).identity)
-    assert difference(encoder.identity, TransformersModel(second, tokenizer).identity) == "weights"
+    assert same_model(encoder, encoder_for(again, tokenizer))
+    assert encoder.difference(encoder_for(second, tokenizer).identity) == "weights"
 
 
 def test_weights_that_cannot_be_seen_do_not_pass():
@@ -177,7 +184,7 @@ def test_weights_that_cannot_be_seen_do_not_pass():
     model, tokenizer = tiny_classifier()
     model.classifier = Opaque(model.classifier)
     with pytest.raises(ModelError, match="Opaque cannot be read"):
-        _ = TransformersModel(model, tokenizer).identity
+        _ = encoder_for(model, tokenizer).identity
 
 
 def test_added_and_special_tokens_are_part_of_the_model():
@@ -187,10 +194,10 @@ def test_added_and_special_tokens_are_part_of_the_model():
     added.add_tokens(["parcelshop"])
     other.add_tokens(["lockerbox"])
     padded.add_special_tokens({"pad_token": "<pad>"})
-    identities = [TransformersModel(model, one).identity for one in (tokenizer, added, other, tiny_tokenizer("t5"))]
-    assert [[same_model(a, b) for a in identities] for b in identities] == np.eye(4, dtype=bool).tolist()
-    assert "added" in difference(*identities[:2])
-    assert same_model(identities[0], TransformersModel(model, padded).identity)
+    encoders = [encoder_for(model, one) for one in (tokenizer, added, other, tiny_tokenizer("t5"))]
+    assert [[same_model(a, b) for a in encoders] for b in encoders] == np.eye(4, dtype=bool).tolist()
+    assert "added" in encoders[0].difference(encoders[1].identity)
+    assert same_model(encoders[0], encoder_for(model, padded))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -204,11 +211,11 @@ def test_an_adapter_that_was_trained_with_an_added_padding_token(tmp_path, famil
     tuned = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)).eval()
     for part in (tuned, tokenizer, *([base.config] if with_config else [])):
         part.save_pretrained(tmp_path / "adapter")
-    loaded = TransformersModel.load(tmp_path / "adapter", device="cpu")
+    loaded = encoder_for(tmp_path / "adapter", device="cpu")
     np.testing.assert_allclose(
         loaded.encode(INPUTS, []).logits, classify_plainly(base, tokenizer, INPUTS, [])[0], atol=1e-4
     )
-    assert same_model(loaded.identity, TransformersModel(tuned, tokenizer).identity)
+    assert same_model(loaded, encoder_for(tuned, tokenizer))
 
 
 def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
@@ -219,30 +226,30 @@ def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(SENTENCES), model_writer=file, **pieces, **ids)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": False, "vocab_type": "spm"}))
     expected = pipeline("text-classification", model=str(tmp_path), device="cpu")(SENTENCES[:3])
-    encoded = TransformersModel.load(tmp_path, device="cpu").encode([TextInput(text) for text in SENTENCES[:3]], [])
+    encoded = encoder_for(tmp_path, device="cpu").encode([TextInput(text) for text in SENTENCES[:3]], [])
     assert encoded.scores == pytest.approx([result["score"] for result in expected], abs=1e-5)
 
 
 def test_mismatches_are_named(tmp_path):
     model, tokenizer = tiny_classifier()
     tokenizer.add_tokens(["parcelshop"])
-    encoder = TransformersModel(model, tokenizer)
+    encoder = encoder_for(model, tokenizer)
     assert encoder.encode([TextInput("good")], []).labels
     with pytest.raises(ModelError, match=r"'parcelshop'.*resize_token_embeddings"):
         encoder.encode([TextInput("a parcelshop")], [])
     model.config.id2label = {1: "bad", 2: "good"}
     with pytest.raises(ModelError, match=r"id2label to number its outputs from 0 to 1.*\[1, 2\]"):
-        TransformersModel(model, tokenizer)
+        encoder_for(model, tokenizer)
     model.config.id2label = {0: "bad", 1: "good", 2: "other"}
     with pytest.raises(ModelError, match="names 3 labels"):
-        TransformersModel(model, tokenizer).encode([TextInput("good")], [])
+        encoder_for(model, tokenizer).encode([TextInput("good")], [])
     with pytest.raises(ModelError, match="itself fails on an input"):
-        TransformersModel(*tiny_classifier(type_vocab_size=1)).encode([TextInput("good", "bad")], [])
+        encoder_for(*tiny_classifier(type_vocab_size=1)).encode([TextInput("good", "bad")], [])
     tagger = AutoModelForTokenClassification.from_config(model.config)
     tagger.save_pretrained(tmp_path)
     for given in (tagger, tmp_path):
         with pytest.raises(ModelError, match="labels each token"):
-            TransformersModel.load(given, tokenizer=tokenizer)
+            encoder_for(given, tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -269,7 +276,7 @@ def test_the_score_is_that_of_text_classification_for_any_text_head_and_batch(se
     inputs = [TextInput(text(), draw.choice([None, None, " ", text()])) for _ in range(24)]
     stock = pipeline("text-classification", model=model, tokenizer=tokenizer, device="cpu")
     expected = stock([item._asdict() for item in inputs], truncation=True, max_length=33)
-    encoded = TransformersModel(model, tokenizer, max_length=33).encode(
+    encoded = encoder_for(model, tokenizer, max_length=33).encode(
         inputs, ALL[-1:], batch_size=draw.choice([None, 1, 5])
     )
     assert encoded.labels == [result["label"] for result in expected]

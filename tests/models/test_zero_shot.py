@@ -6,9 +6,13 @@ import torch
 from transformers import pipeline
 
 from knn_pipeline.errors import DataError, ModelError
-from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import Prompt, TextInput
-from tests.models.reference import assert_vectors_close, classify_plainly, every_representation
+from tests.models.reference import (
+    assert_vectors_close,
+    classify_plainly,
+    encoder_for,
+    every_representation,
+)
 from tests.tiny_models import SENTENCES, tiny_classifier, tiny_nli
 
 ALL = every_representation()
@@ -30,7 +34,7 @@ def test_the_scores_are_those_of_zero_shot_classification(family, options):
     options = {"candidate_labels": LABELS} | options
     stock = pipeline("zero-shot-classification", model=model, tokenizer=tokenizer, device="cpu")
     expected = stock([item.text for item in TEXTS], **options)
-    encoder = TransformersModel(model, tokenizer, prompt=Prompt(**options))
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(**options))
     encoded = encoder.encode(TEXTS, ALL)
     assert encoded.labels == [result["labels"][0] for result in expected]
     for scores, result in zip(encoder.head.scores(encoded.logits), expected, strict=True):
@@ -57,7 +61,7 @@ def test_a_key_is_the_mean_over_the_hypotheses(bfloat16_cpu):
     expected = {
         r: table.mean(0, keepdims=True) for r, table in classify_plainly(model, tokenizer, pairs, ALL)[1].items()
     }
-    encoder = TransformersModel(model, tokenizer, prompt=Prompt(candidate_labels=LABELS))
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(candidate_labels=LABELS))
     assert_vectors_close(encoder.encode(TEXTS[:1], ALL, predict=False).vectors, expected)
     assert_vectors_close(encoder.encode(TEXTS[:1], ALL, precision="fast").vectors, expected, tolerance=0.05)
     with pytest.raises(DataError, match="single texts"):
@@ -77,9 +81,9 @@ def test_a_key_is_the_mean_over_the_hypotheses(bfloat16_cpu):
 )
 def test_bad_requests_are_refused(options, message):
     with pytest.raises(ModelError, match=message):
-        TransformersModel(*tiny_nli(), prompt=Prompt(**{"candidate_labels": LABELS} | options))
+        encoder_for(*tiny_nli(), prompt=Prompt(**{"candidate_labels": LABELS} | options))
 
 
 def test_a_classifier_that_is_no_nli_model_is_refused():
     with pytest.raises(ModelError, match=r"LABEL_0.*entailment"):
-        TransformersModel(*tiny_classifier(), prompt=Prompt(candidate_labels=LABELS))
+        encoder_for(*tiny_classifier(), prompt=Prompt(candidate_labels=LABELS))

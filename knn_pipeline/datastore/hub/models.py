@@ -21,7 +21,7 @@ from knn_pipeline.errors import HubError, ModelError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.hub_access import hub_errors, hub_failure, is_hub_id
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.models.transformer.identity import same_model
+from knn_pipeline.models.transformer.identity import difference
 from knn_pipeline.models.transformer.model import TransformersModel, as_transformers
 from knn_pipeline.models.transformer.saving import (
     CONFIG_KEY,
@@ -219,4 +219,4 @@ def _loads_as(
         if not cached_only and (reason := hub_failure(error)):
             raise HubError(f"Cannot check that {name!r} is the datastore's model: {reason}.") from error
         return False
-    return same_model(model, loaded.identity)
+    return difference(model, loaded.identity) is None

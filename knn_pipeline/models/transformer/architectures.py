@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from knn_pipeline.errors import ModelError
@@ -90,18 +89,15 @@ def is_registered(config: PreTrainedConfig) -> bool:
     return architecture_of(config) is not _BUILT_IN.get(config.model_type)
 
 
-def kind_of(class_name: str) -> Kind | None:
+def kind_of(class_name: str, config: PreTrainedConfig) -> Kind | None:
     """What a model class does, by the naming convention of transformers. None for any other task."""
     if class_name.endswith(("ForSequenceClassification", "SentenceClassifier")):
         return "classifier"
     if class_name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal_lm"
-    return "seq2seq_lm" if class_name.endswith("ForConditionalGeneration") else None
-
-
-def kind_for(kind: Kind, config: PreTrainedConfig) -> Kind:
-    """Decoders that also take images are named as if they had an encoder."""
-    return "causal_lm" if kind == "seq2seq_lm" and not config.is_encoder_decoder else kind
+    if class_name.endswith("ForConditionalGeneration"):  # Decoders that also take images are named so too.
+        return "seq2seq_lm" if config.is_encoder_decoder else "causal_lm"
+    return None
 
 
 def other_task(class_name: str) -> str | None:
@@ -120,8 +116,8 @@ def other_task(class_name: str) -> str | None:
 def kind_of_model(model: PreTrainedModel) -> Kind:
     """What a model does, judged by its class or by one that its class inherits from."""
     for ancestor in type(model).__mro__:
-        if kind := kind_of(ancestor.__name__):
-            return kind_for(kind, model.config)
+        if kind := kind_of(ancestor.__name__, model.config):
+            return kind
     if task := other_task(type(model).__name__):
         raise ModelError(f"This {type(model).__name__} {task}")
     raise ModelError(
@@ -130,18 +126,8 @@ def kind_of_model(model: PreTrainedModel) -> Kind:
     )
 
 
-def find_blocks(model: PreTrainedModel, architecture: Architecture) -> list[nn.Module]:
-    """The model's blocks, after checking that the row's other paths lead somewhere too."""
-    blocks: list[nn.Module] = [model.base_model]
-    try:
-        for name in architecture.blocks.split("."):
-            blocks = [m for b in blocks for m in (b.children() if name == "*" else [b.get_submodule(name)])]
-        for block in blocks:
-            block.get_submodule(architecture.ffn)
-            block.get_submodule(architecture.output)
-    except AttributeError as error:
-        raise ModelError(
-            f"The paths of {architecture} do not fit this {type(model).__name__}: {error}. Compare them with "
-            "print(model.base_model), and call register_architecture again."
-        ) from error
-    return blocks
+def start_token(model: PreTrainedModel) -> int:
+    """The token with which a sequence-to-sequence model's decoder begins."""
+    configs = (model.config, model.generation_config)
+    tokens = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
+    return next((token for token in tokens if token is not None), 0)

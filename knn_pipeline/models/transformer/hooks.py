@@ -1,14 +1,14 @@
-"""The hooks of a forward pass: one reads pooled hidden vectors, and one swaps the word embeddings for given ones.
+"""The hooks of a forward pass. They read pooled hidden vectors, swap word embeddings, and trim a language model's head.
 
 Gradients and noise need the swap. `inputs_embeds` would not do: given those, many models skip a scale, number
 positions in another way or take padding for the last token.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,18 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from knn_pipeline.errors import ModelError
+from knn_pipeline.models.interface import setting
 from knn_pipeline.models.transformer.layers import Layers, hidden_state, rows_first
-from knn_pipeline.models.transformer.model_copy import ModelCopy
 from knn_pipeline.types import Pooling, Representation, Site
 
 Vectors = dict[Representation, Tensor]
 _Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 # One value per thread, so that threads can share the hooks without a lock.
-_ACTIVE: ContextVar["Capture | None"] = ContextVar("capture", default=None)
-_SWAP: ContextVar["_Swap | None"] = ContextVar("embeddings", default=None)
+_CAPTURE: ContextVar["Capture | None"] = ContextVar("capture", default=None)
+_SWAP: ContextVar[Callable[[Tensor, Tensor], Tensor | None] | None] = ContextVar("swap", default=None)
+# The positions (n, m) at which the running pass needs a language model's logits.
+READ_AT: ContextVar[Tensor | None] = ContextVar("read_at", default=None)
 
 
 class _Enough(Exception):
@@ -66,12 +68,8 @@ class Capture:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Run the forward pass inside this block."""
-        token = _ACTIVE.set(self)
-        try:
-            with suppress(_Enough):
-                yield
-        finally:
-            _ACTIVE.reset(token)
+        with setting(_CAPTURE, self), suppress(_Enough):
+            yield
         if missing := self._wanted - self.vectors.keys():
             raise ModelError(
                 f"The model's forward pass never came to {min(missing)}. If its blocks are compiled or are not where "
@@ -100,13 +98,10 @@ class Capture:
         if hidden.shape[1] < self._mask.shape[1] or not self._layers.per_token:  # merged tokens, or latent vectors
             return hidden.mean(1, dtype=torch.float32) if pooling == "mean" else hidden[:, -1].float().clone()
         if pooling == "mean":
-            return masked_mean(hidden[:, : self._mask.shape[1]], self._mask.to(hidden.device))
+            mask = self._mask.to(hidden.device)
+            own = hidden[:, : mask.shape[1]].masked_fill(mask[..., None] == 0, 0)
+            return own.sum(1, dtype=torch.float32) / mask.sum(1, keepdim=True)
         return pick(hidden, self._last).float()
-
-
-def masked_mean(hidden: Tensor, mask: Tensor) -> Tensor:
-    """The mean of (n, tokens, hidden) over the tokens where `mask` (n, tokens) is set, summed in float32."""
-    return hidden.masked_fill(mask[..., None] == 0, 0).sum(1, dtype=torch.float32) / mask.sum(1, keepdim=True)
 
 
 def pick(hidden: Tensor, positions: Tensor) -> Tensor:
@@ -119,58 +114,38 @@ def last_position(mask: Tensor) -> Tensor:
     return (mask.long() * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
 
 
-def install_taps(model: nn.Module, layers: Layers) -> list[RemovableHandle]:
-    """Register the hooks through which a `Capture` listens."""
-    inputs, outputs = (
-        dict.fromkeys(map(model.get_submodule, layers.taps.get(site, ()))) for site in ("ffn_input", "ffn_output")
-    )
-    return [
-        *(module.register_forward_pre_hook(_before_ffn, with_kwargs=True) for module in inputs),
-        *(module.register_forward_hook(_after_block) for module in outputs),
-    ]
+def at(states: Tensor, positions: Tensor) -> Tensor:
+    """From (n, tokens, hidden), the vectors at each row's positions (n, m)."""
+    return states.take_along_dim(positions[..., None].to(states.device), dim=1)
 
 
-def _before_ffn(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> _Arguments | None:
-    capture = _ACTIVE.get()
-    trimmed = capture.see("ffn_input", args or kwargs) if capture else None
-    return None if trimmed is None or not args else ((trimmed, *args[1:]), kwargs)
-
-
-def _after_block(_: nn.Module, __: object, output: object) -> None:
-    if capture := _ACTIVE.get():
-        capture.see("ffn_output", output)
-
-
-@dataclass(frozen=True)
-class Embeddings:
-    """Vectors (n, tokens, width) that stand for a batch's tokens where `given` (n, tokens) is set."""
+class Embeddings(NamedTuple):
+    """Vectors (n, tokens, width) that stand for the first tokens of n rows, as many as `lengths` says."""
 
     vectors: Tensor
-    given: Tensor
+    lengths: Sequence[int]
 
-    def part(self, rows: Tensor, length: int) -> "Embeddings":
-        return Embeddings(self.vectors[rows, :length], self.given[rows, :length])
+    @contextmanager
+    def swapped_in(self, model: PreTrainedModel, rows: list[int], ids: Tensor) -> Iterator[None]:
+        """Inside this block, a pass over `ids`, which is the batch of these rows, gets the vectors."""
+        lengths, done = [self.lengths[row] for row in rows], []
+        given = torch.arange(max(lengths), device=ids.device) < ids.new_tensor(lengths)[:, None]
 
-
-@dataclass
-class _Swap:
-    ids: Tensor
-    embeddings: Embeddings
-    done: bool = False
-
-    def into(self, ids: Tensor, output: Tensor) -> Tensor | None:
-        """`output` with our vectors, if `ids` begin with our tokens or, in a decoder, follow them a step behind."""
-        if len(ids) != len(self.ids) or ids.shape[1] < self.ids.shape[1]:
+        def swap(seen: Tensor, output: Tensor) -> Tensor | None:
+            """`output` with the vectors, if `seen` begins with the ids or, in a decoder, follows them a step behind."""
+            for start in (0, 1) if len(seen) == len(ids) and seen.shape[1] >= ids.shape[1] else ():
+                width = min(given.shape[1], seen.shape[1] - start)
+                if (seen[:, start : start + width] == ids[:, :width])[given[:, :width]].all():
+                    done.append(True)
+                    vectors, own = self.vectors[rows, :width].to(output.dtype), output[:, start : start + width]
+                    middle = torch.where(given[:, :width, None], vectors, own)
+                    return torch.cat([output[:, :start], middle, output[:, start + width :]], dim=1)
             return None
-        for start in (0, 1):
-            width = min(self.embeddings.given.shape[1], ids.shape[1] - start)
-            given, stop = self.embeddings.given[:, :width], start + width
-            if bool((ids[:, start:stop] == self.ids[:, :width])[given].all()):
-                self.done = True
-                vectors = self.embeddings.vectors[:, :width].to(output.dtype)
-                middle = torch.where(given[..., None], vectors, output[:, start:stop])
-                return torch.cat([output[:, :start], middle, output[:, stop:]], dim=1)
-        return None
+
+        with setting(_SWAP, swap):
+            yield
+        if not done:
+            raise no_embeddings(model)
 
 
 def word_embeddings(model: PreTrainedModel) -> nn.Module | None:
@@ -185,36 +160,41 @@ def no_embeddings(model: nn.Module) -> ModelError:
     return ModelError(f"This {type(model).__name__} has no table of word embeddings to take gradients or add noise at.")
 
 
-def install_swap(model: PreTrainedModel) -> list[RemovableHandle]:
-    """Register the hook behind `swapping`, on the word embeddings and on every module that is tied to them."""
-    if (table := word_embeddings(model)) is None:
-        return []
-    tied = (module for module in model.modules() if type(module) is type(table) and module.weight is table.weight)
-    return [module.register_forward_hook(_after_lookup) for module in tied]
+def install_hooks(layers: Layers, model: PreTrainedModel) -> list[RemovableHandle]:
+    """Register every hook. Each does nothing unless its context variable is set."""
+    inputs, outputs = (set(map(model.get_submodule, layers.taps.get(site, ()))) for site in ("ffn_input", "ffn_output"))
+    table = word_embeddings(model)
+    tied = [one for one in model.modules() if type(one) is type(table) and one.weight is table.weight]
+    head = model.get_output_embeddings() if layers.kind == "causal_lm" else None  # type: ignore[no-untyped-call]
+    return [
+        *(module.register_forward_pre_hook(_before_ffn, with_kwargs=True) for module in inputs),
+        *(module.register_forward_hook(_after_block) for module in outputs),
+        *(module.register_forward_hook(_after_lookup) for module in tied),
+        *([] if head is None else [head.register_forward_pre_hook(_before_head)]),
+    ]
 
 
-@contextmanager
-def swapping(copied: ModelCopy, ids: Tensor, embeddings: Embeddings | None) -> Iterator[None]:
-    """Inside this block, a pass over `ids` gets `embeddings`. The user's hooks have seen those, and rest."""
-    if embeddings is None:
-        yield
-        return
-    table, swap = copied.model.get_input_embeddings(), _Swap(ids, embeddings)
-    with ExitStack() as undo:
-        undo.callback(_SWAP.reset, _SWAP.set(swap))
-        if not copied.is_private:
-            undo.callback(setattr, table, "_forward_hooks", table._forward_hooks)
-            table._forward_hooks = {key: hook for key, hook in table._forward_hooks.items() if hook is _after_lookup}
-        yield
-    if not swap.done:
-        raise no_embeddings(copied.model)
+def _before_ffn(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> _Arguments | None:
+    capture = _CAPTURE.get()
+    trimmed = capture.see("ffn_input", args or kwargs) if capture else None
+    return None if trimmed is None or not args else ((trimmed, *args[1:]), kwargs)
+
+
+def _after_block(_: nn.Module, __: object, output: object) -> None:
+    if capture := _CAPTURE.get():
+        capture.see("ffn_output", output)
 
 
 def _after_lookup(_: nn.Module, args: tuple[Tensor, ...], output: object) -> Tensor | None:
     swap = _SWAP.get()
     if swap is None or not args or args[0].ndim != 2 or not isinstance(output, Tensor):
         return None
-    if (swapped := swap.into(args[0], output)) is not None:
+    if (swapped := swap(args[0], output)) is not None:
         return swapped
-    swapped = swap.into(args[0].T, output.transpose(0, 1))  # XLNet has its tokens on the first axis
+    swapped = swap(args[0].T, output.transpose(0, 1))  # XLNet has its tokens on the first axis
     return None if swapped is None else swapped.transpose(0, 1).contiguous()
+
+
+def _before_head(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+    """Spare the language-model head, often the largest matrix of all, the tokens of the prompt."""
+    return None if (positions := READ_AT.get()) is None else (at(args[0], positions),)

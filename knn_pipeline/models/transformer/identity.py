@@ -48,11 +48,6 @@ def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> str:
     return f"v3:{parts}:{_hash(model.settings())}" if isinstance(model, SentenceClassifier) else f"v2:{parts}"
 
 
-def same_model(a: ModelIdentity, b: ModelIdentity) -> bool:
-    """Whether two identities have the same tokens and, to bfloat16 rounding, the same sampled weights."""
-    return difference(a, b) is None
-
-
 def difference(a: ModelIdentity, b: ModelIdentity) -> str | None:
     """What differs between two identities, in words, if anything does."""
     (weights_a, hashes_a), (weights_b, hashes_b) = _parse(a.fingerprint), _parse(b.fingerprint)
@@ -89,21 +84,15 @@ def _hidden_weights(module: nn.Module) -> list[torch.Tensor]:
     else:
         is_layer = any(hasattr(module, name) for name in ("in_features", "infeatures", "num_embeddings"))
         has_weights = is_layer and next(module.parameters(), None) is None
-        found = list(_tensors(list(module.state_dict().values()))) if has_weights else []
+        state = module.state_dict() if has_weights else {}
+        parts = [one if isinstance(one, tuple | list) else [one] for one in state.values()]
+        found = [one for part in parts for one in part if isinstance(one, torch.Tensor)]
     if has_weights and not found:
         raise ModelError(
             f"The weights of the model's {type(getattr(module, 'estimator', module)).__name__} cannot be read, so a "
             "datastore could not tell this model from another. Use the model as it was before it was converted."
         )
     return found
-
-
-def _tensors(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for part in value:
-            yield from _tensors(part)
 
 
 def _record(weight: torch.Tensor) -> bytes:

@@ -2,19 +2,28 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from threading import get_ident
-from typing import Literal, Self
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer.architectures import Architecture, find_blocks
+from knn_pipeline.models.transformer.architectures import (
+    Architecture,
+    Kind,
+    architecture_of,
+    kind_of_model,
+    start_token,
+)
+from knn_pipeline.models.transformer.model_copy import ModelCopy, model_errors
+from knn_pipeline.models.transformer.sentence_classifier import SentenceClassifier
+from knn_pipeline.models.transformer.tokens import TokenBatch, Tokens, collate, model_inputs
 from knn_pipeline.types import Pooling, Site
 
 Axes = Literal["rows_first", "tokens_first", "tokens_last"]
@@ -37,6 +46,7 @@ class Layers:
         axes: The order of the axes of the hidden states.
         per_token: Whether positions are the input's tokens, and any beyond them the model's own padding.
         pads: Whether rows of different lengths may share a batch.
+        takes_mask: Whether the tokenizer gives an attention mask, which a model otherwise gets only with padding.
         head, position_wise: As in `Architecture`.
     """
 
@@ -49,25 +59,54 @@ class Layers:
     axes: Axes = "rows_first"
     per_token: bool = True
     pads: bool = False
+    kind: Kind = "classifier"
+    takes_mask: bool = True
     head: str | None = None
     position_wise: bool = False
 
-    @classmethod
-    def of_architecture(cls, model: PreTrainedModel, row: Architecture) -> Self:
-        config, blocks = model.config, find_blocks(model, row)
-        names = {module: name for name, module in model.named_modules()}
-        inside: dict[Site, str] = {"ffn_input": row.ffn, "ffn_output": row.output}
-        return cls(
-            count=row.depth(config) if row.depth else len(blocks),
-            width=config.get_text_config().hidden_size,
-            blocks=tuple(names[block] for block in blocks),
-            taps={site: tuple(names[block.get_submodule(path)] for block in blocks) for site, path in inside.items()},
-            paths={site: f"{row.blocks}.{path}".rstrip(".") for site, path in inside.items()},
-            pooling=row.pooling(config) if callable(row.pooling) else row.pooling,
-            pads=True,
-            head=row.head,
-            position_wise=row.position_wise,
-        )
+
+@torch.no_grad()
+def find_layers(model: PreTrainedModel, row: Tokens, *, takes_mask: bool) -> Layers:
+    """A model's layers, from the table if it is there, and otherwise from a pass over `row`."""
+    kind, inputs = kind_of_model(model), model_inputs(collate([row], model), takes_mask=takes_mask)
+    if kind != "classifier":
+        inputs = {name: column for name, column in inputs.items() if name in ("input_ids", "attention_mask")}
+    if kind == "seq2seq_lm":
+        inputs["decoder_input_ids"] = inputs["input_ids"].new_tensor([[start_token(model)] * 2])
+    if architecture := architecture_of(model.config):
+        layers = _of_architecture(model, architecture)
+    else:
+        with ModelCopy(model).running() as copied, model_errors(model, "a plain text"):
+            layers = _traced(copied, inputs)
+    if isinstance(model, SentenceClassifier):  # sentence-transformers pads its own batches.
+        layers = replace(layers, pooling=model.pooling, pads=True)
+    return replace(layers, kind=kind, takes_mask=takes_mask, pooling=layers.pooling if kind == "classifier" else "last")
+
+
+def _of_architecture(model: PreTrainedModel, row: Architecture) -> Layers:
+    config, names = model.config, {module: name for name, module in model.named_modules()}
+    blocks: list[nn.Module] = [model.base_model]
+    inside: dict[Site, str] = {"ffn_input": row.ffn, "ffn_output": row.output}
+    try:
+        for name in row.blocks.split("."):
+            blocks = [m for b in blocks for m in (b.children() if name == "*" else [b.get_submodule(name)])]
+        taps = {site: tuple(names[block.get_submodule(path)] for block in blocks) for site, path in inside.items()}
+    except AttributeError as error:
+        raise ModelError(
+            f"The paths of {row} do not fit this {type(model).__name__}: {error}. Compare them with "
+            "print(model.base_model), and call register_architecture again."
+        ) from error
+    return Layers(
+        count=row.depth(config) if row.depth else len(blocks),
+        width=config.get_text_config().hidden_size,
+        blocks=tuple(names[block] for block in blocks),
+        taps=taps,
+        paths={site: f"{row.blocks}.{path}".rstrip(".") for site, path in inside.items()},
+        pooling=row.pooling(config) if callable(row.pooling) else row.pooling,
+        pads=True,
+        head=row.head,
+        position_wise=row.position_wise,
+    )
 
 
 def rows_first(hidden: Tensor, axes: Axes, rows: int) -> Tensor:
@@ -101,9 +140,8 @@ class _Call:
         return [self, *(call for inner in self.calls for call in inner.walk())]
 
 
-def trace_layers(model: PreTrainedModel, tokens: int, run: Callable[..., object]) -> Layers:
-    """The layers of `model`, which `run(**options)` calls on one row of `tokens` tokens."""
-    root = _record(model, run)
+def _traced(model: PreTrainedModel, inputs: TokenBatch) -> Layers:
+    root, tokens = _record(model, inputs), inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
     calls = root.walk()
     base = next((call for call in calls if call.module is model.base_model), root)
     decoder = model.get_decoder() if model.config.is_encoder_decoder else None  # type: ignore[no-untyped-call]
@@ -111,7 +149,7 @@ def trace_layers(model: PreTrainedModel, tokens: int, run: Callable[..., object]
     width = getattr(model.config.get_text_config(), "hidden_size", None)
     pooling = "last" if decoder is not None else _pooling(root, base)
     if not blocks:
-        return _from_hidden_states(model, run(output_hidden_states=True), pooling)
+        return _from_hidden_states(model, model(**inputs, output_hidden_states=True), pooling)
 
     assert blocks[0].output is not None
     axes = _axes(blocks[0].output, tokens, width)
@@ -143,7 +181,7 @@ def trace_layers(model: PreTrainedModel, tokens: int, run: Callable[..., object]
     )
 
 
-def _record(model: PreTrainedModel, run: Callable[..., object]) -> _Call:
+def _record(model: PreTrainedModel, inputs: TokenBatch) -> _Call:
     stack, thread = [_Call("", model)], get_ident()
 
     def kept(values: object) -> Tensor | None:
@@ -162,7 +200,7 @@ def _record(model: PreTrainedModel, run: Callable[..., object]) -> _Call:
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave))
-        run()
+        model(**inputs)
     return stack[0].calls[0]
 
 

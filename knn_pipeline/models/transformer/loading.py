@@ -29,7 +29,7 @@ from transformers.utils.import_utils import is_peft_available
 from knn_pipeline.errors import HubError, KnnPipelineError, ModelError
 from knn_pipeline.files.paths import check_model_location
 from knn_pipeline.hub_access import hub_errors
-from knn_pipeline.models.transformer.architectures import kind_for, kind_of, other_task
+from knn_pipeline.models.transformer.architectures import kind_of, other_task
 from knn_pipeline.models.transformer.hooks import word_embeddings
 from knn_pipeline.models.transformer.precision import is_emulated
 from knn_pipeline.models.transformer.sentence_classifier import (
@@ -37,14 +37,14 @@ from knn_pipeline.models.transformer.sentence_classifier import (
     PICKLED_HEAD,
     SentenceClassifier,
     from_setfit,
+    load_sentence_classifier,
 )
-from knn_pipeline.models.transformer.sentence_loading import load_sentence_classifier
 from knn_pipeline.types import DeviceLike, ModelLike, TokenizerLike
 
 logger = logging.getLogger(__name__)
 
 
-_AUTO_CLASSES: dict[str, Any] = {
+AUTO_CLASSES: dict[str, Any] = {
     "classifier": AutoModelForSequenceClassification,
     "causal_lm": AutoModelForCausalLM,
     "seq2seq_lm": AutoModelForSeq2SeqLM,
@@ -69,7 +69,7 @@ def load_model(name_or_path: str | os.PathLike[str], *, trust_pickle: bool = Fal
     Raises:
         ModelError: The checkpoint cannot be read, or lacks weights that would then be random.
     """
-    name = _expanded(name_or_path)
+    name = os.path.expanduser(name_or_path)  # noqa: PTH111 (a Path would lose the ./ of a folder's name)
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))  # None would ask on the terminal
     with loading_errors(name):
         # For an adapter, `pipeline()` passes a revision that it has resolved to a commit of the base model.
@@ -91,15 +91,18 @@ def load_model(name_or_path: str | os.PathLike[str], *, trust_pickle: bool = Fal
 
 def load_model_and_tokenizer(
     model: ModelLike,
-    tokenizer: TokenizerLike,
+    tokenizer: TokenizerLike = None,
     *,
-    revision: str | None,
-    device: DeviceLike,
-    dtype: str | torch.dtype | None,
+    revision: str | None = None,
+    device: DeviceLike = None,
+    dtype: str | torch.dtype | None = None,
     trust_pickle: bool = False,
     **hub: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Load whichever of the two is not an object yet, and put the model where it was asked for."""
+    """Load whichever of the two is not an object yet, by default onto the first accelerator and in its saved dtype.
+
+    A model object stays where and as it is, unless `device` or `dtype` is given.
+    """
     place, kind = choose_device(device), choose_dtype(dtype)
     if isinstance(model, str | os.PathLike):
         loaded = load_model(model, revision=revision, dtype=kind, trust_pickle=trust_pickle, **hub)
@@ -117,7 +120,7 @@ def load_model_and_tokenizer(
     if isinstance(loaded, SentenceClassifier):  # its library has set the tokenizer's length and its case
         return loaded, loaded.tokenizer
     if isinstance(tokenizer, str | os.PathLike):
-        return loaded, load_tokenizer(_expanded(tokenizer), **hub)
+        return loaded, load_tokenizer(os.path.expanduser(tokenizer), **hub)  # noqa: PTH111
     if tokenizer is not None:
         return loaded, tokenizer
     name, commit = origin_of(loaded)
@@ -232,11 +235,6 @@ def choose_dtype(dtype: str | torch.dtype | None) -> str | torch.dtype:
     return chosen
 
 
-def _expanded(name_or_path: str | os.PathLike[str]) -> str:
-    name = os.fspath(name_or_path)
-    return str(Path(name).expanduser()) if name.startswith("~/") else name
-
-
 def _origin(name: str, config_file: object) -> tuple[str, str | None]:
     if Path(name).is_dir():
         return str(Path(name).resolve()), None
@@ -281,14 +279,14 @@ def _load_whole(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
     given = kwargs.get("config")
     config = given if isinstance(given, PreTrainedConfig) else load_config(name, kwargs)
     saved_as = config.architectures or []
-    kind = next(filter(None, map(kind_of, saved_as)), None) if saved_as else "classifier"
+    kind = next(filter(None, (kind_of(one, config) for one in saved_as)), None) if saved_as else "classifier"
     if kind is None:
         if task := other_task(saved_as[0]):
             raise ModelError(f"{name!r} is a {saved_as[0]}, which {task}")
         if find_file(name, "modules.json", kwargs):
             raise ModelError(f"{name!r} has no trained head, and {_ONLY_EMBEDS}")
         raise _untrained(name, f"it was saved as {saved_as[0]}")
-    model, missing = _from_pretrained(kind_for(kind, config), name, kwargs)
+    model, missing = _from_pretrained(kind, name, kwargs)
     if missing:
         raise _untrained(name, f"it has no weights for {', '.join(missing[:3])}")
     return model
@@ -299,7 +297,7 @@ def _from_pretrained(kind: str, name: str, kwargs: dict[str, Any]) -> tuple[PreT
     # The auto classes look for an adapter with these options alone, and would otherwise go online or to another cache.
     where = {key: kwargs[key] for key in ("cache_dir", "local_files_only") if kwargs.get(key)}
     options = {"adapter_kwargs": where} | kwargs | {"output_loading_info": True}
-    model, report = _AUTO_CLASSES[kind].from_pretrained(name, **options)
+    model, report = AUTO_CLASSES[kind].from_pretrained(name, **options)
     return model, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
 
 
@@ -317,7 +315,7 @@ def _load_adapter(name: str, *, has_config: bool, kwargs: dict[str, Any]) -> Pre
     base_kwargs = kwargs | {"revision": adapter.revision, "subfolder": ""}
     with loading_errors(base), without_load_report():
         config = kwargs.get("config") or (load_config(name, kwargs) if has_config else load_config(base, base_kwargs))
-        kind = _ADAPTER_KINDS.get(adapter.task_type or "") or kind_of((config.architectures or [""])[0])
+        kind = _ADAPTER_KINDS.get(adapter.task_type or "") or kind_of((config.architectures or [""])[0], config)
         if kind is None:
             raise _untrained(name, f"it is an adapter for the task {adapter.task_type}")
         # An adapter's config does not record the number of classes, but the shape of its head does.

@@ -13,11 +13,14 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from knn_pipeline.errors import KnnPipelineError, ModelError
+
 # Code whose results our shortcuts are written for.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.", "sentence_transformers.", "knn_pipeline.")
 # `torch.compile` and mixed-precision training wrap `forward`, but change only its speed and its rounding.
 _SPEED_WRAPPERS = ("torch._dynamo.", "torch.amp.", "accelerate.utils.operations")
 _BORROWING = threading.RLock()
+FAILURES = (ValueError, TypeError, RuntimeError, LookupError, AttributeError, AssertionError)
 
 Install = Callable[[PreTrainedModel], list[RemovableHandle]]
 _OF_ADAPTERS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -55,6 +58,21 @@ class ModelCopy:
             for handle in self._install(self.model):
                 undo.callback(handle.remove)
             yield self.model
+
+
+@contextmanager
+def model_errors(subject: object, doing: str) -> Iterator[None]:
+    """Say that a failure is that of the user's own model or tokenizer, with its cause."""
+    try:
+        yield
+    except (KnnPipelineError, torch.OutOfMemoryError):
+        raise
+    except FAILURES as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise ModelError(
+            f"This {type(subject).__name__} itself fails on {doing} ({type(error).__name__}: {cause}). Only a model "
+            "that runs on text alone can be explained: check it, and its tokenizer, with a stock pipeline."
+        ) from error
 
 
 def has_known_code(model: nn.Module) -> bool:

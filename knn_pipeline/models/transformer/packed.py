@@ -1,4 +1,4 @@
-"""A lean forward pass for the BERT family, on the model's own weights.
+"""A lean forward pass for the BERT family on a CPU, on the model's own weights.
 
 The tokens of a batch lie end to end in one (tokens, hidden) matrix, so no product is spent on padding, and attention
 runs once per run of equally long rows. The last block computes only the first token, if nothing reads the others.
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.activations import GELUActivation
 
 from knn_pipeline.matmul import RoundedLinear, attention, linear
-from knn_pipeline.models.transformer.hooks import Vectors, masked_mean
+from knn_pipeline.models.transformer.hooks import Vectors
 from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.types import Pooling, Representation, Site
 
@@ -67,10 +67,14 @@ def _block(modules: _Block, dtype: torch.dtype | None) -> _Block:
 
 
 def can_pack(model: PreTrainedModel) -> bool:
-    """Whether the model is one whose code this file repeats: no subclass, remote code, adapter or device map."""
+    """Whether the model is one whose code this file repeats: no subclass, remote code, adapter or device map.
+
+    On an accelerator, many small calls of attention would cost more than the padding does.
+    """
     stock = ("torch.nn.", "transformers.models.", "transformers.activations")
     return (
         type(model).__name__ in _HEADS
+        and model.device.type == "cpu"
         and not any(getattr(model.config, name, False) for name in ("is_decoder", "is_causal"))
         and not getattr(model, "hf_device_map", None)
         and all(type(module).__module__.startswith(stock) for module in model.modules())
@@ -78,19 +82,11 @@ def can_pack(model: PreTrainedModel) -> bool:
 
 
 class _Layout:
-    """Where the rows of a batch lie in the (tokens, hidden) matrix.
+    """Where the rows of a batch lie in the (tokens, hidden) matrix."""
 
-    An accelerator keeps the padding instead, as one run with a mask: there, many small calls cost more than it does.
-    """
-
-    def __init__(self, mask: Tensor, *, packed: bool) -> None:
-        lengths = mask.sum(1)
-        self.mask = None if packed else mask.bool()
-        self.runs = [(len(mask), mask.shape[1])]  # (rows, length)
-        if packed:
-            self.runs = [(len(list(run)), length) for length, run in groupby(lengths.tolist())]
-        widths = lengths if packed else torch.full_like(lengths, mask.shape[1])
-        self.first = widths.cumsum(0) - widths
+    def __init__(self, lengths: Tensor) -> None:
+        self.runs = [(len(list(run)), length) for length, run in groupby(lengths.tolist())]  # (rows, length)
+        self.first = lengths.cumsum(0) - lengths
         self.last = self.first + lengths - 1
 
     def split(self, hidden: Tensor, *, first_only: bool = False) -> list[Tensor]:
@@ -102,17 +98,13 @@ class _Layout:
     def pool(self, hidden: Tensor, pooling: Pooling) -> Tensor:
         if pooling != "mean":
             return hidden[self.first if pooling == "first" else self.last].float()
-        if self.mask is not None:
-            return masked_mean(self.split(hidden)[0], self.mask)
         return torch.cat([run.mean(1, dtype=torch.float32) for run in self.split(hidden)])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, *, heads: int, first_only: bool) -> Tensor:
-        mask = None if self.mask is None else self.mask[:, None, None]
         mixed = []
         for run in zip(self.split(query, first_only=first_only), self.split(key), self.split(value), strict=True):
             q, k, v = (torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in run)
-            output = attention(q, k, v, mask)
-            mixed.append(output.transpose(1, 2).reshape(-1, query.shape[1]))
+            mixed.append(attention(q, k, v).transpose(1, 2).reshape(-1, query.shape[1]))
         return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
 
 
@@ -127,13 +119,9 @@ class PackedPass:
         else:
             self._blocks = [_block(_Block(*_BERT(layer)), dtype) for layer in base.encoder.layer]
 
-    def __call__(
-        self, batch: TokenBatch, representations: Sequence[Representation], *, predict: bool
-    ) -> tuple[Tensor | None, Vectors]:
+    def __call__(self, batch: TokenBatch, representations: Sequence[Representation], *, predict: bool) -> list[Tensor]:
         mask = batch["attention_mask"]
-        layout = _Layout(mask, packed=packs_on(mask.device))
-        hidden = self._embed(batch)
-        hidden = hidden[mask.bool()] if layout.mask is None else hidden.flatten(end_dim=1)
+        layout, hidden = _Layout(mask.sum(1)), self._embed(batch)[mask.bool()]
         top = len(self._blocks) if predict else max(r.layer for r in representations)
         vectors: Vectors = {}
 
@@ -150,10 +138,12 @@ class PackedPass:
                 break
             hidden = block.output_norm(hidden + block.down(block.activation(block.up(self._round(hidden)))))
             keep(layer, "ffn_output", first_only)
-        if not predict:
-            return None, vectors
-        first = hidden if first_only else hidden[layout.first]
-        return _HEADS[type(self.model).__name__](self.model, first[:, None]).float(), vectors
+        logits = torch.empty(len(mask), 0)
+        if predict:
+            logits = _HEADS[type(self.model).__name__](
+                self.model, (hidden if first_only else hidden[layout.first])[:, None]
+            )
+        return [logits.float(), *(vectors[wanted] for wanted in representations)]
 
     def _embed(self, batch: TokenBatch) -> Tensor:
         base: Any = self.model.base_model
@@ -170,8 +160,3 @@ class PackedPass:
 
     def _round(self, hidden: Tensor) -> Tensor:
         return hidden if self._dtype is None else hidden.to(self._dtype)
-
-
-def packs_on(device: torch.device) -> bool:
-    """Whether dropping the padding pays on this device."""
-    return device.type == "cpu"

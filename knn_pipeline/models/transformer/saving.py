@@ -12,7 +12,7 @@ from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.paths import asset_folder
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.models.transformer.architectures import kind_of_model
-from knn_pipeline.models.transformer.loading import origin_of, without_wrapper
+from knn_pipeline.models.transformer.loading import AUTO_CLASSES, origin_of, without_wrapper
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.sentence_classifier import SentenceClassifier
 from knn_pipeline.types import TASK
@@ -22,11 +22,6 @@ SHIM = "knn_explanation.py"
 # A config that lists the task under its own name makes transformers demand `trust_remote_code` from everyone, even
 # those who have imported the package. Under another name, both ways of loading work.
 _REMOTE_TASK = f"{TASK}-remote"
-_AUTO_CLASSES = {
-    "classifier": "AutoModelForSequenceClassification",
-    "causal_lm": "AutoModelForCausalLM",
-    "seq2seq_lm": "AutoModelForSeq2SeqLM",
-}
 # A tokenizer reads these if they are there, whichever tokenizer wrote them.
 TOKENIZER_EXTRAS = ("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 MERGE_ADVICE = "Merge it into its base model first, with model.merge_and_unload(), and build the datastore with that."
@@ -73,7 +68,7 @@ def write_model(
     if remote_code:
         (folder / SHIM).write_bytes((asset_folder("hub_cards") / SHIM).read_bytes())
         impl = f"{SHIM.removesuffix('.py')}.KnnExplanationPipeline"
-        tasks[_REMOTE_TASK] = {"impl": impl, "pt": [_AUTO_CLASSES[kind_of_model(network)]], "type": "text"}
+        tasks[_REMOTE_TASK] = {"impl": impl, "pt": [AUTO_CLASSES[kind_of_model(network)].__name__], "type": "text"}
     config |= {"custom_pipelines": tasks} if tasks else {}
     config |= {CONFIG_KEY: record} if record else {}
     config_file(config).write(folder / "config.json")
