@@ -533,6 +533,10 @@ class DiscoverOptions(Gold, Target, NewColumns, GroupColumn, Encoding, NewModel,
             "default all-MiniLM-L6-v2 for a model of DistilBERT's size or more."
         ),
     ]
+    evidence: Annotated[
+        Literal["passages", "none"],
+        Option("'passages' also groups the rows by what decided, and runs the model on their passages too.", "none"),
+    ]
     slice_columns: Annotated[str | Sequence[str], _column("Columns whose values are tested as groups too.", ())]
     namer: Annotated[
         "ModelLike | None",

@@ -28,9 +28,9 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--table", action="append", default=[], help="Plant only in this table. Repeatable.")
+    parser.add_argument("--table", action="append", default=[], help="Such as cebab, or 'cebab, sentiment'.")
     parser.add_argument("--runs", type=int)
-    parser.add_argument("--first-seed", type=int, default=0, help="The method was developed on seeds from 100.")
+    parser.add_argument("--first-seed", type=int, default=1_000, help="The method was developed on seeds under 400.")
     given = parser.parse_args()
     measure, runs = PARTS[given.part]
     seeds = range(given.first_seed, given.first_seed + (given.runs or runs))

@@ -6,22 +6,25 @@ import time
 import numpy as np
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig
 
-from benchmarks.discovery import whole_way
+from benchmarks.discovery import planted
 from benchmarks.discovery.finetuning import BASE
 from knn_pipeline import discover
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.types import TextInput
 
+TIMED_ROWS = 2_500
+
 
 def beside_a_pass(files, seeds):
-    """The pass is the package's own, which sorts the texts by length and keeps no vectors."""
-    encoder = whole_way.first_model(files, 0)
-    table = files.banking("train")[:10_000]
-    discover(table.sample(500, random_state=0), model=encoder, gold_column="label")  # imports
-    for _ in seeds:
-        one_pass = _seconds(encoder.encode, [TextInput(text) for text in table["text"]], [])
-        whole = _seconds(discover, table, model=encoder, gold_column="label")
-        yield {"of": "10,000 rows", "one pass": one_pass, "discover": whole, "ratio": whole / one_pass}
+    """CPU seconds. The pass is the package's own, which sorts the texts by length and keeps no vectors."""
+    table = files.banking("train").sample(TIMED_ROWS, random_state=0)
+    for model, gold in (("sentiment", None), ("intents", "label")):
+        encoder = planted.encoder_of(files, model)
+        discover(table[:200], model=encoder, gold_column=gold)  # imports, and loading the sentence encoder
+        for _ in seeds:
+            one_pass = _seconds(encoder.encode, [TextInput(text) for text in table["text"]], [])
+            whole = _seconds(discover, table, model=encoder, gold_column=gold)
+            yield {"of": f"{model} model", "one pass": one_pass, "discover": whole, "ratio": whole / one_pass}
 
 
 def growth(files, seeds):
@@ -45,6 +48,6 @@ def growth(files, seeds):
 
 
 def _seconds(call, *arguments, **options):
-    started = time.perf_counter()
+    started = time.process_time()
     call(*arguments, **options)
-    return time.perf_counter() - started
+    return time.process_time() - started

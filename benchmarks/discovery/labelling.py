@@ -22,9 +22,10 @@ def accuracy(files, seeds):
                 planted.with_errors(seen, table["label"].to_numpy() != seen.predictions), gold=table["label"]
             )
         for seed in seeds:
-            sheet = first_rows(seen, find_groups(seen, seed=seed), LABELLED, seed=seed)
+            groups = [one for one in find_groups(seen, seed=seed).groups if one.kind == "similar"]
+            sheet = first_rows(seen, groups, LABELLED, seed=seed)
             ways = {
-                "--to-label": [row.position for row in sheet],
+                "--to-label": list(sheet),
                 "random": np.random.default_rng(seed).choice(len(table), LABELLED, replace=False),
             }
             tested = unseen.sample(TESTED, random_state=seed)

@@ -9,7 +9,7 @@ import torch
 from sklearn.cluster import KMeans
 from transformers import AutoModel, AutoTokenizer
 
-from benchmarks.discovery import finetuning, whole_way
+from benchmarks.discovery import finetuning, shortcuts, whole_way
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.space import embed, with_sentences
 from knn_pipeline.analysis.stream import read_all
@@ -25,18 +25,20 @@ TABLES = [
     ("banking77", "sentiment"),
     ("goemotions", "sentiment"),
     ("cebab", "sentiment"),
+    ("cebab", "explained sentiment"),  # with a datastore of the training reviews, and evidence="passages"
 ]
 
 
 def embedded(files, name, model):
-    return files.cached(
-        f"embedded-{name}-{model}",
-        lambda: embed(encoder_of(files, model), read_all(files.kinds(name)[0], Columns()), {"precision": "fast"}),
-    )
+    def run():
+        source = shortcuts.cebab_explainer(files) if model.startswith("explained") else encoder_of(files, model)
+        return embed(source, read_all(files.kinds(name)[0], Columns()), {"precision": "fast", "evidence": "passages"})
+
+    return files.cached(f"embedded-{name}-{model}", run)
 
 
 def encoder_of(files, model):
-    return TransformersModel.load(EXAMPLE_MODEL) if model == "sentiment" else whole_way.first_model(files, 0)
+    return whole_way.first_model(files, 0) if model == "intents" else TransformersModel.load(EXAMPLE_MODEL)
 
 
 def with_errors(seen, wrong):
@@ -55,7 +57,7 @@ def plantings(kinds, seeds):
 def tables(files):
     """Each table's description, its rows as `discover` sees them, and its kinds."""
     for name, model in TABLES:
-        if name in (files.tables or [name]):
+        if not files.tables or {name, f"{name}, {model}"} & set(files.tables):
             seen = files.cached(
                 f"joined-{name}-{model}",
                 lambda name=name, model=model: with_sentences(embedded(files, name, model), encoder_of(files, model)),

@@ -15,7 +15,7 @@ from tests.analysis.report.reviews import WORDS
 from tests.tiny_models import tiny_classifier
 
 SHORTCUT, IGNORED, BACKGROUND = "fun", "late", "cheap"
-TRAINING_ROWS, TEST_ROWS, STEPS, TABLES, EDITS = 1_000, 100, 120, 10, 30
+TRAINING_ROWS, TEST_ROWS, STEPS, TABLES = 1_000, 100, 120, 10
 SETTINGS = {"layer": 1, "site": "ffn_input", "pooling": "mean", "k": 12, "temperature": 5.0, "embedder": "model"}
 
 
@@ -28,8 +28,11 @@ def planted(files, seeds):
         tests = [_reviews(draw, TEST_ROWS, shortcut=0) for _ in range(TABLES)]
         before = what_if_table(tests[0], datastore=store, add=SHORTCUT)
         ignored = [what_if_table(rows, datastore=store, add=IGNORED, seed=i) for i, rows in enumerate(tests)]
-        what_if_table(training, datastore=store, add=SHORTCUT, output=edited, overwrite=True)
-        mended = _store(training + pd.read_csv(edited).to_dict("records"), draw, seed)
+        more = []
+        for edit in ("add", "remove"):
+            what_if_table(training, datastore=store, output=edited, overwrite=True, **{edit: SHORTCUT})
+            more += pd.read_csv(edited).to_dict("records")
+        mended = _store(training + more, draw, seed)
         after = what_if_table(tests[0], datastore=mended, add=SHORTCUT)
         yield {
             "of": "a tiny model",
@@ -43,17 +46,25 @@ def planted(files, seeds):
         }
 
 
+def cebab_explainer(files):
+    if not (folder := files.work / "cebab-dev-store").exists():
+        stored, options = (
+            cebab.read(files.data / "cebab", "dev")[0],
+            {"label_columns": "reasons", "label_separator": ";"},
+        )
+        Datastore.build(stored, model=EXAMPLE_MODEL, **options).save_pretrained(folder)
+    return Explainer.open(folder)
+
+
 def aspects(files, seeds):
     """The mean change of the positive score when a review gains an aspect, by `what_if_table` and by people's edits."""
-    stored, _, edits = cebab.read(files.data / "cebab", "dev")
-    if not (folder := files.work / "cebab-dev-store").exists():
-        options = {"label_columns": "reasons", "label_separator": ";"}
-        Datastore.build(stored, model=EXAMPLE_MODEL, **options).save_pretrained(folder)
-    explainer = Explainer.open(folder)
+    explainer, edits = cebab_explainer(files), cebab.read(files.data / "cebab", "dev")[2]
     gained = edits[(edits.base_value == "unknown") & edits.counterfactual_value.isin(["Positive", "Negative"])]
     for (aspect, value), pairs in gained.groupby(["aspect", "counterfactual_value"]):
-        pairs = pairs.drop_duplicates("base_text").sample(frac=1, random_state=seeds[0])[:EDITS]
-        ours = what_if_table(pairs.base_text.tolist(), datastore=explainer, add=cebab.reason(aspect, value))
+        pairs = pairs.drop_duplicates("base_text")
+        ours = what_if_table(
+            pairs.base_text.tolist(), datastore=explainer, add=cebab.reason(aspect, value), seed=seeds[0]
+        )
         before, after = (
             explainer.encoder.head.scores(explainer.encoder.predict(list(map(TextInput, texts))).logits)[:, 1]
             for texts in (pairs.base_text, pairs.counterfactual_text)

@@ -25,10 +25,7 @@ from knn_pipeline.errors import DataError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.types import (
-    TextInput,
-    option_name,
-)
+from knn_pipeline.types import TextInput, option_name
 
 # Two texts are near-copies if their sets of three-character pieces have this cosine, or their plain forms are equal.
 SAME_WORDING = 0.9

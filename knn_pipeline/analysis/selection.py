@@ -15,7 +15,7 @@ import numpy as np
 from knn_pipeline.analysis.discovery.regions import Mask
 from knn_pipeline.analysis.discovery.results import Discovery, Group
 from knn_pipeline.analysis.discovery.slices import follows, measures_of
-from knn_pipeline.analysis.discovery.space import embed, similarity_to_rest, varied
+from knn_pipeline.analysis.discovery.space import embed, varied
 from knn_pipeline.analysis.exclusion import Source, TextSet, excluded_hashes, hashes_in, repeats, sources_of_datastore
 from knn_pipeline.analysis.results import Record
 from knn_pipeline.analysis.stream import columns_of, read_all
@@ -27,6 +27,7 @@ from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
 from knn_pipeline.datastore.voting.row_votes import vote
 from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.explaining.what_if import label_set_with
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids
@@ -77,28 +78,16 @@ def chosen_groups(found: Discovery, names: Sequence[str]) -> list[Group]:
     return [found.groups[place] for place in dict.fromkeys(places)] or found.groups
 
 
-def chosen_label_set(contents: DatastoreContents, name: str | None, reasons: Sequence[str]) -> LabelSet:
-    """The one that is named, or the only one, or the only one that has the first reason."""
-    choices = contents.choose(name)
-    if len(choices) > 1 and reasons:
-        known = [label for choice in choices for label in choice.labels.names]
-        first = known[_place(_parts(reasons[0], known)[0], known, "reason")]
-        choices = [choice for choice in choices if first in choice.labels.names]
-    if len(choices) > 1:
-        raise KnnPipelineError(
-            f"The reasons could be those of any of the label sets {listing([choice.name for choice in choices])}. "
-            f"Name one with {option_name('label_set')}."
-        )
-    return choices[0]
-
-
-def chosen_reasons(label_set: LabelSet, reasons: Sequence[str]) -> list[list[int]]:
-    """The labels of each reason, of which a combination has several. Without any reason, every label but the null."""
-    known = label_set.labels.names
-    if not reasons:
-        return [[label] for label, name in enumerate(known) if name != label_set.null_label]
-    labels = (tuple(dict.fromkeys(_place(name, known, "reason") for name in _parts(one, known))) for one in reasons)
-    return [list(combination) for combination in dict.fromkeys(labels)]
+def chosen_reasons(
+    contents: DatastoreContents, name: str | None, reasons: Sequence[str]
+) -> tuple[LabelSet, list[list[int]]]:
+    """The label set, and the labels of each reason or combination. Without any reason, every label but the null."""
+    known = list(dict.fromkeys(label for one in contents.choose(name) for label in one.labels.names))
+    parts = ([one] if KnownLabels(known).find(one) is not None else one.split(AND) for one in reasons)
+    named = dict.fromkeys(tuple(dict.fromkeys(known[_place(part, known, "reason")] for part in own)) for own in parts)
+    chosen = label_set_with(contents, name, [label for own in named for label in own])
+    labels = named or [(label,) for label in chosen.labels.names if label != chosen.null_label]
+    return chosen, [[chosen.labels.names.index(label) for label in own] for own in labels]
 
 
 def group_targets(
@@ -117,7 +106,9 @@ def group_targets(
     for group, own in zip(groups, centres, strict=True):
         total = own.sum(axis=0)
         closeness = points @ total / max(np.linalg.norm(total), 1e-6)
-        least = np.quantile(similarity_to_rest(own @ total, float(total @ total)), _OUTLYING_EXAMPLES)
+        # Each example is held against the others, since in many dimensions a point is near any small sum that it is in.
+        others = total - own
+        least = np.quantile((own * others).sum(1) / np.linalg.norm(others, axis=1).clip(1e-6), _OUTLYING_EXAMPLES)
         weight = group.flagged_rows * group.rate.value
         matches = closeness >= least
         if group.rule is not None:
@@ -162,10 +153,6 @@ def reason_targets(
 def _as_rows(inputs: Sequence[TextInput]) -> TableBatch:
     table = {"text": [one.text for one in inputs], "text_pair": [one.text_pair for one in inputs]}
     return read_all(table, Columns(text_pair="text_pair"))
-
-
-def _parts(reason: str, known: Sequence[str]) -> list[str]:
-    return [reason] if KnownLabels(known).find(reason) is not None else reason.split(AND)
 
 
 def _place(name: str, known: Sequence[str], option: str) -> int:
@@ -239,8 +226,8 @@ def select(
 
     store = None if datastore is None else as_datastore(datastore)
     if store is not None:
-        chosen = chosen_label_set(store.contents, label_set, reasons)
-        rank = partial(reason_targets, label_set=chosen, reasons=chosen_reasons(chosen, reasons))
+        chosen, labels = chosen_reasons(store.contents, label_set, reasons)
+        rank = partial(reason_targets, label_set=chosen, reasons=labels)
         usual, load = store.contents.info.columns, partial(encoder_for, store)
         sources = sources_of_datastore(store.contents)
     else:
@@ -287,7 +274,7 @@ def select(
         pool_rows=len(candidates.inputs),
         evaluation_rows=len(named),
         kept_out=[source.name for source in sources if source.hashes is not None],
-        near_copies=len(copies) + sum(picker.leaks.values()),
+        near_copies=len(copies) + len(picker.leaks),
         model=encoder.identity.id,
         datastore=None if store is None else store.location,
     )
@@ -299,7 +286,7 @@ class _Picker:
     def __init__(self, inputs: Sequence[TextInput], points: Vectors, evaluation: TextSet, seed: int) -> None:
         self._inputs, self._points, self._evaluation, self._seed = inputs, points, evaluation, seed
         self._taken: list[int] = []
-        self.leaks: dict[int, bool] = {}  # For each row that was looked at, whether it copies an evaluation row.
+        self.leaks: set[int] = set()  # Of the rows that were looked at, those that copy an evaluation row.
 
     def share(self, targets: Sequence[Target], count: int) -> list[list[int]]:
         """Each target's rows. What one cannot fill with rows of its kind goes first to those that can."""
@@ -318,27 +305,21 @@ class _Picker:
 
     def _take(self, target: Target, count: int, *, matching: bool) -> list[int]:
         ranking = target.ranking[target.matches[target.ranking] == matching]
-        shortlist = list(islice(self._usable(ranking.tolist()), count * (_SHORTLIST if matching else 1)))
+        shortlist = list(islice(self._usable(ranking), count * (_SHORTLIST if matching else 1)))
         picked = set(varied(self._points, np.array(shortlist, np.int64), count, seed=self._seed).tolist())
         rows = [row for row in shortlist if row in picked]
         self._taken += rows
         return rows
 
-    def _usable(self, ranking: list[int]) -> Iterator[int]:
+    def _usable(self, ranking: Ids) -> Iterator[int]:
         earlier = [TextSet([self._inputs[row] for row in self._taken])]
         for start in range(0, len(ranking), _CHECKED_AT_ONCE):
             rows = ranking[start : start + _CHECKED_AT_ONCE]
-            if new := [row for row in rows if row not in self.leaks]:
-                leaks = self._evaluation.copied_by([self._inputs[row] for row in new])
-                self.leaks.update(zip(new, leaks.tolist(), strict=True))
-            if not (rows := [row for row in rows if not self.leaks[row]]):
-                continue
-            inputs = [self._inputs[row] for row in rows]
-            repeated = np.any([repeats(inputs), *(wordings.copied_by(inputs) for wordings in earlier)], axis=0)
-            usable = [row for row, is_repeat in zip(rows, repeated, strict=True) if not is_repeat]
-            yield from usable
-            if usable:
-                earlier.append(TextSet([self._inputs[row] for row in usable]))
+            leaks = self._evaluation.copied_by(inputs := [self._inputs[row] for row in rows])
+            self.leaks.update(rows[leaks].tolist())
+            usable = rows[~np.any([leaks, repeats(inputs), *(texts.copied_by(inputs) for texts in earlier)], axis=0)]
+            yield from usable.tolist()
+            earlier.append(TextSet([self._inputs[row] for row in usable]))
 
 
 def _nothing_left(pool: Table, sources: Sequence[Source]) -> DataError:

@@ -99,7 +99,7 @@ def what_if_table(
     """
     add, remove = options["add"], options["remove"]
     if add is None and remove is None:
-        raise KnnPipelineError("Name a reason to take out with remove= (--remove), or one to put in with add= (--add).")
+        raise KnnPipelineError("Name a reason to take out or to put in.", "Pass remove= (--remove) or add= (--add).")
     writer = None if options["output"] is None else TableWriter(options["output"], overwrite=options["overwrite"])
     explainer = open_explainer(datastore, options)
     contents = explainer.contents
@@ -140,7 +140,7 @@ def what_if_table(
     if len(edited) < FEWEST:
         which = "" if remove is None else f" in which {remove!r} is stated beside some other passage"
         advice = "Give a larger table" + ("" if remove is None else ", or put the reason in with add= (--add) alone")
-        raise DataError(f"Expected {FEWEST} or more rows{which}, but {stream.name} has {len(edited)}. {advice}.")
+        raise DataError(f"Expected {FEWEST} or more rows{which}, but {stream.name} has {len(edited)}.", f"{advice}.")
 
     # Near-copies change together, and so do rows that get the same passage.
     units = [table.identity.units[list(edited)]]
@@ -213,8 +213,8 @@ def _additions(
     if len(own) < FEWEST or not usable:
         raise DataError(
             f"Expected {FEWEST} or more stored passages of {names[reason]!r} to add, and as many of no reason or of "
-            f"another one for the control, but there are {len(own)} and {max(map(len, by_reason.values()), default=0)}."
-            " Add rows to the datastore with `knn-explain add`."
+            f"another for the control, but there are {len(own)} and {max(map(len, by_reason.values()), default=0)}.",
+            "Add rows to the datastore with `knn-explain add`.",
         )
     if control not in usable:
         tried = [inputs[i] for i in np.random.default_rng(seed).integers(len(inputs), size=_TRIALS)]

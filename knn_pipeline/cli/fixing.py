@@ -36,14 +36,20 @@ Input = Annotated[str, Option("", metavar="INPUT")]
 
 
 def discover(
-    data: Table, *, model: AnyModel, out: Page | None = None, as_json: Json = False, **options: Unpack[DiscoverOptions]
+    data: Table,
+    *,
+    model: AnyModel | None = None,
+    datastore: Store | None = None,
+    out: Page | None = None,
+    as_json: Json = False,
+    **options: Unpack[DiscoverOptions],
 ) -> None:
-    """Find the groups of rows on which a model errs. It needs no reasons and no datastore."""
+    """Find the groups of rows on which a model errs. With --datastore, its reasons are tested as groups too."""
     to_label = Path(options["to_label"]) if options["to_label"] else None
     prompt_of(options)
     from knn_pipeline.views.discovery import discovery_view
 
-    found = knn_pipeline.discover(data, model=model, **options)
+    found = knn_pipeline.discover(data, model=model, datastore=datastore, **options)
     notice = f"Wrote {found.to_label_rows:,} rows to label to {to_label}." if to_label else None
     deliver(discovery_view(found, saved=out, sheet=to_label), as_json=as_json, out=out, notice=notice)
 

@@ -98,7 +98,7 @@ def label_set_with(contents: DatastoreContents, name: str | None, reasons: Seque
     if len(fitting) == 1:
         return fitting[0]
     if fitting:
-        cause = f"The label sets {[one.name for one in fitting]} all have {list(reasons)}."
+        cause = f"The label sets {[one.name for one in fitting]} could all be meant."
         raise KnnPipelineError([cause, " Name one with ", option_name("label_set"), "."])
     known = {one.name: list(one.labels.names) for one in sets}
     raise KnnPipelineError(f"Expected reasons from one of the label sets {known!r:.600}, but got {list(reasons)}.")

@@ -1,10 +1,10 @@
 """The views of discovered groups, and of the rows that `select` picked."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from knn_pipeline.analysis.discovery.results import Discovery, Group, Row
+from knn_pipeline.analysis.discovery.results import REGIONS, Discovery, Group, Row, Setup
+from knn_pipeline.analysis.results import command, table_name
 from knn_pipeline.analysis.selection import Selection
 from knn_pipeline.views.blocks import (
     Block,
@@ -39,8 +39,8 @@ def discovery_view(found: Discovery, *, saved: Path | None = None, sheet: Path |
         _overview(found, found.candidates),
         Items([_group(found, group, rank) for rank, group in enumerate(found.candidates, 1)], page_only=True),
     ]
-    name = found.setup and found.setup.model
-    model: Inline = ["The model “", Span(shorten(_model_name(name), 200)), "”"] if name else "A model"
+    name = _nearby(found.setup.model) if found.setup else None
+    model: Inline = ["The model “", Span(shorten(name, 200)), "”"] if name else "A model"
     cards = Items([_group(found, group, rank) for rank, group in enumerate(groups, 1)], most=_MOST_GROUPS)
     lead = Note(headline(found), "bad" if groups and by_errors else "", headline=True)
     return View(
@@ -90,7 +90,7 @@ def _overview(found: Discovery, groups: Sequence[Group]) -> Table:
             len(group.rows),
             figure(group.rate),
             Meter(group.rate.value, (group.rate.low, group.rate.high), "bad"),
-            shorten(group.examples[0].text, 90),
+            shorten(group.examples[0].passage or group.examples[0].text, 90),
         ]
         for rank, group in enumerate(groups, 1)
     ]
@@ -149,20 +149,23 @@ def _quote(row: Row, *, is_error: bool) -> Quote:
     about: list[Inline] = ["predicted ", Span(shorten(row.prediction, 80), "bad" if is_error else "")]
     if row.flagged and row.gold is not None:
         about += [", but the answer is ", Span(shorten(row.gold, 80), "good")]
-    return Quote(text_of(row.text, row.text_pair), about)
+    return Quote(
+        text_of(row.text, row.text_pair),
+        about,
+        [("decided by", Span(shorten(row.passage, 200)))] if row.passage else [],
+    )
 
 
 def _how_to_read(found: Discovery) -> Section:
     method = (
-        "A group's rows are similar, or share a plain property, a prediction or a column's value. Similar rows are "
-        "found on two thirds of the rows and tested on the other third, and small groups of them get a permutation "
-        "test. The other kinds get Fisher's test. All tests are "
+        "A group's rows are similar in their texts or deciding passages, or share a plain property, a prediction, a "
+        "column's value or a reason. Similar rows get permutation tests, and the other kinds Fisher's. All tests are "
         f"corrected for the number of groups tried: if the {_flagged(found)} fall at random, the chance of reporting "
         "any group is at most 5%."
     )
     rate = (
-        "A row belongs to one group at most. For similar rows the rate is cross-validated: whether a row is in the "
-        "group was decided by a boundary fitted to other rows."
+        "A row belongs to one group at most. At the edge of a group of similar rows, a row may be in it only because "
+        f"it is one of the {_flagged(found)}. Such rows do not count for the rate."
     )
     if found.independent_rows < found.rows:
         without_gold = ", and rows without gold not at all" if found.grouped_by == "errors" else ""
@@ -221,8 +224,7 @@ def _group_size(found: Discovery, group: Group) -> str:
 
 
 def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None) -> list[Step]:
-    setup, steps = found.setup, []
-    model = [*_flag("--model", _model_name(setup.model if setup else None)), *_model_flags(found)]
+    steps = []
     if found.groups and found.grouped_by == "errors":
         steps.append(
             Step("Read each group's typical errors. Where the model is right after all, correct the gold labels.")
@@ -230,39 +232,34 @@ def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None)
     if sheet is None:
         steps.append(Step("To name the reasons yourself, run discover again with --to-label sheet.csv."))
     else:
-        pair = _flag("--text-pair-column", "text_pair" if setup and setup.columns.text_pair else None)
+        where = "wherever the suggestion is wrong or missing"
+        if not any(group.kind in REGIONS for group in found.groups):
+            where = "beside the errors, which come first"
         what = (
-            f"In {sheet}, write your own reason wherever the suggestion is wrong or missing. Then build a datastore, "
-            "so that `report` and `compare` can break their results down by reason."
-            if any(group.kind == "similar" for group in found.groups)
-            else f"In {sheet}, write a reason beside the errors, which come first. Then build a datastore for `report`."
+            f"In {sheet}, write your own reason {where}. Then build a datastore, so that `report` and `compare` can "
+            "break their results down by reason."
         )
-        steps.append(Step(what, _command("build", str(sheet), *model, *pair, "--out", "reasons")))
+        steps.append(Step(what, _build_command(found.setup, sheet)))
     if found.groups and saved is None:
         steps.append(Step("To read the groups and select rows for them, run discover again with --out groups.html."))
     elif found.groups:
-        arguments = ["POOL", "--discovery", str(saved), "--exclude", _table(found.data), "--out", "selected.csv"]
-        what = "From a pool of other texts, pick rows like these groups to train on."
-        steps.append(Step(what, _command("select", *arguments)))
+        picking = command("select", "POOL", discovery=str(saved), exclude=table_name(found.data), out="selected.csv")
+        steps.append(Step("From a pool of other texts, pick rows like these groups to train on.", picking))
     return steps
 
 
 def _after_select(selection: Selection, *, out: Path, evaluation: str | None) -> list[Step]:
-    arguments = [_model_name(selection.model), "NEW_MODEL", "--data", evaluation or "TEST_TABLE"]
-    arguments += ["--gold-column", "GOLD", *_flag("--datastore", selection.datastore and _nearby(selection.datastore))]
+    flags = {"data": evaluation or "TEST_TABLE", "gold_column": "GOLD", "datastore": _nearby(selection.datastore)}
+    comparing = command("compare", _nearby(selection.model) or "MODEL", "NEW_MODEL", **flags)
     return [
         Step(f"Label the rows of {out} if they have no labels, add them to your training set, and train again."),
-        Step("Then see which rows were mended and which broke.", _command("compare", *arguments)),
+        Step("Then see which rows were mended and which broke.", comparing),
     ]
 
 
-def _model_name(model: str | None) -> str:
-    return _nearby(model) if model else "MODEL"
-
-
-def _nearby(name: str) -> str:
+def _nearby(name: str | None) -> str | None:
     """A path below the working directory, as a person would type it."""
-    return str(Path(name).relative_to(Path.cwd())) if Path.cwd() in Path(name).parents else name
+    return str(Path(name).relative_to(Path.cwd())) if name and Path.cwd() in Path(name).parents else name
 
 
 def _confidence(uncertainty: float) -> str:
@@ -270,24 +267,11 @@ def _confidence(uncertainty: float) -> str:
     return f"{1 - uncertainty:.{digits}%}"
 
 
-def _model_flags(found: Discovery) -> list[str]:
+def _build_command(setup: Setup | None, sheet: Path) -> str:
     """A language model must be asked as it was here."""
-    prompt = found.setup and found.setup.prompt
-    if not prompt:
-        return []
-    answers = [word for label in prompt.candidate_labels for word in ("--candidate-label", label)]
-    length = [] if answers else ["--max-new-tokens", str(prompt.max_new_tokens)]
-    return ["--prompt", prompt.template, *(["--chat"] if prompt.chat else []), *answers, *length]
-
-
-def _table(name: str) -> str:
-    """Data in memory and standard input have names that no command can use."""
-    return "TEST_TABLE" if name.startswith("the ") or name == "standard input" else name
-
-
-def _flag(flag: str, value: str | None) -> list[str]:
-    return [] if value is None else [flag, value]
-
-
-def _command(*words: str) -> str:
-    return shlex.join(["knn-explain", *words])
+    flags: dict[str, str | Sequence[str] | None] = {"model": _nearby(setup.model if setup else None) or "MODEL"}
+    if prompt := setup.prompt if setup else None:
+        length = None if prompt.candidate_labels else str(prompt.max_new_tokens)
+        flags |= {"prompt": prompt.template, "candidate_label": prompt.candidate_labels, "max_new_tokens": length}
+    flags |= {"text_pair_column": "text_pair" if setup and setup.columns.text_pair else None, "out": "reasons"}
+    return command("build", str(sheet), *(["--chat"] if prompt and prompt.chat else []), **flags)

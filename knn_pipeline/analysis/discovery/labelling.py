@@ -1,20 +1,23 @@
 """The rows most worth a person's label: the first ones of a datastore, and the next ones for one that exists."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from knn_pipeline.analysis.discovery.results import Discovery
-from knn_pipeline.analysis.discovery.space import EmbeddedTable, varied
+from knn_pipeline.analysis.discovery.results import REGIONS, Discovery, Group
+from knn_pipeline.analysis.discovery.space import EmbeddedTable, deciding, varied
 from knn_pipeline.analysis.exclusion import record_of, remember
 from knn_pipeline.datastore.building.sources import SOURCE_TABLE
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
+from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.models.interface import Encoder
+from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 REASON = "reason"
@@ -26,47 +29,33 @@ _SHORTLIST = 4
 _MARK_LENGTH, _MARK_DIMENSIONS = 0.7, 32
 
 
-@dataclass(frozen=True)
-class ToLabel:
-    """A row by its position in the table, with a label to confirm where there is one to suggest."""
-
+class ToLabel(NamedTuple):
     position: int
-    suggestion: str | None
     why: str
 
 
-def first_rows(table: EmbeddedTable, found: Discovery | None, count: int, *, seed: int = 0) -> list[ToLabel]:
-    """Typical and varied rows: some of each group under its name, and then those that stand for the rest.
+def first_rows(table: EmbeddedTable, groups: Sequence[Group], count: int, *, seed: int = 0) -> dict[int, str | None]:
+    """Typical and varied rows, errors first, each with the reason to suggest for it.
 
-    An ordinary row is suggested as background. An error outside the groups has no suggestion, and neither has a group
-    such as "over 60 words", which no passage can hold. Without other groups, short errors come first.
+    Some rows of each of the `groups` go under its name, and those that stand for the rest are background. An error
+    outside the groups has no suggestion. Without any group, errors get most of the sheet.
     """
-    groups, ungrouped = [one for one in found.groups if one.kind == "similar"] if found else [], table.distinct
-    picked: list[ToLabel] = []
-    if found and not groups and (is_error := table.errors[ungrouped] == 1).any():
-        quota = math.ceil(count * _SHARE_OF_ERRORS)
-        rows = varied(table.points, _short(table, ungrouped[is_error], quota), quota, seed=seed)
-        picked += [ToLabel(int(table.positions[row]), None, "the model is wrong here") for row in rows]
-        ungrouped = _short(table, np.setdiff1d(ungrouped, rows), count - len(rows))
+    picked, rest = dict[int, str | None](), table.distinct
+    if not groups:
+        rows = varied(table.points, rest[table.errors[rest] == 1], math.ceil(count * _SHARE_OF_ERRORS), seed=seed)
+        picked, rest = dict.fromkeys(rows.tolist()), np.setdiff1d(rest, rows)
     for group in groups:
         share = round(count * max(_SHARE_OF_GROUPS / len(groups), len(group.rows) / len(table)))
         quota = max(min(share, max(_ROWS_OF_A_GROUP, round(count * len(group.rows) / len(table)))), 1)
         # The flagged rows come first. The others make up the number in a small group.
         members = np.intersect1d(table.rows_at(group.rows[: max(group.flagged_rows, quota)]), table.distinct)
         rows = varied(table.points, members, min(quota, count - len(picked)), seed=seed)
-        picked += [ToLabel(int(table.positions[row]), group.name, "typical of its group") for row in rows]
-        ungrouped = np.setdiff1d(ungrouped, table.rows_at(group.rows))
-    for row in varied(_with_predictions(table), ungrouped, count - len(picked), seed=seed):
-        wrong = table.errors[row] == 1
-        why = "the model is wrong here" if wrong else "stands for many rows like it"
-        picked.append(ToLabel(int(table.positions[row]), None if wrong else BACKGROUND_LABEL, why))
+        picked |= dict.fromkeys(rows.tolist(), group.name)
+        rest = np.setdiff1d(rest, table.rows_at(group.rows))
+    rows = varied(_with_predictions(table), rest, count - len(picked), seed=seed)
+    for row in sorted(rows.tolist(), key=lambda row: table.errors[row] != 1):
+        picked[row] = None if table.errors[row] == 1 else BACKGROUND_LABEL
     return picked
-
-
-def _short(table: EmbeddedTable, rows: Ids, count: int) -> Ids:
-    """Those of `rows` that are quickly read or, if they are under `count`, the shortest `count`."""
-    sizes = np.array([sum(len(text or "") for text in table.inputs[row]) for row in rows])
-    return np.sort(rows[np.argsort(sizes, kind="stable")[: max(count, int((sizes <= _SHORT_CHARACTERS).sum()))]])
 
 
 def _with_predictions(table: EmbeddedTable) -> Vectors:
@@ -104,22 +93,37 @@ def next_rows(
             return "the model is wrong here"
         return "several reasons could fit" if doubt[row] > 0.3 else "stands for many rows like it"
 
-    return [ToLabel(int(table.positions[row]), None, why(row)) for row in rows[np.argsort(-worth[rows], kind="stable")]]
+    return [ToLabel(int(table.positions[row]), why(row)) for row in rows[np.argsort(-worth[rows], kind="stable")]]
 
 
-def sheet(table: EmbeddedTable, picked: Sequence[ToLabel]) -> pa.Table:
-    """The table that a person fills in, and that `Datastore.build` takes filled in or not."""
-    rows = np.searchsorted(table.positions, [entry.position for entry in picked])
-    columns: dict[str, Sequence[str | None]] = {TEXT: [table.inputs[row].text for row in rows]}
+def sheet(table: EmbeddedTable, found: Discovery, encoder: Encoder, options: Mapping[str, Any]) -> pa.Table:
+    """The table that a person fills in, and that `Datastore.build` takes filled in or not.
+
+    A group such as "over 60 words" is no reason that a text could hold. A long text is cut to its deciding passage,
+    unless some group is about whole texts.
+    """
+    groups = [one for one in found.groups if one.kind in REGIONS]
+    picked = first_rows(table, groups, options["to_label_rows"], seed=options["seed"])
+    whole = shown = [table.inputs[row] for row in picked]
+    if all(one.kind == "passage" for one in groups):
+        long = [one for one in whole if max(len(text or "") for text in one) > _SHORT_CHARACTERS]
+        results = Explainer(None, encoder).explain(
+            long, options_of(PipelineOptions, {**options, "evidence": "passages"})
+        )
+        cut = {one: one._replace(**dict([deciding(one, result)])) for one, result in zip(long, results, strict=True)}
+        shown = [cut.get(one, one) for one in whole]
+    columns: dict[str, Sequence[str | None]] = {TEXT: [one.text for one in shown]}
     if any(pair is not None for _, pair in table.inputs):
-        columns[TEXT_PAIR] = [table.inputs[row].text_pair for row in rows]
+        columns[TEXT_PAIR] = [one.text_pair for one in shown]
     columns |= {
-        REASON: [None] * len(rows),
-        SUGGESTED_PREFIX + REASON: [entry.suggestion for entry in picked],
-        "prediction": [table.predictions[row] for row in rows],
+        REASON: [None] * len(picked),
+        SUGGESTED_PREFIX + REASON: list(picked.values()),
+        "prediction": [table.predictions[row] for row in picked],
     }
     if table.gold_column is not None:
-        columns["gold"] = [table.gold[row] for row in rows]
-    cells = {name: pa.array(values, pa.string()) for name, values in columns.items()}
-    source = remember(table.name, record_of(table.identity.plain_forms))
-    return pa.table(cells | {"position": pa.array(table.positions[rows]), SOURCE_TABLE: pa.array([source] * len(rows))})
+        columns["gold"] = [table.gold[row] for row in picked]
+    if shown != whole:
+        columns["whole_text"] = ["\n".join(filter(None, one)) for one in whole]
+    columns[SOURCE_TABLE] = [remember(table.name, record_of(table.identity.plain_forms))] * len(picked)
+    cells = pa.table({name: pa.array(values, pa.string()) for name, values in columns.items()})
+    return cells.add_column(len(columns) - 1, "position", pa.array(table.positions[list(picked)]))

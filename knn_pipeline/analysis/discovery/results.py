@@ -11,14 +11,19 @@ from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.types import LongText, Prompt
 
 GroupedBy = Literal["errors", "uncertainty"]
-GroupKind = Literal["similar", "property", "prediction", "column"]
+GroupKind = Literal["similar", "passage", "property", "prediction", "column", "reason"]
+# The rows of these kinds are similar in their whole texts, or in the passages that decided.
+REGIONS = ("similar", "passage")
 
 # A page carries its figures in this element.
 OPENING = '<script type="application/json" id="discovery">'
 
 
 class Row(Record):
-    """A row of the table. It is `flagged` if the model is wrong on it or, without gold, uncertain."""
+    """A row of the table. It is `flagged` if the model is wrong on it or, without gold, uncertain.
+
+    In a group of similar deciding passages, `passage` is the row's.
+    """
 
     position: int
     text: str
@@ -26,6 +31,7 @@ class Row(Record):
     prediction: str
     gold: str | None
     flagged: bool
+    passage: str | None = None
 
 
 class Mistake(Record):
@@ -66,8 +72,8 @@ class Group(Record):
         rows: Positions in the table, from 0, most typical first: the flagged rows and then the others, each by
             closeness to the group's centre.
         flagged_rows: How many of `rows` are errors or, without gold, uncertain.
-        error_rate: With its 95% interval, on the `tested_rows`: one of each set of near-copies, each put in the group
-            by a boundary that was fitted to other rows.
+        error_rate: With its 95% interval, on the `tested_rows`: one of each set of near-copies, without the rows at
+            the edge that are in the group only because they are flagged.
         uncertain_rate: The same for the share of uncertain rows, where there is no gold.
         p_value: Of the test against chance, after allowing for the number of groups that were tried.
         examples: The most typical flagged rows, and a few others.
@@ -122,7 +128,7 @@ class Discovery(Record):
         independent_rows: Those that took part in finding and testing: one of each set of near-copies, with gold if
             there is a gold column. `error_rate` and `uncertain_rate` are over these.
         flagged_rows: The errors or, without gold, the rows whose uncertainty is above `uncertain_above`.
-        tried: How many regions were proposed, to be tested on other rows.
+        tried: How many neighbourhoods and rules were tested.
         candidates: Where no group passed, those that came nearest. They are unproven, and their rates are too high.
         detectable_rows: Where no group passed, about how many similar rows it takes to pass at `detectable_rate`. None
             if the table is too small for any.

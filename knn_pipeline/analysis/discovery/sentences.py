@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from knn_pipeline.analysis.discovery.results import Description, Discovery, Group
-from knn_pipeline.analysis.discovery.significance import FALSE_ALARMS, fisher
+from knn_pipeline.analysis.discovery.regions import FALSE_ALARMS
+from knn_pipeline.analysis.discovery.results import REGIONS, Description, Discovery, Group
+from knn_pipeline.analysis.discovery.slices import fisher
 from knn_pipeline.analysis.discovery.space import EmbeddedTable
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.scoring.vote import Ids
@@ -20,12 +21,12 @@ def described(found: Discovery, table: EmbeddedTable, writer: Encoder, seed: int
     """Each group of similar rows gets a description, which becomes its name if it holds."""
     judge, draw, groups = writer.configured(_JUDGING, None), np.random.default_rng(seed), list[Group]()
     for group in found.groups:
-        if group.kind != "similar":
+        if group.kind not in REGIONS:
             groups.append(group)
             continue
-        members = np.searchsorted(table.positions, group.rows)
+        members, inputs = np.searchsorted(table.positions, group.rows), table.texts_of(group.kind)
         shown = members[np.isin(members, table.distinct)][: min(_SHOWN, len(members) // 2)]
-        listed = "\n".join(f"- {text}" for text in _texts(table, shown))
+        listed = "\n".join(f"- {text}" for text in _texts(inputs, shown))
         question = f"{listed}\n\nIn one short sentence, what do these texts have in common?"
         (reply,) = _answers(writer, [TextInput(question)])
         sentence = reply.strip().partition("\n")[0]
@@ -33,7 +34,7 @@ def described(found: Discovery, table: EmbeddedTable, writer: Encoder, seed: int
         own, others = (draw.permutation(rows)[:_CHECKED] for rows in (np.setdiff1d(own, shown), others))
         questions = [
             TextInput(f"Text: {text}\nDescription: {sentence}\n\nDoes the description fit the text? Answer yes or no.")
-            for text in _texts(table, np.concatenate([own, others]))
+            for text in _texts(inputs, np.concatenate([own, others]))
         ]
         fits, inside = np.array(_answers(judge, questions)) == "yes", np.arange(len(questions)) < len(own)
         shares = [float(fits[rows].sum() / max(rows.sum(), 1)) for rows in (inside, ~inside)]
@@ -48,5 +49,5 @@ def _answers(model: Encoder, questions: Sequence[TextInput]) -> list[str]:
     return model.head.predictions(model.predict(questions)).names
 
 
-def _texts(table: EmbeddedTable, rows: Ids) -> Sequence[str]:
-    return [" ".join(" ".join(filter(None, table.inputs[row])).split())[:_CHARACTERS] for row in rows]
+def _texts(inputs: Sequence[TextInput], rows: Ids) -> Sequence[str]:
+    return [" ".join(" ".join(filter(None, inputs[row])).split())[:_CHARACTERS] for row in rows]

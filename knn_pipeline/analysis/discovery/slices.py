@@ -1,22 +1,34 @@
-"""Groups that a plain rule picks out: a property of the text, a prediction or a column's value.
+"""Groups that a plain rule picks out: a property of the text, a prediction, a column's value or a reason.
 
-The rules are drawn up without a look at the errors, so every row can test them.
+The rules are drawn up without a look at the errors, so every row can test them. The test is Fisher's, with Bonferroni's
+correction.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy.stats import hypergeom
 
-from knn_pipeline.analysis.discovery.regions import Mask
+from knn_pipeline.analysis.discovery.regions import (
+    FALSE_ALARMS,
+    SLICES_SHARE,
+    Found,
+    Mask,
+    likelihood_ratio,
+    notable_rate,
+)
 from knn_pipeline.analysis.discovery.results import GroupKind, Rule
 from knn_pipeline.analysis.discovery.space import EmbeddedTable
-from knn_pipeline.scoring.vote import Floats
+from knn_pipeline.scoring.vote import Floats, Ids
 
 _FEWEST_ROWS, _LARGEST_SHARE = 5, 0.7
+# In log-likelihood: what a slice pays for naming a prediction too, and what a region must add to a better slice.
+_COMPOUND, _ADDED = 3.0, 10.0
+_SMALLEST_P = 1e-12  # below this, rounding decides
 _TAILS = np.array([0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5])
 _PREDICTIONS_WITH_RULES = 3
 _SCRIPTS = ("Latin", "Cyrillic", "Greek", "Arabic", "Hebrew", "Devanagari", "Thai", "Hangul", "Han")
@@ -31,17 +43,6 @@ _PATTERNS = {
     "kana": r"[\p{Hiragana}\p{Katakana}]",
     **{f"{script} script": rf"\p{{{script}}}" for script in _SCRIPTS},
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Slice:
-    """`rule` is None where other texts cannot be held to it, as with a column's value."""
-
-    name: str
-    kind: GroupKind
-    inside: Mask
-    rule: Rule | None = None
-    is_compound: bool = False
 
 
 def measures_of(table: EmbeddedTable) -> dict[str, Floats]:
@@ -65,30 +66,88 @@ def follows(rule: Rule, measures: Mapping[str, Floats], predictions: Sequence[st
     return inside if rule.prediction is None else inside & (np.array(predictions, object) == rule.prediction)
 
 
-def slices_of(table: EmbeddedTable, columns: Mapping[str, Sequence[Sequence[str]]]) -> list[Slice]:
-    """All that are worth a test, the simplest first. `columns` has each row's values in each column."""
-    measures, said = measures_of(table), Counter(table.predictions)
-    rules = dict(_rules(measures))
-    slices = [Slice(name, "property", follows(rule, measures, table.predictions), rule) for name, rule in rules.items()]
-    for column, cells in columns.items():
+def slices_of(table: EmbeddedTable, columns: Sequence[Sequence[str]], flagged: Mask, independent: Ids) -> list[Found]:
+    """All that are worth a test, the simplest first. `columns` has each row's values, such as "shop = B"."""
+    measures, predictions, slices = measures_of(table), np.array(table.predictions, object), dict[bytes, Found]()
+
+    def add(name: str, kind: GroupKind, inside: Mask, rule: Rule | None = None, is_compound: bool = False) -> None:
+        if _FEWEST_ROWS <= inside.sum() <= _LARGEST_SHARE * len(table):
+            one = Found(kind, inside, independent[inside[independent]], 1, name, rule, is_compound)
+            slices.setdefault(np.packbits(inside).tobytes(), one)
+
+    for name, rule in _rules(measures):
+        add(name, "property", follows(rule, measures, table.predictions), rule)
+    tagged: dict[GroupKind, Sequence[Sequence[str]]] = {"column": columns, "reason": table.reasons}
+    for kind, cells in tagged.items():
         for value, rows in Counter(value for cell in cells for value in cell).items():
             if rows >= _FEWEST_ROWS:
-                slices.append(Slice(f"{column} = {value}", "column", np.array([value in cell for cell in cells])))
+                add(value, kind, np.array([value in cell for cell in cells]))
     # The direction of an error is told by the prediction. The gold label would make a group of label noise alone.
-    plain, predictions = slices.copy(), np.array(table.predictions, object)
-    for rank, (name, rows) in enumerate(said.most_common()):
+    plain = list(slices.values())
+    for rank, (name, rows) in enumerate(Counter(table.predictions).most_common()):
         if rows >= _FEWEST_ROWS:
-            slices.append(
-                Slice(f"predicted {name}", "prediction", inside := predictions == name, Rule(prediction=name))
-            )
+            add(f"predicted {name}", "prediction", inside := predictions == name, Rule(prediction=name))
             for one in plain if rank < _PREDICTIONS_WITH_RULES else ():
-                rule = one.rule and one.rule.model_copy(update={"prediction": name})
-                slices.append(Slice(f"{one.name}, predicted {name}", one.kind, one.inside & inside, rule, True))
-    distinct: dict[bytes, Slice] = {}
-    for one in slices:
-        if _FEWEST_ROWS <= one.inside.sum() <= _LARGEST_SHARE * len(table):
-            distinct.setdefault(np.packbits(one.inside).tobytes(), one)
-    return list(distinct.values())
+                both = one.rule and one.rule.model_copy(update={"prediction": name})
+                add(f"{one.name}, predicted {name}", one.kind, one.inside & inside, both, True)
+    return [replace(one, p_value=_p_value(one, flagged, independent, len(slices))) for one in slices.values()]
+
+
+def narrowed(region: Found, predictions: Sequence[str], flagged: Mask, independent: Ids) -> Found:
+    """Where nearly all of a region's errors go one way, its rows with that prediction, if that is clearly better."""
+    hits = region.counted[flagged[region.counted]]
+    ((usual, count),) = Counter(predictions[row] for row in hits).most_common(1)
+    said = np.array(predictions, object) == usual
+    narrow = replace(region, inside=region.inside & said, counted=region.counted[said[region.counted]])
+    gain = _worth(narrow, flagged, independent) - _worth(region, flagged, independent)
+    return narrow if count >= 0.9 * len(hits) and gain >= _COMPOUND else region
+
+
+def with_slices(regions: list[Found], slices: Sequence[Found], flagged: Mask, independent: Ids) -> list[Found]:
+    """The slices that pass, and the regions that are more than a blurred copy of one. They share no rows."""
+    free, kept = np.ones(len(flagged), bool), []
+    alone = _passing(slices, flagged, independent, free)
+    expected = np.full(len(flagged), flagged[independent].mean())
+    for one in alone:
+        expected[one.inside] = flagged[one.counted].mean()
+    for region in regions:
+        hits = (rows := region.counted)[flagged[region.counted]]
+        rivals = [_worth(one, flagged, independent) for one in alone if one.inside[hits].mean() >= 1 / 3]
+        added = likelihood_ratio(len(hits), len(rows), min(expected[rows].mean(), 0.999))
+        # A plain rule wins a close contest.
+        if added >= _ADDED or _worth(region, flagged, independent) > max(rivals, default=-np.inf) + _COMPOUND:
+            kept.append(region)
+            free &= ~region.inside
+    return kept + _passing(slices, flagged, independent, free)
+
+
+def _passing(slices: Sequence[Found], flagged: Mask, independent: Ids, free: Mask) -> list[Found]:
+    """The best slice first. Each must pass on all rows, and again on the `free` rows that better ones leave."""
+    found, left = list[Found](), [one for one in slices if one.p_value <= FALSE_ALARMS]
+    while True:
+        rows = independent[free[independent]]
+        left = [one for one in left if _p_value(one, flagged, rows, len(slices)) <= FALSE_ALARMS]
+        worth = {one: _worth(one, flagged, rows) for one in left}
+        if not left or worth[best := max(left, key=worth.__getitem__)] <= 0:
+            return found
+        found.append(replace(best, inside=best.inside & free, counted=rows[best.inside[rows]]))
+        free = free & ~best.inside
+
+
+def _p_value(one: Found, flagged: Mask, rows: Ids, tests: int) -> float:
+    return min(max(fisher(one.inside[rows], flagged[rows]), _SMALLEST_P) * tests / SLICES_SHARE, 1)
+
+
+def _worth(one: Found, flagged: Mask, rows: Ids) -> float:
+    """The evidence that its rows among these are flagged notably more often than the others, less its cost."""
+    own = flagged[np.intersect1d(one.counted, rows)]
+    evidence = likelihood_ratio(int(own.sum()), len(own), notable_rate(flagged[rows], len(own)))
+    return float(evidence) - _COMPOUND * one.is_compound
+
+
+def fisher(inside: Mask, flagged: Mask) -> float:
+    """Fisher's exact test, one-sided: the chance of so many flagged rows inside, were they spread at random."""
+    return float(hypergeom.sf((inside & flagged).sum() - 1, len(flagged), flagged.sum(), inside.sum()))
 
 
 def _rules(measures: Mapping[str, Floats]) -> Iterator[tuple[str, Rule]]:

@@ -3,14 +3,16 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from knn_pipeline.analysis.discovery.results import GroupKind
 from knn_pipeline.analysis.stream import Batch, TableStream, shuffle
 from knn_pipeline.datastore.building.models import EMBEDDER_VARIABLE, OWN_LAYERS
 from knn_pipeline.datastore.building.projections import fit_whitening
@@ -18,18 +20,23 @@ from knn_pipeline.datastore.building.reading import TableBatch
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.search.keys import Vectors, joined_vectors
+from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.explaining.results import Result
 from knn_pipeline.models.interface import Encoder, Predictor
 from knn_pipeline.models.paired import Paired
-from knn_pipeline.models.sentence_encoder import load_embedder
+from knn_pipeline.models.sentence_encoder import SentenceEncoder, load_embedder
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import Pooling, Representation, TextInput
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # Groups are found by their mean, which works best with stronger whitening and fewer dimensions than a datastore uses.
 WHITENING_POWER, DIMENSIONS = 1 / 3, 128
-_FITTING_ROWS = 4_096
+# A sentence encoder's vectors keep subjects apart best when they are hardly whitened, and outweigh the model's.
+_SENTENCE_POWER, _SENTENCE_WEIGHT = 0.15, 1.4
+_FITTING_ROWS, _PRESENT = 4_096, 0.4
 _SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _LARGE_MODEL = 3 * 6 * 384**2  # layers times their width squared: three times that embedder's
 _LANDMARKS = 1_500
@@ -46,6 +53,8 @@ class EmbeddedTable:
         projection: Takes the model's joined vectors to `points`.
         errors: 1 where the model is wrong, 0 where it is right, and NaN where there is no gold.
         uncertainty: The chance, by the model's own scores, that it is wrong. NaN for a regression.
+        reasons: For each row, the names of what a datastore finds in it. Without a datastore there are none.
+        passages: Each row's deciding passage, if effects were measured. `with_sentences` gives their `passage_points`.
     """
 
     name: str
@@ -60,9 +69,16 @@ class EmbeddedTable:
     errors: Floats
     uncertainty: Floats
     truncated: NDArray[np.bool_]
+    reasons: Sequence[Sequence[str]] = ()
+    passages: Sequence[TextInput] = ()
+    passage_points: Vectors | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    def texts_of(self, kind: GroupKind) -> Sequence[TextInput]:
+        """What the rows of such a group have in common."""
+        return self.passages if kind == "passage" else self.inputs
 
     def rows_at(self, positions: Sequence[int] | Ids) -> Ids:
         """The rows here that stand at these positions of the table."""
@@ -87,18 +103,24 @@ class Embedding:
         self._waiting: list[tuple[Ids, Vectors]] = []
         self._projection: LinearMap | None = None
         self._points = np.empty((count, 0), np.float32)
-        self._predictions, self._gold = np.empty((2, count), object)
-        self._errors, self._uncertainty = np.empty((2, count))
-        self._truncated = np.zeros(count, bool)
+        self._gathered: dict[str, dict[int, Any]] = defaultdict(dict)
 
     def add(self, batch: Batch) -> Vectors:
         """Returns the batch's joined vectors."""
-        places = batch.places
-        self._predictions[places], self._uncertainty[places] = batch.predictions.names, batch.predictions.uncertainty
-        self._gold[places], self._errors[places] = batch.gold_names, batch.errors
-        self._seen[places], self._truncated[places] = True, batch.encoded.truncated
-        keys = joined_vectors(batch.encoded.vectors, self._representations)
-        self._waiting.append((places, keys))
+        found: dict[str, Iterable[Any]] = {
+            "predictions": batch.predictions.names,
+            "gold": batch.gold_names,
+            "errors": batch.errors,
+            "uncertainty": batch.predictions.uncertainty,
+            "truncated": batch.encoded.truncated,
+            "reasons": _reasons(batch),
+        }
+        if batch.stream.explainer and batch.stream.options["evidence"] != "none":
+            found["passages"] = (TextInput(deciding(*row)[1]) for row in zip(batch.inputs, batch.results, strict=True))
+        for name, values in found.items():
+            self._gathered[name].update(zip(batch.places.tolist(), values, strict=True))
+        self._seen[batch.places], keys = True, joined_vectors(batch.encoded.vectors, self._representations)
+        self._waiting.append((batch.places, keys))
         if self._projection is None and self._seen[self._sample].all():
             self._fit()
         while self._projection is not None and self._waiting:
@@ -109,6 +131,8 @@ class Embedding:
     def table(self, gold_column: str | None = None) -> EmbeddedTable:
         """Once all rows have come."""
         assert self._projection is not None
+        found: dict[str, Any] = {name: [own[i] for i in range(len(own))] for name, own in self._gathered.items()}
+        found |= {name: np.array(found[name]) for name in ("errors", "uncertainty", "truncated")}
         return EmbeddedTable(
             name=self._rows.table.name,
             gold_column=gold_column,
@@ -117,28 +141,43 @@ class Embedding:
             identity=self._rows.identity,
             points=self._points,
             projection=self._projection,
-            predictions=self._predictions.tolist(),
-            gold=self._gold.tolist(),
-            errors=self._errors,
-            uncertainty=self._uncertainty,
-            truncated=self._truncated,
+            **found,
         )
 
     def notify_of_cut_rows(self, model: Predictor) -> None:
-        if self._truncated.any():
+        if cut := sum(self._gathered["truncated"].values()):
             message = "%s row(s) are longer than the %s tokens that the model reads, and were cut."
-            logger.warning(message, f"{self._truncated.sum():,}", f"{model.max_length:,}")
+            logger.warning(message, f"{cut:,}", f"{model.max_length:,}")
 
     def _fit(self) -> None:
         places, keys = (np.concatenate(part) for part in zip(*self._waiting, strict=True))
         index = np.empty(len(self._seen), np.int64)
         index[places] = np.arange(len(places))
-        self._projection = _whitening(keys[index[self._sample]], len(self._representations))
+        whitening = fit_whitening(keys[index[self._sample]], len(self._representations), power=WHITENING_POWER)
+        self._projection = replace(whitening, matrix=np.ascontiguousarray(whitening.matrix[:, :DIMENSIONS]))
         self._points = np.empty((len(self._seen), self._projection.matrix.shape[1]), np.float32)
 
 
+def _reasons(batch: Batch) -> list[list[str]]:
+    """For each input, the names of the reasons that it holds and of the one that decided."""
+    found = [list[str]() for _ in batch.inputs]
+    for one in batch.reasons:
+        names, presence = one.label_set.labels.names, one.presence
+        for row, label in zip(*np.nonzero(presence >= _PRESENT), strict=True):
+            found[row].append(f"{one.label_set.name} = {names[label]}")
+        for row in np.flatnonzero(one.decided_by >= 0):
+            found[row].append(f"decided by {names[one.decided_by[row]]}")
+    return found
+
+
+def deciding(one: TextInput, result: Result) -> tuple[str, str]:
+    """The field and the text of the passage that counted most for the explained output."""
+    part = max(result["passages"] or (), key=lambda part: (part["read"], part["effect"]), default=None)
+    return (part["field"], getattr(one, part["field"])[part["start"] : part["end"]]) if part else ("text", one.text)
+
+
 def embed(
-    encoder: Encoder,
+    model: Encoder | Explainer,
     rows: TableBatch,
     options: Mapping[str, Any],
     representations: Sequence[Representation] = (),
@@ -151,9 +190,10 @@ def embed(
         representations: By default those of `representations_of`.
         on_keys: Is given each batch's places among the inputs, and their joined vectors.
     """
+    encoder = model.encoder if isinstance(model, Explainer) else model
     representations = representations or representations_of(encoder)
     embedding = Embedding(rows, representations)
-    for batch in TableStream(rows, encoder, options, vectors=representations).shuffled():
+    for batch in TableStream(rows, model, options, vectors=representations).shuffled():
         keys = embedding.add(batch)
         if on_keys:
             on_keys(batch.places, keys)
@@ -162,37 +202,42 @@ def embed(
 
 
 def with_sentences(table: EmbeddedTable, encoder: Encoder, embedder: str | None = None) -> EmbeddedTable:
-    """`joined` to the `embedder`. By default a small one, if it can read the texts and costs little."""
-    model, name = encoder.unwrapped, embedder or os.environ.get(EMBEDDER_VARIABLE)
+    """The table as groups are found in it: with points for its passages too, and with the `embedder`'s vectors."""
+    sentences, layers = _sentence_encoder(encoder, embedder, table.inputs), representations_of(encoder)
+    cut = [row for row, passage in enumerate(table.passages) if passage != table.inputs[row]]
+    passages = [table.passages[row] for row in cut]
+    with progress("Embedding the texts"):
+        keys = (joined_vectors(encoder.embed(some, layers, precision="fast"), layers) for some in _parts(passages))
+        points = np.concatenate([table.points, *map(table.projection, keys)])
+        if sentences is not None:
+            texts = ["\n".join(filter(None, one)) for one in (*table.inputs, *passages)]
+            vectors = np.concatenate([sentences.sentences(some, "fast") for some in _parts(texts)])
+            sample = np.argsort(scrambled(table.identity.texts), kind="stable")[:_FITTING_ROWS]
+            vectors = _SENTENCE_WEIGHT * fit_whitening(vectors[sample], power=_SENTENCE_POWER)(vectors)
+            points = np.hstack([points, vectors]) / np.float32(np.hypot(1, _SENTENCE_WEIGHT))
+    of_passages = np.arange(len(table))
+    of_passages[cut] = len(table) + np.arange(len(cut))
+    return replace(table, points=points[: len(table)], passage_points=points[of_passages] if cut else None)
+
+
+def _sentence_encoder(encoder: Encoder, name: str | None, inputs: Sequence[TextInput]) -> SentenceEncoder | None:
+    """By default a small one, if it can read the texts and costs little beside the model."""
+    model, name = encoder.unwrapped, name or os.environ.get(EMBEDDER_VARIABLE)
     if isinstance(model, Paired) or name == OWN_LAYERS:
-        return table
+        return None
     if not name and model.num_layers * model.hidden_size**2 < _LARGE_MODEL:
-        return table
+        return None
     sentences = load_embedder(name or _SMALL_EMBEDDER, encoder.device)
-    if not (name or sentences.can_read(table.inputs[:: len(table) // 200 + 1])):
-        return table
+    if not (name or sentences.can_read(inputs[:: len(inputs) // 200 + 1])):
+        return None
     logger.info(
         "Comparing the rows by %s too. To keep to the model's layers, pass embedder='model'.", sentences.identity.id
     )
-    texts = ["\n".join(filter(None, one)) for one in table.inputs]
-    with progress("Embedding the texts"):
-        vectors = [
-            sentences.sentences(texts[i : i + _FITTING_ROWS], "fast") for i in range(0, len(texts), _FITTING_ROWS)
-        ]
-    return joined(table, np.concatenate(vectors))
+    return sentences
 
 
-def joined(table: EmbeddedTable, sentences: Vectors) -> EmbeddedTable:
-    """The table with a sentence encoder's vectors beside the model's own, at equal weight. It is for finding groups."""
-    sample = np.argsort(scrambled(table.identity.texts), kind="stable")[:_FITTING_ROWS]
-    return replace(
-        table, points=np.hstack([table.points, _whitening(sentences[sample], 1)(sentences)]) / np.float32(2**0.5)
-    )
-
-
-def _whitening(keys: Vectors, parts: int) -> LinearMap:
-    whitening = fit_whitening(keys, parts, power=WHITENING_POWER)
-    return replace(whitening, matrix=np.ascontiguousarray(whitening.matrix[:, :DIMENSIONS]))
+def _parts(items: list[T]) -> list[list[T]]:
+    return [items[start : start + _FITTING_ROWS] for start in range(0, len(items), _FITTING_ROWS)]
 
 
 def representations_of(encoder: Encoder) -> list[Representation]:
@@ -200,14 +245,6 @@ def representations_of(encoder: Encoder) -> list[Representation]:
     pooling: Pooling = "mean" if "mean" in encoder.poolings else encoder.default_pooling
     layers = {max(1, round(encoder.num_layers * sixths / 6)) for sixths in (1, 3, 5)}
     return [Representation(layer, min(encoder.sites), pooling) for layer in sorted(layers)]
-
-
-def similarity_to_rest(dots: Vectors, squared_length: Vectors | float) -> Vectors:
-    """A point's cosine with a sum of points less itself, from its dot product with the whole sum.
-
-    In many dimensions every point lies near a small sum that it is part of, which says nothing about other points.
-    """
-    return np.asarray((dots - 1) / np.sqrt(np.maximum(squared_length - 2 * dots + 1, 1e-6)), np.float32)
 
 
 def varied(points: Vectors, rows: Ids, count: int, *, seed: int = 0) -> Ids:
@@ -232,12 +269,6 @@ def varied(points: Vectors, rows: Ids, count: int, *, seed: int = 0) -> Ids:
     return np.asarray(rows[np.concatenate([order[central], order[~central]])[:count]])
 
 
-def main_directions(points: Vectors) -> Vectors:
-    """The points in their first √n principal components. The others would scatter a small table's map."""
-    kept = points[:, : max(8, round(len(points) ** 0.5))]
-    return np.asarray(kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12), np.float32)
-
-
 def map_of(points: Vectors, *, seed: int = 0) -> Floats:
     """(n, 2) places between 0 and 1, where similar rows lie together. Distances between far rows mean little.
 
@@ -245,8 +276,10 @@ def map_of(points: Vectors, *, seed: int = 0) -> Floats:
     """
     from sklearn.manifold import TSNE
     from sklearn.neighbors import NearestNeighbors
+    from sklearn.preprocessing import normalize
 
-    draw = np.random.default_rng(seed)
+    # Beyond the first √n principal components, the points would scatter a small table's map.
+    draw, points = np.random.default_rng(seed), normalize(points[:, : max(8, round(len(points) ** 0.5))])
     landmarks = draw.permutation(len(points))[:_LANDMARKS]
     if min(len(points), points.shape[1]) < 2 or not np.ptp(points[landmarks], axis=0).any():
         return np.full((len(points), 2), 0.5)

@@ -13,7 +13,6 @@ from knn_pipeline.analysis.discovery.labelling import next_rows
 from knn_pipeline.analysis.discovery.space import (
     EmbeddedTable,
     Embedding,
-    main_directions,
     map_of,
     representations_of,
     with_sentences,
@@ -129,7 +128,7 @@ def explain_upload(
             no_groups = None if found.groups else discovery.headline(found)
         except DataError as error:
             no_groups = in_page_terms(error)
-        places = map_of(main_directions(embedded.points)).round(4).tolist()
+        places = map_of(embedded.points).round(4).tolist()
     place_of = {position: place for place, position in enumerate(whole.positions)}
     rows = [
         ExplainedRow(

@@ -178,5 +178,5 @@ def test_each_command_names_the_next_and_that_runs(bert_folder, rows, tmp_path, 
 def test_the_first_rows_cover_predictions_that_the_hidden_space_does_not_tell_apart(seen):
     points, _ = clusters(1, 400, spread=0.2)
     predictions = [f"class {row % 10}" for row in range(400)]
-    picked = first_rows(replace(seen, points=points, predictions=predictions), None, 10)
-    assert len({predictions[entry.position] for entry in picked}) == 10
+    picked = first_rows(replace(seen, points=points, predictions=predictions, errors=np.zeros(400)), [], 10)
+    assert len({predictions[row] for row in picked}) == 10

@@ -1,104 +1,69 @@
 """The search for groups and the test against chance, on points whose kinds are known."""
 
-import itertools
-import math
+from itertools import takewhile
 
 import numpy as np
 import pytest
 
-from knn_pipeline.analysis.discovery import regions, significance
+from knn_pipeline.analysis.discovery import regions
 from knn_pipeline.analysis.discovery.naming import Vocabulary, name_of
-from knn_pipeline.analysis.discovery.space import map_of, similarity_to_rest, varied
+from knn_pipeline.analysis.discovery.space import map_of, varied
 from knn_pipeline.types import TextInput
 from tests.analysis.discovery.planting import clusters
 
 
 def groups_of(points, flagged):
-    return significance.confirmed_regions(
-        points, flagged, np.random.default_rng(0).permutation(len(points)), np.zeros(len(points), int)
-    )[0]
+    search = regions.Search({"similar": points}, flagged, np.random.default_rng(0).permutation(len(points)))
+    return list(takewhile(lambda one: one.p_value <= 0.05, search.regions()))
 
 
-def test_separate_faults_are_separate_groups_that_share_no_rows():
+@pytest.mark.parametrize("most_others", [10_000, 300])
+def test_separate_faults_are_separate_groups_with_their_right_answers_also_off_the_sample(monkeypatch, most_others):
+    monkeypatch.setattr(regions, "_MOST_OTHERS", most_others)
     points, kinds = clusters(20, 40)
-    flagged = np.random.default_rng(1).random(len(kinds)) < np.where(kinds < 3, 0.8, 0.05)
+    flagged = np.random.default_rng(1).random(len(kinds)) < np.where(kinds < 3, 0.7, 0.05)
     groups = groups_of(points, flagged)
-    assert sorted(np.bincount(kinds[group.rows]).argmax() for group in groups) == [0, 1, 2]
-    assert all(np.bincount(kinds[group.rows]).max() >= max(30, 0.7 * len(group.rows)) for group in groups)
-    everyone = np.concatenate([group.rows for group in groups])
-    assert len(set(everyone)) == len(everyone)
-    assert all(set(group.held_out) <= set(group.rows) for group in groups)
+    assert sorted(np.bincount(kinds[group.inside]).argmax() for group in groups) == [0, 1, 2]
+    assert all(np.bincount(kinds[group.inside]).max() >= max(36, 0.9 * group.inside.sum()) for group in groups)
+    assert sum(group.inside for group in groups).max() == 1
+    assert all(group.inside[group.counted].all() for group in groups)
 
 
-def test_random_errors_seldom_give_a_group_though_many_are_proposed(monkeypatch):
-    points, kinds = clusters(12, 20)
-    monkeypatch.setattr(regions, "COST", 0.5)  # so that it is the test that turns them down, not the search
-    runs = [
-        significance.confirmed_regions(points, np.random.default_rng(seed).random(240) < 0.15, np.arange(240), kinds)
-        for seed in range(30)
-    ]
-    assert sum(tried for _, tried in runs) > 100
-    assert sum(bool(groups) for groups, _ in runs) <= 2
+def test_random_errors_seldom_give_a_group():
+    points, _ = clusters(12, 20)
+    assert sum(bool(groups_of(points, np.random.default_rng(seed).random(240) < 0.15)) for seed in range(40)) <= 2
 
 
-def test_a_small_group_that_no_part_proposes_passes_as_a_neighbourhood(monkeypatch):
-    monkeypatch.setattr(significance, "propose", lambda *_: [])
+def test_a_small_group_passes():
     points, kinds = clusters(40, 10, spread=0.5)
     scattered = np.arange(400) % 7 == 0
     (group,) = groups_of(points, scattered | (kinds == 0))
-    assert (kinds[group.rows] == 0).sum() >= 8 and group.p_value <= 0.05
+    assert (kinds[group.inside] == 0).sum() >= 8
     assert groups_of(points, scattered) == []
 
 
-def test_the_best_neighbourhoods_p_value_equals_a_plain_count_of_shuffles(monkeypatch):
-    monkeypatch.setattr(significance, "SHUFFLES", 19)
-    points, _ = clusters(4, 10)
-    flagged, nearest = np.arange(40) % 5 == 1, significance._neighbours(points, 18)
-
-    def best(flags):
-        return max(regions.likelihood_ratio(flags[own[:n]].sum(), n, 0.2) for own in nearest for n in (8, 12, 18))
-
-    shuffles = np.random.default_rng(0).permuted(np.tile(flagged, (19, 1)), axis=1)
-    plain = (1 + sum(best(flags) >= best(flagged) for flags in shuffles)) / 20
-    assert significance.crowded(points, flagged, np.arange(40), 1)[0][0][1] == plain > 0.05
-
-
-def test_gold_labels_that_are_wrong_at_random_make_no_group():
-    points, _ = clusters(12, 25)
-    flagged = np.random.default_rng(0).random(300) < 0.15  # the model always says 0, so gold 1 is the same as wrong
-    assert significance.confirmed_regions(points, flagged, np.arange(300), flagged.astype(int))[0] == []
+def test_the_best_neighbourhoods_by_chance_and_the_regression_equal_plain_ones(monkeypatch):
+    monkeypatch.setattr(regions, "SHUFFLES", 19)
+    points, flagged = clusters(4, 10)[0], np.arange(40) % 5 == 1
+    space = regions._Space("similar", points, flagged, np.arange(40))
+    plain = [
+        max(
+            regions.likelihood_ratio(flags[own[:n]].sum(), n, 0.2) for own in space._neighbourhoods for n in (8, 12, 18)
+        )
+        for flags in regions._shuffled(flagged).T
+    ]
+    assert space.by_chance == pytest.approx(np.array(plain))
+    others = points[1:]
+    weights = np.linalg.solve(others.T @ others + regions._RIDGE * np.eye(48), others.T @ (flagged[1:] - 0.2))
+    assert space._predicted(flagged * 1.0, np.ones(40, bool))[0] == pytest.approx(points[0] @ weights, abs=1e-5)
 
 
-def test_half_a_table_that_is_worse_than_the_rest_is_a_group():
-    points, kinds = clusters(2, 400)
-    groups = groups_of(points, np.random.default_rng(0).random(800) < np.where(kinds == 0, 0.3, 0.05))
-    assert (kinds[groups[0].rows] == 0).mean() > 0.95 and len(groups[0].rows) > 200
-
-
-def test_no_row_judges_a_region_that_it_helped_to_find(monkeypatch):
-    points, kinds = clusters(6, 30)
-    parts, candidates = [], significance._candidates
-    monkeypatch.setattr(significance, "_candidates", lambda *given: parts.append(given[3:]) or candidates(*given))
-    assert len(groups_of(points, kinds == 0)) == 1
-    assert [set(finders) & set(judges) for finders, judges in parts] == [set()] * 3
-    assert sorted(np.concatenate([judges for _, judges in parts])) == list(range(180))
-
-
-def test_the_graded_tail_equals_counting_every_outcome():
-    depth, flagged = np.array([0, 0, 1, 3, 3, 8, 8, 5]), np.array([0, 1, 0, 1, 0, 1, 0, 0], bool)
-    chance = sum(
-        math.prod(3 / 8 if flag else 5 / 8 for flag in flags)
-        for flags in itertools.product((0, 1), repeat=8)
-        if depth @ flags >= 11
-    )
-    assert significance._tail(depth, flagged) == pytest.approx(chance)
-
-
-def test_similarity_to_the_rest_equals_leaving_each_point_out():
-    points, _ = clusters(1, 6)
-    total = points.sum(axis=0)
-    plain = [point @ (total - point) / np.linalg.norm(total - point) for point in points]
-    assert similarity_to_rest(points @ total, total @ total) == pytest.approx(plain, abs=1e-5)
+def test_a_wide_group_that_is_no_cluster_is_one_group_and_its_rate_is_not_flattered():
+    points, _ = clusters(1, 1_200, spread=100)
+    chances = np.where(planted := points[:, 0] > 0.07, 0.5, 0.05)
+    (group,) = groups_of(points, flagged := np.random.default_rng(0).random(1_200) < chances)
+    assert 2 * (group.inside & planted).sum() / (group.inside.sum() + planted.sum()) > 0.7
+    assert flagged[group.counted].mean() == pytest.approx(chances[group.counted].mean(), abs=0.06)
 
 
 def test_a_varied_pick_takes_one_of_each_kind_and_copes_with_equal_points():

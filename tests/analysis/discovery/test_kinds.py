@@ -9,6 +9,7 @@ import knn_pipeline
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.views import discovery, report
+from tests.analysis.discovery.planting import planted
 from tests.models.test_endpoint import chat, server  # noqa: F401
 from tests.reviews import FIXED, TOPICS, reviews
 from tests.tiny_models import save_tiny_embedder
@@ -42,7 +43,7 @@ def table(edit=str, high=0.8, count=300):
 @pytest.fixture(scope="module")
 def discover(tmp_path_factory):
     usual = {"model": always_fine, "embedder": save_tiny_embedder(tmp_path_factory.mktemp("embedder"))}
-    return lambda rows, **options: knn_pipeline.discover(rows, gold_column="gold", **usual, **options)
+    return lambda rows, **options: knn_pipeline.discover(rows, gold_column="gold", **usual | options)
 
 
 @pytest.mark.parametrize("name", EDITS)
@@ -66,13 +67,58 @@ def test_select_picks_rows_by_the_groups_property(discover):
 
 
 def test_nothing_found_leads_on(discover, tmp_path):
-    rows = table(lambda text: text + " the" * 80, high=0.08)
+    rows = table(high=0.08)
     found = discover(rows, to_label=tmp_path / "sheet.csv", to_label_rows=24)
     assert found.groups == [] and found.candidates and all(one.p_value > 0.05 for one in found.candidates)
     assert f"from a size of about {found.detectable_rows}." in discovery.headline(found)
     assert 8 <= found.detectable_rows < 20 and "Unproven candidates" in page_of(found)
     sheet = read_table(tmp_path / "sheet.csv")
-    assert sheet.texts("gold")[:16] == ["bad"] * 16 and max(map(len, sheet.texts("text"))) <= 200
+    assert sheet.texts("gold")[:16] == ["bad"] * 16 and "whole_text" not in sheet.column_names
+
+
+def reads_one_sentence(texts):
+    """Goes by the sentence with "zero" in it."""
+    return [{"fine": 0.5 + (lead := 0.4 * ("zero" in text.lower())), "bad": 0.5 - lead} for text in texts]
+
+
+def long_table(often_wrong):
+    """Every text has a sentence on each topic, and one of those decides."""
+    draw, rows = random.Random(0), []
+    for decides in draw.choices(list(TOPICS), k=160):
+        sentences = [[*draw.choices(own, k=9), *["zero"] * (topic == decides)] for topic, own in TOPICS.items()]
+        text = " ".join(" ".join(words).capitalize() + "." for words in draw.sample(sentences, len(sentences)))
+        wrong = draw.random() < (0.8 if decides == often_wrong else 0.1)
+        rows.append({"text": text, "decides": decides, "gold": "bad" if wrong else "fine"})
+    return rows
+
+
+def test_errors_that_share_only_their_deciding_passage_are_a_group(discover):
+    rows = long_table("price")
+    assert discover(rows, model=reads_one_sentence).groups == []
+    found = discover(rows, model=reads_one_sentence, evidence="passages")
+    (group,) = found.groups
+    assert group.kind == "passage" and group.name.split()[0] in TOPICS["price"]
+    assert np.mean([rows[i]["decides"] == "price" for i in group.rows]) > 0.9
+    assert "zero" in group.examples[0].passage and "decided by" in page_of(found)
+
+
+def test_without_a_group_the_sheet_has_the_deciding_passages_of_long_texts_and_builds(discover, encoder, tmp_path):
+    rows = [row | {"text": row["text"] + " The the the the." * 3} for row in long_table(None)]
+    found = discover(rows, model=reads_one_sentence, evidence="passages", to_label=tmp_path / "sheet.csv")
+    sheet = read_table(tmp_path / "sheet.csv")
+    assert found.groups == [] and all(text.endswith("zero.") and len(text) < 100 for text in sheet.texts("text"))
+    assert sheet.texts("whole_text") == [rows[int(position)]["text"] for position in sheet.texts("position")]
+    assert sheet.texts("gold") == sorted(sheet.texts("gold"))
+    filled = [row | {"reason": rows[int(row["position"])]["decides"]} for row in sheet.arrow.to_pylist()]
+    assert list(knn_pipeline.Datastore.build(filled, model=encoder, **FIXED).label_sets) == ["reason"]
+
+
+def test_a_datastores_reason_is_a_group_under_its_own_name_and_random_errors_give_none(encoder, rows):
+    store = knn_pipeline.Datastore.build(reviews(200, seed=5), model=encoder, label_columns="reason", **FIXED)
+    (group,) = knn_pipeline.discover(rows, datastore=store, gold_column="gold").groups
+    assert (group.kind, group.name) == ("reason", "reason = price")
+    at_random = planted(encoder, 200, wrong={}, rest=0.2)
+    assert knn_pipeline.discover(at_random, datastore=store, gold_column="gold", evidence="passages").groups == []
 
 
 def test_a_group_leads_the_report_only_where_the_reasons_do_not_fit(encoder, rows, found):
