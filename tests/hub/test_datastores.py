@@ -6,6 +6,7 @@ import pytest
 
 from knn_pipeline import Datastore
 from tests.hub.loopback import READER, STRANGER
+from tests.hub.test_pipelines import files_of
 from tests.reviews import FIXED, assert_close, reviews
 from tests.tiny_models import save_tiny_embedder
 
@@ -181,3 +182,27 @@ def test_a_local_sentence_encoder_stops_the_push(hub, user, bert_folder, tmp_pat
 def test_a_public_datastore_over_a_private_model_is_noticed(user):
     user.command("push datastore ann/first --datastore STORE --publish-model ann/model")
     assert "its model ann/model is not" in user.command(f"{PUSH} --model ann/model --public").err
+
+
+def test_a_datastore_of_names_is_published_and_corrected_by_someone_else(hub, user, tmp_path):
+    save_tiny_embedder(tmp_path / "encoder")
+    hub.create("ann/encoder", files_of(tmp_path / "encoder"))
+    publish = """
+    reasons = {'late delivery': 'The parcel was slow.', 'good value': None}
+    store = Datastore.from_reasons(reasons, model=MODEL, data=ROWS, embedder='ann/encoder')
+    store.push_to_hub('ann/store', publish_model='ann/model', private=False)
+    load(store)(TEXTS), store.to_confirm(12)
+    """
+    expected, guesses = user.value(publish, ROWS=[row["text"] for row in reviews(40)])
+    card = hub.repos[KEY].text("README.md")
+    assert "43 of the examples are model-labelled" in hub.repos["ann/model"].text("README.md")
+    assert "| The parcel was slow. |" in card and 'explain("late delivery")' not in card
+    assert "43 of these rows are model-labelled" in card and "huggingface.co/ann/encoder" in card
+    assert "Accuracy" not in card and str(tmp_path.parent) not in card
+    correct = """
+    store = Datastore.from_pretrained('ann/store')
+    found = load(store)(TEXTS), store.to_confirm(12)
+    store.relabel({row['id']: row['label'] for row in found[1]})
+    *found, store.label_sets['reason']['model_labelled']
+    """
+    assert_close(user.value(correct, token=None), [expected, guesses, 31])

@@ -115,7 +115,7 @@ def build(
         names, before, earlier = tuple(one.name for one in data.choose(names or None)), data, data.info
         rows, columns, source = rows_of_datastore(data, names), earlier.columns, earlier.source
     elif reasons is not None:
-        rows = rows_of_reasons(reasons, data, columns, names[0], options["seed"])
+        rows, source = rows_of_reasons(reasons, data, columns, names[0], options["seed"]), public_name(data)
     else:
         assert data is not None
         (rows, names), source = rows_of_table(data, names, columns, options["null_label"]), public_name(data)

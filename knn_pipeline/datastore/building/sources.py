@@ -91,7 +91,7 @@ def null_labels_of(rows: Rows, names: Sequence[str], before: DatastoreContents |
     return {name: label for name in names if (label := earlier.get(name) or found.get(name))}
 
 
-def public_name(data: Data) -> str | None:
+def public_name(data: Data | None) -> str | None:
     """A Hub id, or a file's name without its folder: the name goes on a card that may be published."""
     location = data.source if isinstance(data, TableSource) else data
     if not isinstance(location, str | os.PathLike) or location == "-":

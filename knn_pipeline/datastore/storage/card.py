@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from knn_pipeline.cards import render
-from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.manifest import CARD, CARD_MARK, Manifest, Quality
 from knn_pipeline.datastore.storage.packing import file_name
+from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.hub_access import is_hub_id
-from knn_pipeline.scoring.labels import RARE_BELOW
+from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 
 _MOST_LABELS = 100
 _LONGEST_EXAMPLE = 300
@@ -36,8 +37,12 @@ def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str
             files[diagram] = picture
         facts = {"name": name, "record": record, "index": manifest.indexes[record.index], "diagram": diagram}
         facts |= {"from_names": label_set.labels.defining is not None, "has_spans": label_set.labels.spans is not None}
-        label_sets.append(facts | {"rows": len(label_set.labels.labelled), "labels": _labels(contents, label_set)})
-    texts = [text[:_LONGEST_EXAMPLE] for text in contents.rows.inputs(np.array([0]))[0] if text]
+        label_sets.append(
+            facts | {"rows": len(label_set.labels.labelled), "labels": _labels(contents.rows, label_set.labels)}
+        )
+    defining = contents.choose(None)[0].labels.defining
+    (first,) = contents.rows.inputs(np.array([0 if defining is None else defining.argmin()]))
+    texts = [text[:_LONGEST_EXAMPLE] for text in first if text]
     card = render(
         "dataset.md",
         _metadata(manifest),
@@ -66,16 +71,15 @@ def _metadata(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _labels(contents: DatastoreContents, label_set: LabelSet) -> list[tuple[str, int, list[str]]]:
-    """The commonest labels, each with its count and the texts of its first row."""
-    labels = label_set.labels
-    shown = np.argsort(-labels.counts, kind="stable")[:_MOST_LABELS]
-    ids, first = np.unique(labels.ids, return_index=True)
-    examples = contents.rows.inputs(first[ids >= 0][shown] // labels.ids.shape[1])
-    return [
-        (labels.names[label], int(labels.counts[label]), [text for text in example if text])
-        for label, example in zip(shown.tolist(), examples, strict=True)
-    ]
+def _labels(rows: Rows, labels: Labels) -> list[tuple[str, int, list[str], list[str]]]:
+    """The commonest labels, each with its count, the texts of its first example, and those that describe it."""
+    defining, found = np.zeros(len(rows), bool) if labels.defining is None else labels.defining, []
+    for label in np.argsort(-labels.counts, kind="stable")[:_MOST_LABELS].tolist():
+        held = (labels.ids == label).any(axis=1)
+        example, described = np.flatnonzero(held & ~defining)[:1], np.flatnonzero(held & defining)[1:]  # less its name
+        texts = ([text for one in rows.inputs(some) for text in one if text] for some in (example, described))
+        found.append((labels.names[label], int(labels.counts[label]), next(texts), next(texts)))
+    return found
 
 
 def reliability_diagram(quality: Quality) -> bytes:
