@@ -21,11 +21,11 @@ from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.report.results import UnexplainedGroup
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
-from knn_pipeline.app.replies import in_page_terms, notices
+from knn_pipeline.app.replies import explain_failure, notices
 from knn_pipeline.app.work.state import ChosenColumns, Record
 from knn_pipeline.app.work.uploads import with_outputs
 from knn_pipeline.datastore.storage.contents import LabelSet
-from knn_pipeline.errors import DataError
+from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.tables.table import Table
@@ -126,8 +126,8 @@ def explain_upload(
         try:
             found = find_groups(with_sentences(embedded, explainer.encoder))
             no_groups = None if found.groups else discovery.headline(found)
-        except DataError as error:
-            no_groups = in_page_terms(error)
+        except KnnPipelineError as error:
+            no_groups = explain_failure(error)
         places = map_of(embedded.points).round(4).tolist()
     place_of = {position: place for place, position in enumerate(whole.positions)}
     rows = [
@@ -209,7 +209,8 @@ def write_spreadsheet(table: Table, path: Path, *, datastore: Explainer, **colum
 
 
 def _cells(result: Result) -> dict[str, str | float | None]:
-    cells: dict[str, str | float | None] = {"prediction": result["label"]}
+    target = result["target"]
+    cells: dict[str, str | float | None] = {"prediction": ("" if target["predicted"] else "not ") + target["label"]}
     for label_set, found in result["explanations"].items():
         notes = [TRUNCATED] if result["truncated"] else []
         notes += [WARNINGS.get(code, code) for code in found["warnings"]]
@@ -219,4 +220,4 @@ def _cells(result: Result) -> dict[str, str | float | None]:
             f"{label_set}_why": found["summary"],
             f"{label_set}_notes": " ".join(notes) or None,
         }
-    return cells | {"score": result["score"]}
+    return cells | {"score": target["score"]}

@@ -78,7 +78,8 @@ def with_outputs(table: Table, served: Explainer) -> Table:
     head = served.encoder.head
     if head.kind == "sigmoid" and len(head.names) > 1 and not table.has(name := " + ".join(head.names)):
         with suppress(DataError):
-            return table.with_columns({name: table.one_hot(name, head.names)})
+            rows = zip(table.one_hot(name, head.names), *map(table.shown, head.names), strict=True)
+            return table.with_columns({name: [labels if any(cells) else None for labels, *cells in rows]})
     return table
 
 
