@@ -65,6 +65,8 @@ class Endpoint(Function):
         parameters: Further fields of each request. A None removes one of the usual ones.
     """
 
+    _renewed = False  # whether the cache has been compared with the answers to the trial texts
+
     def __init__(
         self,
         url: str,
@@ -137,14 +139,11 @@ class Endpoint(Function):
             return list(pool.map(self._request, inputs))
 
     def _recall(self, inputs: Sequence[TextInput]) -> Replies:
-        _ = self._renewed
+        if not self._renewed:
+            replies, self._renewed = self._probed, True
+            self._renew(self._probes, replies)
         with ThreadPoolExecutor(self._limits["concurrency"]) as pool:
             return list(pool.map(lambda one: self._cached(one) or self._keep(one, self._request(one)), inputs))
-
-    @cached_property
-    def _renewed(self) -> None:
-        replies = self._probed
-        self._renew(self._probes, replies)
 
     def _renew(self, inputs: Sequence[TextInput], replies: Replies) -> None:
         """Empty the cache if these new replies show that another model is at the address by now."""
@@ -192,10 +191,14 @@ class Endpoint(Function):
 
     def _classify(self, one: TextInput) -> Reply | NoAnswer:
         inputs = one.text if one.text_pair is None else one._asdict()
-        body = self._post(self.url, {"inputs": inputs, "parameters": {"top_k": MAX_LABELS} | self._parameters})
+        body = self._post(self.url, {"inputs": inputs, "parameters": self._with_parameters({"top_k": MAX_LABELS})})
         if not body or isinstance(body, NoAnswer):
             return body or NoAnswer("The reply was empty.")
-        return read_reply((body[0] if isinstance(body[0], list) else body) or None)
+        # The Hub's own service nests the list of scores once more, and a custom handler may give one score bare.
+        return read_reply((body[0] if isinstance(body, list) and isinstance(body[0], list) else body) or None)
+
+    def _with_parameters(self, usual: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in (usual | self._parameters).items() if value is not None}
 
     def _chat(self, one: TextInput) -> Reply | NoAnswer:
         prompt = self.prompt or Prompt()
@@ -204,10 +207,8 @@ class Endpoint(Function):
         labels, scored = prompt.candidate_labels, self._has_scores
         message = {"role": "user", "content": _FIELD.sub(lambda field: getattr(one, field[1]) or "", prompt.template)}
         request = {"model": self.model, "messages": [message], "temperature": 0, "max_tokens": prompt.max_new_tokens}
-        request |= ({"logprobs": True, "top_logprobs": 20} if labels else {}) | self._parameters
-        request = {
-            name: value for name, value in request.items() if value is not None and (scored or "logprobs" not in name)
-        }
+        request = self._with_parameters(request | ({"logprobs": True, "top_logprobs": 20} if labels else {}))
+        request = {name: value for name, value in request.items() if scored or "logprobs" not in name}
         body = self._post(self.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", request)
         if isinstance(body, NoAnswer) and scored and labels and re.search("logprobs|top_n_tokens", str(body)):
             self._lacks_scores(f"The endpoint refuses to give log-probabilities. {body}")

@@ -66,7 +66,9 @@ class Function(Predictor):
     def head(self) -> Head:  # type: ignore[override]
         replies = [reply for reply in self._probed if isinstance(reply, Reply)]
         names, rows = tuple(replies[0].scores), [list(reply.scores.values()) for reply in replies]
-        if not replies[0].complete:
+        # A single output comes as one label and its score too. But it is always that label, however low the score.
+        is_single = all(tuple(one.scores) == names for one in replies) and not all(0.5 <= row[0] <= 1 for row in rows)
+        if not (replies[0].complete or is_single):
             return Head("generation", ())
         if _is_regressor(self.model) or (len(names) == 1 and not all(0 <= row[0] <= 1 for row in rows)):
             return Head("regression", names)
@@ -205,7 +207,7 @@ class Function(Predictor):
 
     def _check(self, reply: Reply) -> None:
         head, scores = self.head, list(reply.scores.values())
-        if reply.complete != bool(head.names) or (reply.complete and set(reply.scores) != set(head.names)):
+        if set(reply.scores) != set(head.names) if head.names else reply.complete:
             expected = f"a score for each of {list(head.names)}" if head.names else "one label"
         elif head.kind != "regression" and not all(-1e-6 <= score <= 1 + 1e-6 for score in scores):
             expected = "probabilities from 0 to 1"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import transformers
 from typer.testing import CliRunner
 
 import knn_pipeline
@@ -17,8 +18,8 @@ from knn_pipeline.cli.app import app
 from knn_pipeline.errors import EndpointError
 from knn_pipeline.types import TextInput
 from tests.models.test_functions import CAUSE, EFFECTS, TEXT, effects, top_passage
-from tests.reviews import reviews
-from tests.tiny_models import save_tiny_embedder
+from tests.reviews import assert_close, reviews
+from tests.tiny_models import save_tiny, save_tiny_embedder
 
 KEY = "not-a-real-key-123"
 
@@ -116,6 +117,26 @@ def test_a_free_reply_and_the_text_classification_protocol(server):
         server.reply = reply
         result = load(model=Endpoint(f"{server.url}/{nested}"))(TEXT)
         assert (result["label"], result["score"], top_passage(result)) == ("late", pytest.approx(0.9), CAUSE)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [{"num_labels": 3}, {"num_labels": 1}, {"num_labels": 1, "problem_type": "regression"}],
+    ids=["classes", "one probability", "regression"],
+)
+def test_an_endpoint_that_runs_a_stock_pipeline_gives_the_models_own_answers(server, tmp_path, head):
+    """Hugging Face's inference toolkit answers with `pipeline(inputs, **parameters)`."""
+    stock = transformers.pipeline("text-classification", model=str(save_tiny(tmp_path / "model", **head)))
+    server.reply = lambda inputs: (200, stock(inputs, **server.seen[-1]["parameters"]))
+    served, local = load(model=Endpoint(server.url, concurrency=1)), load(model=stock)
+    for one in (TEXT, {"text": CAUSE, "text_pair": "It is good."}):
+        assert_close(served(one, threshold=0.999), local(one, threshold=0.999), 1e-3)
+
+
+def test_parameters_are_added_and_removed_and_a_bare_score_is_read(server):
+    server.reply = lambda text: (200, {"label": "late" if "late" in text else "fine", "score": 0.9})
+    assert top_passage(load(model=Endpoint(server.url, parameters={"top_k": None, "truncation": True}))(TEXT)) == CAUSE
+    assert server.seen[-1]["parameters"] == {"truncation": True}
 
 
 @pytest.mark.parametrize(
