@@ -118,7 +118,7 @@ class Endpoint(Function):
             1 if n < 2 else 3 if n == 2 else 1 + n + (n if n < 5 else min(n, 15) + min(n // 2, 7)) for n in counts
         )
         if calls >= _LONG_JOB:
-            logger.warning("This takes about %s calls to %s, less those that are cached.", f"{calls:,}", self.url)
+            logger.warning("This takes about %s calls to the endpoint, less those that are cached.", f"{calls:,}")
 
     def refuses(self, inputs: Sequence[TextInput]) -> NDArray[np.bool_]:
         replies = self._replies(inputs, None, {})
@@ -148,7 +148,7 @@ class Endpoint(Function):
     def _renew(self, inputs: Sequence[TextInput], replies: Replies) -> None:
         """Empty the cache if these new replies show that another model is at the address by now."""
         if self._beyond_noise(self._gaps(list(map(self._cached, inputs)), replies)):
-            logger.warning("%s answers otherwise than it did, so its cached answers are dropped.", self.url)
+            logger.warning("The endpoint answers otherwise than it did, so its cached answers are dropped.")
             self._sql("DELETE FROM replies")
         for one, reply in zip(inputs, replies, strict=True):
             self._keep(one, reply)
