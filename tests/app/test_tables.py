@@ -145,7 +145,7 @@ def test_results_are_the_librarys_from_one_pass_of_the_model(guest, store, table
     assert {Counter(encoded_texts)[row["review"]] for row in table_rows} == {1}
     assert [row.wrong for row in results.rows] == [row["why"] == "delivery" for row in table_rows]
     columns = {"text_column": "review", "gold_column": "truth", "precision": "exact"}
-    found = knn_pipeline.discover(table, model=guest.server.site.served.encoder, **columns)
+    found = knn_pipeline.discover(table, datastore=store, evidence="passages", **columns)
     assert [group.rows for group in results.groups] == [group.rows for group in found.groups] != []
     summary = knn_pipeline.report(table, datastore=store, check_rows=0, **columns)
     assert results.causes["reason"][0] == "delivery" and summary.findings[0].labels[0] in results.headline

@@ -12,7 +12,7 @@ from knn_pipeline.analysis.discovery.naming import Vocabulary, name_of
 from knn_pipeline.analysis.discovery.regions import FALSE_ALARMS, Found, Mask, Search
 from knn_pipeline.analysis.discovery.results import Discovery, Group, GroupKind, Mistake, Row, Setup
 from knn_pipeline.analysis.discovery.sentences import WRITING, described
-from knn_pipeline.analysis.discovery.slices import narrowed, slices_of, with_slices
+from knn_pipeline.analysis.discovery.slices import slices_of, with_slices
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, embed, with_sentences
 from knn_pipeline.analysis.exclusion import record_of
 from knn_pipeline.analysis.rates import rate
@@ -122,8 +122,7 @@ def find_groups(table: EmbeddedTable, *, seed: int = 0, columns: Sequence[Sequen
     with progress("Finding groups"):
         search, slices = Search(spaces, flagged, independent), slices_of(table, columns, flagged, independent)
         regions = list(takewhile(lambda one: one.p_value <= FALSE_ALARMS, search.regions()))
-        regions = [narrowed(region, table.predictions, flagged, independent) for region in regions]
-        regions = with_slices(regions, slices, flagged, independent)
+        regions = with_slices(regions, slices, table.predictions, flagged, independent)
         near = [] if regions else _candidates([*islice(search.regions(), _CANDIDATES), *slices], flagged)
     vocabularies = {kind: Vocabulary([table.texts_of(kind)[i] for i in independent[:_WORD_SAMPLE]]) for kind in spaces}
     groups: list[Group] = []

@@ -7,6 +7,7 @@ correction.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
@@ -93,17 +94,9 @@ def slices_of(table: EmbeddedTable, columns: Sequence[Sequence[str]], flagged: M
     return [replace(one, p_value=_p_value(one, flagged, independent, len(slices))) for one in slices.values()]
 
 
-def narrowed(region: Found, predictions: Sequence[str], flagged: Mask, independent: Ids) -> Found:
-    """Where nearly all of a region's errors go one way, its rows with that prediction, if that is clearly better."""
-    hits = region.counted[flagged[region.counted]]
-    ((usual, count),) = Counter(predictions[row] for row in hits).most_common(1)
-    said = np.array(predictions, object) == usual
-    narrow = replace(region, inside=region.inside & said, counted=region.counted[said[region.counted]])
-    gain = _worth(narrow, flagged, independent) - _worth(region, flagged, independent)
-    return narrow if count >= 0.9 * len(hits) and gain >= _COMPOUND else region
-
-
-def with_slices(regions: list[Found], slices: Sequence[Found], flagged: Mask, independent: Ids) -> list[Found]:
+def with_slices(
+    regions: list[Found], slices: Sequence[Found], predictions: Sequence[str], flagged: Mask, independent: Ids
+) -> list[Found]:
     """The slices that pass, and the regions that are more than a blurred copy of one. They share no rows."""
     free, kept = np.ones(len(flagged), bool), []
     alone = _passing(slices, flagged, independent, free)
@@ -114,8 +107,11 @@ def with_slices(regions: list[Found], slices: Sequence[Found], flagged: Mask, in
         hits = (rows := region.counted)[flagged[region.counted]]
         rivals = [_worth(one, flagged, independent) for one in alone if one.inside[hits].mean() >= 1 / 3]
         added = likelihood_ratio(len(hits), len(rows), min(expected[rows].mean(), 0.999))
-        # A plain rule wins a close contest.
-        if added >= _ADDED or _worth(region, flagged, independent) > max(rivals, default=-np.inf) + _COMPOUND:
+        # A slice may keep to one prediction, so the region competes in that form too. A rule wins a close contest.
+        usual = mode(predictions[row] for row in hits)
+        one_way = replace(region, counted=rows[[predictions[row] == usual for row in rows]], is_compound=True)
+        worth = max(_worth(one, flagged, independent) for one in (region, one_way))
+        if added >= _ADDED or worth > max(rivals, default=-np.inf) + _COMPOUND:
             kept.append(region)
             free &= ~region.inside
     return kept + _passing(slices, flagged, independent, free)
