@@ -17,7 +17,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from knn_pipeline.errors import DatastoreError
-from knn_pipeline.files.drafts import replacing
+from knn_pipeline.files.drafts import replacing, write_errors
 from knn_pipeline.files.paths import cache_folder
 
 _DTYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8", "U8": "u1"}
@@ -25,13 +25,6 @@ _KEEP_IN_MEMORY_BYTES = 2**22
 _CAN_DELETE_MAPPED = os.name != "nt"
 
 Bytes = bytes | memoryview
-
-
-def no_room(folder: Path, error: OSError) -> DatastoreError:
-    return DatastoreError(
-        f"Could not write working files to {folder}: {error.strerror or error}. Free some space or set "
-        "KNN_PIPELINE_CACHE to a roomier folder, then run the same command. No saved datastore was changed."
-    )
 
 
 class Blob:
@@ -65,7 +58,7 @@ class Blob:
         else:
             return cls(b"".join(head))
         folder = cache_folder() / "scratch"
-        try:
+        with write_errors(folder, "KNN_PIPELINE_CACHE", error=DatastoreError):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder) as file:
                 file.writelines(chain(head, parts))
@@ -74,8 +67,6 @@ class Blob:
                     return cls.mapped(Path(file.name))
                 # This map keeps a handle, and Windows itself deletes a temporary file when its last handle closes.
                 return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except OSError as error:
-            raise no_room(folder, error) from error
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Blob":

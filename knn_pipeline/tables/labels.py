@@ -209,10 +209,6 @@ class LabelMerger:
         """Each row's labels in their merged spelling, without repeats."""
         return [tuple(dict.fromkeys(filter(None, map(self._merge, labels)))) for labels in rows]
 
-    def canonical(self, label: str) -> str:
-        """The spelling in use for `label`. An unseen label comes back trimmed, and is not remembered."""
-        return self._lookup.find(label) or clean_name(label)
-
     def check_unsplit(self) -> None:
         """Refuse new labels that seem to be several each, where no separator was named."""
         if found := likely_separator(self._labels, self._known):
@@ -232,7 +228,7 @@ class LabelMerger:
 
     def _merge(self, label: str) -> str:
         if label not in self._seen:
-            spelling = self._seen[label] = self.canonical(label)
+            spelling = self._seen[label] = self._lookup.find(label) or clean_name(label)
             self._lookup.add(spelling)
             self._labels[spelling] = None
             if spelling != label:

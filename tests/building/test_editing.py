@@ -5,6 +5,7 @@ import os
 import shutil
 
 import numpy as np
+import pandas
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
@@ -14,11 +15,8 @@ import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
 from knn_pipeline.cli.app import app
 from knn_pipeline.datastore.building.editing import Edits
-from knn_pipeline.datastore.building.sheet import read_sheet, sheet_row
-from knn_pipeline.datastore.storage import folder as folder_module
 from knn_pipeline.datastore.store import apply_edits
 from knn_pipeline.models.interface import Encoder
-from knn_pipeline.tables.writer import TableWriter
 from tests.reviews import FIXED, assert_close, reviews, texts
 
 ROWS = reviews(150)
@@ -39,11 +37,11 @@ def run(*arguments):
 
 
 def write_sheet(path, store, lines):
-    contents = store.contents
-    with TableWriter(path) as writer:
-        writer.write(
-            [sheet_row(contents, "reason", i, problem="suspect", suggested="price") | cells for i, cells in lines]
-        )
+    stored = store.to_dataset()
+    blank = {"label_set": "reason", "new_label": None, "remove": None}
+    rows = [{"id": i, "text": stored[i]["text"], "label": stored[i]["reason"]} | blank | cells for i, cells in lines]
+    sheet = pandas.DataFrame(rows, dtype=object)
+    (sheet.to_csv if path.suffix == ".csv" else sheet.to_excel)(path, index=False)
     return path
 
 
@@ -214,7 +212,7 @@ def test_the_verb_applies_a_sheet_with_its_flags(store, reviews_copy, tmp_path, 
     ("lines", "message"),
     [
         ([(5, {"remove": "x"}), (6, {"id": 7})], "row 3 is not about .* another datastore"),
-        ([(6, {"id": 7, "row_key": None, "remove": "x"})], "another datastore"),
+        ([(6, {"row_key": "k0123456789", "remove": "x"})], "another datastore"),
         ([(6, {"id": 700, "remove": "x"})], "another datastore"),
         ([(5, {"new_label": "a"}), (5, {"new_label": "b"})], "another new label"),
         ([(5, {"remove": "maybe"})], "'x' or a blank"),
@@ -243,22 +241,32 @@ def test_an_edit_that_is_stopped_at_the_manifest_loses_nothing(reviews_copy, mon
     assert files(reviews_copy) == before
 
 
-def test_running_an_edit_again_deletes_what_a_stop_after_the_manifest_left(reviews_copy, monkeypatch):
+def test_running_an_edit_again_deletes_what_a_stop_after_the_manifest_left(reviews_copy):
     (old_table,) = (reviews_copy / "data").iterdir()
-    command = ["--datastore", reviews_copy, "--remove", 3, "--rename", "price=cost"]
-    with monkeypatch.context() as stopped:
-        stopped.setattr(folder_module, "_remove_stale", lambda *_, **__: None)
-        run(*command)
-    assert old_table.exists()
+    command, content = ["--datastore", reviews_copy, "--remove", 3, "--rename", "price=cost"], old_table.read_bytes()
+    run(*command)
+    old_table.write_bytes(content)
     assert "This edit was made earlier" in run(*command)
     assert not old_table.exists()
 
 
-def test_a_sheet_is_read_with_its_headings_typed_as_words(store):
-    edits = read_sheet([{"ID": 5, "Label set": "reason", "New label": "odd", "Remove": ""}], store.contents)
-    assert edits == Edits(labels={"reason": {5: ("odd",)}}, remove=[])
-    with pytest.raises(KnnPipelineError, match=r"columns 'id' and .*check --sheet"):
-        read_sheet(ROWS, store.contents)
+def test_a_sheet_is_read_with_its_headings_typed_as_words(reviews_copy, tmp_path):
+    (tmp_path / "sheet.csv").write_text("ID,Label set,New label,Remove\n5,reason,odd,\n6,,,keep\n")
+    run("--datastore", reviews_copy, "--from", tmp_path / "sheet.csv")
+    assert Datastore.from_pretrained(reviews_copy).to_dataset()["reason"][5:7] == ["odd", ROWS[6]["reason"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,reason\nlate,price\n", r"columns 'id' and .*check --sheet"),
+        ("id,new_label,delete\n0,price,\n1,,x\n", r"no column 'remove', and has \['delete'\]"),
+    ],
+)
+def test_a_sheet_without_the_right_columns_is_refused(reviews_copy, tmp_path, content, message):
+    (tmp_path / "sheet.csv").write_text(content)
+    with pytest.raises(KnnPipelineError, match=message):
+        run("--datastore", reviews_copy, "--from", tmp_path / "sheet.csv")
 
 
 def test_suggestions_are_marked_until_someone_confirms_them(bert_folder, tmp_path):

@@ -3,7 +3,6 @@
 import pytest
 
 from knn_pipeline import Datastore
-from knn_pipeline.datastore.building.sheet import read_sheet
 from knn_pipeline.errors import DataError
 
 
@@ -44,10 +43,3 @@ def test_a_separator_that_was_not_named_is_asked_for(build, cells, separator):
 def test_names_that_hold_a_mark_stay_whole(build):
     names = ["DET,VERB", "DET", "VERB", "C#", "F#", "bug #1", "bug #2", "late, but fine", "late"]
     assert set(build(names)["labels"]) == set(names)
-
-
-def test_a_sheet_whose_column_was_renamed_is_refused(bert_folder):
-    rows = [{"text": text, "reason": text[0]} for text in ("a one", "b one")]
-    store = Datastore.build(rows, model=bert_folder, label_columns=["reason"], layer=1, k=1)
-    with pytest.raises(DataError, match=r"no column 'remove', and has \['delete'\]"):
-        read_sheet({"id": [0, 1], "new_label": ["b", None], "delete": [None, "x"]}, store.contents)

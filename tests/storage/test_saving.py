@@ -107,5 +107,5 @@ def test_a_cache_that_cannot_be_written_is_named(model, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path / "file"))
     monkeypatch.setattr(blob, "_KEEP_IN_MEMORY_BYTES", 100)
-    with pytest.raises(KnnPipelineError, match="set KNN_PIPELINE_CACHE"):
+    with pytest.raises(KnnPipelineError, match=r"Cannot write .*KNN_PIPELINE_CACHE"):
         Datastore.build(reviews(4), **model | UNUSUAL)

@@ -148,7 +148,7 @@ def test_limits_on_sizes_hold(reviews_folder, monkeypatch):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs links and named pipes")
 def test_links_and_pipes_do_not_lead_out_of_the_folder(reviews_copy, tmp_path):
-    path = one(reviews_copy, "keys/*")
+    path, store = one(reviews_copy, "keys/*"), Datastore.from_pretrained(reviews_copy)
     outside = shutil.move(path, tmp_path / "outside")
     for make in (lambda: path.symlink_to(outside), lambda: path.symlink_to(path), lambda: os.mkfifo(path)):
         make()
@@ -159,7 +159,7 @@ def test_links_and_pipes_do_not_lead_out_of_the_folder(reviews_copy, tmp_path):
     (reviews_copy / "keys").symlink_to(tmp_path / "keys")
     assert_refused(reviews_copy, "inside the datastore's folder")
     with pytest.raises(DatastoreError, match="is a link"):
-        folder_module.check_destination(reviews_copy, overwrite=True)
+        store.save_pretrained(reviews_copy, overwrite=True)
     (reviews_copy / "manifest.json").unlink()
     os.mkfifo(reviews_copy / "manifest.json")
     assert_refused(reviews_copy, "found no manifest.json")

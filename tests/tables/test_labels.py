@@ -169,7 +169,6 @@ def test_spellings_merge_across_batches_with_one_notice(caplog):
     merge = LabelMerger("reason", known=["Late"])
     assert merge([(" Cold ",), ("late", "LATE")]) == [("Cold",), ("Late",)]
     assert merge([("cold",), ()]) == [("Cold",), ()]
-    assert (merge.canonical("COLD "), merge.canonical(" new")) == ("Cold", "new")
     merge.notify()
     merge.notify()
     assert len(caplog.records) == 1

@@ -135,3 +135,10 @@ for rows in (1, 30, 3_000):
 def test_a_full_disk_gives_a_message_and_no_traceback(tmp_path):
     done = subprocess.run([sys.executable, "-Bc", FULL_DISK, tmp_path / "a.xlsx"], capture_output=True, text=True)
     assert (done.stdout.count("Free some space"), done.stderr, list(tmp_path.iterdir())) == (3, "", [])
+
+
+def test_parquet_keeps_long_ids_exact_beside_fractions(tmp_path):
+    with TableWriter(tmp_path / "a.parquet") as writer:
+        writer.write([{"id": 2**60 + 1, "score": 1}])
+        writer.write([{"id": 0.5, "score": 0.5}])
+    assert read_table(tmp_path / "a.parquet").arrow.to_pydict() == {"id": [str(2**60 + 1), "0.5"], "score": [1, 0.5]}

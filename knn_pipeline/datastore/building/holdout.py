@@ -5,8 +5,9 @@ sides. A unit's place in the shuffle follows from its own hash, so it keeps it w
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,7 +32,6 @@ CROSS_VALIDATE_UP_TO_ROWS = 2_000
 MOST_HELD_OUT_ROWS = 3_000
 FOLDS = 5
 
-KeySource = Callable[[Representation, Ids], Keys]
 _ROWS_FOR_A_ROUGH_WHITENING = 4_000
 
 
@@ -116,25 +116,6 @@ class KeySpace(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Whitened:
-    """The half-whitened vectors of a sample's `rows`, which are sorted. No label has a part, so folds share them."""
-
-    rows: Ids
-    keys: KeySource
-    _points: dict[Representation, Vectors] = field(default_factory=dict)
-
-    def points(self, representations: tuple[Representation, ...], rows: Ids) -> Vectors:
-        for name in representations:
-            if name not in self._points:
-                vectors = self.keys(name, self.rows).take(np.arange(len(self.rows)))
-                fitted = fit_whitening(vectors[:: math.ceil(len(vectors) / _ROWS_FOR_A_ROUGH_WHITENING)])
-                self._points[name] = (vectors - fitted.centre) @ fitted.matrix
-        places = np.searchsorted(self.rows, rows)
-        points = np.concatenate([self._points[name][places] for name in representations], axis=1)
-        return np.asarray(points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30), np.float32)
-
-
-@dataclass(frozen=True, eq=False)
 class TuningRows:
     """The pool of stored `rows` on which one label set is tuned, in the order of a `Split`.
 
@@ -149,10 +130,10 @@ class TuningRows:
     rows: Ids
     label_sets: Mapping[str, Labels]
     identity: RowIdentity
-    keys: KeySource
+    keys: Callable[[Representation, Ids], Keys]
     device: torch.device
     null_label: str | None = None
-    _whitened: _Whitened | None = None
+    _whitened: Callable[[Representation, Ids], Vectors] | None = None
 
     @property
     def labels(self) -> Labels:
@@ -167,7 +148,15 @@ class TuningRows:
 
     def sample(self, rows: Ids) -> "TuningRows":
         """The pool of these rows. It and the pools made from it share one whitening, for `rough_neighbors`."""
-        return replace(self, rows=rows, _whitened=_Whitened(np.sort(rows), self.keys))
+        ordered = np.sort(rows)
+
+        @cache
+        def whitened(name: Representation) -> Vectors:
+            vectors = self._vectors([name], ordered)
+            fitted = fit_whitening(vectors[:: math.ceil(len(vectors) / _ROWS_FOR_A_ROUGH_WHITENING)])
+            return (vectors - fitted.centre) @ fitted.matrix
+
+        return replace(self, rows=rows, _whitened=lambda name, some: whitened(name)[np.searchsorted(ordered, some)])
 
     def without_units_of(self, rows: Ids) -> "TuningRows":
         return self.of(self.rows[~np.isin(self.units, self.identity.units[rows])])
@@ -181,24 +170,22 @@ class TuningRows:
         )
         return list(dict.fromkeys([self.name, *finer]))
 
-    def _take(self, space: KeySpace, rows: Ids) -> Vectors:
-        return self._keys(space, rows).take(np.arange(len(rows)))
-
-    def _keys(self, space: KeySpace, rows: Ids) -> Keys:
-        return joined_keys([self.keys(name, rows) for name in space.representations])
+    def _vectors(self, representations: Sequence[Representation], rows: Ids) -> Vectors:
+        return np.concatenate([self.keys(name, rows).take(np.arange(len(rows))) for name in representations], axis=1)
 
     def projection(self, space: KeySpace) -> LinearMap | None:
+        parts = space.representations
         if space.projection == "whiten":
-            vectors = self._take(space, self.rows[:MOST_ROWS_FOR_WHITENING])
-            return fit_whitening(vectors, len(space.representations))
+            return fit_whitening(self._vectors(parts, self.rows[:MOST_ROWS_FOR_WHITENING]), len(parts))
         if space.fitted_to is None:
             return None
         rows = self.rows[:MOST_ROWS_FOR_LDA]
-        return fit_lda(self._take(space, rows), self.label_sets[space.fitted_to].ids[rows])
+        return fit_lda(self._vectors(parts, rows), self.label_sets[space.fitted_to].ids[rows])
 
     def neighbors(self, queries: Ids, space: KeySpace, projection: LinearMap | None, k: int) -> Neighbors:
         """For each stored row in `queries`, its nearest rows of the pool outside its own group and near-copies."""
-        keys, vectors = self._keys(space, self.rows), self._take(space, queries)
+        keys = joined_keys([self.keys(name, self.rows) for name in space.representations])
+        vectors = self._vectors(space.representations, queries)
         if projection is not None:
             keys, vectors = keys.mapped_by(projection), projection(vectors)
         return self._search(keys, vectors, queries, k)
@@ -226,5 +213,6 @@ class TuningRows:
         """`held_out_neighbors`, with one whitening of each representation for all folds and combinations."""
         if space.projection != "whiten" or self._whitened is None:
             return self.held_out_neighbors(count, space, k)
-        points = self._whitened.points(space.representations, self.rows)
+        points = np.concatenate([self._whitened(name, self.rows) for name in space.representations], axis=1)
+        points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30)
         return self._search(Keys([points]), points[:count], self.rows[:count], k)

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from knn_pipeline.datastore.search.keys import Keys, Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.rows import TEXT, Rows
-from knn_pipeline.errors import ModelError
-from knn_pipeline.files.blob import Blob, no_room
+from knn_pipeline.errors import DatastoreError, ModelError
+from knn_pipeline.files.blob import Blob
+from knn_pipeline.files.drafts import write_errors
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.progress import progress
@@ -146,10 +147,8 @@ class KeyCache:
             with suppress(FileNotFoundError):
                 return Blob.mapped(path)
             piece = self._piece(rows, representations, predict)
-            try:
+            with write_errors(path.parent, "KNN_PIPELINE_CACHE", error=DatastoreError):
                 piece.write(path)
-            except OSError as error:
-                raise no_room(path.parent, error) from error
 
     def _piece(self, rows: Ids, representations: list[Representation], predict: bool) -> Blob:
         inputs, began = self.rows.inputs(rows), time.perf_counter()

@@ -11,15 +11,14 @@ from knn_pipeline.datastore.building.editing import Edits, LabelCell, one_label_
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.errors import DataError
-from knn_pipeline.tables.labels import NO_SEPARATOR
+from knn_pipeline.tables.labels import NO_SEPARATOR, mark
 from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels
 
 logger = logging.getLogger(__name__)
 
-_YES = frozenset(["x", "yes", "y", "true", "1", "1.0", "remove", "✓", "✔", "×"])
-_NO = frozenset(["", "no", "n", "false", "0", "0.0", "keep"])
+_WORDS = {"remove": True, "✓": True, "✔": True, "×": True, "keep": False}
 _COLUMNS = ("id", "label_set", "text", "label", "new_label", "remove", "row_key")
 
 
@@ -29,17 +28,15 @@ def sheet_row(
     """One line of the sheet, with `new_label` and `remove` left for a person."""
     position = contents.rows.positions(np.array([row_id]))
     labels, separator = (
-        contents.label_sets[label_set].labels.names_of(int(position[0])),
+        contents.label_sets[label_set].labels.names_of(position[0]),
         contents.info.columns.label_separator,
     )
-    separator = None if separator == NO_SEPARATOR else separator
+    is_list = len(labels) > 1 and separator in (None, NO_SEPARATOR)
     return {
         "id": row_id,
         "label_set": label_set,
         **contents.rows.take(position, contents.rows.text_columns)[0],
-        "label": (separator or "").join(labels)
-        if separator or len(labels) < 2
-        else json.dumps(labels, ensure_ascii=False),
+        "label": json.dumps(labels, ensure_ascii=False) if is_list else (separator or "").join(labels),
         "problem": problem,
         "suggested": suggested,
         "new_label": None,
@@ -77,10 +74,14 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
         row_id, position = _find(line, contents, where)
         if position < 0:
             gone += 1
-        elif _is_marked(line["remove"], where):
+        elif (marked := _WORDS.get(line["remove"].lower(), mark(line["remove"]))) is None:
+            raise DataError(f"{where}: expected 'x' or a blank in 'remove', and got {line['remove']!r:.80}.")
+        elif marked:
             remove.add(row_id)
         elif new[i]:
-            name = _label_set(contents, line["label_set"] or label_set, where)
+            if line["label_set"] not in ("", *known):
+                raise DataError(f"{where}: expected a label set from {list(known)}, and got {line['label_set']!r:.80}.")
+            name = one_label_set(contents, line["label_set"] or label_set)
             if labels.setdefault(name, {}).setdefault(row_id, new[i]) != new[i]:
                 raise DataError(f"{where}: an earlier line gives the id {row_id} another new label. Keep one of them.")
         elif shown[i] and (name := line["label_set"]) in known:
@@ -135,15 +136,3 @@ def _find(line: dict[str, str], contents: DatastoreContents, where: str) -> tupl
             "changed. Nothing was edited. `knn-explain check --sheet FILE` writes a sheet for this one."
         )
     return row_id, position
-
-
-def _is_marked(cell: str, where: str) -> bool:
-    if cell.lower() not in _YES | _NO:
-        raise DataError(f"{where}: expected 'x' or a blank in 'remove', and got {cell!r:.80}.")
-    return cell.lower() in _YES
-
-
-def _label_set(contents: DatastoreContents, name: str | None, where: str) -> str:
-    if name is not None and name not in contents.label_sets:
-        raise DataError(f"{where}: expected a label set from {list(contents.label_sets)}, and got {name!r:.80}.")
-    return one_label_set(contents, name)

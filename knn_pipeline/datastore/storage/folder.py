@@ -26,7 +26,7 @@ from knn_pipeline.datastore.storage.manifest import (
 from knn_pipeline.datastore.storage.packing import pack, unpack
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.files.blob import Blob
-from knn_pipeline.files.drafts import TEMPORARY_PREFIX
+from knn_pipeline.files.drafts import TEMPORARY_PREFIX, write_errors
 from knn_pipeline.files.paths import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -71,8 +71,7 @@ def _open(folder: Path, name: str, record: FileRecord, boundary: Path, where: st
     path = (folder / name).resolve(strict=True)
     if not path.is_relative_to(boundary) or not path.is_file():
         raise damaged(where, f"{name} must be a plain file inside the datastore's folder, and is not")
-    blob = Blob.mapped(path, record.sha256)
-    if problem := _problem_with(path, blob, record):
+    if problem := _problem_with(path, blob := Blob.mapped(path, record.sha256), record.size, record.sha256):
         raise damaged(where, f"{name} {problem}")
     return blob
 
@@ -95,7 +94,7 @@ def write_folder(
     Args:
         replacing: The manifest that the caller last saw here. Another one means that a second writer came between.
     """
-    try:
+    with write_errors(folder, error=DatastoreError):
         check_destination(folder, overwrite=overwrite)
         packed = pack(contents)
         card = card_files(contents, packed.manifest, location=folder.resolve().name)
@@ -109,11 +108,6 @@ def write_folder(
                     "would undo that change. Save to another folder, open it again, or pass overwrite=True."
                 )
             _commit(folder, packed.files | card, readme, raw)
-    except OSError as error:
-        raise DatastoreError(
-            f"Could not save the datastore to {folder}: {error.strerror or error}. "
-            "The folder holds no half-written datastore. Free some space or choose another folder, and save again."
-        ) from error
     return raw
 
 
@@ -125,10 +119,8 @@ def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes)
             path = folder / name
             if not path.exists():
                 created.append(path)
-            elif not path.is_symlink():
-                record = FileRecord(size=len(blob), sha256=blob.sha256)
-                if _problem_with(path, Blob.mapped(path), record) is None:
-                    continue
+            elif not path.is_symlink() and not _problem_with(path, Blob.mapped(path), len(blob), blob.sha256):
+                continue
             blob.write(path)
             _mark_verified(path, blob.sha256)
         for name in SUBFOLDERS:
@@ -144,7 +136,9 @@ def _commit(folder: Path, files: dict[str, Blob], readme: Blob, manifest: bytes)
     # it finds a whole table wherever a save is stopped.
     next_card.replace(folder / CARD)
     _sync(folder)
-    _remove_stale(folder, keep=files, earlier=earlier)
+    for path in _stale(folder, files, earlier):
+        with suppress(OSError):  # Windows keeps a file that a reader has mapped; the next save removes it.
+            path.unlink()
 
 
 def _sync(folder: Path) -> None:
@@ -162,12 +156,6 @@ def has_leftovers(folder: Path) -> bool:
     return any(path.parent != folder / "card" for path in _stale(folder, listed, earlier=b""))
 
 
-def _remove_stale(folder: Path, keep: Collection[str], earlier: bytes) -> None:
-    for path in _stale(folder, keep, earlier):
-        with suppress(OSError):  # Windows keeps a file that a reader has mapped; the next save removes it.
-            path.unlink()
-
-
 def _stale(folder: Path, keep: Collection[str], earlier: bytes) -> Iterator[Path]:
     """What the `earlier` manifest listed, and what a save that was stopped left behind."""
     for path in (path for name in ("", *SUBFOLDERS) for path in (folder / name).glob("*")):
@@ -180,16 +168,16 @@ def _stale(folder: Path, keep: Collection[str], earlier: bytes) -> Iterator[Path
                 yield path
 
 
-def _problem_with(path: Path, blob: Blob, record: FileRecord) -> str | None:
+def _problem_with(path: Path, blob: Blob, size: int, sha256: str) -> str | None:
     """What is wrong with the file at `path`, whose bytes are `blob`, if anything. A large one is hashed only once."""
     if blob.data[: len(_LFS_POINTER)] == _LFS_POINTER:
         return "is a Git LFS pointer and not the file itself (run `git lfs pull`)"
-    if len(blob) != record.size:
-        return f"has {len(blob):,} bytes where the manifest says {record.size:,}"
-    if not _receipt(path, record.sha256).exists():
-        if hashlib.sha256(blob.data).hexdigest() != record.sha256:
+    if len(blob) != size:
+        return f"has {len(blob):,} bytes where the manifest says {size:,}"
+    if not _receipt(path, sha256).exists():
+        if hashlib.sha256(blob.data).hexdigest() != sha256:
             return "was changed after it was saved (its SHA-256 is not the manifest's)"
-        _mark_verified(path, record.sha256)
+        _mark_verified(path, sha256)
     return None
 
 
