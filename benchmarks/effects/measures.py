@@ -8,16 +8,14 @@ from scipy.special import expit
 from scipy.stats import spearmanr
 
 from benchmarks.effects.cebab import reason
-from knn_pipeline.scoring.bootstrap import interval
+from knn_pipeline.analysis.rates import Bootstrap
 
 
 def figure(statistic, groups) -> list[float]:
     """`statistic(rows)` on all rows, and its 95% interval when whole groups are drawn again."""
-    groups = np.asarray(groups)
-    return [
-        round(float(v), 3)
-        for v in (statistic(np.arange(len(groups))), *interval(statistic, len(groups), groups=groups))
-    ]
+    rows = np.arange(len(groups))
+    value, *drawn = (statistic(rows.repeat(times.astype(int))) for times in Bootstrap(np.asarray(groups)).counts)
+    return [round(float(v), 3) for v in (value, *np.nanquantile(drawn, [0.025, 0.975]))]
 
 
 def mean(values, groups) -> list[float]:

@@ -24,12 +24,14 @@ from knn_pipeline.options import Location
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.tables.table import Table
-from knn_pipeline.types import ModelLike, TokenizerLike, check_number
+from knn_pipeline.types import ModelLike, TokenizerLike
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_ROWS = 5  # A reason that fewer rows hold is not logged.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,6 @@ class ErrorsByReasonCallback(TrainerCallback):
         trainer: The trainer that the callback is added to.
         data: Rows with a text and a gold label, to stand in for an `eval_dataset` that did not keep its texts.
         gold_column: By default `label` or `labels`. As for the trainer, a number is the position of a class.
-        min_rows: Reasons that fewer rows hold are not logged.
         model: The datastore's own model, if it has moved or was never saved. It need not be the one in training.
         tokenizer: That of the model in training. By default the trainer's `processing_class`.
     """
@@ -71,11 +72,9 @@ class ErrorsByReasonCallback(TrainerCallback):
         label_sets: Sequence[str] | None = None,
         text_column: str | None = None,
         text_pair_column: str | None = None,
-        min_rows: int = 5,
         model: "ModelLike | None" = None,
         tokenizer: TokenizerLike = None,
     ) -> None:
-        check_number("min_rows", min_rows, whole=True, least=1)
         self._trainer, self._store, self._data = trainer, as_datastore(datastore), data
         self._tokenizer = cast(TokenizerLike, trainer.processing_class) if tokenizer is None else tokenizer
         if data is None and trainer.eval_dataset is None:
@@ -84,7 +83,7 @@ class ErrorsByReasonCallback(TrainerCallback):
             raise KnnPipelineError("The trainer has no processing_class. Give the model's tokenizer as tokenizer=.")
         is_object = model is not None and not isinstance(model, str | os.PathLike)
         self._open = partial(Explainer.open, self._store, model=model, tokenizer=self._tokenizer if is_object else None)
-        self._info, self._min_rows = self._store.contents.info, min_rows
+        self._info = self._store.contents.info
         self._gold_column, self._label_map, self._tolerance = gold_column, label_map or {}, tolerance
         columns = {"text_column": text_column, "text_pair_column": text_pair_column}
         self._options = {**columns, "label_sets": label_sets, "precision": "fast"}
@@ -163,7 +162,7 @@ class ErrorsByReasonCallback(TrainerCallback):
             parts = [sparse.hstack([sparse.csr_array(one.presence) for one in batch.reasons]) for batch in stream]
             by_reason = sparse.csc_array(sparse.vstack(parts).multiply(has_gold))
             names = [f"error_rate/{one.name}/{label}" for one in stream.label_sets for label in one.labels.names]
-            logged = np.flatnonzero(by_reason.sum(axis=0) >= self._min_rows)
+            logged = np.flatnonzero(by_reason.sum(axis=0) >= _FEWEST_ROWS)
             metrics += [names[i] for i in logged]
             presence = sparse.hstack([presence, by_reason[:, logged]], format="csc")
         judged_by = {"gold_column": column, "label_map": mapping, "tolerance": gold.tolerance}

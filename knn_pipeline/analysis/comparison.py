@@ -6,7 +6,6 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -17,14 +16,7 @@ from scipy.special import betainc
 from knn_pipeline.analysis.rates import Change, Z, change, design_effect
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.report.results import LabelSetReport, Mistake, Outcomes, Report, select_command
-from knn_pipeline.analysis.results import (
-    Estimate,
-    Record,
-    Trend,
-    frame,
-    frames_by_label_set,
-    read_saved,
-)
+from knn_pipeline.analysis.results import Estimate, Record, Trend, frame, frames_by_label_set, read_saved
 from knn_pipeline.analysis.stream import TableStream, can_be_read_only_once
 from knn_pipeline.datastore.building.models import difference_from, load_encoder
 from knn_pipeline.datastore.search.identity import pair_hashes
@@ -160,7 +152,7 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
         )
     pairs, error_rate = _pairs(first, second), change(first.error_rate, second.error_rate)
     labels = {(name, one.label) for side in (first, second) for name in shared for one in side.label_sets[name].reasons}
-    paired, by_reason = (pairs.overall(), pairs.by_reason(sorted(labels))) if pairs else (None, {})
+    paired, by_reason = (pairs.change(), pairs.by_reason(sorted(labels))) if pairs else (None, {})
     worse = sorted((key for key, one in by_reason.items() if one.trend == "higher"), key=lambda k: by_reason[k].p_value)
     label_sets = {
         name: _compare(first.label_sets[name], second.label_sets[name], name, by_reason, len(labels)) for name in shared
@@ -174,8 +166,8 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
     reasons = reasons or [(one.label_set, one.labels) for one in second.findings]
     next_command = select_command(second, reasons, again=True) if reasons else second.next_command
     return Comparison(
-        before=_side(first),
-        after=_side(second),
+        before=Side(**dict(first)),
+        after=Side(**dict(second)),
         error_rate=error_rate,
         label_sets=label_sets,
         paired=paired,
@@ -183,8 +175,8 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
         trend=overall,
         worse=(overall == "higher" or bool(worse)) if error_rate.difference else None,
         worse_on=[label for _, label in worse],
-        broke=pairs.broke() if pairs else [],
-        mended=pairs.mended() if pairs else [],
+        broke=pairs.wrong_only_in(1) if pairs else [],
+        mended=pairs.wrong_only_in(0) if pairs else [],
         next_command=next_command if error_rate.difference else None,
     )
 
@@ -212,22 +204,11 @@ def _compare(
             change(*(getattr(side, measure) if side else None for side in sides), tests=tests)
             for measure in ("share", "error_rate", "decides")
         )
-        reasons.append(
-            ReasonChange(
-                label=label,
-                share=share,
-                error_rate=error_rate,
-                decides=decides if before.stated and after.stated else None,
-                paired=paired.get((name, label)),
-            )
-        )
+        stated, own = decides if before.stated and after.stated else None, paired.get((name, label))
+        reasons.append(ReasonChange(label=label, share=share, error_rate=error_rate, decides=stated, paired=own))
     reasons.sort(key=lambda reason: -reason.share.difference.value if reason.share.difference else 2)
     low_support = change(*(side.coverage.share if side.coverage else None for side in (before, after)))
     return LabelSetComparison(reasons=reasons, low_support=low_support)
-
-
-def _side(report: Report) -> Side:
-    return Side(data=report.data, datastore=report.datastore, model=report.model, rows=report.rows)
 
 
 def _read(path: Path) -> Report:
@@ -284,70 +265,48 @@ def compare_models(
 
 def _explainer(store: Datastore, encoder: Encoder) -> Explainer:
     if difference_from(store.contents, encoder) is None:
-        # `open` has the datastore keep the model, and only weights show for certain that it is its own.
-        return (
-            Explainer(store, encoder) if isinstance(encoder.unwrapped, Paired) else Explainer.open(store, model=encoder)
-        )
+        # `open` makes the datastore keep the model as its own. For a model without weights, that is only a guess.
+        is_paired = isinstance(encoder.unwrapped, Paired)
+        return Explainer(store, encoder) if is_paired else Explainer.open(store, model=encoder)
     logger.info("Encoding the datastore's rows for %s", encoder.identity.id or "the other model")
     return Explainer(reencoded(store, model=encoder), encoder)
 
 
-@dataclass(frozen=True, eq=False)
-class _Shared:
-    """One report's side of the shared rows, which lie at `places` among its `count`."""
-
-    outcomes: Outcomes
-    count: int
-    places: Ids
-
-    def column(self, text: str) -> Ids:
-        return _unpacked(text, "<u4", self.count)[self.places]
-
-    def wrong(self) -> NDArray[np.bool_]:
-        bits = _unpacked(self.outcomes.wrong, "u1", math.ceil(self.count / 8)).astype(np.uint8)
-        return np.unpackbits(bits).astype(bool)[self.places]
-
-    def holds(self, label_set: str, label: str) -> NDArray[np.bool_]:
-        return np.isin(self.places, _unpacked(self.outcomes.reasons.get(label_set, {}).get(label, ""), "<u4"))
-
-    def mistakes(self, among: NDArray[np.bool_]) -> list[Mistake]:
-        rows = set(self.column(self.outcomes.rows)[among].tolist())
-        return sorted((one for one in self.outcomes.mistakes if one.row in rows), key=lambda one: one.row)
-
-
 class Pairs:
-    """Rows are matched by their text, and a text that comes several times by its order.
+    """The rows that two reports share, matched by their text and, where a text comes several times, by their order.
 
     Attributes:
         rows: How many are shared.
         share: Their share of the smaller report's rows.
     """
 
-    def __init__(self, before: Outcomes, after: Outcomes) -> None:
-        keys = [_numbered(_unpacked(side.texts, "<i8")) for side in (before, after)]
-        _, first, second = np.intersect1d(keys[0], keys[1], return_indices=True)
-        self.rows, self.share = len(first), len(first) / max(1, min(map(len, keys)))
-        self._before, self._after = _Shared(before, len(keys[0]), first), _Shared(after, len(keys[1]), second)
-        self._was, self._is = self._before.wrong(), self._after.wrong()
-        self._units = [np.unique(one.column(one.outcomes.units), False, True)[1] for one in (self._before, self._after)]
-
-    def overall(self) -> PairedChange:
-        return self._change(np.ones(self.rows, bool), 1)
+    def __init__(self, *sides: Outcomes) -> None:
+        keys = [_numbered(_unpacked(side.texts, "<i8")) for side in sides]
+        _, *places = np.intersect1d(keys[0], keys[1], return_indices=True)
+        self.rows, self.share = len(places[0]), len(places[0]) / max(1, min(map(len, keys)))
+        self._sides, self._wrong, self._units, self._numbers = list(zip(sides, places, strict=True)), [], [], []
+        for (side, shared), count in zip(self._sides, map(len, keys), strict=True):
+            bits = _unpacked(side.wrong, "u1", math.ceil(count / 8)).astype(np.uint8)
+            self._wrong.append(np.unpackbits(bits).astype(bool)[shared])
+            self._units.append(np.unique(_unpacked(side.units, "<u4", count)[shared], return_inverse=True)[1])
+            self._numbers.append(_unpacked(side.rows, "<u4", count)[shared])
 
     def by_reason(self, labels: Sequence[tuple[str, str]]) -> dict[tuple[str, str], PairedChange]:
         """For pairs of a label set and a label. A row counts for a reason that either report finds in it."""
-        rows = {key: np.flatnonzero(self._before.holds(*key) | self._after.holds(*key)) for key in labels}
-        tests = sum(int((self._was != self._is)[own].sum()) >= FEWEST_CHANGES for own in rows.values())
-        return {key: self._change(own, max(tests, 1)) for key, own in rows.items() if len(own)}
+        rows = {}
+        for name, label in labels:
+            holders = ((shared, side.reasons.get(name, {}).get(label, "")) for side, shared in self._sides)
+            rows[name, label] = np.any([np.isin(shared, _unpacked(own, "<u4")) for shared, own in holders], axis=0)
+        tests = sum(int(np.not_equal(*self._wrong)[own].sum()) >= FEWEST_CHANGES for own in rows.values())
+        return {key: self.change(own, max(tests, 1)) for key, own in rows.items() if own.any()}
 
-    def broke(self) -> list[Mistake]:
-        return self._after.mistakes(self._is & ~self._was)
+    def wrong_only_in(self, side: int) -> list[Mistake]:
+        """The kept mistakes of the first (0) or the second (1) report that the other does not make."""
+        rows = set(self._numbers[side][self._wrong[side] & ~self._wrong[1 - side]].tolist())
+        return sorted((one for one in self._sides[side][0].mistakes if one.row in rows), key=lambda one: one.row)
 
-    def mended(self) -> list[Mistake]:
-        return self._before.mistakes(self._was & ~self._is)
-
-    def _change(self, rows: Ids | NDArray[np.bool_], tests: int) -> PairedChange:
-        was, now = self._was[rows], self._is[rows]
+    def change(self, rows: NDArray[np.bool_] | slice = slice(None), tests: int = 1) -> PairedChange:
+        was, now = (wrong[rows] for wrong in self._wrong)
         steps = now.astype(np.float64) - was
         mended, broke = int((steps < 0).sum()), int((steps > 0).sum())
         # Near-copies change together, so the counts are scaled down to what independent rows would tell.

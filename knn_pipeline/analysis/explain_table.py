@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Unpack
@@ -12,7 +12,7 @@ import pyarrow as pa
 from knn_pipeline.analysis.stream import TableStream, open_explainer
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.explaining.results import FIELDS, Explanation, Part, Result, Word
+from knn_pipeline.explaining.results import FIELDS, Part, Result, Word
 from knn_pipeline.explaining.wording import passage_example
 from knn_pipeline.options import ExplainTableOptions, Location, with_options
 from knn_pipeline.tables.reader import Data
@@ -33,34 +33,13 @@ _PART = {"field": _TEXT, "start": pa.int64(), "end": pa.int64(), "text": _TEXT, 
 _WORDS = pa.list_(pa.struct(_PART))
 _PARTS = pa.list_(pa.struct(_PART | {"read": pa.bool_()}))
 _PASSAGES = pa.list_(pa.struct(_PART | {"read": pa.bool_(), "reason": _TEXT, "example": _TEXT}))
-# A new column's type, and how to get its cell: from a result, and from one label set's explanation.
-_OF_RESULT: dict[str, tuple[pa.DataType, Callable[[Result], object]]] = {
-    "prediction": (_TEXT, lambda result: result["label"]),
-    "score": (_NUMBER, lambda result: result["score"]),
-    "truncated": (pa.bool_(), lambda result: result["truncated"]),
-}
+# The new columns and their types: of a result, of its target, and of each label set's effects and vote.
+_OF_RESULT = {"prediction": _TEXT, "score": _NUMBER, "truncated": pa.bool_()}
 _OF_TARGET = {"target": _TEXT, "target_score": _NUMBER, "target_predicted": pa.bool_()}
-_OF_EFFECTS = {
-    "why": _TEXT,
-    "reason": _TEXT,
-    "effect": _NUMBER,
-    "presence": _NUMBER,
-    "because": _TEXTS,
-    "despite": _TEXTS,
-    "unexplained": _NUMBER,
-    "effects": _EFFECTS,
-    "passages": _PASSAGES,
-}
-_OF_EXPLANATION: dict[str, tuple[pa.DataType, Callable[[Explanation], object]]] = {
-    "label": (_TEXT, lambda found: found["labels"][0]["label"]),
-    "score": (_NUMBER, lambda found: found["labels"][0]["score"]),
-    "support": (_NUMBER, lambda found: found["support"]),
-    "warnings": (_TEXTS, lambda found: found["warnings"]),
-    "prediction_set": (_TEXTS, lambda found: found["prediction_set"]),
-    "nearest_text": (_TEXT, lambda found: found["neighbors"][0]["text"] if found["neighbors"] else None),
-    "distribution": (_DISTRIBUTION, lambda found: found["labels"]),
-    "neighbors": (_NEIGHBORS, lambda found: found["neighbors"]),
-}
+_OF_EFFECTS = {"why": _TEXT, "reason": _TEXT, "effect": _NUMBER, "presence": _NUMBER, "because": _TEXTS}
+_OF_EFFECTS |= {"despite": _TEXTS, "unexplained": _NUMBER, "effects": _EFFECTS, "passages": _PASSAGES}
+_OF_VOTE = {"label": _TEXT, "score": _NUMBER, "support": _NUMBER, "warnings": _TEXTS, "prediction_set": _TEXTS}
+_OF_VOTE |= {"nearest_text": _TEXT, "distribution": _DISTRIBUTION, "neighbors": _NEIGHBORS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,35 +99,33 @@ def explain_rows(
 
 def _kinds(stream: TableStream) -> dict[str, pa.DataType]:
     """The new columns and their types."""
-    evidence, kinds = stream.options["evidence"], {name: kind for name, (kind, _) in _OF_RESULT.items()}
+    evidence, kinds = stream.options["evidence"], dict(_OF_RESULT)
     kinds |= _OF_TARGET if stream.target or stream.head.kind == "sigmoid" else {}
     kinds |= {"passages": _PARTS} if evidence != "none" and not stream.label_sets else {}
     kinds |= {"words": _WORDS} if evidence == "words" else {}
-    of_set = ({} if evidence == "none" else _OF_EFFECTS) | {name: kind for name, (kind, _) in _OF_EXPLANATION.items()}
+    of_set = ({} if evidence == "none" else _OF_EFFECTS) | _OF_VOTE
     return kinds | {f"{one.name}_{name}": kind for one in stream.label_sets for name, kind in of_set.items()}
 
 
 def _cells(one: TextInput, result: Result) -> dict[str, object]:
+    """The cells of the new columns, beside others that no column takes."""
+
     def quoted(part: Word | Part) -> dict[str, object]:
         return {**part, "text": (one[FIELDS.index(part["field"])] or "")[part["start"] : part["end"]]}
 
-    cells = {name: cell(result) for name, (_, cell) in _OF_RESULT.items()}
     target = result["target"]
-    cells |= {"target": target["label"], "target_score": target["score"], "target_predicted": target["predicted"]}
+    cells: dict[str, object] = {**result, "prediction": result["label"], "target": target["label"]}
+    cells |= {"target_score": target["score"], "target_predicted": target["predicted"]}
     cells["words"] = result["words"] and list(map(quoted, result["words"]))
     cells["passages"] = result["passages"] and list(map(quoted, result["passages"]))
     for label_set, found in result["explanations"].items():
-        own = {name: cell(found) for name, (_, cell) in _OF_EXPLANATION.items()}
-        own |= {"why": found["summary"], "effects": found["effects"]}
-        own |= {"because": found["because"], "despite": found["despite"], "unexplained": found["unexplained"]}
+        own: dict[str, object] = {**found, **found["labels"][0], "distribution": found["labels"]}
+        own |= {"why": found["summary"], "nearest_text": found["neighbors"][0]["text"] if found["neighbors"] else None}
         if because := found["because"]:
             first = next(effect for effect in found["effects"] or () if effect["label"] == because[0])
             own |= {"reason": first["label"], "effect": first["effect"], "presence": first["presence"]}
-        passages = [
-            quoted(passage) | {"reason": passage["reason"], "example": passage_example(passage)}
-            for passage in found["passages"] or ()
-        ]
-        own["passages"] = None if found["passages"] is None else passages
+        if passages := found["passages"]:
+            own["passages"] = [quoted(passage) | {"example": passage_example(passage)} for passage in passages]
         cells |= {f"{label_set}_{name}": cell for name, cell in own.items()}
     return cells
 

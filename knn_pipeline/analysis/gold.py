@@ -3,12 +3,11 @@
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError
-from knn_pipeline.scoring.heads import Answer, Head, Predictions, default_tolerance
-from knn_pipeline.scoring.vote import Floats
+from knn_pipeline.scoring.heads import Answer, Head, default_tolerance
 from knn_pipeline.tables.cells import cell_text
 from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.labels import items_of
@@ -51,19 +50,25 @@ class GoldLabels:
 
     def read(self, table: Table) -> list[Answer | None]:
         """Each row's gold answer in the model's spelling, or None where it has none."""
-        rows: list[Answer | None] = []
-        for i, (cell, values) in enumerate(zip(table.values(self.column), self._values(table), strict=True)):
-            try:
-                rows.append(self._answer(cell, values))
-            except DataError as error:
-                raise DataError(Advised.of(error, f"{table.name}, row {table.row_number(i)}: ")) from None
-        if self.head.kind == "regression" and self.tolerance is None:
+        rows = list(self._answers(table))
+        if self.needs_tolerance:
             self._choose_tolerance([row for row in rows if row is not None])
         return rows
 
-    def errors(self, predictions: Predictions, gold: Sequence[Answer | None]) -> Floats:
-        """(n,): 1 where the model is wrong, 0 where it is right, and NaN where there is no gold."""
-        return predictions.errors(gold, self.tolerance)
+    @property
+    def needs_tolerance(self) -> bool:
+        return self.head.kind == "regression" and self.tolerance is None
+
+    def choose_tolerance(self, tables: Iterable[Table]) -> None:
+        """Take the default tolerance from a whole table, where `read` would see only its first batch."""
+        self._choose_tolerance([row for table in tables for row in self._answers(table) if row is not None])
+
+    def _answers(self, table: Table) -> Iterator[Answer | None]:
+        for i, (cell, values) in enumerate(zip(table.values(self.column), self._values(table), strict=True)):
+            try:
+                yield self._answer(cell, values)
+            except DataError as error:
+                raise DataError(Advised.of(error, f"{table.name}, row {table.row_number(i)}: ")) from None
 
     def unmatched(self, table: Table) -> list[str]:
         """The distinct gold values that `read` would refuse for matching no class, in the order of their rows."""
@@ -97,12 +102,10 @@ class GoldLabels:
         expected = "1 or 0, as a single output needs" if single else f"the model's labels ({listing(self.head.names)})"
         target = "1" if single else "LABEL"
         raise DataError(
-            Advised(
-                f"the gold label {value!r} is none of {expected}.",
-                f"Match each value with label_map={{{value!r}: {target!r}}} (--label-map {f'{value}={target}'!r}), "
-                "or with nothing after the '=' if it means unlabelled.",
-                "label_map",
-            )
+            f"the gold label {value!r} is none of {expected}.",
+            f"Match each value with label_map={{{value!r}: {target!r}}} (--label-map {f'{value}={target}'!r}), "
+            "or with nothing after the '=' if it means unlabelled.",
+            "label_map",
         )
 
     def _classes(self, value: str) -> tuple[str, ...] | None:
@@ -138,12 +141,10 @@ class GoldLabels:
         if (count := len(self.head.names)) != len(numbers) or not all(map(math.isfinite, numbers)):
             wanted = "a number" if count == 1 else f"a list of {count} numbers"
             raise DataError(
-                Advised(
-                    f"expected {wanted} as gold, since the model is a regression, but got {str(cell)[1:-1][:60]}.",
-                    "Choose another gold_column= (--gold-column), or give values their numbers in label_map= "
-                    "(--label-map).",
-                    "gold_column",
-                )
+                f"expected {wanted} as gold, since the model is a regression, but got {str(cell)[1:-1][:60]}.",
+                "Choose another gold_column= (--gold-column), or give values their numbers in label_map= "
+                "(--label-map).",
+                "gold_column",
             )
         return numbers
 
@@ -152,11 +153,9 @@ class GoldLabels:
             return
         if not (tolerance := default_tolerance(values)):
             raise DataError(
-                Advised(
-                    f"The gold values of {self.column!r} are all alike, so they give no scale for errors.",
-                    "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance).",
-                    "tolerance",
-                )
+                f"The gold values of {self.column!r} are all alike, so they give no scale for errors.",
+                "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance).",
+                "tolerance",
             )
         self.tolerance = tolerance
         logger.warning(

@@ -1,15 +1,19 @@
-"""Rates with 95% intervals, from sums that can be kept while streaming."""
+"""Figures with 95% intervals: rates from sums that can be kept while streaming, and bootstraps of single rows."""
 
 import math
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from knn_pipeline.analysis.results import Estimate, Record, Trend
+from knn_pipeline.scoring.quality import RESAMPLES, mean_interval, mean_of
 from knn_pipeline.scoring.vote import Floats, Ids
 
 Z = 1.959964
-_FEWEST_UNITS = 10
+
+Samples = Floats
+"""A statistic along the last axis: first on the rows as they are, then on each resample."""
 
 
 class Change(Record):
@@ -38,7 +42,7 @@ def rate(hits: float, rows: float, design_effect: float = 1.0) -> Estimate | Non
     value, rows = min(max(hits / rows, 0.0), 1.0), max(rows / design_effect, min(rows, 1.0))
     centre = (value * rows + Z**2 / 2) / (rows + Z**2)
     half = Z * math.sqrt(value * (1 - value) * rows + Z**2 / 4) / (rows + Z**2)
-    return Estimate(value=value, low=min(max(centre - half, 0.0), value), high=max(min(centre + half, 1.0), value))
+    return Estimate(value, min(max(centre - half, 0.0), value), max(min(centre + half, 1.0), value))
 
 
 def design_effect(values: Floats, units: Ids) -> float:
@@ -47,21 +51,9 @@ def design_effect(values: Floats, units: Ids) -> float:
     return max(1.0, float((np.bincount(units, values) ** 2).sum()) / alone) if alone else 1.0
 
 
-def correlation_within(values: Floats, units: Ids) -> float:
-    """How alike the rows of one unit are, from 0 to 1. It is taken to be 1 where too few units can tell."""
-    sizes = np.bincount(units)
-    if (sizes > 1).sum() < _FEWEST_UNITS or not (variance := values.var()):
-        return 1.0
-    residuals = values - values.mean()
-    products = (np.bincount(units, residuals) ** 2).sum() - residuals @ residuals
-    return float(np.clip(products / (sizes @ (sizes - 1) * variance), 0, 1))
-
-
-def trend(estimate: Estimate | None, reference: float) -> Trend | None:
-    """On which side of `reference` the whole interval lies, if it does."""
-    if estimate is None or estimate.low <= reference <= estimate.high:
-        return None
-    return "higher" if estimate.low > reference else "lower"
+def trend(low: float, high: float) -> Trend | None:
+    """On which side of zero the whole interval of a difference lies, if it does."""
+    return "higher" if low > 0 else "lower" if high < 0 else None
 
 
 def change(before: Estimate | None, after: Estimate | None, *, tests: int = 1) -> Change:
@@ -70,20 +62,52 @@ def change(before: Estimate | None, after: Estimate | None, *, tests: int = 1) -
     Args:
         tests: How many such differences are looked at. The trend has Bonferroni's correction for them.
     """
-    difference, widened = None, None
+    difference, way = None, None
     if before and after:
-        value = after.value - before.value
-        difference = Estimate(
-            value=value,
-            low=value - math.hypot(after.value - after.low, before.high - before.value),
-            high=value + math.hypot(after.high - after.value, before.value - before.low),
-        )
-        factor = NormalDist().inv_cdf(1 - 0.025 / tests) / Z
-        low, high = (value + factor * (end - value) for end in (difference.low, difference.high))
-        widened = Estimate(value=value, low=low, high=high)
-    return Change(
-        before=before.value if before else None,
-        after=after.value if after else None,
-        difference=difference,
-        trend=trend(widened, 0.0),
-    )
+        value, widening = after.value - before.value, NormalDist().inv_cdf(1 - 0.025 / tests) / Z
+        below = math.hypot(after.value - after.low, before.high - before.value)
+        above = math.hypot(after.high - after.value, before.value - before.low)
+        difference = Estimate(value, value - below, value + above)
+        way = trend(value - widening * below, value + widening * above)
+    old, new = (side.value if side else None for side in (before, after))
+    return Change(before=old, after=new, difference=difference, trend=way)
+
+
+def estimate(samples: Samples) -> Estimate:
+    """The statistic with its percentile interval."""
+    return Estimate(samples[0], *np.quantile(samples[1:], [0.025, 0.975]))
+
+
+class Bootstrap:
+    """One fixed set of resamples. Rows with the same number in `groups` are drawn together.
+
+    Whatever is computed from the same instance is paired: a difference of samples is the samples of the difference.
+
+    Attributes:
+        counts: (1 + RESAMPLES, rows), how often each row is drawn. In the first, each is drawn once.
+    """
+
+    def __init__(self, groups: Ids, seed: int = 0) -> None:
+        self.groups, self.seed = groups, seed
+        random, (names, members) = np.random.default_rng(seed), np.unique(groups, return_inverse=True)
+        self.counts = np.ones((1 + RESAMPLES, len(groups)), np.float32)
+        for counts in self.counts[1:]:
+            counts[:] = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))[members]
+
+    def independent(self, where: ArrayLike = True) -> int:
+        """How many groups the rows fall in, or those rows at which `where` is not zero."""
+        return len(np.unique(self.groups[np.broadcast_to(where, self.groups.shape) > 0]))
+
+    def means(self, values: ArrayLike, weights: ArrayLike = 1.0) -> Samples:
+        """From (..., rows) to (..., 1 + RESAMPLES). NaN is left out, and the mean of no rows is 0."""
+        weights = np.isfinite(values) * np.asarray(weights)
+        totals, counts = np.array([np.nan_to_num(values) * weights, weights], np.float32) @ self.counts.T
+        return np.asarray(totals / np.where(counts > 0, counts, 1).astype(np.float64))
+
+    def mean(self, values: ArrayLike, weights: ArrayLike = 1.0) -> Estimate:
+        return estimate(self.means(values, weights))
+
+    def share(self, hits: ArrayLike) -> Estimate:
+        """The mean of values from 0 to 1, with an interval that has some width even where they are all the same."""
+        values = np.asarray(hits, np.float64)
+        return Estimate(mean_of(values) or 0.0, *(mean_interval(values, self.groups, self.seed) or (0.0, 1.0)))

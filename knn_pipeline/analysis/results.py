@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.dataclasses import dataclass
 
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.errors import DataError
@@ -29,7 +30,8 @@ class Record(BaseModel):
         return self.model_dump(mode="json")
 
 
-class Estimate(Record):
+@dataclass(frozen=True, config=ConfigDict(allow_inf_nan=False))
+class Estimate:
     """A value with its 95% interval."""
 
     value: float

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit
 
-from knn_pipeline.analysis.gold import GoldLabels, gold_labels
+from knn_pipeline.analysis.gold import gold_labels
 from knn_pipeline.datastore.building.models import check_asking, load_new_model
 from knn_pipeline.datastore.building.reading import TableBatch, overridden, read_batches
 from knn_pipeline.datastore.search.identity import scrambled
@@ -21,7 +21,7 @@ from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.datastore.voting.row_votes import Votes
-from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.example import example_for
 from knn_pipeline.explaining.explainer import WINDOW, Explainer, ModelPass
 from knn_pipeline.explaining.predictions import Targets
@@ -35,7 +35,6 @@ from knn_pipeline.scoring.heads import Answer, Head, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.tables.reader import Data, iter_table, read_table
 from knn_pipeline.tables.source import TableSource
-from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import Precision, Representation, TextInput
 
@@ -225,7 +224,7 @@ class TableStream:
         self.check_gold(first_batch=False)
         done, self.rows_without_text = 0, 0
         wanted: dict[str, Any] = {"required": self._required, "optional": self._optional}
-        if not can_be_read_only_once(self._data):  # Only a model whose calls are dear reads this.
+        if not can_be_read_only_once(self._data):  # Only a model that is paid by the call looks at these texts.
             self._expect(one for rows in read_batches(self._data, self.columns) for one in rows.inputs)
         with progress(self._activity) as advance:
             for rows in read_batches(self._data, self.columns, **wanted, batch_rows=self._batch_rows):
@@ -248,10 +247,10 @@ class TableStream:
         if self.gold is None or isinstance(self._data, TableBatch):
             return
         wanted: dict[str, Any] = {"columns": self._required, "optional": [self.columns.text]}
-        if self.encoder.head.kind == "regression" and self.gold.tolerance is None:
+        if self.gold.needs_tolerance:
             if can_be_read_only_once(self._data):
                 self._data = read_table(self._data, **wanted)
-            _read_whole_column(self.gold, iter_table(self._data, **wanted))
+            self.gold.choose_tolerance(iter_table(self._data, **wanted))
         elif first_batch:
             self.gold.read(next(iter_table(self._data, **wanted, batch_rows=self._batch_rows)))
 
@@ -330,11 +329,8 @@ def read_all(data: Data, columns: Columns, required: Sequence[str] = ()) -> Tabl
 
 
 def no_texts(table: str) -> DataError:
-    return DataError(
-        Advised(
-            f"Expected rows with a text, but {table} has none.", "Check text_column= (--text-column).", "text_column"
-        )
-    )
+    advice = "Check text_column= (--text-column)."
+    return DataError(f"Expected rows with a text, but {table} has none.", advice, "text_column")
 
 
 def shuffle(rows: TableBatch) -> Ids:
@@ -348,13 +344,3 @@ def can_be_read_only_once(data: Data) -> bool:
         # Unlike Path's, this test does not raise on a name that is too long.
         return source == "-" or (os.path.exists(source) and Path(source).is_fifo())  # noqa: PTH110
     return isinstance(data, Iterator)
-
-
-def _read_whole_column(gold: GoldLabels, tables: Iterator[Table]) -> None:
-    """`gold` takes its default tolerance from the first values that it reads, so give it all of them at once."""
-    name, cells, numbers = "", list[object](), list[int]()
-    for table in tables:
-        name = table.name
-        cells += table.values(gold.column)
-        numbers += map(table.row_number, range(len(table)))
-    gold.read(Table({gold.column: cells}, name=name, row_numbers=numbers))

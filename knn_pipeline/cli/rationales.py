@@ -18,7 +18,7 @@ from knn_pipeline.options import (
     RationaleTrainOptions,
     TrainingOptions,
 )
-from knn_pipeline.views.results import deliver, save_view, view_of
+from knn_pipeline.views.results import deliver, view_of
 from knn_pipeline.views.terminal import print_json, print_view
 
 if TYPE_CHECKING:
@@ -154,11 +154,5 @@ def reproduce(
     check_exists(source := knn_pipeline.TableSource(data, config=config))
     if not retrain:
         options["retrain_ratios"] = ()
-    found = knn_pipeline.rationales.reproduce(
-        source,
-        out=out,
-        training=training,
-        on_result=lambda result: save_view(view_of(result.audit), out / "audit.html"),
-        **options,
-    )
-    deliver(view_of(found), as_json=as_json)
+    found = knn_pipeline.rationales.reproduce(source, out=out, training=training, **options)
+    deliver(view_of(found), as_json=as_json, out=out / "audit.html")

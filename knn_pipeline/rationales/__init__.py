@@ -3,8 +3,8 @@
 from knn_pipeline.options import TrainingOptions
 from knn_pipeline.rationales.auditing import audit
 from knn_pipeline.rationales.evaluation import evaluate
-from knn_pipeline.rationales.generation import generate
 from knn_pipeline.rationales.occlusion import Retraining
+from knn_pipeline.rationales.pipeline import generate
 from knn_pipeline.rationales.reproduction import reproduce
 from knn_pipeline.rationales.training import train
 

@@ -9,13 +9,14 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.settings import sample_rows
-from knn_pipeline.analysis.audit.verdicts import Bootstrap, Estimate
+from knn_pipeline.analysis.audit.perturbing import sample_rows
+from knn_pipeline.analysis.rates import Bootstrap
+from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.options import RationaleEvaluateOptions, Role, System, with_options
 from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, squeeze
-from knn_pipeline.rationales.generation import Unparsable, unparsable
 from knn_pipeline.rationales.models import ModelSet, ModelSources
+from knn_pipeline.rationales.prompts import Unparsable, unparsable
 from knn_pipeline.tables.reader import Data, read_table
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 _WRITERS: dict[System, Role] = {"joint": "i-or", "pipeline": "i-r"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LeakSplit:
     """Quality on the rows whose rationale gives the label away, and on the rest. None where there are no such rows."""
 
@@ -85,22 +86,22 @@ def evaluate(
             matched to those of `data` by `id`, or else by position.
     """
     found, seed = ModelSet(models, options, options["cache"]), options["seed"]
-    found.require("i-o", "r-o", "ir-o")
-    every = read_examples(data, found.task, split="test", labels=True, rationales=True)
+    plain, reader, simulator = found.load("i-o", "r-o", "ir-o")
+    every = read_examples(data, found.task, "test")
     rows = sample_rows(len(every), options["max_rows"], seed)
     examples = [every[row] for row in rows]
     systems = {name: _read_system(name, table, every, rows) for name, table in (others or {}).items()}
     logger.info("Generating for %d rows", len(examples))
-    own = {str(system): found.answer(system, examples) for system, role in _WRITERS.items() if role in found}
+    own = {str(system): found.answer(system, examples) for system, role in _WRITERS.items() if role in found.records}
     written = {name: ([a.label for a in answers], [a.rationale for a in answers]) for name, answers in own.items()}
     systems = {"gold": (None, [example.rationale for example in examples]), **written, **systems}
 
-    bootstrap = Bootstrap(len(examples), groups=copy_groups(examples), seed=seed)
-    right = {"i-o": is_right(found["i-o"].labels(examples), examples)}
+    bootstrap = Bootstrap(copy_groups(examples), seed)
+    right = {"i-o": is_right(plain.labels(examples), examples)}
     right |= {name: is_right(labels, examples) for name, (labels, _) in systems.items() if labels is not None}
     read = {name: texts for name, (_, texts) in systems.items()}
-    simulated = {name: is_right(found["ir-o"].labels(examples, texts), examples) for name, texts in read.items()}
-    alone = {name: is_right(found["r-o"].labels(examples, texts), examples) for name, texts in read.items()}
+    simulated = {name: is_right(simulator.labels(examples, texts), examples) for name, texts in read.items()}
+    alone = {name: is_right(reader.labels(examples, texts), examples) for name, texts in read.items()}
     return Evaluation(
         rows=len(examples),
         accuracy={name: bootstrap.share(hits) for name, hits in right.items()},
@@ -114,8 +115,8 @@ def evaluate(
                 quality=bootstrap.mean(gain := simulated[name] - right["i-o"]),
                 indicative=bootstrap.share(alone[name]),
                 simulator_accuracy=bootstrap.share(simulated[name]),
-                names_label=_split(gain, np.array([*map(names_label, examples, texts)]), bootstrap.groups, seed),
-                reveals_label=_split(gain, alone[name] > 0, bootstrap.groups, seed),
+                names_label=_split(gain, np.array([*map(names_label, examples, texts)]), bootstrap),
+                reveals_label=_split(gain, alone[name] > 0, bootstrap),
             )
             for name, texts in read.items()
         },
@@ -135,12 +136,9 @@ def names_label(example: Example, text: str | None) -> bool:
     return label in rationale and bool(re.search(rf"(?<!\w){re.escape(label)}(?!\w)", rationale, re.ASCII))
 
 
-def _split(gain: NDArray[np.float64], leaks: NDArray[np.bool_], groups: NDArray[np.int64], seed: int) -> LeakSplit:
-    leaking, rest = (
-        Bootstrap(int(rows.sum()), groups=groups[rows], seed=seed).mean(gain[rows]) if rows.any() else None
-        for rows in (leaks, ~leaks)
-    )
-    return LeakSplit(leaking_share=float(leaks.mean()), quality_leaking=leaking, quality_not_leaking=rest)
+def _split(gain: NDArray[np.float64], leaks: NDArray[np.bool_], whole: Bootstrap) -> LeakSplit:
+    sides = (Bootstrap(whole.groups[one], whole.seed).mean(gain[one]) if one.any() else None for one in (leaks, ~leaks))
+    return LeakSplit(float(leaks.mean()), *sides)
 
 
 def _read_system(

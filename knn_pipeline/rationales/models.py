@@ -50,8 +50,7 @@ def base_model_note(record: TrainingRecord) -> Path:
 
 def load_config(source: str | Path) -> PreTrainedConfig:
     with loading_errors(str(source)):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(str(source), trust_remote_code=False)
-    return config
+        return cast(PreTrainedConfig, AutoConfig.from_pretrained(str(source), trust_remote_code=False))
 
 
 def load_checkpoint(source: str | Path, device: torch.device) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -88,7 +87,7 @@ def from_network(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *
 
 
 class ModelSet:
-    """The models of one task, each loaded when first asked for."""
+    """The models of one task. Only those that are asked for are loaded."""
 
     def __init__(self, sources: ModelSources, options: Generating, cache: Location | None = None) -> None:
         self.device, self._batch_size = choose_device(options["device"]), options["batch_size"]
@@ -96,7 +95,6 @@ class ModelSet:
         if self.cache:
             check_writable(self.cache, "--cache")
         self._places: dict[Role, str] = {}
-        self._loaded: dict[Role, RationaleModel] = {}
         self.records: dict[Role, TrainingRecord] = {}
         for source in [sources] if isinstance(sources, str | Path) else sources:
             inside = [str(Path(source, role)) for role in ROLES if Path(source, role, "config.json").is_file()]
@@ -108,23 +106,16 @@ class ModelSet:
             raise ModelError(f"models (--models) must all read the same input columns, but they read {sorted(inputs)}.")
         self.task = tasks[0]
 
-    def __contains__(self, role: Role) -> bool:
-        return role in self._places
-
-    def require(self, *roles: Role) -> None:
-        if missing := [role for role in roles if role not in self]:
+    def load(self, *roles: Role) -> list[RationaleModel]:
+        if missing := [role for role in roles if role not in self.records]:
             raise ModelError(
                 f"This needs {', '.join(map(arrow, roles))}, but models (--models) holds only "
                 f"{', '.join(map(arrow, self._places))}. Train the rest: knn-explain rationales train ... "
                 + " ".join(f"--role {role}" for role in missing)
             )
+        checkpoints = [load_checkpoint(self._places[role], self.device) for role in roles]
+        return [from_network(*one, batch_size=self._batch_size, cache=self.cache) for one in checkpoints]
 
     def answer(self, system: System, examples: Sequence[Example]) -> list[Answer]:
-        return self["i-or"].answer(examples) if system == "joint" else self["i-r"].answer(examples, self["r-o"])
-
-    def __getitem__(self, role: Role) -> RationaleModel:
-        self.require(role)
-        if role not in self._loaded:
-            checkpoint = load_checkpoint(self._places[role], self.device)
-            self._loaded[role] = from_network(*checkpoint, batch_size=self._batch_size, cache=self.cache)
-        return self._loaded[role]
+        writer, *reader = self.load("i-or") if system == "joint" else self.load("i-r", "r-o")
+        return writer.answer(examples, *reader)

@@ -4,58 +4,46 @@ import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.settings import AuditSettings, ascending
-from knn_pipeline.analysis.audit.tokens import PaddedTokens, Ranking, Targets, attribute, occlude, random_scores
+from knn_pipeline.analysis.audit.perturbing import RANKINGS, AuditSettings, PaddedTokens, Scores, attribute
+from knn_pipeline.corpora.rationales import has_split, public_set
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.options import Location, RationaleReproduceOptions, TrainingOptions, options_of
-from knn_pipeline.rationales.examples import read_examples, whole_public_set
-from knn_pipeline.rationales.models import ModelSet, TrainingRecord, base_model_note, load_config
+from knn_pipeline.rationales.examples import read_examples
+from knn_pipeline.rationales.models import ModelSet, base_model_note, load_config
 from knn_pipeline.rationales.prompts import SEPARATOR
-from knn_pipeline.rationales.seq2seq import RationaleModel, cached, digest
-from knn_pipeline.rationales.training import FineTuning, training_rows
+from knn_pipeline.rationales.seq2seq import RationaleModel, Written, digest
+from knn_pipeline.rationales.training import FineTuning
 from knn_pipeline.tables.reader import Data
 
 logger = logging.getLogger(__name__)
 
 
-def rank_tokens(joint: RationaleModel, sources: PaddedTokens, seed: int) -> dict[Ranking, NDArray[np.float32]]:
-    """Token scores, (rows, width), for the label, for the rationale, and at random. Gradients are in float32."""
-    outputs = joint.generate(sources)
+def rank_tokens(joint: RationaleModel, sources: PaddedTokens, seed: int) -> list[Scores]:
+    """The tokens' scores in the order of `RANKINGS`: for the label, for the rationale, and at random."""
+    spans = output_spans(joint, outputs := joint.generate(sources))
 
-    def compute() -> NDArray[np.float32]:
-        joint.network.eval()
-        # A backward pass keeps every layer's activations and every position's logits.
-        batch_size = max(1, joint.rows_per_batch // 4)
-        return attribute(joint.embeddings, sources, decoded_logits(joint, outputs), batch_size=batch_size)
-
-    key = digest(joint.fingerprint(), sources.columns["input_ids"], outputs)
-    label, rationale = cached(joint.cache, "attribution", key, compute)
-    return {"prediction": label, "explanation": rationale, "random": random_scores(sources, seed)}
-
-
-def decoded_logits(joint: RationaleModel, outputs: NDArray[np.int32]) -> Targets:
-    """The sums of the decoded tokens' logits over the label and over the rationale, by teacher forcing."""
-    spans = output_spans(joint, outputs)
-
-    def targets(rows: NDArray[np.int64], batch: TokenBatch) -> list[torch.Tensor]:
+    def decoded_logits(rows: NDArray[np.int64], batch: TokenBatch) -> list[torch.Tensor]:
+        """The sums of the decoded tokens' logits over the label and over the rationale, by teacher forcing."""
         width = 1 + int(np.flatnonzero(spans[:, rows].any(axis=(0, 1))).max(initial=0))
         written = torch.from_numpy(outputs[rows, : width + 1]).long().to(joint.device)
-        logits = joint.network(**batch, decoder_input_ids=written[:, :-1], use_cache=False).logits
+        logits = joint.network.eval()(**batch, decoder_input_ids=written[:, :-1], use_cache=False).logits
         chosen = logits.gather(-1, written[:, 1:, None])[..., 0]
         return list((chosen * torch.from_numpy(spans[:, rows, :width]).to(joint.device)).sum(dim=-1))
 
-    return targets
+    # A backward pass keeps every layer's activations and every position's logits, so its batches are smaller.
+    compute = partial(attribute, joint.embeddings, sources, decoded_logits, max(1, joint.rows_per_batch // 4))
+    return [*joint.cached(compute, "attribution", sources.columns["input_ids"], outputs), sources.random_scores(seed)]
 
 
-def output_spans(joint: RationaleModel, outputs: NDArray[np.int32]) -> NDArray[np.bool_]:
+def output_spans(joint: RationaleModel, outputs: Written) -> NDArray[np.bool_]:
     """(2, rows, steps): which generated tokens are the label, and which the rationale.
 
     The separator and special tokens are neither. Without a separator, the first token is taken for the label.
@@ -93,50 +81,43 @@ class Retrainer:
     The data and the checkpoint are checked at once, so that a mistake shows before the long work.
     """
 
-    def __init__(self, request: Retraining, data: Data, models: ModelSet, audit: AuditSettings) -> None:
-        if request.data is None and not whole_public_set(data):
+    def __init__(
+        self, joint: RationaleModel, request: Retraining, data: Data, models: ModelSet, audit: AuditSettings
+    ) -> None:
+        if request.data is None and not ((dataset := public_set(data)) and has_split(data, dataset, "train")):
             raise DataError("Retraining needs the training rows. Give them as Retraining(data=...) (--train-data).")
         checked = options_of(RationaleReproduceOptions, {"retrain_ratios": request.ratios})["retrain_ratios"]
-        self.ratios = ascending(checked or audit.ratios, "ratios= (--retrain-ratio)")
-        record, source = models.records["i-or"], data if request.data is None else request.data
-        self._joint, self._seed = models["i-or"], audit.seed
-        base = str(request.base_model or record["base_model"] or _local_base_model(record))
-        load_config(base)
-        options = TrainingOptions(**record["options"])
-        self._folder = models.cache or cache_folder() / "rationales"
-        examples = read_examples(source, models.task, split="train", labels=True, rationales=True)
-        learn, stop = training_rows(source, examples, None, models.task, options)
-        self._tuning = FineTuning(base, models.task, learn, stop, options)
+        self.ratios, self._seed, record = sorted(set(checked or audit.ratios)), audit.seed, models.records["i-or"]
+        self._joint, self._folder = joint, models.cache or cache_folder() / "rationales"
+        if not (base := request.base_model or record["base_model"]) and not base_model_note(record).is_file():
+            raise ModelError(
+                "Retraining needs the checkpoint that I→OR was trained from. That was a local folder, whose path the "
+                "model does not record. Give it as Retraining(base_model=...) (--base-model)."
+            )
+        load_config(base := str(base or base_model_note(record).read_text(encoding="utf-8")))
+        source, options = data if request.data is None else request.data, TrainingOptions(**record["options"])
+        self._tuning = FineTuning.of(base, source, read_examples(source, models.task, "train"), models.task, options)
 
-    def outputs(self, occluded: PaddedTokens, ranking: Ranking, ratio: float) -> NDArray[np.int32]:
+    def write(self, occluded: PaddedTokens, ranking: int, ratio: float) -> Written:
         """What a model writes for these occluded inputs, once trained on rows that were occluded in the same way."""
         (sources, targets, scores), tuning = self._ranked, self._tuning
-        sources = occlude(sources, scores[ranking], ratio, self._joint.vocabulary)
+        sources = sources.occluded(self._joint.vocabulary, scores[ranking], ratio)
         key = digest(tuning.base, tuning.options, *(one.columns["input_ids"] for one in (sources, targets, occluded)))
         work = self._folder / f"retraining-{key}"
 
-        def compute() -> NDArray[np.int32]:
-            logger.info("Retraining without %.0f%% of the tokens (%s ranking)", 100 * ratio, ranking)
+        def compute() -> Written:
+            logger.info("Retraining without %.0f%% of the tokens (%s ranking)", 100 * ratio, RANKINGS[ranking])
             model = replace(self._joint, network=tuning.untrained("i-or", self._joint.device).network, cache=None)
             tuning.fit(model, sources, targets, work)
             return model.generate(occluded)
 
-        outputs = cached(self._folder, "retrained", key, compute)
+        outputs = replace(self._joint, cache=self._folder).cached(compute, key)
         shutil.rmtree(work, ignore_errors=True)
         return outputs
 
     @cached_property
-    def _ranked(self) -> tuple[PaddedTokens, PaddedTokens, dict[Ranking, NDArray[np.float32]]]:
+    def _ranked(self) -> tuple[PaddedTokens, PaddedTokens, list[Scores]]:
         """The training rows' sources and targets, and the rankings of the sources' tokens."""
         logger.info("Attributing %d training rows", len(rows := self._tuning.rows))
         sources = self._joint.sources(rows, mark_content=True)
         return sources, self._joint.targets(rows), rank_tokens(self._joint, sources, self._seed + 1)
-
-
-def _local_base_model(record: TrainingRecord) -> str:
-    if not (note := base_model_note(record)).is_file():
-        raise ModelError(
-            "Retraining needs the checkpoint that I→OR was trained from. That was a local folder, whose path the model "
-            "does not record. Give it as Retraining(base_model=...) (--base-model)."
-        )
-    return note.read_text(encoding="utf-8")

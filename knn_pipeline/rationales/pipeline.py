@@ -1,20 +1,39 @@
-"""`pipeline("self-rationalization")`: a label and its rationale from an I→OR model."""
+"""A label and a rationale for each input: `generate` for a table, and `pipeline("self-rationalization")`."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, Unpack
 
 from transformers import Pipeline
 
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
-from knn_pipeline.rationales.examples import Example, input_examples
-from knn_pipeline.rationales.models import from_network
-from knn_pipeline.rationales.prompts import Answer, arrow
+from knn_pipeline.options import RationaleGenerateOptions, with_options
+from knn_pipeline.rationales.examples import Example, input_examples, read_examples
+from knn_pipeline.rationales.models import ModelSet, ModelSources, from_network
+from knn_pipeline.rationales.prompts import Answer, arrow, unparsable
+from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import check_number
 
+logger = logging.getLogger(__name__)
+
 WINDOW = 1024
+
+
+@with_options
+def generate(data: Data, *, models: ModelSources, **options: Unpack[RationaleGenerateOptions]) -> list[Answer]:
+    """One answer for each row, in order. Of a public data set, the test rows are read.
+
+    Args:
+        models: A folder written by `train`, single models' folders or Hub ids, or a list of these.
+    """
+    found = ModelSet(models, options)
+    answers = found.answer(options["system"], read_examples(data, found.task, "test", labels=False, rationales=False))
+    if (bad := unparsable(answers)).count:
+        logger.warning("%d of %d outputs are unparsable, such as %r.", bad.count, len(answers), bad.examples[0])
+    return answers
 
 
 class SelfRationalizationPipeline(Pipeline):

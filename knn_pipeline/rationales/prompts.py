@@ -1,6 +1,8 @@
 """What each of the five models reads and writes. I is the input, R the rationale and O the label."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,31 +41,34 @@ class Answer:
     truncated: bool
 
 
+@dataclass(frozen=True)
+class Unparsable:
+    """Outputs that are not a well-formed answer. They stay in every figure; a missing label is a wrong one."""
+
+    count: int
+    by_problem: dict[Problem, int]
+    examples: tuple[str, ...]
+
+
+def unparsable(answers: Sequence[Answer]) -> Unparsable:
+    problems = Counter(answer.problem for answer in answers if answer.problem)
+    return Unparsable(problems.total(), dict(problems), tuple(answer.raw for answer in answers if answer.problem)[:5])
+
+
 def arrow(role: str) -> str:
     """`i-or` as the paper writes it: I→OR."""
     return role.upper().replace("-", "→")
 
 
-def source_fields(role: Role, example: Example) -> list[tuple[str, str]]:
-    """The prompt as pairs of a heading and the user's text."""
-    reads = role.partition("-")[0]
-    fields = [(f"{name}:", text) for name, text in example.inputs.items()] if "i" in reads else []
+def prompt(role: Role, example: Example) -> tuple[str, list[tuple[int, int]]]:
+    """What a model reads, and the ranges of characters in it that are the user's own text and not a heading."""
+    reads, text, spans = role.partition("-")[0], "", []
+    fields = [(f"{name}:", value) for name, value in example.inputs.items() if "i" in reads]
     fields += [("choice:", choice) for choice in example.choices]
-    return [*fields, (SEPARATOR, example.rationale)] if "r" in reads else fields
-
-
-def source_text(role: Role, example: Example) -> str:
-    return " ".join(f"{heading} {text}" for heading, text in source_fields(role, example))
-
-
-def source_spans(role: Role, example: Example) -> list[tuple[int, int]]:
-    """Where in `source_text` the user's own text lies, as character ranges."""
-    spans, position = [], 0
-    for heading, text in source_fields(role, example):
-        start = position + len(heading) + 1
-        spans.append((start, start + len(text)))
-        position = start + len(text) + 1
-    return spans
+    for heading, value in [*fields, (SEPARATOR, example.rationale)] if "r" in reads else fields:
+        text += f" {heading} {value}" if text else f"{heading} {value}"
+        spans.append((len(text) - len(value), len(text)))
+    return text, spans
 
 
 def target_text(role: Role, example: Example) -> str:

@@ -1,19 +1,18 @@
 """The whole experiment of Wiegreffe, Marasović and Smith (EMNLP 2021) on one data set."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from knn_pipeline.analysis.audit.settings import AuditSettings
-from knn_pipeline.analysis.audit.verdicts import Estimate
+from knn_pipeline.analysis.audit.perturbing import AuditSettings
+from knn_pipeline.analysis.results import Estimate
+from knn_pipeline.corpora.rationales import PublicSet, has_split, public_set
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.options import Location, RationaleReproduceOptions, TrainingOptions, with_options
 from knn_pipeline.rationales.auditing import RationaleAudit, audit
 from knn_pipeline.rationales.evaluation import Evaluation, evaluate
-from knn_pipeline.rationales.examples import PUBLIC_TASKS, PublicSet, read_examples, whole_public_set
 from knn_pipeline.rationales.occlusion import Retraining
 from knn_pipeline.rationales.training import TrainedModel, train
 from knn_pipeline.tables.reader import Data
@@ -25,7 +24,6 @@ _REPORTED: dict[PublicSet, dict[str, str]] = {
     "cose-v1.11": {"gap": "12.2"},
 }
 HOLDS = 0.9
-_FILES = ("training.json", "evaluation.json", "results.json", "audit.html")
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class ReportedFinding:
     ours: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Reproduction:
     dataset: PublicSet
     models: list[TrainedModel]
@@ -48,23 +46,16 @@ class Reproduction:
 
 @with_options
 def reproduce(
-    data: Data,
-    *,
-    out: Location,
-    training: TrainingOptions | None = None,
-    on_result: Callable[[Reproduction], object] | None = None,
-    **options: Unpack[RationaleReproduceOptions],
+    data: Data, *, out: Location, training: TrainingOptions | None = None, **options: Unpack[RationaleReproduceOptions]
 ) -> Reproduction:
     """Train the five models, evaluate them and run both tests. A rerun resumes where this one stopped.
 
-    `out` gets the models, and `training.json`, `evaluation.json` and `results.json` as each stage ends.
-
     Args:
         data: "esnli", "cose" or "cose-v1.11" for the Hub's copy, or a folder with one of them.
+        out: The folder for the models and `results.json`.
         training: Its seed serves every stage.
-        on_result: Called with the results before ROAR, which takes longest, and again after it.
     """
-    if (dataset := whole_public_set(data)) is None:
+    if not ((dataset := public_set(data)) and has_split(data, dataset, "test")):
         raise DataError(
             f"Expected esnli, cose, cose-v1.11 or a folder with all splits of one, but got {str(data)[:200]!r}. For "
             "other data, use `rationales train`, `evaluate` and `audit`."
@@ -72,37 +63,21 @@ def reproduce(
     seed, folder = (training or TrainingOptions()).seed, Path(out)
     settings, overwrite = AuditSettings.of(options, seed), options["overwrite"]
     ratios = settings.ratios if options["retrain_ratios"] is None else options["retrain_ratios"]
-    retraining = Retraining(ratios=ratios, base_model=options["model"])
-    stages: list[Retraining | bool] = [False, retraining] if ratios else [False]
-    taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and not overwrite and not (folder / "models" / "i-or").is_dir():
+    taken, models = [name for name in ("results.json", "audit.html") if (folder / name).exists()], folder / "models"
+    if taken and not overwrite and not (models / "i-or").is_dir():
         raise KnnPipelineError(
             f"{folder} holds {taken[0]}, but no earlier run to resume. Choose another out= (--out), or set "
             "overwrite=True (--overwrite)."
         )
-    # A missing test split should show before the training, not after it.
-    read_examples(data, PUBLIC_TASKS[dataset], split="test", labels=True, rationales=True)
-
-    models, device = folder / "models", options["device"]
-    trained = train(data, model=options["model"], out=models, options=training, device=device, overwrite=overwrite)
-    _write([asdict(one) for one in trained], folder / "training.json")
+    base, device = options["model"], options["device"]
+    trained = train(data, model=base, out=models, options=training, device=device, overwrite=overwrite)
     shared: dict[str, Any] = {"batch_size": options["batch_size"], "device": device, "cache": folder / "cache"}
     evaluation = evaluate(data, models=models, max_rows=options["max_test_rows"], seed=seed, **shared)
-    _write(asdict(evaluation), folder / "evaluation.json")
-    for retrain in stages:  # the second stage finds the work of the first in the cache
-        audited = audit(data, models=models, retrain=retrain, **asdict(settings), **shared)
-        comparison = _compare(dataset, evaluation, audited)
-        result = Reproduction(
-            dataset=dataset, models=trained, evaluation=evaluation, audit=audited, comparison=comparison
-        )
-        _write(asdict(result), folder / "results.json")
-        if on_result:
-            on_result(result)
+    retrain = bool(ratios) and Retraining(ratios=ratios, base_model=base)
+    audited = audit(data, models=models, retrain=retrain, **asdict(settings), **shared)
+    result = Reproduction(dataset, trained, evaluation, audited, _compare(dataset, evaluation, audited))
+    write_text(folder / "results.json", json.dumps(asdict(result), indent=2, allow_nan=False), "--out")
     return result
-
-
-def _write(value: object, path: Path) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False), "--out")
 
 
 def _points(share: Estimate) -> str:

@@ -4,32 +4,25 @@ import hashlib
 import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens, embedding_rms
+from knn_pipeline.analysis.audit.perturbing import Noise, PaddedTokens, embedding_rms
 from knn_pipeline.files.drafts import replacing
 from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.options import Role
 from knn_pipeline.rationales.examples import Example, Task, squeeze
-from knn_pipeline.rationales.prompts import (
-    Answer,
-    arrow,
-    find_problem,
-    source_spans,
-    source_text,
-    split_output,
-    target_text,
-)
+from knn_pipeline.rationales.prompts import Answer, arrow, find_problem, prompt, split_output, target_text
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +30,9 @@ logger = logging.getLogger(__name__)
 _AS_TEXT = {"split_special_tokens": True, "verbose": False, "return_attention_mask": False}
 # On a CPU, rounding the operands of narrower products costs more than it saves.
 NARROWEST_IN_BFLOAT16 = 256
+
+Written = NDArray[np.int32]
+"""Generated tokens, (rows, 1 + max_new_tokens): the decoder's start token first, and padding last."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +63,7 @@ class RationaleModel:
 
     @property
     def embeddings(self) -> torch.nn.Module:
-        module: torch.nn.Module = self.network.get_encoder().get_input_embeddings()
-        return module
+        return cast(torch.nn.Module, self.network.get_encoder().get_input_embeddings())
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -77,11 +72,6 @@ class RationaleModel:
     @property
     def rows_per_batch(self) -> int:
         return self.batch_size or (1024 if self.device.type == "cuda" else 64)
-
-    def fingerprint(self) -> str:
-        """A hash of values spread over every weight."""
-        flat = (weight.detach().flatten() for weight in self.network.parameters())
-        return digest(torch.cat([values[:: max(1, len(values) // 251)].float() for values in flat]))
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:
@@ -97,26 +87,19 @@ class RationaleModel:
 
     def sources(self, examples: Sequence[Example], *, mark_content: bool = False) -> PaddedTokens:
         """The prompts. With `mark_content`, their headings are told from the user's text, which takes longer."""
-        with_offsets = mark_content and self.tokenizer.is_fast
-
-        def encode(examples: Sequence[Example]) -> Any:
-            texts = [source_text(self.role, example) for example in examples]
-            return self.tokenizer(texts, return_offsets_mapping=with_offsets, **_AS_TEXT)
-
-        encoded = encode(examples)
+        prompts, with_offsets = [prompt(self.role, one) for one in examples], mark_content and self.tokenizer.is_fast
+        encode = partial(self.tokenizer, return_offsets_mapping=with_offsets, **_AS_TEXT)
+        encoded = encode([text for text, _ in prompts])
         too_long = self._too_long(encoded["input_ids"], self.max_length, "inputs", "max_length (--max-length)")
-        if too_long.any():
-            examples = [self._shortened(one) if cut else one for one, cut in zip(examples, too_long, strict=True)]
-            encoded = encode(examples)
+        for row in np.flatnonzero(too_long).tolist():
+            prompts[row] = prompt(self.role, self._shortened(examples[row]))
+            for name, column in encode(prompts[row][0]).items():
+                encoded[name][row] = column
         tokens = self._padded(encoded["input_ids"], self.max_length, too_long)
-        if not with_offsets:
-            return tokens
-        inside = np.zeros_like(tokens.content)
-        for row, (example, offsets) in enumerate(zip(examples, encoded["offset_mapping"], strict=True)):
-            ends = np.array(offsets[: inside.shape[1]])[:, 1:]
-            starts, stops = np.array(source_spans(self.role, example)).T
-            inside[row, : len(ends)] = ((ends > starts) & (ends <= stops)).any(axis=1)
-        return replace(tokens, content=tokens.content & inside)
+        for row, offsets in enumerate(encoded["offset_mapping"] if with_offsets else ()):
+            ends, (starts, stops) = np.array(offsets[: self.max_length])[:, 1:], np.array(prompts[row][1]).T
+            tokens.content[row, : len(ends)] &= ((ends > starts) & (ends <= stops)).any(axis=1)
+        return tokens
 
     def targets(self, examples: Sequence[Example]) -> PaddedTokens:
         texts = [target_text(self.role, example) for example in examples]
@@ -141,7 +124,7 @@ class RationaleModel:
             return replace(example, inputs=inputs, rationale=example.rationale[:characters].rstrip())
 
         def tokens(characters: int) -> int:
-            return len(self.tokenizer(source_text(self.role, cut(characters)), **_AS_TEXT)["input_ids"])
+            return len(self.tokenizer(prompt(self.role, cut(characters))[0], **_AS_TEXT)["input_ids"])
 
         longest = max(map(len, (*example.inputs.values(), example.rationale)))
         return cut(max(1, bisect_right(range(1, longest), self.max_length, key=tokens)))
@@ -155,26 +138,36 @@ class RationaleModel:
         columns = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
         return PaddedTokens(columns, mask & ~np.isin(ids, self.tokenizer.all_special_ids), truncated)
 
-    def generate(self, sources: PaddedTokens, noise: Noise = NO_NOISE) -> NDArray[np.int32]:
-        """Greedy outputs, (rows, 1 + max_new_tokens): the decoder's start token first, and padding last."""
-        if self.cache is None:
-            return self._generate(sources, noise)
-        settings = (noise, self.max_new_tokens, self.rows_per_batch, self.device.type)
-        key = digest(self.fingerprint(), sources.columns["input_ids"], settings)
-        return cached(self.cache, self.role, key, lambda: self._generate(sources, noise))
+    def generate(self, sources: PaddedTokens, noise: Noise | None = None) -> Written:
+        """Greedy outputs, with `noise` on the sources' embeddings."""
 
-    def _generate(self, sources: PaddedTokens, noise: Noise) -> NDArray[np.int32]:
-        outputs = np.full((len(sources), 1 + self.max_new_tokens), self.tokenizer.pad_token_id, dtype=np.int32)
-        self.network.eval()
-        rms = embedding_rms(self.embeddings) if noise.level else 0.0
-        with torch.no_grad(), self.arithmetic():
+        def compute() -> Written:
+            outputs = np.full((len(sources), 1 + self.max_new_tokens), self.tokenizer.pad_token_id, dtype=np.int32)
+            network, rms = self.network.eval(), embedding_rms(self.embeddings) if noise else 0.0
             for number, (rows, batch) in enumerate(sources.batches(self.rows_per_batch, self.device, arrow(self.role))):
-                with noise.added_to(self.embeddings, rms, number):
-                    written = self.network.generate(**batch, max_length=outputs.shape[1], do_sample=False, num_beams=1)
+                with self.arithmetic(), noise.added_to(self.embeddings, rms, number) if noise else nullcontext():
+                    written = network.generate(**batch, max_length=outputs.shape[1], do_sample=False, num_beams=1)
                 outputs[rows, : written.shape[1]] = written.cpu().numpy()
-        return outputs
+            return outputs
 
-    def decode(self, outputs: NDArray[np.int32] | list[list[int]]) -> list[str]:
+        return self.cached(compute, sources.columns["input_ids"], noise, self.max_new_tokens, self.rows_per_batch)
+
+    def cached(self, compute: Callable[[], NDArray[Any]], *inputs: object) -> NDArray[Any]:
+        """What `compute` gives, kept in `cache` under a hash of the weights and of the `inputs` that it depends on."""
+        if self.cache is None:
+            return compute()
+        flat = (weight.detach().flatten() for weight in self.network.parameters())
+        weights = torch.cat([values[:: max(1, len(values) // 251)].float() for values in flat])
+        path = self.cache / f"{self.role}-{digest(weights, self.device.type, *inputs)}.npy"
+        try:
+            return np.asarray(np.load(path))
+        except (OSError, ValueError, EOFError):  # Whether the file is missing or damaged, it can be computed again.
+            result = compute()
+        with replacing(path) as draft:
+            np.save(draft, result)
+        return result
+
+    def decode(self, outputs: Written | list[list[int]]) -> list[str]:
         texts = self.tokenizer.batch_decode(outputs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [squeeze(text) for text in texts]
 
@@ -190,7 +183,7 @@ class RationaleModel:
         return self.parse(self.generate(sources), examples, sources, reader)
 
     def parse(
-        self, outputs: NDArray[np.int32], examples: Sequence[Example], sources: PaddedTokens, reader: Self | None = None
+        self, outputs: Written, examples: Sequence[Example], sources: PaddedTokens, reader: Self | None = None
     ) -> list[Answer]:
         """What was generated from `sources`, as answers."""
         texts = self.decode(outputs)
@@ -239,20 +232,3 @@ def digest(*parts: object) -> str:
         else:
             hasher.update(repr(part).encode())
     return hasher.hexdigest()[:24]
-
-
-def cached(folder: Path | None, stage: str, key: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """A stage's result from disk, or else `compute()`, stored. `key` is a digest of all that the stage depends on.
-
-    With no folder nothing is kept.
-    """
-    if folder is None:
-        return compute()
-    path = folder / f"{stage}-{key}.npy"
-    try:
-        result: NDArray[Any] = np.load(path)
-    except (OSError, ValueError, EOFError):  # missing or damaged: either way it can be computed again
-        result = compute()
-        with replacing(path) as partial:
-            np.save(partial, result)
-    return result

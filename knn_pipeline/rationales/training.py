@@ -8,10 +8,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Unpack
+from typing import Self, Unpack
 
 import numpy as np
 import torch
@@ -19,35 +19,27 @@ from pydantic import TypeAdapter
 from transformers import GenerationConfig
 
 from knn_pipeline import cards
-from knn_pipeline.analysis.audit.tokens import PaddedTokens
-from knn_pipeline.corpora import cose, esnli
+from knn_pipeline.analysis.audit.perturbing import PaddedTokens
+from knn_pipeline.corpora.rationales import HUB, has_split, public_set
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.files.drafts import check_writable, replacing, write_errors, write_text
 from knn_pipeline.models.transformer.loading import choose_device
 from knn_pipeline.options import Location, RationaleTrainOptions, Role, TrainingOptions, with_options
-from knn_pipeline.rationales.examples import (
-    Example,
-    Task,
-    copy_groups,
-    has_validation_split,
-    read_examples,
-    read_task,
-    sample,
-)
+from knn_pipeline.rationales.examples import Example, Task, copy_groups, read_examples, read_task, sample
 from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, base_model_note, load_checkpoint, load_config
-from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, source_text, target_text
+from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, prompt, target_text
 from knn_pipeline.rationales.seq2seq import RationaleModel, digest
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables.reader import Data
-from knn_pipeline.training.loop import EarlyStopping, run, work_folder
+from knn_pipeline.training.loop import fit, work_folder
 
 logger = logging.getLogger(__name__)
 
 WARM_UP = 0.05
-_DATASETS = {
-    "esnli": (esnli.HUB_ID, "e-SNLI (Camburu, Rocktäschel, Lukasiewicz and Blunsom, NeurIPS 2018)"),
-    "cose": (cose.HUB_ID, "CoS-E v1.0 (Rajani, McCann, Xiong and Socher, ACL 2019)"),
-    "cose-v1.11": (cose.HUB_ID, "CoS-E v1.11 (Rajani, McCann, Xiong and Socher, ACL 2019)"),
+_CREDITS = {
+    "esnli": "e-SNLI (Camburu, Rocktäschel, Lukasiewicz and Blunsom, NeurIPS 2018)",
+    "cose": "CoS-E v1.0 (Rajani, McCann, Xiong and Socher, ACL 2019)",
+    "cose-v1.11": "CoS-E v1.11 (Rajani, McCann, Xiong and Socher, ACL 2019)",
 }
 
 
@@ -92,9 +84,9 @@ def train(
     roles: Sequence[Role] = np.atleast_1d(keywords["roles"]).tolist()
     if not roles:
         raise KnnPipelineError(f"Expected roles= (--role) to name some of {', '.join(ROLES)}, but it is empty.")
-    task, examples = read_task(data, **keywords)
+    task, examples = read_task(data, keywords)
     base = str(Path(model).resolve()) if Path(model).is_dir() else os.fspath(model)
-    tuning = FineTuning(base, task, *training_rows(data, examples, validation, task, options), options)
+    tuning = FineTuning.of(base, data, examples, task, options, validation)
     device, folders = choose_device(keywords["device"]), {role: Path(out, role) for role in roles}
     finished = {role: _finished(folder, tuning.key, overwrite) for role, folder in folders.items()}
     check_writable(Path(out), "--out")
@@ -103,29 +95,6 @@ def train(
         _SUMMARY.validate_python({**records[role], "folder": str(folder), "reused": bool(finished[role])})
         for role, folder in folders.items()
     ]
-
-
-def training_rows(
-    data: Data, examples: Sequence[Example], validation: Data | None, task: Task, options: TrainingOptions
-) -> tuple[list[Example], list[Example]]:
-    """The rows to learn from, and those to stop on. An input that is held out is held out with its near-copies."""
-    if validation is None and has_validation_split(data):
-        validation = data
-    if validation is not None:
-        stop = read_examples(validation, task, split="validation", labels=True, rationales=True)
-    else:
-        inputs = list(dict.fromkeys(tuple(example.inputs.values()) for example in examples))
-        if len(inputs) < 2:
-            raise DataError(f"Training needs two different inputs or more, but the table has {len(inputs)}.")
-        count = min(options.max_validation_rows, max(1, len(inputs) // 10))
-        held = {inputs[index] for index in np.random.default_rng(options.seed).permutation(len(inputs))[:count]}
-        groups = copy_groups(examples)
-        is_held = np.isin(groups, groups[[tuple(example.inputs.values()) in held for example in examples]])
-        if is_held.all():
-            raise DataError("Training needs two different inputs or more, but the table holds only copies of one.")
-        stop, examples = list(compress(examples, is_held)), list(compress(examples, ~is_held))
-    learn = sample(examples, options.max_train_rows, options.seed)
-    return learn, sample(stop, options.max_validation_rows, options.seed)
 
 
 def _finished(folder: Path, key: str, overwrite: bool) -> TrainingRecord | None:
@@ -157,6 +126,27 @@ class FineTuning:
     learn: list[Example]
     stop: list[Example]
     options: TrainingOptions
+
+    @classmethod
+    def of(
+        cls, base: str, data: Data, rows: list[Example], task: Task, options: TrainingOptions, stop: Data | None = None
+    ) -> Self:
+        """Without a table to `stop` on, some inputs of `rows` are held out, each with its near-copies."""
+        # Only e-SNLI has a validation split to spare, since CoS-E's is the one to report on.
+        if stop is None and public_set(data) == "esnli" and has_split(data, "esnli", "dev"):
+            stop = data
+        if stop is not None:
+            held_out = read_examples(stop, task, "validation")
+        else:
+            inputs, groups = [tuple(example.inputs.values()) for example in rows], copy_groups(rows)
+            distinct = list(dict.fromkeys(inputs))
+            count = min(options.max_validation_rows, max(1, len(distinct) // 10))
+            held = {distinct[i] for i in np.random.default_rng(options.seed).permutation(len(distinct))[:count]}
+            if (is_held := np.isin(groups, groups[[one in held for one in inputs]])).all():
+                raise DataError("Training needs two different inputs or more, not counting near-copies. Add rows.")
+            held_out, rows = list(compress(rows, is_held)), list(compress(rows, ~is_held))
+        learn = sample(rows, options.max_train_rows, options.seed)
+        return cls(base, task, learn, sample(held_out, options.max_validation_rows, options.seed), options)
 
     @cached_property
     def key(self) -> str:
@@ -212,22 +202,13 @@ class FineTuning:
 
     def fit(self, model: RationaleModel, sources: PaddedTokens, targets: PaddedTokens, work: Path) -> list[float]:
         """Train in place on the tokens of `rows`, with checkpoints in `work`. Returns each epoch's validation loss."""
-        options, device, lengths = self.options, model.device, targets.lengths
-        per_epoch = math.ceil(len(self.learn) / options.batch_size)
-        total = per_epoch * options.epochs
-        batches = lru_cache(1)(partial(self._batches, sources.lengths, lengths))
+        options, lengths = self.options, targets.lengths
 
         def loss(rows: Ids) -> torch.Tensor:
-            target = targets.take(rows, device)
+            source, target = (one.take(rows, model.device) for one in (sources, targets))
             labels = target["input_ids"].masked_fill(target["attention_mask"] == 0, -100)
             with model.arithmetic():
-                return torch.as_tensor(model.network(**sources.take(rows, device), labels=labels, use_cache=False).loss)
-
-        def step_loss(step: int) -> torch.Tensor:
-            # Seeded by the step, so that dropout after a resume is what it would have been, on any device.
-            seed = int(np.random.SeedSequence([options.seed, step]).generate_state(1)[0])
-            (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
-            return loss(batches(step // per_epoch)[step % per_epoch])
+                return torch.as_tensor(model.network(**source, labels=labels, use_cache=False).loss)
 
         def validation_loss() -> float:
             """Cross-entropy per target token."""
@@ -236,19 +217,19 @@ class FineTuning:
             sums = [loss(rows).float() * int(lengths[rows].sum()) for rows in parts]
             return float(torch.stack(sums).sum()) / int(lengths[held_out].sum())
 
-        stopping = EarlyStopping(model.network, validation_loss, epoch_steps=per_epoch, patience=options.patience)
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            run(
-                model.network,
-                step_loss,
-                steps=total,
-                schedule=lambda step: min((step + 1) / math.ceil(WARM_UP * total), 1 - step / total),
-                work=work,
-                description=f"Training {arrow(model.role)}",
-                callbacks=[stopping],
-                learning_rate=options.learning_rate,
-            )
-        return stopping.losses
+        epochs = [self._batches(sources.lengths, lengths, epoch) for epoch in range(options.epochs)]
+        total = sum(map(len, epochs))
+        return fit(
+            model.network,
+            loss,
+            epochs,
+            work,
+            schedule=lambda step: min((step + 1) / math.ceil(WARM_UP * total), 1 - step / total),
+            validation_loss=validation_loss,
+            patience=options.patience,
+            learning_rate=options.learning_rate,
+            seed=options.seed % 2**32,
+        )
 
     def _batches(self, source_lengths: Ids, target_lengths: Ids, epoch: int) -> list[Ids]:
         """Shuffled batches of rows of similar length, which need little padding."""
@@ -276,11 +257,10 @@ def _check_labels(model: RationaleModel, examples: Sequence[Example]) -> None:
 def model_card(model: RationaleModel, record: TrainingRecord, base: str) -> str:
     """The card shows the form of the prompt, and none of the user's rows or paths."""
     task = model.task
-    hub_dataset, credit = _DATASETS.get(task.dataset or "", (None, None))
     metadata = {
         "library_name": "transformers",
         "base_model": record["base_model"],
-        "datasets": hub_dataset and [hub_dataset],
+        "datasets": task.dataset and [HUB[task.dataset].source],
         "tags": ["knn-pipeline", "free-text-rationales", *(["self-rationalization"] if model.role == "i-or" else [])],
     }
     form = Example(
@@ -297,8 +277,8 @@ def model_card(model: RationaleModel, record: TrainingRecord, base: str) -> str:
         name=arrow(model.role),
         job=ROLES[model.role],
         base=record["base_model"] or Path(base).name,
-        credit=credit,
-        source=source_text(model.role, form),
+        credit=_CREDITS.get(task.dataset or ""),
+        source=prompt(model.role, form)[0],
         target=target_text(model.role, form),
         pipeline_input={**form.inputs, **({task.choices_column: list(form.choices)} if task.choices_column else {})},
         record=record,

@@ -2,21 +2,18 @@
 
 import hashlib
 import json
+import logging
 import os
-import platform
 import shutil
-import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
-import torch
-from numpy.typing import NDArray
 from scipy.stats import mannwhitneyu
 from sklearn.metrics import matthews_corrcoef
 
@@ -29,19 +26,23 @@ from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.files.drafts import TEMPORARY_PREFIX, write_text
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.options import BuildOptions, Location, PipelineOptions, ReproduceOptions, options_of, with_options
 from knn_pipeline.reproduction import paper
-from knn_pipeline.reproduction.corpus import Corpus, identity_of, inputs_of
-from knn_pipeline.reproduction.grid import Grid, ablations, by_setting, transfer
-from knn_pipeline.reproduction.stages import Stages, write_json
+from knn_pipeline.reproduction.grid import Corpus, Grid, ablation, as_table, identity_of, inputs_of, transfer
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
+from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.tables.writer import write_table
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.training.classifier import train_classifier
 from knn_pipeline.types import DeviceLike, Representation, TextInput
 
+logger = logging.getLogger(__name__)
+
+# All that a run writes beside its stages, and so all that starting afresh may delete.
+_OUTPUTS = ("model", "datastores", "results.json", "report.html", "grid.csv", "held-out.csv")
 _QUICK_PAIRS = 40
 _QUICK_TRAINING_ROWS = 1_000
 
@@ -81,17 +82,82 @@ def reproduce(out: Location, **options: Unpack[ReproduceOptions]) -> dict[str, A
         "quick": quick,
         "seed": seed,
     }
-    stages = Stages(Path(out).expanduser(), recipe, overwrite=options["overwrite"])
-    seconds = {}
+    folder, stages = Path(out).expanduser(), {}
+    _claim(folder, recipe, options["overwrite"])
     if encoder is None:
-        folder = stages.out.resolve() / "model"
-        seconds["training"] = stages.run("training", partial(_train, folder, options))["seconds"]
-        encoder = _load(folder, device)
-    results = _Experiment(stages, encoder, corpus, dev, seed).results()
-    results["seconds"] = seconds | results["seconds"]
-    results = {"quick": quick, "seed": seed, **results}
-    write_json(results, stages.out / "results.json")
+        stages["training"] = _stage(folder, "training", partial(_train, folder.resolve() / "model", options))
+        encoder = _load(folder.resolve() / "model", device)
+    experiment = _Experiment(folder, encoder, corpus, dev, seed)
+    stages["classifier"] = _stage(folder, "classifier", experiment.assess)
+    stages["grid"] = _stage(folder, "grid", lambda: {"rows": list(experiment.grid().rows(experiment.representations))})
+    table = as_table(stages["grid"]["rows"])
+    stages["rules"] = _stage(folder, "rules", lambda: {"rules": experiment.grid().measure_rules(table, seed)})
+    gold = pa.array([LABELS[acceptable] for acceptable in corpus.held_out["acceptable"].to_pylist()])
+    write_table(corpus.held_out.append_column("label", gold), folder / "held-out.csv", overwrite=True)
+    write_table(stages["grid"]["rows"], folder / "grid.csv", overwrite=True)
+    stages |= {name: _stage(folder, name, partial(experiment.store, name)) for name in STORES}
+    vars(experiment).pop("vectors", None)  # Windows cannot delete a file that is mapped.
+    shutil.rmtree(folder / "stages" / "vectors", ignore_errors=True)
+    seconds = {name: stage.pop("seconds") for name, stage in stages.items()}
+    results = {
+        "quick": quick,
+        "seed": seed,
+        "model": {"id": encoder.identity.id, **stages["classifier"]},
+        "data": {
+            "stored": corpus.stored.num_rows,
+            "held_out": corpus.held_out.num_rows,
+            "reporting": int(corpus.parts["reporting"].sum()),
+            "labels": {name: len(labels.names) - 1 for name, labels in corpus.labels.items()},
+        },
+        "paper": {
+            "matthews_correlation": paper.MATTHEWS_CORRELATION,
+            "ece": paper.ECE,
+            "settings": {name: setting._asdict() for name, setting in paper.SETTINGS.items()},
+            "cases": paper.CASE_STUDIES,
+        },
+        "rules": stages["rules"]["rules"] | {name: stages[name]["label_sets"] for name in STORES},
+        "transfer": {rule: transfer(table, rule) for rule in ("paper_rule", "brier_on_selection")},
+        "ablations": {factor: ablation(table, factor) for factor in paper.Setting._fields},
+        "seconds": seconds,
+    }
+    _write_json(results, folder / "results.json")
     return results
+
+
+def _claim(out: Path, recipe: dict[str, Any], overwrite: bool) -> None:
+    """Refuse a folder with other files, or with a run of another `recipe`, which is what the results depend on."""
+    if out.exists() and not out.is_dir():
+        raise KnnPipelineError(f"{out} is a file. Name a folder with out= (--out).")
+    marker = out / "stages" / "recipe.json"
+    # Stages come before their outputs, so that a kill in the middle of deleting them leaves a run that resumes.
+    taken = [path for path in marker.parent.glob("*") if path != marker and not path.name.startswith(TEMPORARY_PREFIX)]
+    taken += [out / name for name in _OUTPUTS if (out / name).exists()]
+    if taken and not marker.is_file():
+        name = taken[0].relative_to(out).as_posix()
+        raise KnnPipelineError(f"{out} holds {name}, which no reproduction wrote. Name another with out= (--out).")
+    if overwrite:
+        for path in taken:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    elif marker.is_file() and (earlier := json.loads(marker.read_bytes())) != recipe:
+        changed = ", ".join(key for key in recipe if recipe[key] != earlier.get(key))
+        raise KnnPipelineError(
+            f"{out} holds a run that differs in: {changed}. Name another folder with out= (--out), "
+            "or start afresh with overwrite=True (--overwrite)."
+        )
+    _write_json(recipe, marker)
+
+
+def _stage(out: Path, name: str, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A stage's JSON-ready result with its `seconds`, from this run or from an interrupted one."""
+    path, start = out / "stages" / f"{name}.json", time.perf_counter()
+    logger.info("Stage %r%s", name, " was done earlier" if path.is_file() else "")
+    if not path.is_file():
+        _write_json({**work(), "seconds": time.perf_counter() - start}, path)
+    return dict(json.loads(path.read_bytes()))
+
+
+def _write_json(value: object, path: Path) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n", "--out")
 
 
 def _load(model: Location, device: DeviceLike) -> Encoder:
@@ -121,185 +187,83 @@ def _train(folder: Path, options: ReproduceOptions) -> dict[str, Any]:
 
 @dataclass
 class _Experiment:
-    stages: Stages
+    out: Path
     encoder: Encoder
     corpus: Corpus
     cola_dev: pa.Table
     seed: int
 
-    def results(self) -> dict[str, Any]:
-        run = self.stages.run
-        done = {"classifier": run("classifier", self._assess), "grid": run("grid", self._grid)}
-        table = by_setting(done["grid"]["rows"])
-        done["rules"] = run("rules", lambda: {"rules": Grid(self.corpus, self._cache).measure_rules(table, self.seed)})
-        self._write_tables(done["grid"]["rows"])
-        with ThreadPool(_stores_at_once(self.encoder.device)) as pool:  # its threads do not hold up Ctrl-C
-            stores = pool.map(lambda name: run(name, partial(self._store, name)), STORES, chunksize=1)
-        done |= zip(STORES, stores, strict=True)
-        vars(self).pop("_cache", None)  # Windows cannot delete a file that is mapped.
-        shutil.rmtree(self.stages.folder / "vectors", ignore_errors=True)
-        measured = done["rules"]["rules"] | {name: done[name]["label_sets"] for name in STORES}
-        return {
-            "model": {"id": self.encoder.identity.id}
-            | {key: value for key, value in done["classifier"].items() if key != "seconds"},
-            "data": self._data(),
-            "paper": {
-                "matthews_correlation": paper.MATTHEWS_CORRELATION,
-                "ece": paper.ECE,
-                "settings": {name: setting._asdict() for name, setting in paper.SETTINGS.items()},
-                "cases": paper.CASE_STUDIES,
-            },
-            "rules": measured,
-            "transfer": transfer(table),
-            "ablations": ablations(table),
-            "grid": done["grid"]["cost"],
-            "seconds": {name: stage["seconds"] for name, stage in done.items()},
-        }
-
-    @cached_property
-    def _representations(self) -> list[Representation]:
+    @property
+    def representations(self) -> list[Representation]:
         layers = range(1, self.encoder.num_layers + 1)
         return [Representation(layer, site, "first") for layer in layers for site in paper.SITES]
 
     @cached_property
-    def _cache(self) -> KeyCache:
-        """Every sentence at every representation, from one pass: for BERT and BLiMP, 10 GB on disk for each pooling."""
-        corpus, wanted, folder = self.corpus, list(self._representations), self.stages.folder / "vectors"
+    def vectors(self) -> KeyCache:
+        """Every sentence at every representation, from one pass: for BERT and BLiMP, 10 GB on disk for each pooling.
+
+        On a CPU the datastores are built from these too, since a pass for each would take longer than all the rest.
+        """
+        corpus, wanted, folder = self.corpus, self.representations, self.out / "stages" / "vectors"
         precision = self.encoder.resolve_precision("fast", inputs_of(corpus.stored), wanted)
-        if self._builds_from_cache:
-            wanted += [replace(one, pooling="mean") for one in wanted]
+        wanted += [replace(one, pooling="mean") for one in wanted if self.encoder.device.type == "cpu"]
         sentences = pa.concat_tables(part.select(["text", "pair"]) for part in (corpus.stored, corpus.held_out))
-        _check_room(folder, 4 * len(sentences) * self.encoder.hidden_size * len(wanted))
+        size = 4 * len(sentences) * self.encoder.hidden_size * len(wanted)
+        needed = size - sum(path.stat().st_size for path in folder.glob("*"))
+        if (free := shutil.disk_usage(self.out).free) < needed:
+            raise KnnPipelineError(
+                f"The vectors need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB free. "
+                "Free some space, or choose another folder with out= (--out)."
+            )
         cache = KeyCache(Rows.unanswered(sentences, identity_of(sentences)), self.encoder, precision, folder)
         cache.encode(np.arange(len(sentences)), wanted, predict=True)
         return cache
 
-    @property
-    def _builds_from_cache(self) -> bool:
-        """On a CPU, three more passes would take longer than all the rest. An accelerator outruns the disk."""
-        return self.encoder.device.type == "cpu"
+    def grid(self) -> Grid:
+        return Grid(self.corpus, self.vectors)
 
-    def _grid(self) -> dict[str, Any]:
-        start, resumed = time.perf_counter(), (self.stages.folder / "vectors").exists()
-        cache = self._cache
-        encoded = time.perf_counter()
-        rows = Grid(self.corpus, cache).rows(self._representations)
-        end, one_pass = time.perf_counter(), None if resumed else cache.model_seconds
-        cost = {
-            "settings": len(rows),
-            "precision": cache.precision,
-            "hardware": _hardware(self.encoder.device),
-            "encoding_pass_seconds": one_pass,
-            "search_and_scoring_seconds": end - encoded,
-            "total_seconds": one_pass and end - start,
-            "total_in_encoding_passes": one_pass and (end - start) / one_pass,
-            "peak_memory_bytes": _peak_memory(),
-        }
-        return {"rows": rows, "cost": cost}
-
-    def _assess(self) -> dict[str, Any]:
-        truth, held_out = np.array(self.cola_dev["label"].to_pylist()) == LABELS[1], self.corpus.held_out
+    def assess(self) -> dict[str, Any]:
+        """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
+        names, dev, blimp = self.encoder.head.names, self.cola_dev, self.corpus.held_out
+        acceptable = KnownLabels(names).find(LABELS[1]) or names[1]
+        on_dev, on_blimp = (np.array(self.encoder.predict(inputs_of(one)).labels) == acceptable for one in (dev, blimp))
         return {
-            "matthews_correlation": float(matthews_corrcoef(truth, _accepts(self.encoder, self.cola_dev))),
-            "cola_dev_rows": self.cola_dev.num_rows,
-            "blimp_accuracy": float(np.mean(_accepts(self.encoder, held_out) == held_out["acceptable"].to_numpy())),
+            "matthews_correlation": float(matthews_corrcoef(np.array(dev["label"].to_pylist()) == LABELS[1], on_dev)),
+            "cola_dev_rows": dev.num_rows,
+            "blimp_accuracy": float(np.mean(on_blimp == blimp["acceptable"].to_numpy())),
         }
 
-    def _store(self, name: str) -> dict[str, Any]:
-        """Only the stored rows are seen, so tuning cannot have used a held-out one."""
+    def store(self, name: str) -> dict[str, Any]:
+        """Build a datastore from the stored rows alone, and measure each of its label sets on the reporting half."""
         options = options_of(BuildOptions, {**_BLIMP, **STORES[name], "seed": self.seed, "embedder": "model"})
-        known = self._cache if self._builds_from_cache else None
+        known = self.vectors if self.encoder.device.type == "cpu" else None
         contents, _, cache = build(self.corpus.stored, self.encoder, options, known=known)
         cache.discard_checkpoints()
         store = Datastore(contents, encoder=self.encoder)
-        store.save_pretrained(self.stages.out / "datastores" / name, overwrite=True)
-        return {"label_sets": self._measure(store)}
-
-    def _measure(self, store: Datastore) -> dict[str, Any]:
-        """For each label set: what `evaluate` gives, the settings, the case studies, and how `support` treats CoLA."""
-        reporting, explainer = self.corpus.held_out.filter(self.corpus.reporting), Explainer(store, self.encoder)
-        figures = evaluate(reporting, datastore=store, model=self.encoder, seed=self.seed)
-        support = _support(explainer, reporting, self.cola_dev)
-        options = options_of(PipelineOptions, {"max_neighbors": 0})
-        explained = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], options)
-        for name, label_set in store.label_sets.items():
-            cases = {
-                text: {entry["label"]: entry["score"] for entry in result["explanations"][name]["labels"][:4]}
-                for text, result in zip(paper.CASE_STUDIES, explained, strict=True)
+        store.save_pretrained(self.out / "datastores" / name, overwrite=True)
+        blimp, explainer = self.corpus.held_out.filter(self.corpus.parts["reporting"]), Explainer(store, self.encoder)
+        figures = evaluate(blimp, datastore=store, model=self.encoder, seed=self.seed)
+        asked = options_of(PipelineOptions, {"evidence": "none", "max_neighbors": 0})
+        cases = explainer.explain([TextInput(text) for text in paper.CASE_STUDIES], asked)
+        near, far = (explainer.run(inputs_of(rows), asked).encoded for rows in (blimp, self.cola_dev))
+        for one in contents.choose(None):
+            tops = [{x["label"]: x["score"] for x in case["explanations"][one.name]["labels"][:4]} for case in cases]
+            support = explainer.vote(one, near, leave_out=identity_of(blimp)).support, explainer.vote(one, far).support
+            figures[one.name] |= {
+                "settings": store.label_sets[one.name]["settings"],
+                "part": "reporting",
+                "cases": dict(zip(paper.CASE_STUDIES, tops, strict=True)),
+                "support": _support(*support),
             }
-            extra = {"settings": label_set["settings"], "part": "reporting", "cases": cases, "support": support[name]}
-            figures[name] = extra | figures[name]
-        return figures
-
-    def _write_tables(self, grid: list[dict[str, Any]]) -> None:
-        held_out = self.corpus.held_out
-        gold = pa.array([LABELS[acceptable] for acceptable in held_out["acceptable"].to_pylist()])
-        write_table(held_out.append_column("label", gold), self.stages.out / "held-out.csv", overwrite=True)
-        write_table(grid, self.stages.out / "grid.csv", overwrite=True)
-
-    def _data(self) -> dict[str, Any]:
-        corpus = self.corpus
-        repeated = identity_of(corpus.stored).count_matches(identity_of(corpus.held_out))
-        return {
-            "stored": corpus.stored.num_rows,
-            "held_out": corpus.held_out.num_rows,
-            "reporting": int(corpus.reporting.sum()),
-            "held_out_also_stored": int((repeated > 0).sum()),
-            "labels": {name: len(labels.names) - 1 for name, labels in corpus.labels.items()},
-        }
+        return {"label_sets": figures}
 
 
-def _check_room(folder: Path, size: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    needed = size - sum(path.stat().st_size for path in folder.iterdir())
-    if (free := shutil.disk_usage(folder).free) < needed:
-        raise KnnPipelineError(
-            f"The vectors need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB free. "
-            "Free some space, or choose another folder with out= (--out)."
-        )
-
-
-def _stores_at_once(device: torch.device) -> int:
-    """Beside a GPU, tuning waits mostly on one core's scoring, so the builds can share the machine."""
-    return len(STORES) if device.type == "cuda" and (os.cpu_count() or 1) >= 8 else 1
-
-
-def _hardware(device: torch.device) -> str:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} {device.type}"
-    return f"{name}, {torch.get_num_threads()} CPU threads"
-
-
-def _peak_memory() -> int | None:
-    """The most resident memory that this process has had, training included."""
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _accepts(encoder: Encoder, rows: pa.Table) -> NDArray[np.bool_]:
-    """Where the classes are not named as CoLA's are, class 1 means acceptable, as in GLUE."""
-    name = KnownLabels(encoder.head.names).find(LABELS[1])
-    logits = encoder.predict(inputs_of(rows)).logits
-    assert logits is not None
-    return np.asarray(logits.argmax(axis=1) == (1 if name is None else encoder.head.names.index(name)))
-
-
-def _support(explainer: Explainer, blimp: pa.Table, cola: pa.Table) -> dict[str, dict[str, float] | None]:
+def _support(blimp: Floats | None, cola: Floats | None) -> dict[str, float] | None:
     """The AUROC is the chance that a BLiMP sentence has more support than a CoLA one, with ties counted half."""
-    label_sets = explainer.contents.choose(None)
-    options = options_of(PipelineOptions, {"evidence": "none"})
-    near, far = (explainer.run(inputs_of(rows), options).encoded for rows in (blimp, cola))
-    found: dict[str, dict[str, float] | None] = {}
-    for label_set in label_sets:
-        inside = explainer.vote(label_set, near, leave_out=identity_of(blimp)).support
-        outside = explainer.vote(label_set, far).support
-        found[label_set.name] = None
-        if inside is not None and outside is not None:
-            found[label_set.name] = {
-                "auroc": float(mannwhitneyu(inside, outside).statistic) / (len(inside) * len(outside)),
-                "low_on_blimp": float((inside < LOW_SUPPORT).mean()),
-                "low_on_cola": float((outside < LOW_SUPPORT).mean()),
-            }
-    return found
+    if blimp is None or cola is None:
+        return None
+    return {
+        "auroc": float(mannwhitneyu(blimp, cola).statistic) / (len(blimp) * len(cola)),
+        "low_on_blimp": float((blimp < LOW_SUPPORT).mean()),
+        "low_on_cola": float((cola < LOW_SUPPORT).mean()),
+    }

@@ -1,38 +1,31 @@
-"""The paper's whole grid, and the rules that choose a point of it.
+"""BLiMP as the experiment splits it, the paper's whole grid of settings, and the rules that choose a point of it."""
 
-There is one search for each representation, and every K, τ and label set is scored from its result.
-"""
-
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import product
-from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
-import torch
+import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
-from torch import Tensor
 
+from knn_pipeline.corpora.blimp import NULL_LABELS
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
+from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.keys import Keys
+from knn_pipeline.errors import DataError
 from knn_pipeline.progress import progress
 from knn_pipeline.reproduction import paper
-from knn_pipeline.reproduction.corpus import Corpus, identity_of
-from knn_pipeline.reproduction.paper import KS, TEMPERATURES, Setting
+from knn_pipeline.reproduction.paper import Setting
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.quality import Scored, Simulator
-from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.types import Representation
+from knn_pipeline.scoring.quality import Outcomes, Scored, Simulator, mean_of
+from knn_pipeline.scoring.vote import labels_of, neighbor_weights, sum_by_label
+from knn_pipeline.types import Representation, TextInput
 
-PARTS = ("held_out", "selection", "reporting")
-_BINS = 10
-# On a GPU the time goes into reading and uploading keys, which threads overlap. Each holds about 1 GB.
-_GPU_THREADS = 3
-
-GridTable = Mapping[str, Mapping[Setting, Mapping[str, Any]]]
-
+MEASURES = ("accuracy", "ece", "brier")
 # For each rule: the column that it minimises (None for the paper's own choice), and the rows that it is reported on.
 RULES = {
     "paper_settings": (None, "held_out"),
@@ -40,147 +33,128 @@ RULES = {
     "ece_on_selection": ("selection_ece", "reporting"),
     "brier_on_selection": ("selection_brier", "reporting"),
 }
-_CASE_LABELS = 4
+
+
+def inputs_of(rows: pa.Table) -> list[TextInput]:
+    return [TextInput(text) for text in rows["text"].to_pylist()]
+
+
+def identity_of(rows: pa.Table) -> RowIdentity:
+    return RowIdentity.of(inputs_of(rows), rows["pair"].to_pylist())
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """95% of each paradigm's pairs are `stored`. Of those `held_out`, one half selects and the other is reported on."""
+
+    stored: pa.Table
+    held_out: pa.Table
+
+    @classmethod
+    def split(cls, sentences: pa.Table) -> "Corpus":
+        """With BLiMP's 1,000 pairs a paradigm, pairs 0 to 24 select and pairs 25 to 49 are reported on."""
+        ids = sentences["pair_id"].to_numpy() if sentences.num_rows else np.zeros(0, np.int64)
+        parts = np.minimum(ids // max(1, (int(ids.max(initial=0)) + 1) // 40), 2)
+        if len(np.unique(parts)) < 3:
+            raise DataError("Expected three pairs or more of each BLiMP paradigm, numbered from 0. Check --blimp.")
+        halves = pa.array(np.where(parts[parts < 2] == 0, "selection", "reporting"))
+        return cls(sentences.filter(parts == 2), sentences.filter(parts < 2).append_column("half", halves))
+
+    @cached_property
+    def parts(self) -> dict[str, NDArray[np.bool_]]:
+        """Which held-out rows each figure of the grid is taken over."""
+        late = np.array(self.held_out["half"].to_pylist()) == "reporting"
+        return {"held_out": np.ones_like(late), "selection": ~late, "reporting": late}
+
+    @cached_property
+    def labels(self) -> dict[str, Labels]:
+        """Those of the stored rows."""
+        found = {name: np.unique(self.stored[name].to_pylist(), return_inverse=True) for name in NULL_LABELS}
+        return {name: Labels(tuple(names.tolist()), ids[:, None]) for name, (names, ids) in found.items()}
 
 
 class Grid:
-    """`cache` holds the stored rows and then the held-out ones."""
+    """`vectors` holds the stored rows and then the held-out ones. One search serves every K, τ and label set."""
 
-    def __init__(self, corpus: Corpus, cache: KeyCache) -> None:
-        self._corpus, self._cache, device = corpus, cache, cache.encoder.device
-        self._device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
+    def __init__(self, corpus: Corpus, vectors: KeyCache) -> None:
+        self._corpus, self._vectors, rows = corpus, vectors, corpus.held_out.to_pylist()
         self._stored, self._held_out = identity_of(corpus.stored), identity_of(corpus.held_out)
+        self._truth = {name: labels.encode([[row[name]] for row in rows]) for name, labels in corpus.labels.items()}
 
     def neighbors(self, representation: Representation, k: int) -> Neighbors:
         """Of each held-out row, less stored copies of its own sentence."""
-        vectors, stored = self._cache.read(representation), len(self._stored)
-        search = ExactSearch(Keys([vectors[:stored]]), self._stored, self._device)
-        return search.search(vectors[stored:], k, self._held_out, settle=False)
+        stored, queries = np.split(self._vectors.read(representation), [len(self._stored)])
+        device = self._vectors.encoder.device
+        search = ExactSearch(Keys([stored]), self._stored, device if device.type == "cuda" else "cpu")
+        return search.search(queries, k, self._held_out, settle=False)
 
-    def rows(self, representations: Sequence[Representation]) -> list[dict[str, Any]]:
-        """A row for each label set and setting, with accuracy, ECE and Brier score on each of `PARTS`."""
-        rows, threads = [], _GPU_THREADS if self._device.type == "cuda" else 1
-        with ThreadPool(threads) as pool, progress("Grid", len(representations), unit="representations") as advance:
-            for part in pool.imap(self._rows_of, representations):
-                rows += part
+    def rows(self, representations: Sequence[Representation]) -> Iterator[dict[str, Any]]:
+        """A row for each label set and setting, with the `MEASURES` on each of the corpus's `parts`."""
+        with progress("Grid", len(representations), unit="representations") as advance:
+            for place in representations:
+                found = self.neighbors(place, max(paper.KS))
+                voters = {name: labels_of(found.rows, labels.ids) for name, labels in self._corpus.labels.items()}
+                for temperature, k in product(paper.TEMPERATURES, paper.KS):
+                    weights = neighbor_weights(found.distances[:, :k], temperature)
+                    for name, labels in self._corpus.labels.items():
+                        votes = sum_by_label(weights, voters[name][:, :k], voters[name][:, :k] >= 0, len(labels.names))
+                        columns = Outcomes.of(votes, self._truth[name]).columns()
+                        yield {"label_set": name, **Setting(place.layer, place.site, k, temperature)._asdict()} | {
+                            f"{part}_{measure}": mean_of(columns[measure][rows])
+                            for (part, rows), measure in product(self._corpus.parts.items(), MEASURES)
+                        }
                 advance(1)
-        return rows
 
-    def _rows_of(self, representation: Representation) -> list[dict[str, Any]]:
-        corpus, found = self._corpus, self.neighbors(representation, max(KS))
-        place = {"layer": representation.layer, "site": representation.site}
-        return [
-            {"label_set": name, **place, **row}
-            for name, labels in corpus.labels.items()
-            for row in score_grid(found, labels, corpus.references[name][:, 0], corpus.reporting, self._device)
-        ]
-
-    def measure_rules(self, table: GridTable, seed: int) -> dict[str, Any]:
+    def measure_rules(self, table: pd.DataFrame, seed: int) -> dict[str, Any]:
         """For each rule and label set: the settings, figures with intervals, and the votes on the case studies."""
-        corpus, neighbors, texts = self._corpus, cache(self.neighbors), self._corpus.held_out["text"].to_pylist()
-        stored_answers, held_out_answers = np.split(self._cache.rows.answers.ids, [len(self._stored)])
+        neighbors, texts = cache(self.neighbors), self._corpus.held_out["text"].to_pylist()
+        stored_answers, answers = np.split(self._vectors.rows.answers.ids, [len(self._stored)])
         measured: dict[str, Any] = {rule: {} for rule in RULES}
-        for rule, (_, part) in RULES.items():
-            rows = corpus.reporting if part == "reporting" else np.ones_like(corpus.reporting)
-            for name, setting in choose(table, rule).items():
-                labels = corpus.labels[name]
-                votes = labels.vote(*neighbors(setting.representation, setting.k), setting.temperature)
-                scored = Scored.of(
-                    votes[rows],
-                    corpus.references[name][rows],
-                    frequencies=labels.frequencies,
-                    groups=self._held_out.groups[rows],
-                    simulator=Simulator.fit(labels.ids, stored_answers, len(labels.names)),
-                    answers=held_out_answers[rows],
-                )
-                cases = {one: _top(votes[texts.index(one)], labels.names) for one in paper.CASE_STUDIES if one in texts}
-                measured[rule][name] = {"settings": setting._asdict(), "part": part, "cases": cases}
-                measured[rule][name] |= scored.summary(seed=seed)
+        for (rule, (_, part)), (name, labels) in product(RULES.items(), self._corpus.labels.items()):
+            setting, rows = _chosen(table, rule, name), self._corpus.parts[part]
+            found = neighbors(Representation(setting.layer, setting.site, "first"), setting.k)
+            votes = pd.DataFrame(labels.vote(*found, setting.temperature), columns=labels.names)
+            scored = Scored.of(
+                votes.to_numpy()[rows],
+                self._truth[name][rows],
+                frequencies=labels.frequencies,
+                groups=self._held_out.groups[rows],
+                simulator=Simulator.fit(labels.ids, stored_answers, len(labels.names)),
+                answers=answers[rows],
+            )
+            tops = {text: votes.iloc[texts.index(text)].nlargest(4) for text in paper.CASE_STUDIES if text in texts}
+            cases = {text: top[top > 0].to_dict() for text, top in tops.items()}
+            measured[rule][name] = {"settings": setting._asdict(), "part": part, "cases": cases}
+            measured[rule][name] |= scored.summary(seed=seed)
         return measured
 
 
-def score_grid(
-    found: Neighbors, labels: Labels, references: Ids, reporting: NDArray[np.bool_], device: torch.device
-) -> list[dict[str, Any]]:
-    """What `Labels.vote` and `Outcomes` give, for every K and τ.
-
-    The grid has 4,032 points and K goes up to 1,024, so this is the one fast variant of the vote: it runs on the GPU,
-    and each K adds to the sums of the one before.
-    """
-    distances, rows = torch.tensor(found.distances, device=device), torch.tensor(found.rows, device=device)
-    gaps = distances - distances[:, :1].nan_to_num(posinf=0.0)
-    voters = torch.tensor(labels.ids[:, 0], device=device)[rows.clamp(min=0)]  # a missing neighbour weighs nothing
-    truth = torch.tensor(references, device=device)
-    outcomes = []
-    for temperature in TEMPERATURES:
-        weights = torch.exp(-gaps / temperature)
-        totals = weights.new_zeros(len(truth), len(labels.names) + 1)  # the last is for labels that are not stored
-        for start, stop in zip((0, *KS), KS, strict=False):
-            totals.scatter_add_(1, voters[:, start:stop], weights[:, start:stop])
-            votes = totals / totals.sum(dim=1, keepdim=True).clamp(min=1e-300)
-            brier = votes.square().sum(dim=1) + 1 - 2 * votes.gather(1, truth[:, None])[:, 0]
-            outcomes.append(torch.stack([votes.amax(dim=1), (votes.argmax(dim=1) == truth).double(), brier]))
-    stacked, late = torch.stack(outcomes), torch.tensor(reporting, device=device)
-    figures: dict[str, list[float]] = {}
-    for part, scored in zip(PARTS, (stacked, stacked[..., ~late], stacked[..., late]), strict=True):
-        figures |= {f"{part}_{name}": values.tolist() for name, values in _figures(*scored.unbind(1)).items()}
-    return [
-        {"k": k, "temperature": temperature} | {name: values[i] for name, values in figures.items()}
-        for i, (temperature, k) in enumerate(product(TEMPERATURES, KS))
-    ]
+def as_table(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    """The grid's rows, indexed by their label set and setting."""
+    return pd.DataFrame(rows).set_index(["label_set", *Setting._fields])
 
 
-def _figures(confidence: Tensor, correct: Tensor, brier: Tensor) -> dict[str, Tensor]:
-    """From (settings, rows) to (settings,)."""
-    edges = torch.tensor([i / _BINS for i in range(1, _BINS)], dtype=torch.float64, device=confidence.device)
-    bins = torch.bucketize(confidence.contiguous(), edges)
-    gaps = confidence.new_zeros(len(confidence), _BINS).scatter_add_(1, bins, correct - confidence)
-    return {"accuracy": correct.mean(dim=1), "ece": gaps.abs().sum(dim=1) / bins.shape[1], "brier": brier.mean(dim=1)}
+def _chosen(table: pd.DataFrame, rule: str, label_set: str) -> Setting:
+    if (column := RULES[rule][0]) is None:
+        return paper.SETTINGS[label_set]
+    layer, site, k, temperature = table[column].xs(label_set).idxmin()
+    return Setting(int(layer), site, int(k), float(temperature))
 
 
-def by_setting(rows: Sequence[Mapping[str, Any]]) -> GridTable:
+def _figures(table: pd.DataFrame, label_set: str, setting: Setting, part: str) -> dict[str, float]:
+    return {measure: float(table.at[(label_set, *setting), f"{part}_{measure}"]) for measure in MEASURES}
+
+
+def transfer(table: pd.DataFrame, rule: str) -> dict[str, Any]:
+    """`[chosen for][used on]`: how one label set's settings serve another."""
+    chosen = {name: _chosen(table, rule, name) for name in paper.SETTINGS}
+    return {one: {other: _figures(table, other, chosen[one], RULES[rule][1]) for other in chosen} for one in chosen}
+
+
+def ablation(table: pd.DataFrame, factor: str) -> dict[str, Any]:
+    """For each label set, the figures on all held-out rows as one factor moves away from the paper's settings."""
+    values = sorted(table.index.unique(factor).tolist())
     return {
-        name: {Setting(*(row[field] for field in Setting._fields)): row for row in rows if row["label_set"] == name}
-        for name in paper.SETTINGS
+        name: [{"value": one, **_figures(table, name, own._replace(**{factor: one}), "held_out")} for one in values]
+        for name, own in paper.SETTINGS.items()
     }
-
-
-def choose(table: GridTable, rule: str) -> dict[str, Setting]:
-    column = RULES[rule][0]
-    if column is None:
-        return paper.SETTINGS
-    return {name: min(rows, key=lambda setting: rows[setting][column]) for name, rows in table.items()}
-
-
-def _top(votes: Floats, names: Sequence[str]) -> dict[str, float]:
-    return {names[i]: float(votes[i]) for i in np.argsort(-votes, kind="stable")[:_CASE_LABELS] if votes[i] > 0}
-
-
-def transfer(table: GridTable) -> dict[str, Any]:
-    """`[rule][chosen for][used on]`: how one label set's settings serve another."""
-    return {
-        rule: {
-            source: {target: _figures_on(rows[setting], RULES[rule][1]) for target, rows in table.items()}
-            for source, setting in choose(table, rule).items()
-        }
-        for rule in ("paper_rule", "brier_on_selection")
-    }
-
-
-def ablations(table: GridTable) -> dict[str, Any]:
-    """`[factor][label set]`: figures on all held-out rows as one factor moves away from the paper's settings."""
-    return {
-        factor: {
-            name: [
-                {"value": getattr(setting, factor), **_figures_on(rows[setting], "held_out")}
-                for setting in sorted(rows)
-                if setting._replace(**{factor: getattr(paper.SETTINGS[name], factor)}) == paper.SETTINGS[name]
-            ]
-            for name, rows in table.items()
-        }
-        for factor in Setting._fields
-    }
-
-
-def _figures_on(row: Mapping[str, Any], part: str) -> dict[str, float]:
-    return {name: row[f"{part}_{name}"] for name in ("accuracy", "ece", "brier")}

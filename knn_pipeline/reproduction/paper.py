@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from knn_pipeline.types import Representation, Site
+from knn_pipeline.types import Site
 
 
 class Setting(NamedTuple):
@@ -12,10 +12,6 @@ class Setting(NamedTuple):
     site: Site
     k: int
     temperature: float
-
-    @property
-    def representation(self) -> Representation:
-        return Representation(self.layer, self.site, "first")
 
 
 MATTHEWS_CORRELATION = 0.514

@@ -1,21 +1,60 @@
 """How right and how calibrated explanations are, beside the answer that ignores the input."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.scoring.bootstrap import interval_between, mean_interval, weighted_sums
 from knn_pipeline.scoring.ece import calibration_bins, expected_calibration_error
 from knn_pipeline.scoring.labels import probability_of
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
 
 # A vote gives exactly 0 to labels with no neighbour, which would make every log loss infinite.
 LOG_LOSS_FLOOR = 1e-6
+RESAMPLES = 1000
 _DRAWS = 200
-_WORST_LOG_LOSS = float(-np.log(LOG_LOSS_FLOOR))
+_MOST_WEIGHTS = 2**22
+_WORST = {"brier": 2.0, "log_loss": float(-np.log(LOG_LOSS_FLOOR))}
+
+
+def mean_of(values: NDArray[Any]) -> float | None:
+    """The mean of the (n,) values that are not NaN, if any. Of what `calibration_gaps` gives, it is the ECE."""
+    columns = values.reshape(len(values), -1)
+    kept = columns[~np.isnan(columns[:, 0])]
+    return float(np.abs(kept.mean(axis=0)).sum()) if len(kept) else None
+
+
+def mean_interval(
+    values: NDArray[Any], groups: Ids, seed: int = 0, *, most: float = 1.0, counts: Floats | None = None
+) -> list[float] | None:
+    """The 95% interval of `mean_of(values)`, which lie between 0 and `most`. Rows of one group count as one.
+
+    A percentile bootstrap has no width where all rows agree, or form one group. This is the Bayesian bootstrap with
+    one imagined group at each bound in turn, which for independent zeros and ones is the Clopper–Pearson interval.
+
+    Args:
+        counts: What each row adds to the mean's denominator, if not 1.
+    """
+    columns = np.column_stack([values, np.ones(len(values)) if counts is None else counts])
+    if not (kept := ~np.isnan(columns[:, 0])).any():
+        return None
+    members = np.unique(groups[kept], return_inverse=True)[1]
+    sums = np.column_stack([np.bincount(members, column) for column in columns[kept].T])
+    random, step = np.random.default_rng(seed), max(1, _MOST_WEIGHTS // len(sums))
+    sizes = np.diff([*range(0, RESAMPLES, step), RESAMPLES])
+    drawn = np.concatenate([random.standard_exponential((size, len(sums))) @ sums for size in sizes])
+    imagined = random.standard_exponential(RESAMPLES) * max(sums[:, -1].mean(), 1)
+    low, high = ((np.abs(drawn[:, :-1]).sum(axis=1) + imagined * end) / (drawn[:, -1] + imagined) for end in (0, most))
+    return [float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))]
+
+
+def calibration_gaps(confidences: Floats, correct: NDArray[np.bool_]) -> Floats:
+    """(n, 10): in each bin of confidence, the sum of a row's hits less its confidences. A row may have one, or m."""
+    gaps, bins = np.zeros((len(correct), 10)), np.searchsorted(np.arange(1, 10) / 10, confidences)
+    np.add.at(gaps, (np.arange(len(gaps)), bins.T), (correct - confidences).T)
+    return gaps
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +82,7 @@ class Simulator:
         return np.asarray((probabilities @ self.table).argmax(axis=1))
 
 
-@dataclass(frozen=True, eq=False)
-class Outcomes:
+class Outcomes(NamedTuple):
     """One value per row. `agrees` is NaN where the model's answer is not known."""
 
     confidence: Floats
@@ -69,35 +107,14 @@ class Outcomes:
             agrees=np.full(len(labels), np.nan) if agrees is None else agrees,
         )
 
-    @classmethod
-    def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """For each figure, the values whose `mean_of` it is."""
+        ece = calibration_gaps(self.confidence, self.correct)
+        losses = {"brier": self.brier, "log_loss": self.log_loss}
+        return {"accuracy": self.correct, "ece": ece, **losses, "agreement": self.agrees}
 
-    def figures(self) -> dict[str, float]:
-        known = self.agrees[~np.isnan(self.agrees)]
-        return {
-            "accuracy": float(self.correct.mean()),
-            "ece": expected_calibration_error(self.confidence, self.correct),
-            "brier": float(self.brier.mean()),
-            "log_loss": float(self.log_loss.mean()),
-            "agreement": float(known.mean()) if len(known) else np.nan,
-        }
-
-    def intervals(self, groups: Ids, seed: int) -> dict[str, list[float] | None]:
-        """The 95% interval of each of `figures`."""
-        bins = np.searchsorted(np.arange(1, 10) / 10, self.confidence)
-        gaps = (bins[:, None] == np.arange(10)) * (self.correct - self.confidence)[:, None]
-        means = {"accuracy": (self.correct, 1), "brier": (self.brier, 2), "log_loss": (self.log_loss, _WORST_LOG_LOSS)}
-        values = np.column_stack([*(column for column, _ in means.values()), gaps])
-        totals, counts, imagined = weighted_sums(values, groups=groups, seed=seed)
-        found: dict[str, list[float] | None] = {
-            name: list(interval_between(totals[:, i], counts, imagined, (0, most)))
-            for i, (name, (_, most)) in enumerate(means.items())
-        }
-        found["ece"] = list(interval_between(np.abs(totals[:, len(means) :]).sum(axis=1), counts, imagined, (0, 1)))
-        known = ~np.isnan(self.agrees)
-        agreement = list(mean_interval(self.agrees[known], groups=groups[known], seed=seed)) if known.any() else None
-        return {name: found[name] for name in ("accuracy", "ece", "brier", "log_loss")} | {"agreement": agreement}
+    def figures(self) -> dict[str, Any]:
+        return {name: mean_of(values) for name, values in self.columns().items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,31 +148,26 @@ class Scored:
 
     @classmethod
     def joined(cls, parts: Sequence["Scored"]) -> "Scored":
-        return cls(
-            Outcomes.joined([part.explanation for part in parts]),
-            Outcomes.joined([part.baseline for part in parts]),
-            np.concatenate([part.groups for part in parts]),
-        )
+        def joined(outcomes: list[Outcomes]) -> Outcomes:
+            return Outcomes(*map(np.concatenate, zip(*outcomes, strict=True)))
+
+        groups = np.concatenate([part.groups for part in parts])
+        return cls(joined([part.explanation for part in parts]), joined([part.baseline for part in parts]), groups)
 
     def summary(self, *, seed: int = 0) -> dict[str, Any]:
         """JSON-ready figures, with 95% intervals, the baseline and the reliability table."""
-        outcomes, n = self.explanation, len(self.groups)
+        outcomes, random = self.explanation, np.random.default_rng(seed)
+        # The answers that a perfectly calibrated predictor with these confidences might have given.
+        calibrated = (random.random(len(self.groups)) < outcomes.confidence for _ in range(_DRAWS))
+        by_chance = [expected_calibration_error(outcomes.confidence, correct) for correct in calibrated]
         return {
-            "rows": n,
-            **_known(outcomes.figures()),
-            "intervals": outcomes.intervals(self.groups, seed),
-            "baseline": _known(self.baseline.figures()),
-            "ece_if_calibrated": ece_if_calibrated(outcomes.confidence, seed=seed),
+            "rows": len(self.groups),
+            **outcomes.figures(),
+            "intervals": {
+                name: mean_interval(values, self.groups, seed, most=_WORST.get(name, 1))
+                for name, values in outcomes.columns().items()
+            },
+            "baseline": self.baseline.figures(),
+            "ece_if_calibrated": float(np.mean(by_chance)),
             "reliability": calibration_bins(outcomes.confidence, outcomes.correct),
         }
-
-
-def ece_if_calibrated(confidences: Floats, *, seed: int = 0) -> float:
-    """The mean ECE that chance alone gives a perfectly calibrated predictor with these confidences."""
-    random = np.random.default_rng(seed)
-    right = (random.random(len(confidences)) < confidences for _ in range(_DRAWS))
-    return float(np.mean([expected_calibration_error(confidences, correct) for correct in right]))
-
-
-def _known(figures: dict[str, float]) -> dict[str, float | None]:
-    return {name: None if np.isnan(value) else value for name, value in figures.items()}

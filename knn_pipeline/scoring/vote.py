@@ -79,3 +79,8 @@ def normalised(weights: Floats) -> Floats:
     """Scale the last axis to sum to 1, leaving rows of zeros as they are."""
     totals = weights.sum(axis=-1, keepdims=True)
     return weights / np.where(totals > 0, totals, 1.0)
+
+
+def ranges(starts: Ids, sizes: Ids) -> Ids:
+    """`range(start, start + size)` for each pair, joined end to end."""
+    return np.asarray(np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))

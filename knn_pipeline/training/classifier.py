@@ -1,6 +1,5 @@
 """Fine-tunes a classifier on a table, and saves it as a model folder with a card and a record of its training."""
 
-import hashlib
 import json
 import logging
 import math
@@ -8,11 +7,11 @@ import os
 import shutil
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import compress
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -36,24 +35,14 @@ from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.options import Location, TrainOptions, with_options
 from knn_pipeline.tables.labels import LabelMerger
 from knn_pipeline.tables.reader import Data, read_table
-from knn_pipeline.training.loop import run, work_folder
+from knn_pipeline.training.loop import fit, work_folder
 from knn_pipeline.types import TextInput
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINT_FORMAT = 2
 LabelledTexts = list[tuple[TextInput, str]]
+_RECIPE = ("epochs", "batch_size", "learning_rate", "max_length", "seed")  # the options that decide the weights
 _RECORD = "training.json"
-
-
-class Recipe(NamedTuple):
-    """The options that decide the weights. A run's checkpoints are found by a hash of its `repr`."""
-
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    max_length: int | None
-    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +78,7 @@ def train_classifier(
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"Training needs a checkpoint's Hub id or folder as model=, and got a {type(model).__name__}.")
     started, folder, base = time.monotonic(), Path(out).resolve(), os.fspath(model)
-    recipe = Recipe(*itemgetter(*Recipe._fields)(options))
+    recipe = {name: value for name, value in options.items() if name in _RECIPE}
     _check_folder(folder, options["overwrite"])
     place, merger = choose_device(options["device"]), LabelMerger(options["label_column"])
     columns = options["text_column"], options["text_pair_column"]
@@ -101,22 +90,30 @@ def train_classifier(
     set_seed(options["seed"])
     network, tokenizer = _untrained(base, labels)
     encoder = TransformersModel(network, tokenizer, max_length=options["max_length"])
-    identity = _CHECKPOINT_FORMAT, encoder.identity.fingerprint, recipe, rows
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
-    work = work_folder(folder.with_name(f".{folder.name}.training"), key[:12])
-    network.to(place)
-    _fit(network, encoder, rows, recipe, work)
+    work = work_folder(folder.with_name(f".{folder.name}.training"), encoder.identity.fingerprint, recipe, rows)
+    ids, in_bfloat16 = {label: i for i, label in enumerate(encoder.head.names)}, has_bfloat16(place)
+
+    def loss(numbers: list[int]) -> torch.Tensor:
+        inputs, gold = zip(*(rows[i] for i in numbers), strict=True)
+        batch = {name: c.to(place) for name, c in encoder.tokenize(inputs).items() if name != "special_tokens_mask"}
+        with torch.autocast(place.type, torch.bfloat16, enabled=in_bfloat16):
+            return torch.as_tensor(network(**batch, labels=torch.tensor([ids[one] for one in gold], device=place)).loss)
+
+    epochs = [*_epochs(rows, options["epochs"], options["batch_size"], options["seed"])]
+    rate, warm_up, seed = options["learning_rate"], math.ceil(sum(map(len, epochs)) / 10), options["seed"]
+    fit(network.to(place), loss, epochs, work, learning_rate=rate, warmup_steps=warm_up, weight_decay=0.01, seed=seed)
     result = TrainedClassifier(
         folder=str(folder),
         labels=encoder.head.names,
         train_rows=len(rows),
         eval_rows=len(held_out),
         **_measure(encoder, held_out),
-        arithmetic="bfloat16 products, float32 weights" if has_bfloat16(place) else "float32",
+        arithmetic="bfloat16 products, float32 weights" if in_bfloat16 else "float32",
         seconds=round(time.monotonic() - started, 1),
     )
     tokenizer.model_max_length = encoder.max_length
-    _save(encoder, _card(base, recipe, result, pairs=columns[1] is not None), recipe, result)
+    record = recipe | {name: value for name, value in asdict(result).items() if name != "folder"}
+    _save(encoder, _card(base, recipe, result, pairs=columns[1] is not None), record, folder)
     shutil.rmtree(work)
     return result
 
@@ -139,36 +136,13 @@ def _untrained(base: str, labels: list[str]) -> tuple[PreTrainedModel, PreTraine
     return model, tokenizer
 
 
-def _batches(rows: LabelledTexts, recipe: Recipe) -> list[list[int]]:
-    """Every step's rows, drawn beforehand so that a resumed run sees the same: shuffled, and of similar length."""
-    generator, size = torch.Generator().manual_seed(recipe.seed), recipe.batch_size
-    lengths = [len(item.text) + len(item.text_pair or "") for item, _ in rows]
-    steps = []
-    for _ in range(recipe.epochs):
+def _epochs(rows: LabelledTexts, count: int, size: int, seed: int) -> Iterator[list[list[int]]]:
+    """Shuffled batches of rows of similar length, which need little padding."""
+    generator, lengths = torch.Generator().manual_seed(seed), [len("".join(filter(None, one))) for one, _ in rows]
+    for _ in range(count):
         order = get_length_grouped_indices(lengths, size, generator=generator)  # type: ignore[no-untyped-call]
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        steps += [batches[i] for i in torch.randperm(len(batches), generator=generator)]
-    return steps
-
-
-def _fit(network: PreTrainedModel, encoder: TransformersModel, rows: LabelledTexts, recipe: Recipe, work: Path) -> None:
-    steps, device, in_bfloat16 = _batches(rows, recipe), network.device, has_bfloat16(network.device)
-    ids = {label: i for i, label in enumerate(encoder.head.names)}
-    warm_up = math.ceil(len(steps) / 10)
-
-    def loss(step: int) -> torch.Tensor:
-        inputs, labels = zip(*(rows[i] for i in steps[step]), strict=True)
-        batch = {name: c.to(device) for name, c in encoder.tokenize(inputs).items() if name != "special_tokens_mask"}
-        with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
-            output = network(**batch, labels=torch.tensor([ids[label] for label in labels], device=device))
-        return torch.as_tensor(output.loss)
-
-    def schedule(step: int) -> float:
-        return step / warm_up if step < warm_up else (len(steps) - step) / max(1, len(steps) - warm_up)
-
-    logger.info("Training on %d rows for %d steps, on %s", len(rows), len(steps), device)
-    options: dict[str, Any] = {"learning_rate": recipe.learning_rate, "weight_decay": 0.01, "seed": recipe.seed}
-    run(network, loss, steps=len(steps), schedule=schedule, work=work, description="Training", **options)
+        starts = size * torch.randperm(math.ceil(len(rows) / size), generator=generator)
+        yield [order[start : start + size] for start in starts.tolist()]
 
 
 def _measure(encoder: TransformersModel, rows: LabelledTexts) -> dict[str, float]:
@@ -238,32 +212,25 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
     check_writable(folder.parent, "--out")
 
 
-def _save(encoder: TransformersModel, card: str, recipe: Recipe, result: TrainedClassifier) -> None:
+def _save(encoder: TransformersModel, card: str, record: dict[str, Any], folder: Path) -> None:
     """Write a whole draft, and only then replace the files of an earlier run. Other files in the folder stay."""
-    folder = Path(result.folder)
     with write_errors(folder, "--out"), draft_in(folder.parent) as draft:
         encoder.model.save_pretrained(draft)
         encoder.tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
         files = sorted(path.name for path in draft.iterdir())
-        record = recipe._asdict() | {name: value for name, value in asdict(result).items() if name != "folder"}
         (draft / _RECORD).write_text(json.dumps(record | {"files": files}, indent=1) + "\n", encoding="utf-8")
-        if folder.exists():
-            _replace_files(draft, folder, files)
-        else:
+        if not folder.exists():
             draft.rename(folder)
-
-
-def _replace_files(draft: Path, folder: Path, files: list[str]) -> None:
-    earlier = json.loads((folder / _RECORD).read_text(encoding="utf-8"))["files"] if (folder / _RECORD).exists() else []
-    for path in folder.iterdir():
-        if path.name in earlier:
+            return
+        earlier = json.loads((folder / _RECORD).read_bytes())["files"] if (folder / _RECORD).exists() else []
+        for path in [path for path in folder.iterdir() if path.name in earlier]:
             path.unlink()
-    for name in (_RECORD, *files):
-        shutil.move(draft / name, folder / name)
+        for name in (_RECORD, *files):
+            shutil.move(draft / name, folder / name)
 
 
-def _card(base: str, recipe: Recipe, result: TrainedClassifier, *, pairs: bool) -> str:
+def _card(base: str, recipe: dict[str, object], result: TrainedClassifier, *, pairs: bool) -> str:
     """The card shows none of the user's rows or paths."""
     is_local = Path(base).is_dir()
     metadata = {

@@ -1,5 +1,6 @@
-"""The one training loop: `Trainer` over numbered steps, with timed checkpoints that resume exactly."""
+"""The one way to fine-tune: `Trainer` over batches that are drawn beforehand, with checkpoints that resume exactly."""
 
+import hashlib
 import logging
 import math
 import os
@@ -21,44 +22,50 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 120.0
 _COMPLETE = "complete"
-_BEST_FILE = "early_stopping.pt"
-
-Loss = Callable[[int], torch.Tensor]
 
 
-def run(
+def fit(
     model: PreTrainedModel,
-    loss: Loss,
-    *,
-    steps: int,
-    schedule: Callable[[int], float],
+    loss: Callable[[Any], torch.Tensor],
+    epochs: Sequence[Sequence[object]],
     work: Path,
-    description: str,
-    callbacks: Sequence[TrainerCallback] = (),
+    *,
+    schedule: Callable[[int], float] | None = None,
+    validation_loss: Callable[[], float] | None = None,
+    patience: int = 0,
     **options: Any,
-) -> None:
+) -> list[float]:
     """Train in place with AdamW, from the last checkpoint in `work`, which the caller deletes afterwards.
 
     Args:
-        loss: The loss of the step with this number, from 0. The caller draws each step's rows from its number, so a
-            resumed run sees the same rows.
-        schedule: The share of the learning rate at a step.
+        loss: The loss on one batch.
+        epochs: Each epoch's batches. `Trainer`'s own sampler would draw others after a resume within an epoch.
+        schedule: The share of the learning rate at a step, in place of `Trainer`'s linear warm-up and decay.
+        validation_loss: It is called after each epoch. Training stops after `patience` epochs without a lower one, and
+            the model ends with the weights that gave the lowest.
         options: Further `TrainingArguments`.
+
+    Returns:
+        The validation loss after each epoch.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise KnnPipelineError("Training runs in one process. Start it without torchrun or accelerate launch.")
     for weight in model.parameters():  # Loaded weights may be views of their file, which Windows then cannot replace.
         weight.data = weight.data.clone()
+    steps = [batch for batches in epochs for batch in batches]
     arguments = _Arguments(
         output_dir=str(work),
         num_train_epochs=1,
         per_device_train_batch_size=1,
         train_sampling_strategy="sequential",
+        eval_strategy="steps" if validation_loss else "no",
+        eval_steps=len(epochs[0]),
+        save_strategy="steps" if validation_loss else "no",
+        save_steps=len(epochs[0]),
+        load_best_model_at_end=validation_loss is not None,
         use_cpu=model.device.type == "cpu",
         use_cache=getattr(model.config, "use_cache", False),  # `Trainer` writes this into the model's config.
-        save_strategy="no",
         logging_strategy="no",
-        logging_nan_inf_filter=False,
         report_to="none",
         disable_tqdm=True,
         remove_unused_columns=False,
@@ -67,22 +74,24 @@ def run(
     )
     arguments.place = model.device
     complete = [marker.parent for marker in work.glob(f"checkpoint-*/{_COMPLETE}")]
-    if last := max(complete, key=lambda folder: int(folder.name.removeprefix("checkpoint-")), default=None):
-        logger.info("Resuming from %s", last.name)
-    with progress(description, steps, unit="steps") as advance:
-        trainer = _StepTrainer(model, arguments, loss, steps)
-        trainer.callback_handler.callbacks += [*callbacks, _Checkpoints(advance)]
-        trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.create_optimizer(), schedule)
+    last = max(complete, key=lambda folder: int(folder.name.removeprefix("checkpoint-")), default=None)
+    logger.info("Training for %d steps on %s, from %s", len(steps), model.device, last or "the start")
+    with progress("Training", len(steps), unit="steps") as advance:
+        trainer = _Trainer(model, arguments, steps, loss, validation_loss, patience)
+        trainer.add_callback(_Checkpoints(advance))
+        if schedule:
+            trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.create_optimizer(), schedule)
         trainer.train(resume_from_checkpoint=str(last) if last else None)
     model.train(False)
     if not all(weight.isfinite().all() for weight in model.parameters()):
         shutil.rmtree(work)
-        raise ModelError("Training diverged: the weights are no longer finite. Lower learning_rate= (--learning-rate).")
+        raise _diverged("the weights are no longer finite")
+    return trainer.losses
 
 
-def work_folder(stem: Path, key: str) -> Path:
-    """Where the run with this key keeps its checkpoints. Says so if it cannot use those of another run."""
-    work = stem.with_name(f"{stem.name}-{key}")
+def work_folder(stem: Path, *inputs: object) -> Path:
+    """Where a run keeps its checkpoints, by the `repr` of all that it depends on. Says so if others lie beside it."""
+    work = stem.with_name(f"{stem.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]}")
     for other in stem.parent.glob(".*"):
         if other != work and other.name.rpartition("-")[0] == stem.name:
             logger.warning(
@@ -93,8 +102,8 @@ def work_folder(stem: Path, key: str) -> Path:
     return work
 
 
-def _checkpoint_folder(args: TrainingArguments, state: TrainerState) -> Path:
-    return Path(str(args.output_dir), f"checkpoint-{state.global_step}")
+def _diverged(sign: str) -> ModelError:
+    return ModelError(f"Training diverged: {sign}. Lower learning_rate= (--learning-rate).")
 
 
 class _Arguments(TrainingArguments):
@@ -112,16 +121,37 @@ class _Arguments(TrainingArguments):
         return int(self.place.type != "cpu")
 
 
-class _StepTrainer(Trainer):
-    def __init__(self, model: PreTrainedModel, args: TrainingArguments, loss: Loss, steps: int) -> None:
-        numbers: Any = range(steps)
-        super().__init__(model, args, lambda batch: {"step": batch[0]}, numbers)
+class _Trainer(Trainer):
+    """Each item of its data set is the number of a step."""
+
+    def __init__(
+        self, model: PreTrainedModel, args: TrainingArguments, steps: Any, loss: Any, validation: Any, patience: int
+    ) -> None:
+        numbers: Any = range(len(steps))
+        super().__init__(model, args, lambda items: {"step": items[0]}, numbers, eval_dataset=numbers)
         self.remove_callback(PrinterCallback)
         self.accelerator.device_placement = False
-        self._loss = loss
+        self._steps, self._loss, self._validation_loss, self._patience = steps, loss, validation, patience
 
-    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *_: object, **__: object) -> torch.Tensor:
-        return self._loss(inputs["step"])
+    @property
+    def losses(self) -> list[float]:
+        return [entry["eval_loss"] for entry in self.state.log_history if "eval_loss" in entry]
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *_: object, **__: object) -> Any:
+        return self._loss(self._steps[inputs["step"]])
+
+    @torch.no_grad()
+    def evaluate(self, *_: object, **__: object) -> dict[str, float]:
+        self.model_wrapped.eval()
+        if not math.isfinite(loss := self._validation_loss()):
+            raise _diverged(f"the validation loss is {loss}")
+        self.log({"eval_loss": loss})
+        logger.info("Epoch %d: validation loss %.4f", len(self.losses), loss)
+        self.control.should_evaluate = False
+        if len(self.losses) - 1 - self.losses.index(min(self.losses)) >= self._patience:
+            # A run that resumed from a checkpoint of this step would not know that it had stopped.
+            self.control.should_training_stop, self.control.should_save = True, False
+        return {"eval_loss": loss}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """`save_pretrained` would restore old names, like BERT's `LayerNorm.gamma`, which resuming then skips."""
@@ -139,59 +169,13 @@ class _Checkpoints(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._advance(state.global_step - self._step)
         self._step = state.global_step
-        is_due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
-        control.should_save = is_due and not control.should_training_stop
+        control.should_save |= time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """The earlier checkpoint goes only once this one is marked as whole."""
-        folder = _checkpoint_folder(args, state)
-        (folder / _COMPLETE).touch()
-        for earlier in set(folder.parent.glob("checkpoint-*")) - {folder}:
+        """Earlier checkpoints, but for the best, go only once this one is marked as whole."""
+        work = Path(str(args.output_dir))
+        kept = [work / f"checkpoint-{step}" for step in (state.global_step, state.best_global_step)]
+        (kept[0] / _COMPLETE).touch()
+        for earlier in set(work.glob("checkpoint-*")).difference(kept):
             shutil.rmtree(earlier)
         self._saved_at = time.monotonic()
-
-
-class EarlyStopping(TrainerCallback):
-    """Stops after `patience` epochs without a lower validation loss, and leaves the model with its best weights.
-
-    The callback of transformers needs a whole checkpoint after each epoch. This one keeps the best weights in memory.
-
-    Attributes:
-        losses: The validation loss after each epoch.
-    """
-
-    def __init__(
-        self, model: torch.nn.Module, validation_loss: Callable[[], float], *, epoch_steps: int, patience: int
-    ) -> None:
-        self._model, self._validation_loss = model, validation_loss
-        self._epoch_steps, self._patience = epoch_steps, patience
-        self._best: list[torch.Tensor] = []
-        self.losses: list[float] = []
-
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step:
-            self.losses, self._best = torch.load(_checkpoint_folder(args, state) / _BEST_FILE, "cpu", weights_only=True)
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step % self._epoch_steps:
-            return
-        self._model.eval()
-        with torch.no_grad():
-            loss = self._validation_loss()
-        if not math.isfinite(loss):
-            raise ModelError(
-                f"Training diverged: the validation loss is {loss}. Lower learning_rate= (--learning-rate)."
-            )
-        if loss < min(self.losses, default=math.inf):
-            self._best = [weight.detach().clone() for weight in self._model.parameters()]
-        self.losses.append(loss)
-        logger.info("Epoch %d, step %d: validation loss %.4f", len(self.losses), state.global_step, loss)
-        if len(self.losses) - 1 - self.losses.index(min(self.losses)) >= self._patience:
-            control.should_training_stop = True
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        torch.save((self.losses, self._best), _checkpoint_folder(args, state) / _BEST_FILE)
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        for weight, best in zip(self._model.parameters(), self._best, strict=True):
-            weight.detach().copy_(best)

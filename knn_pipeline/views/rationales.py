@@ -1,41 +1,16 @@
 """The views of free-text rationales: the trained models, their answers, their measures and their audit."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from knn_pipeline.rationales.auditing import RationaleAudit
 from knn_pipeline.rationales.evaluation import Evaluation
 from knn_pipeline.rationales.prompts import Answer, Problem, arrow
 from knn_pipeline.rationales.reproduction import Reproduction
 from knn_pipeline.rationales.training import TrainedModel
-from knn_pipeline.views.audit import (
-    CREDIT,
-    NOISE_AXIS,
-    RULE_SECTION,
-    Terms,
-    banded,
-    heat_map_section,
-    importance_details,
-    noise_chart,
-    verdict_section,
-    verdict_tile,
-    with_interval,
-)
-from knn_pipeline.views.blocks import (
-    Block,
-    Chart,
-    Inline,
-    Items,
-    Note,
-    Paragraph,
-    Quote,
-    Section,
-    Span,
-    Table,
-    Tiles,
-    View,
-)
-from knn_pipeline.views.charts import line_chart
+from knn_pipeline.views import audit
+from knn_pipeline.views.audit import with_interval
+from knn_pipeline.views.blocks import Block, Inline, Note, Paragraph, Quote, Section, Span, Table, View
+from knn_pipeline.views.charts import Line, line_chart
 from knn_pipeline.views.text import percent
 
 _SYSTEMS = {"i-o": "I→O", "joint": "joint (I→OR)", "pipeline": "pipeline (I→R;R→O)"}
@@ -48,17 +23,10 @@ _PROBLEMS: dict[Problem, str] = {
 
 
 def trained_view(models: Sequence[TrainedModel]) -> View:
-    rows: list[list[Inline]] = [
-        [
-            arrow(m.role),
-            m.train_rows,
-            len(m.losses),
-            min(m.losses),
-            "kept" if m.reused else f"{m.seconds:.0f} s",
-            m.folder,
-        ]
-        for m in models
-    ]
+    rows: list[list[Inline]] = []
+    for one in models:
+        took = "kept" if one.reused else f"{one.seconds:.0f} s"
+        rows.append([arrow(one.role), one.train_rows, len(one.losses), min(one.losses), took, one.folder])
     table = Table(["Model", "Rows", "Epochs", "Validation loss", "Time", "Folder"], rows)
     return View(result=models, title="The models", blocks=[table])
 
@@ -88,13 +56,7 @@ def evaluation_view(found: Evaluation) -> View:
         f"Sufficiency gap (IR→O minus R→O, on gold rationales): {with_interval(found.sufficiency_gap)}",
     )
     leaks: list[list[Inline]] = [
-        [
-            name,
-            kind,
-            split.leaking_share,
-            with_interval(split.quality_leaking),
-            with_interval(split.quality_not_leaking),
-        ]
+        [name, kind, split.leaking_share, *map(with_interval, (split.quality_leaking, split.quality_not_leaking))]
         for name, one in scores.items()
         for kind, split in (("names the label", one.names_label), ("R→O gets the label", one.reveals_label))
     ]
@@ -112,57 +74,32 @@ def evaluation_view(found: Evaluation) -> View:
 
 
 def audit_view(found: RationaleAudit) -> View:
-    return View(
-        result=found,
-        kind="Faithfulness audit",
-        title="Do the rationales move with the labels?",
-        lead=[f"Two tests of a self-rationalizing model, on {found.rows:,} inputs."],
-        blocks=[*_audit(found)],
-        footer=CREDIT,
-    )
+    return audit.audit_page(found, "Do the rationales move with the labels?", [*_audit(found)])
 
 
 def reproduction_view(found: Reproduction) -> View:
-    parts = (trained_view(found.models), evaluation_view(found.evaluation), audit_view(found.audit))
+    parts = [trained_view(found.models), evaluation_view(found.evaluation)]
     table = Table(
         ["Finding", "Reported", "Ours"],
         [[row.measure, row.reported, row.ours] for row in found.comparison],
         "The reported figures are for t5-base on all the training rows, and come from secondary sources.",
     )
-    return View(
-        result=found,
-        kind="knn-explain rationales reproduce",
-        title=f"Wiegreffe, Marasović and Smith (2021) on {found.dataset}",
-        blocks=[
-            *(
-                Section(part.title, part.blocks, link=link)
-                for part, link in zip(parts, ("Models", "Measures", "Audit"), strict=True)
-            ),
-            Section("Beside the paper, in percentage points", [table], link="The paper"),
-        ],
-        footer=CREDIT,
-    )
+    blocks = [*(Section(part.title, part.blocks) for part in parts), Section("The audit", [*_audit(found.audit)])]
+    title = f"Wiegreffe, Marasović and Smith (2021) on {found.dataset}"
+    return audit.audit_page(found, title, [*blocks, Section("Beside the paper, in percentage points", [table])])
 
 
 def _audit(found: RationaleAudit) -> Iterator[Block]:
-    by_simulator, clean = found.judged_by == "simulator", found.quality_curve[0]
-    terms = Terms(
-        "label", "rationale", "Label accuracy lost", f"Rationale {'quality' if by_simulator else 'wording'} lost"
+    names, by_simulator, curve = ("label", "rationale"), found.judged_by == "simulator", found.quality_curve
+    yield Paragraph(
+        f"On {found.rows:,} clean inputs, label accuracy is {percent(curve[0].accuracy.value, 1)}. Rationale quality, "
+        "which is what the rationales add to the accuracy of a simulator that predicts the label, is "
+        f"{100 * curve[0].quality.value:+.1f} points. In the tests, the prediction is the label and the explanation is "
+        "the rationale."
     )
-    yield Paragraph(found.caveat, "muted")
-    yield Tiles(
-        [
-            verdict_tile("Robustness equivalence", found.robustness),
-            verdict_tile(f"Feature importance agreement ({found.importance.method})", found.importance),
-            (Span(percent(clean.accuracy.value, 1), "bold"), "Label accuracy"),
-            (
-                Span(f"{100 * clean.quality.value:+.1f} points", "bold"),
-                "Rationale quality: what the rationales add to the accuracy of a simulator, a second model that "
-                "predicts the label",
-            ),
-        ]
-    )
-    if not by_simulator:
+    if by_simulator:
+        yield Paragraph("A rationale has changed if it leads the simulator to another answer for the clean input.")
+    else:
         yield Note(
             f"Given another input's rationale, the simulator changes only {percent(found.simulator_sensitivity)} of "
             "its answers. It cannot tell a damaged rationale from a sound one, so the tests below judge a rationale by "
@@ -170,48 +107,18 @@ def _audit(found: RationaleAudit) -> Iterator[Block]:
             "warn",
         )
     if bad := found.unparsable.count:
-        warning = Span(f"{bad:,} outputs for the clean inputs are unparsable. They stay in every figure.", "warn")
-        yield Section(
-            warning, [Quote(raw) for raw in found.unparsable.examples], style="card", folded=True, page_only=True
-        )
-
-    what = "Noise is added to the token embeddings. Does the rationale change on the inputs whose label changes?"
-    if by_simulator:
-        what += " A rationale has changed if it leads the simulator, which reads the clean input, to another answer."
-    levels = [point.level for point in found.quality_curve]
-    lines = [
-        banded("Label accuracy", levels, [point.accuracy for point in found.quality_curve]),
-        banded("Rationale quality", levels, [point.quality for point in found.quality_curve]),
-    ]
-    draw = partial(line_chart, lines, title="Accuracy and quality under noise", x_label=NOISE_AXIS, log_x=True)
-    charts = Items([noise_chart(found.robustness, terms), Chart("Against the gold labels", draw)], abreast=True)
-    yield verdict_section("Robustness equivalence", found.robustness, what, [charts], link="Robustness")
-    yield Table(
-        ["σ / RMS", "σ²", "Label accuracy", "Rationale quality", "Unparsable"],
-        [
-            [
-                f"{p.level:g}",
-                f"{p.variance:.3g}",
-                with_interval(p.accuracy),
-                with_interval(p.quality),
-                percent(p.unparsable),
-            ]
-            for p in found.quality_curve
-        ],
-    )
-
+        yield Note(f"{bad:,} outputs for the clean inputs are unparsable. They stay in every figure.", "warn")
+    lines = [audit.banded(f"{a} {b}", curve, "level", b) for a, b in (("label", "accuracy"), ("rationale", "quality"))]
+    lines.append(Line("Unparsable", lines[0].x, [point.unparsable for point in curve], dashed=True))
+    against_gold = line_chart("Against the gold labels", lines, audit.NOISE_AXIS, log_x=True)
+    yield audit.robustness_section(found.robustness, names, against_gold)
     for test in filter(None, (found.importance, found.importance_at_inference)):
-        what = (
-            "The tokens that matter most to the label (the prediction) or to the rationale (the explanation) are "
-            "hidden. Does the other suffer more than when random tokens are? "
-        )
-        what += (
+        note = (
             "Each point is a model trained afresh on occluded inputs, from one seed. The intervals do not include the "
             "variation between training runs."
             if test.method == "remove and retrain"
             else "The model was not retrained, so some of the damage may come from inputs unlike any that it has seen."
         )
         title = f"Feature importance agreement ({test.method})"
-        yield verdict_section(title, test, what, importance_details(test, terms), link=test.method.capitalize())
-    yield heat_map_section(found.heat_maps, terms)
-    yield RULE_SECTION
+        yield audit.importance_section(title, test, names, "Damage to the {}", note)
+    yield audit.heat_map_section(found.heat_maps, names)

@@ -1,13 +1,11 @@
-"""The view of a report: its blocks first, then its sentences, then its charts."""
+"""The view of a report: its blocks first, then its sentences."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
-
-from markupsafe import Markup
 
 from knn_pipeline.analysis.report.findings import FEWEST_ROWS
 from knn_pipeline.analysis.report.results import Breakdown, Coverage, Example, Finding, LabelSetReport, Reason, Report
@@ -15,11 +13,11 @@ from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.views.blocks import (
     Block,
     Blocks,
-    Chart,
     Embedded,
     Inline,
     Items,
     Mark,
+    Meter,
     Note,
     Paragraph,
     Quote,
@@ -30,9 +28,9 @@ from knn_pipeline.views.blocks import (
     Steps,
     Table,
     Tiles,
+    Tone,
     View,
 )
-from knn_pipeline.views.charts import Bar, Colour, bar_chart
 from knn_pipeline.views.check import check_blocks, check_summary
 from knn_pipeline.views.effects import side_of
 from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, text_of, with_interval
@@ -40,7 +38,7 @@ from knn_pipeline.views.text import count, listed, number, p_value, percent, quo
 
 MEASURES = {"error_rate": "Error rate", "uncertainty": "Uncertainty", "share": "Share"}
 _FEW_ERRORS = 20
-_MOST_BARS, _BARS_PER_GROUP = 12, 6
+_MOST_CLASSES = 12
 
 
 def report_view(report: Report, *, commands: bool = True) -> View:
@@ -59,25 +57,21 @@ def report_view(report: Report, *, commands: bool = True) -> View:
 
 
 def _overview(report: Report, commands: bool) -> Iterator[Block]:
-    lead = Note(headline(report), "bad" if report.findings or report.leading_group else "", headline=True)
-    yield Section("", [lead], link="Findings" if report.errors else "")
+    details = finding_details(report.findings[0]) if report.findings and not report.leading_group else []
+    tone: Tone = "bad" if report.findings or report.leading_group else ""
+    yield Note(" ".join([headline(report), *details]), tone, headline=True)
     yield Tiles([*_tiles(report)])
     yield from (Note(note, "warn") for note in _notes(report))
-    marks = _marks(report) if report.evidence == "passages" else ""
     if group := report.leading_group:
         errors = [row for row in group.examples if row.flagged][:5]
         quotes = [Quote(text_of(row.text, row.text_pair), f"predicted {row.prediction}") for row in errors]
         yield Section(["The group ", Span(group.name, "bold")], quotes, style="card")
     if report.findings:
         about = (
-            "Each is significantly associated with errors, after correcting for the number of reasons and pairs tested."
+            "Each is significantly associated with errors, after correcting for the number of reasons and pairs "
+            "tested. Open one for examples."
         )
-        cards = [_finding(report, found, rank) for rank, found in enumerate(report.findings, 1)]
-        table = _findings_table(report.findings) if len(cards) > 1 else None
-        yield Section(
-            count(len(cards), "finding"), [table, Items(cards, most=25, page_only=bool(table))], [about, marks]
-        )
-        marks = ""
+        yield Section(count(len(report.findings), "finding"), [_findings(report)], about, link="Findings")
     if commands and report.next_command:
         yield Steps([Step(_next_step(report), report.next_command)])
     for heading, link, about, examples in (
@@ -86,7 +80,7 @@ def _overview(report: Report, commands: bool) -> Iterator[Block]:
     ):
         if examples:
             rows = Section("", [Items([_quote(one) for one in examples], most=50, unfolded=5)], style="card")
-            yield Section(heading, [Paragraph([about, marks], "muted"), rows], link=link)
+            yield Section(heading, [Paragraph(about, "muted"), rows], link=link)
     if report.outputs:
         counts: list[list[Inline]] = [[shorten(o.label, 80), o.gold_rows, o.false, o.missed] for o in report.outputs]
         about = "“False” counts false positives, and “Missed” counts false negatives. Either makes a row wrong."
@@ -98,14 +92,6 @@ def _explained(report: Report) -> str:
     if report.target is not None:
         return f"the output “{shorten(report.target, 80)}”"
     return "the model's answer" if report.threshold is None else "the output with the highest score"
-
-
-def _marks(report: Report) -> Inline:
-    return [
-        [" Passages are marked ", Mark("for", "for"), " and ", Mark("against", "against")],
-        f" {_explained(report)}, each with its reason and its effect, which is how far its log-odds (or a "
-        "regression's value) would fall without the passage.",
-    ]
 
 
 def _tiles(report: Report) -> Iterator[tuple[Inline, str]]:
@@ -124,60 +110,40 @@ def _tiles(report: Report) -> Iterator[tuple[Inline, str]]:
         yield share(check.accuracy), "of stored rows get the right reason when the other rows explain them"
 
 
-def _findings_table(findings: Sequence[Finding]) -> Table:
-    rows: list[list[Inline]] = [
-        [_subject(one), figure(one.error_rate), share(one.other_error_rate.value), round(one.rows), round(one.errors)]
-        for one in findings
-    ]
-    return Table(["Findings", "Error rate", "On other rows", "Rows", "Errors"], rows, most=25)
-
-
-def _finding(report: Report, found: Finding, rank: int) -> Section:
-    subject = _subject(found)
-    label_set = Span(f" {shorten(found.label_set, 40)}", "muted") if len(report.label_sets) > 1 else ""
-    size = (
-        f"About {count(found.errors, 'error')} in {count(found.rows, 'row')}. The error rate has a 95% interval of "
-        f"{interval(found.error_rate)} ({p_value(found.p_value)})."
-    )
-    return Section(
-        [f"{rank}. ", Span(shorten(subject[0].upper() + subject[1:], 240)), label_set],
-        [
-            Paragraph([*(f"{detail} " for detail in finding_details(found)), Span(size, "muted")]),
-            Items([_quote(one) for one in found.examples], page_only=True),
-        ],
-        aside=[
-            Span(Span(f"{share(found.error_rate.value)} wrong", "bold"), "bad"),
-            Span(f" against {share(found.other_error_rate.value)} of the other rows", "muted"),
-        ],
-        style="card",
-        folded=rank > 3,
-    )
+def _findings(report: Report) -> Table:
+    rows: list[list[Inline]] = []
+    details: list[Blocks] = []
+    for one in report.findings:
+        label_set = Span(f" {shorten(one.label_set, 40)}", "muted") if len(report.label_sets) > 1 else ""
+        sizes = share(one.other_error_rate.value), round(one.rows), round(one.errors)
+        rows.append([[Span(shorten(_subject(one), 240)), label_set], figure(one.error_rate), *sizes])
+        about = Paragraph(" ".join([*finding_details(one), f"After the correction, {p_value(one.p_value)}."]))
+        details.append([about, *map(_quote, one.examples)])
+    return Table(["Findings", "Error rate", "On other rows", "Rows", "Errors"], rows, most=25, details=details)
 
 
 def _label_set(report: Report, name: str, *, with_matrix: bool, commands: bool) -> Iterator[Block]:
     part = report.label_sets[name]
-    yield Section("The reasons", [*_reasons(report, name)], link="Reasons")
+    about = (
+        "Open one for its most typical rows, and the stored texts that they are like. “Low support” is the share of "
+        "its rows that are unlike every stored row."
+    )
+    yield Section("The reasons", [*_reasons(report, name)], about, link="Reasons")
     if part.unexplained_groups:
         about = "These passages decided their rows, hold none of the reasons, and are as alike as those of one reason."
         yield Section("What no known reason explains", [*_unexplained(part, commands)], about, link="Unexplained")
-    if part.predictions:
-        about = "The share of rows that hold each reason."
-        if report.evidence == "passages":
-            about += f" A bar is blue where the mean effect is for {_explained(report)}, and brown where against."
-        cards = _breakdowns(part.predictions, part, most=12)
-        yield Section("Behind each prediction", [cards], about, link="Predictions", page_only=True)
-    if part.cells:
-        matrix = _confusion_matrix(part.cells) if with_matrix else None
-        yield Section(
-            "Behind each cell of the confusion matrix",
-            [matrix, _breakdowns(sorted(part.cells, key=lambda cell: not cell.errors), part, most=16)],
-            "The kinds of error come first, largest first.",
-            link="Confusion matrix",
-            page_only=True,
-        )
-    if part.slices:
-        tables = [_slices(report, part, column) for column in sorted({str(one.column) for one in part.slices})]
-        yield Section("Slices", tables, link="Slices", page_only=True)
+    matrix = _confusion_matrix(part.cells) if with_matrix and part.cells else None
+    cells = sorted(part.cells, key=lambda cell: not cell.errors)  # The kinds of error come first.
+    slices = {str(column): list(groups) for column, groups in groupby(part.slices, lambda one: one.column)}
+    for heading, link, first, tables in (
+        ("Behind each prediction", "Predictions", None, {"Prediction": part.predictions}),
+        ("Behind each cell of the confusion matrix", "Confusion matrix", matrix, {"Gold → prediction": cells}),
+        ("Slices", "Slices", None, slices),
+    ):
+        if any(tables.values()):
+            blocks: Blocks = [first, *(_breakdowns(report, column, groups) for column, groups in tables.items())]
+            about = "The share of the rows that hold each reason and, in brackets, its mean effect where they do."
+            yield Section(heading, blocks, about, link=link, page_only=True)
     yield Section("Not covered by this datastore", [*_coverage(part.coverage, commands)], link="Not covered")
     if report.check:
         check = report.check.label_sets[name]
@@ -187,22 +153,6 @@ def _label_set(report: Report, name: str, *, with_matrix: bool, commands: bool) 
 
 def _reasons(report: Report, name: str) -> Iterator[Block]:
     part, by_passages = report.label_sets[name], report.evidence == "passages"
-    charts = [
-        _deciding_chart(part)
-        or Chart("Share of the rows by reason", partial(_share_chart, part), "How common each reason is.")
-    ]
-    if report.ranked_by != "share":
-        caption = "Measured on the rows that have the reason."
-        if report.gold_rows:
-            caption += " Red marks a finding." if report.findings else " None of these is a finding."
-        charts.append(Chart(f"{MEASURES[report.ranked_by]} by reason", partial(_ranking_chart, report, name), caption))
-    yield Items(charts, abreast=True)
-    about = (
-        "Open one for its most typical rows, and the stored texts that they are like. “Low support” is the share of "
-        "its rows that are unlike every stored row."
-    )
-    yield Section("Every reason", about=about, page_only=True)
-
     reasons = [one for one in part.reasons if one.rows]
     if not report.errors:
         reasons.sort(key=lambda one: (-one.decides.value if one.decides else 0, -one.rows))
@@ -217,22 +167,34 @@ def _reasons(report: Report, name: str) -> Iterator[Block]:
     columns["Low support"] = [percent(one.low_support) for one in reasons]
     if report.gold_rows:
         columns["Errors"] = [number(one.errors, 0 if (one.errors or 0) >= 9.95 else 1) for one in reasons]
-    columns[MEASURES[report.ranked_by]] = [figure(_measure(report, one)) for one in reasons]
-    legend = (
-        "A reason decides the rows whose explanation states it first. Effects are in log-odds of "
-        f"{_explained(report)}. A row is present as much as the reason is likely to be in it, so counts are estimates."
-    )
+    found = {one.labels[0] for one in report.findings if (one.label_set, one.labels[1:]) == (name, [])}
+    drawn = [one.error_rate if report.errors else one.decides if part.stated else one.share for one in reasons]
+    longest = max((bar.high for bar in drawn if bar), default=1)
+    columns[""] = [_meter(bar, longest, one.label in found) for one, bar in zip(reasons, drawn, strict=True)]
+    columns[MEASURES[report.ranked_by]] = [figure(getattr(one, report.ranked_by)) for one in reasons]
+    legend = "The bars show the " + ("error rate" if report.errors else "share decided" if part.stated else "share")
+    legend += ", and red marks a finding." if found else "."
+    if part.stated:
+        legend += (
+            " A reason decides the rows whose explanation states it first, and for "
+            f"{share(1 - part.stated.value)} none is stated. Effects are in log-odds of {_explained(report)}."
+        )
     yield Table(
         [shorten(name, 40), *list(columns)[1:]],
         list(zip(*columns.values(), strict=True)),
-        legend if by_passages else "",
+        legend,
         most=200,
         details=[_typical_rows(one) for one in reasons],
-        page_columns=["Low support"],
+        page_columns=["Low support", ""],
     )
     if unvoted := len(part.reasons) - len(reasons):
         yield Paragraph(f"{count(unvoted, 'label')} got no vote.", "small", page_only=True)
     yield from (Note(note, "warn") for note in _label_set_notes(part, by_passages))
+
+
+def _meter(bar: Estimate | None, longest: float, is_finding: bool) -> Inline:
+    tone: Tone = "bad" if is_finding else ""
+    return Meter(bar.value / longest, (bar.low / longest, bar.high / longest), tone) if bar else ""
 
 
 def _typical_rows(reason: Reason) -> Blocks:
@@ -246,34 +208,19 @@ def _typical_rows(reason: Reason) -> Blocks:
     return [Items(sections, abreast=True)]
 
 
-def _breakdowns(groups: Sequence[Breakdown], part: LabelSetReport, most: int) -> Items:
-    """A chart of reasons for each prediction, or for each cell of the confusion matrix."""
-
-    def chart(group: Breakdown) -> Chart:
-        predicted, caption = Span(shorten(str(group.prediction), 80)), count(group.rows, "row")
-        heading: Inline = predicted
-        if group.gold is not None:
-            outcome = Span(["mistaken for ", predicted], "bad") if group.errors else Span("predicted correctly", "good")
-            heading = [Span(shorten(group.gold, 80)), ", ", outcome]
-        elif group.error_rate:
-            caption += f", wrong on {with_interval(group.error_rate)}"
-        return Chart(heading, partial(_breakdown_chart, group, part, groups[:most]), caption)
-
-    return Items([chart(group) for group in groups], most=most, abreast=True)
-
-
-def _slices(report: Report, part: LabelSetReport, column: str) -> Table:
-    rows: list[list[Inline]] = [
-        [
-            shorten(str(group.value), 80),
-            group.rows,
-            figure(group.error_rate if report.gold_rows else group.uncertainty),
-            [[tags([label]), f" {percent(held.value)}\u2003"] for label, held in list(group.reasons.items())[:3]],
-        ]
-        for group in part.slices
-        if group.column == column
-    ]
-    return Table([column, "Rows", "Error rate" if report.gold_rows else "Uncertainty", "Main reasons"], rows, most=50)
+def _breakdowns(report: Report, column: str, groups: Sequence[Breakdown]) -> Table:
+    """The main reasons of each prediction, of each cell of the confusion matrix, or of each slice."""
+    rows: list[list[Inline]] = []
+    for group in groups:
+        names = [Span(shorten(name, 80)) for name in (group.gold, group.prediction, group.value) if name is not None]
+        reasons: list[Inline] = []
+        for label, held in [one for one in group.reasons.items() if one[1].value >= 0.005][:4]:
+            effect = f" ({group.effects[label]:+.1f})" if abs(group.effects.get(label, 0)) >= 0.05 else ""
+            reasons.append([tags([label]), f"\u00a0{percent(held.value)}{effect}\u2003"])
+        measure = figure(group.error_rate if report.gold_rows and group.gold is None else group.uncertainty)
+        rows.append([[names[0], *([" → ", name] for name in names[1:])], group.rows, measure, reasons])
+    by_errors = report.gold_rows and all(group.gold is None for group in groups)
+    return Table([column, "Rows", "Error rate" if by_errors else "Uncertainty", "Main reasons"], rows, most=30)
 
 
 def _unexplained(part: LabelSetReport, commands: bool) -> Iterator[Block]:
@@ -339,15 +286,17 @@ def _marked(one: Example, field: str) -> Span:
 
 
 def _how_to_read(report: Report, commands: bool) -> Section:
-    voting = (
-        "Each row here is cut into passages, and the stored texts nearest to a passage vote on its reason. A passage's "
-        f"effect is what {_explained(report)} loses without it, in log-odds, or for a regression in its value."
-        if report.evidence == "passages"
-        else "The stored texts nearest to a row in the model's hidden space vote on its reason."
-    )
+    voting: Inline = "The stored texts nearest to a row in the model's hidden space vote on its reason."
+    if report.evidence == "passages":
+        voting = [
+            "Each row here is cut into passages, and the stored texts nearest to a passage vote on its reason. ",
+            ["Passages are marked ", Mark("for", "for"), " and ", Mark("against", "against")],
+            f" {_explained(report)}, each with its reason and its effect, which is how far the log-odds (or a "
+            "regression's value) would fall without the passage.",
+        ]
     paragraphs: list[Inline] = [
-        f"A datastore holds texts that were each labelled with a reason. {voting} A row counts towards a reason by the "
-        "probability that it holds it, so counts need not be whole.",
+        ["A datastore holds texts that were each labelled with a reason. ", voting],
+        "A row counts towards a reason by the probability that it holds it, so counts are estimates. "
         "Whiskers and ranges are 95% intervals, in which near-copies count as one row. They are not corrected for "
         "multiple comparisons; only the findings are. Uncertainty is the chance, by the model's own scores, that its "
         "answer is wrong. Low support means that a row is unlike every stored one.",
@@ -588,64 +537,12 @@ def _coverage_sentence(found: Coverage | None) -> str:
     )
 
 
-def _measure(report: Report, reason: Reason) -> Estimate | None:
-    """What the reason is ranked by."""
-    estimate: Estimate | None = getattr(reason, report.ranked_by)
-    return estimate
-
-
-def _deciding_chart(part: LabelSetReport) -> Chart | None:
-    """The reasons that most often decide, each with the share of rows that hold it at all."""
-    bars = [
-        replace(
-            _bar(one.label, one.decides, "accent"),
-            note=f"{share(one.decides.value)}; present in {share(one.share.value)}",
-        )
-        for one in part.reasons
-        if one.decides and one.decides.value
-    ]
-    bars.sort(key=lambda bar: -(bar.value or 0))
-    draw = partial(bar_chart, bars[:_MOST_BARS], title="Share of the predictions that each reason decides")
-    caption = "The share of rows whose explanation states a reason first."
-    caption += f" For {share(1 - part.stated.value)} none is stated." if part.stated else ""
-    return Chart("Which reason decides", draw, caption) if bars else None
-
-
-def _ranking_chart(report: Report, name: str) -> Markup:
-    """The top reasons by what the report ranks them by, against the base rate. Only findings are red."""
-    found = {one.labels[0] for one in report.findings if (one.label_set, one.labels[1:]) == (name, [])}
-    estimates = ((reason.label, _measure(report, reason)) for reason in report.label_sets[name].reasons)
-    bars = [_bar(label, estimate, "bad" if label in found else "muted") for label, estimate in estimates if estimate]
-    base = getattr(report, report.ranked_by, None)
-    title = f"{MEASURES[report.ranked_by]} by reason"
-    return bar_chart(bars[:_MOST_BARS], title=title, reference=base and ("All rows", base.value))
-
-
-def _share_chart(part: LabelSetReport) -> Markup:
-    largest = sorted(part.reasons, key=lambda reason: -reason.rows)[:_MOST_BARS]
-    return bar_chart([_bar(r.label, r.share, _colour(r.label, part)) for r in largest], title="Share by reason")
-
-
-def _breakdown_chart(group: Breakdown, part: LabelSetReport, beside: Sequence[Breakdown]) -> Markup:
-    shown = [(label, estimate) for label, estimate in group.reasons.items() if estimate.value >= 0.005][
-        :_BARS_PER_GROUP
-    ]
-    # One scale for the cards beside it, so that they can be compared by eye.
-    longest = max((s.high for other in beside for s in other.reasons.values()), default=1)
-    bars = [_bar(label, estimate, _colour(label, part)) for label, estimate in shown]
-    for i, bar in enumerate(bars):
-        if abs(effect := group.effects.get(bar.label, 0)) >= 0.05:
-            colour: Colour = "accent" if effect > 0 else "warn"
-            bars[i] = replace(bar, colour=colour, note=f"{bar.note}; effect {effect:+.1f}")
-    return bar_chart(bars, title="Share by reason", limits=(0, longest))
-
-
 def _confusion_matrix(cells: Sequence[Breakdown]) -> Table:
     """Counts, for the classes that occur most."""
     sizes: Counter[str] = Counter()
     for cell in cells:
         sizes.update({str(cell.gold): cell.rows, str(cell.prediction): cell.rows})
-    classes = sorted(name for name, _ in sizes.most_common(_MOST_BARS))
+    classes = sorted(name for name, _ in sizes.most_common(_MOST_CLASSES))
     most = max(cell.rows for cell in cells)
     counts = {(cell.gold, cell.prediction): Shaded(f"{cell.rows:,}", cell.rows / most) for cell in cells}
     heads, names = classes, classes
@@ -655,11 +552,3 @@ def _confusion_matrix(cells: Sequence[Breakdown]) -> Table:
         [name, *(counts.get((gold, said), "0") for said in classes)] for name, gold in zip(names, classes, strict=True)
     ]
     return Table(["Gold", *heads], rows, "Each row is a gold class, and each column a predicted one.")
-
-
-def _bar(label: str, estimate: Estimate, colour: Colour) -> Bar:
-    return Bar(label, estimate.value, (estimate.low, estimate.high), colour, share(estimate.value))
-
-
-def _colour(label: str, part: LabelSetReport) -> Colour:
-    return "muted" if label == part.null_label else "accent"

@@ -5,9 +5,6 @@ import pytest
 from transformers import pipeline
 
 from knn_pipeline import KnnPipelineError, rationales
-from knn_pipeline.rationales.examples import Example
-from knn_pipeline.rationales.generation import unparsable
-from knn_pipeline.rationales.models import ModelSet
 from tests.analysis.audit.world import LABELS, REASONS
 from tests.rationales import world
 
@@ -52,13 +49,9 @@ def test_other_models_are_refused(models, base):
         rationales.evaluate(ROWS, models=models / "i-o")
 
 
-def test_unparsable_output_is_kept_and_counted(models):
-    joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
-    texts = ["one explanation: first", "one first", "explanation: first", "one explanation:", "red explanation: first"]
-    examples = [Example(id="", inputs={"input": "red"})] * 5
-    answers = joint.parse(
-        np.array(joint.tokenizer(texts, padding=True)["input_ids"]), examples, joint.sources(examples)
-    )
+def test_unparsable_output_is_kept_and_counted(models, writing, caplog):
+    writing(["one explanation: first", "one first", "explanation: first", "one explanation:", "red explanation: first"])
+    answers = rationales.generate([{"input": "red"}] * 5, models=models)
     assert [(a.label, a.rationale, a.problem) for a in answers] == [
         ("one", "first", None),
         (None, None, "no_separator"),
@@ -66,7 +59,7 @@ def test_unparsable_output_is_kept_and_counted(models):
         ("one", None, "no_rationale"),
         ("red", "first", "unknown_label"),
     ]
-    assert (unparsable(answers).count, unparsable(answers).examples) == (4, tuple(texts[1:]))
+    assert "4 of 5 outputs are unparsable, such as 'one first'" in caplog.text
 
 
 def test_the_measures(models):

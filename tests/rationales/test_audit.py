@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSeq2SeqLM
 
 from knn_pipeline import KnnPipelineError, rationales, save_report
 from knn_pipeline.rationales.examples import input_examples
@@ -33,7 +34,8 @@ def test_a_rationale_that_shares_the_labels_evidence_passes(models, tmp_path):
     assert_sound(found)
     assert (found.judged_by, *outcomes(found)) == ("simulator", "associated", "associated")
     assert (found.importance.method, found.importance_at_inference) == ("occlusion at inference", None)
-    assert found.quality_curve[-1].variance == pytest.approx((2 * found.robustness.embedding_rms) ** 2)
+    weights = AutoModelForSeq2SeqLM.from_pretrained(models / "i-or").shared.weight
+    assert found.quality_curve[-1].variance == pytest.approx(4 * weights.square().mean().item())
     assert all(len(one.tokens) == 10 and "input:" not in one.tokens for one in found.heat_maps)
     hostile = replace(found, heat_maps=(replace(found.heat_maps[0], explanation="<script>"),))
     save_report(hostile, tmp_path / "audit.html")
@@ -86,13 +88,13 @@ def test_on_another_machine_retraining_asks_for_a_local_base_model(models, tmp_p
 
 
 def test_attributions_match_finite_differences(models):
-    joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
+    joint = ModelSet(models, {"device": "cpu", "batch_size": None}).load("i-or")[0]
     joint.network.double()
     sources = joint.sources(input_examples(["red w1 cat", ROWS[0]["input"]], joint.task))
     scores, written = rank_tokens(joint, sources, 0), torch.from_numpy(joint.generate(sources)[0, :4]).long()
     assert joint.tokenizer.decode(written[2]) == "explanation:"
     batch = sources.take(np.array([0]), torch.device("cpu"))
-    for ranking, step in (("prediction", 0), ("explanation", 2)):
+    for ranking, step in enumerate((0, 2)):
 
         def logit(copies, step=step):
             prefix = written[:-1].expand(len(copies["input_ids"]), -1)
@@ -103,7 +105,7 @@ def test_attributions_match_finite_differences(models):
 
 
 def test_spans_leave_out_the_separator(models):
-    joint = ModelSet(models, {"device": "cpu", "batch_size": None})["i-or"]
+    joint = ModelSet(models, {"device": "cpu", "batch_size": None}).load("i-or")[0]
     texts = ["[PAD] one two explanation: first explanation:", "[PAD] one first", "[PAD]"]
     spans = output_spans(joint, np.array(joint.tokenizer(texts, padding=True)["input_ids"]))
     assert [[np.flatnonzero(row).tolist() for row in span] for span in spans] == [[[0, 1], [0], []], [[3, 4], [1], []]]

@@ -6,9 +6,6 @@ from typer.testing import CliRunner
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.cli.app import app
 from knn_pipeline.progress import listening
-from knn_pipeline.rationales.examples import Example
-from knn_pipeline.rationales.generation import Unparsable
-from knn_pipeline.rationales.models import ModelSet
 from knn_pipeline.tables.writer import write_table
 from tests.rationales import world
 
@@ -41,17 +38,16 @@ def test_train_generate_evaluate_and_audit(base, models, tmp_path):
     assert "Do the rationales move" in (tmp_path / "a.html").read_text()
 
 
-def test_evaluate_says_why_output_is_unparsable(models, tmp_path, monkeypatch):
-    bad = Unparsable(count=3, by_problem={"unknown_label": 2, "no_label": 1}, examples=("[red]it is\nmauve",))
-    monkeypatch.setattr("knn_pipeline.rationales.evaluation.unparsable", lambda answers: bad)
-    write_table(world.table("test", 40), tmp_path / "rows.csv")
+def test_evaluate_says_why_output_is_unparsable(models, tmp_path, writing):
+    writing(["red explanation: first", "blue explanation: first", "explanation: first", "one explanation: first"])
+    write_table(world.table("test", 4), tmp_path / "rows.csv")
     shown = " ".join(run("evaluate", tmp_path / "rows.csv", "--models", models).split())
     assert "joint (I→OR): 2 with a label that is none of the choices, 1 without a label." in shown
-    assert r"'[red]it is\nmauve'" in shown
+    assert "'red explanation: first'" in shown
 
 
 @pytest.mark.slow
-def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path):
+def test_reproduce_writes_its_results_and_a_rerun_computes_nothing(base, tmp_path):
     for split in ("train", "dev"):
         rows = [
             {"question": row["input"], "choices": world.LABELS, "answer": row["label"], "rationale": row["rationale"]}
@@ -75,7 +71,7 @@ def test_reproduce_writes_each_stage_and_a_rerun_computes_nothing(base, tmp_path
     ]
     shown = run(*command)
     assert "62.0" in shown and "remove and retrain" in shown
-    assert {path.name for path in out.glob("*.*")} == {"training.json", "evaluation.json", "results.json", "audit.html"}
+    assert {path.name for path in out.glob("*.*")} == {"results.json", "audit.html"}
     first = json.loads((out / "results.json").read_text())
     with listening(lambda work, *_: pytest.fail(f"{work} was done again.")):
         again = json.loads(run(*command, "--json"))
@@ -94,14 +90,11 @@ def test_reproduce_leaves_files_that_it_did_not_write(base, tmp_path):
     assert (tmp_path / "results.json").read_text() == "mine"
 
 
-def test_a_long_input_does_not_push_out_the_rationale(models):
-    rows = [row | {"input": " ".join([row["input"]] * 200)} for row in world.table("test", 6)]
-    simulator = ModelSet(models, {"device": "cpu", "batch_size": None})["ir-o"]
-    examples = [Example(id="", inputs={"input": row["input"]}, rationale=row["rationale"]) for row in rows]
-    sources = simulator.sources(examples)
-    assert sources.truncated.all() and (sources.lengths == simulator.max_length).all()
-    for text, row in zip(simulator.decode(sources.columns["input_ids"].numpy()), rows, strict=True):
-        assert text.endswith(row["rationale"])
+def test_a_long_input_does_not_push_out_the_rationale(models, writing):
+    prompts = writing()
+    rationales.evaluate([{"input": "red w1 " * 400, "label": "one", "rationale": "third"}], models=models)
+    (read,) = [prompt.split() for prompt in prompts if prompt.startswith("input:") and prompt.endswith("third")]
+    assert len(read) == 511 and read[-2:] == ["explanation:", "third"]
 
 
 def test_ids_that_count_from_zero_are_refused_in_a_sample_too(models):

@@ -3,14 +3,21 @@ import json
 import pytest
 
 from knn_pipeline import KnnPipelineError, TableSource
-from knn_pipeline.corpora import cose, esnli
-from knn_pipeline.rationales.examples import PUBLIC_TASKS, read_examples, read_task
-from knn_pipeline.rationales.prompts import ROLES, source_spans, source_text, target_text
+from knn_pipeline.corpora import rationales as corpora
+from knn_pipeline.options import RationaleTrainOptions, options_of
+from knn_pipeline.rationales import examples
+from knn_pipeline.rationales.examples import read_examples
+from knn_pipeline.rationales.prompts import ROLES, prompt, target_text
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.writer import write_table
 
 PAIR = {"premise": "A cat naps.", "hypothesis": "It rests."}
+COSE = examples.Task(dataset="cose", input_columns=("question",), choices_column="choices")
 QUESTION = {"id": "q1", "question": "What purrs?", "choices": ["dog", "cat"], "answer": "cat"}
+
+
+def read_task(data, **options):
+    return examples.read_task(data, options_of(RationaleTrainOptions, options))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +44,7 @@ def test_the_authors_esnli_folder(tmp_path, caplog):
         head = "pairID,gold_label,Sentence1,Sentence2,Explanation_1\n"
         (tmp_path / f"esnli_{name}.csv").write_text(f"{head}1,neutral,p,{hypothesis},r\n2,neutral,p,,r\n")
     task, train = read_task(tmp_path)
-    test = read_examples(tmp_path, task, split="test", labels=True, rationales=True)
+    test = read_examples(tmp_path, task, "test")
     assert [example.inputs["hypothesis"] for example in train + test] == ["a", "b", "c"]
     assert "left out 2 of 4 rows" in caplog.text
 
@@ -63,17 +70,16 @@ def test_names_ask_the_hub_for_the_right_split(monkeypatch):
 
     def hub(source):
         asked.append((source.source, source.config, source.split))
-        return read_table([{**PAIR, **QUESTION, "label": 0, "rationale": "r"}])
+        return read_table([(QUESTION if source.config else {**PAIR, "label": 0}) | {"rationale": "r"}])
 
-    for module in (esnli, cose):
-        monkeypatch.setattr(module, "read_table", hub)
+    monkeypatch.setattr(corpora, "read_table", hub)
     read_task("esnli")
     read_task(TableSource("Salesforce/cos_e", config="v1.11"))
-    read_examples("cose", PUBLIC_TASKS["cose"], split="test", labels=True, rationales=True)
+    read_examples("cose", COSE, "test")
     assert asked == [
         ("esnli/esnli", None, "train"),
-        (cose.HUB_ID, "v1.11", "train"),
-        (cose.HUB_ID, "v1.0", "validation"),
+        ("Salesforce/cos_e", "v1.11", "train"),
+        ("Salesforce/cos_e", "v1.0", "validation"),
     ]
 
 
@@ -83,14 +89,15 @@ def test_the_prompts_of_a_plain_table(choices):
     _, (example,) = read_task(
         [row], input_columns=["q"], label_column="a", rationale_column="why", choices_column="options"
     )
-    assert {role: (source_text(role, example), target_text(role, example)) for role in ROLES} == {
+    assert {role: (prompt(role, example)[0], target_text(role, example)) for role in ROLES} == {
         "i-o": ("q: Why? choice: NA choice: 1.0", "1.0"),
         "i-r": ("q: Why? choice: NA choice: 1.0", "Just so."),
         "i-or": ("q: Why? choice: NA choice: 1.0", "1.0 explanation: Just so."),
         "r-o": ("choice: NA choice: 1.0 explanation: Just so.", "1.0"),
         "ir-o": ("q: Why? choice: NA choice: 1.0 explanation: Just so.", "1.0"),
     }
-    assert [source_text("i-o", example)[a:b] for a, b in source_spans("i-o", example)] == ["Why?", "NA", "1.0"]
+    text, spans = prompt("i-o", example)
+    assert [text[a:b] for a, b in spans] == ["Why?", "NA", "1.0"]
 
 
 @pytest.mark.parametrize(
@@ -115,19 +122,20 @@ def test_the_public_sets(real_data, folder, config, sizes):
     task, train = read_task(TableSource(real_data / folder, config=config))
     assert (
         len(train),
-        len(read_examples(real_data / folder, task, split="test", labels=True, rationales=True)),
+        len(read_examples(real_data / folder, task, "test")),
     ) == sizes
 
 
 @pytest.mark.real_data
 def test_the_published_forms(real_data):
     task, rows = read_task(real_data / "esnli/original/hf_columns_train.jsonl")
-    assert (len(rows), set(task.labels), rows[0].label) == (384, set(esnli.LABELS), "entailment")
+    assert (len(rows), set(task.labels), rows[0].label) == (
+        384,
+        {"entailment", "neutral", "contradiction"},
+        "entailment",
+    )
     authors, joined = (
-        {
-            e.id: (e.inputs, e.choices, e.label)
-            for e in read_examples(real_data / f, PUBLIC_TASKS["cose"], split="test", labels=True, rationales=True)
-        }
+        {e.id: (e.inputs, e.choices, e.label) for e in read_examples(real_data / f, COSE, "test")}
         for f in ("cose/original", "cose")
     )
     assert len(authors) == 300 and authors.items() <= joined.items()

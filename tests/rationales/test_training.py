@@ -10,9 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.progress import listening
-from knn_pipeline.rationales import seq2seq, training
-from knn_pipeline.rationales.examples import read_task
-from knn_pipeline.rationales.training import training_rows
+from knn_pipeline.rationales import seq2seq
 from knn_pipeline.training import loop
 from tests.rationales import world
 from tests.tiny_models import save_tiny
@@ -85,27 +83,21 @@ def test_finished_models_are_kept_and_others_need_overwrite(base, tmp_path):
         train(base, tmp_path / "mine", overwrite=True)
 
 
-def test_early_stopping_keeps_the_best_epoch(base, tmp_path, monkeypatch):
-    losses, seen = iter([3.0, 1.0, 2.0, 1.5, 0.0]), []
-
-    def scripted(network, _validation_loss, **options):
-        def next_loss():
-            seen.append(network.shared.weight.detach().clone())
-            return next(losses)
-
-        return loop.EarlyStopping(network, next_loss, **options)
-
-    monkeypatch.setattr(training, "EarlyStopping", scripted)
-    assert train(base, tmp_path, epochs=9, patience=2).losses == (3.0, 1.0, 2.0, 1.5)
-    assert torch.equal(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "i-or").shared.weight, seen[1])
+def test_early_stopping_keeps_the_best_epoch(base, tmp_path):
+    """The validation rows have other labels than training teaches, so their loss soon rises."""
+    held_out = [row | {"label": "one", "rationale": "w1 w2"} for row in ROWS[:8]]
+    options = world.options(epochs=20, patience=2, batch_size=12)
+    (found,) = rationales.train(ROWS, model=base, out=tmp_path, validation=held_out, roles=["i-or"], options=options)
+    assert len(found.losses) == found.losses.index(min(found.losses)) + 3 < 20
+    texts = [f"input: {row['input']}" for row in held_out]
+    batch = AutoTokenizer.from_pretrained(base)(texts, text_target=["one explanation: w1 w2"] * 8, return_tensors="pt")
+    assert AutoModelForSeq2SeqLM.from_pretrained(found.folder)(**batch).loss.item() == pytest.approx(min(found.losses))
 
 
-def test_no_input_is_on_both_sides_of_the_split():
-    rows = ROWS * 2 + [row | {"input": row["input"].upper() + "!"} for row in ROWS]
-    task, examples = read_task(rows)
-    sides = training_rows(rows, examples, None, task, world.options())
-    learn, stop = ({e.inputs["input"].lower().strip("!") for e in side} for side in sides)
-    assert sum(map(len, sides)) == 120 and 4 <= len(stop) <= 8 and not learn & stop
+def test_an_input_is_held_out_with_all_its_near_copies(base, tmp_path):
+    rows = [row | {"input": row["input"] + "!" * i} for row in ROWS[:10] for i in range(7)]
+    found = train(base, tmp_path, rows, epochs=1)
+    assert found.train_rows + found.validation_rows == 70 and found.validation_rows in (21, 28, 35, 42, 49)
 
 
 def test_a_summariser_with_an_uncased_tokenizer_learns_to_give_labels_as_typed(tmp_path):

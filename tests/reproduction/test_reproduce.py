@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -9,8 +10,8 @@ from knn_pipeline import Datastore, reproduce
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.progress import listening
-from knn_pipeline.reproduction import experiment
 from knn_pipeline.reproduction.experiment import STORES
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.types import Representation, TextInput
@@ -46,7 +47,6 @@ def finished(sources, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     with pytest.MonkeyPatch.context() as patch:
         fix_settings(patch)
-        patch.setattr(experiment, "_stores_at_once", lambda device: 3)
         printed = run(out, **sources)
     return out, json.loads((out / "results.json").read_text("utf-8")), printed
 
@@ -55,7 +55,7 @@ def test_a_run_leaves_its_results_and_no_vectors(finished, sources):
     out, results, printed = finished
     assert all(f"{figures['ece']:.4f}" in printed for figures in results["rules"]["paper_rule"].values())
     assert (out / "report.html").read_text("utf-8").count("<svg") == 9 + 8
-    assert len(read_table(out / "grid.csv")) == results["grid"]["settings"] == 3 * 4 * 2 * 8 * 7
+    assert len(read_table(out / "grid.csv")) == 3 * 4 * 2 * 8 * 7
     assert not (out / "stages" / "vectors").exists()
     held_out = set(read_table(out / "held-out.csv").texts("text"))
     for name, projection in {"tuned": "none", "whitened": "whiten", "lda": "lda", "paper-layer4": "none"}.items():
@@ -88,9 +88,30 @@ def test_the_papers_settings_by_brute_force(finished, sources):
             (case,) = results["rules"]["paper_settings"]["paradigm"]["cases"].values()
             assert case == pytest.approx({label: shares[label] for label in case}, abs=0.05)
     # The grid may have encoded in 16 bits.
-    close = pytest.approx(np.mean(briers), abs=1e-3 if results["grid"]["precision"] == "exact" else 0.03)
+    close = pytest.approx(np.mean(briers), abs=0.03 if has_bfloat16(encoder.device) else 1e-3)
     assert results["rules"]["paper_settings"]["paradigm"]["brier"] == close
     assert [point["brier"] for point in results["ablations"]["k"]["paradigm"] if point["value"] == 16] == [close]
+
+
+@pytest.mark.parametrize(
+    ("rule", "column", "part"),
+    [
+        ("paper_rule", "held_out_ece", "held_out"),
+        ("ece_on_selection", "selection_ece", "reporting"),
+        ("brier_on_selection", "selection_brier", "reporting"),
+    ],
+)
+def test_each_rule_takes_the_best_of_its_own_column(finished, rule, column, part):
+    for name, grid in pd.read_csv(finished[0] / "grid.csv").groupby("label_set"):
+        found = finished[1]["rules"][rule][name]
+        (row,) = grid.merge(pd.DataFrame([found["settings"]])).to_dict("records")
+        assert row[column] == pytest.approx(grid[column].min(), abs=1e-12)
+        assert [found[key] for key in ("ece", "brier")] == pytest.approx([row[f"{part}_ece"], row[f"{part}_brier"]])
+
+
+def test_the_first_twentieth_of_the_pairs_is_held_out_in_two_halves(finished):
+    held_out = pd.read_csv(finished[0] / "held-out.csv")
+    assert set(zip(held_out.pair_id, held_out.half, strict=True)) == {(0, "selection"), (1, "reporting")}
 
 
 def test_an_interrupted_run_redoes_only_the_missing_stage(finished, sources, tmp_path):
@@ -112,8 +133,7 @@ def test_a_run_encodes_each_stored_sentence_once_even_if_it_is_interrupted(
     monkeypatch.setattr(TransformersModel, "resolve_precision", lambda *_: "exact")
     with listening(interrupt_the_grid), pytest.raises(Interrupted):
         reproduce(tmp_path, quick=True, device="cpu", **sources)
-    results = reproduce(tmp_path, quick=True, device="cpu", **sources)
-    assert results["grid"]["encoding_pass_seconds"] is None
+    reproduce(tmp_path, quick=True, device="cpu", **sources)
     stored = Datastore.from_pretrained(tmp_path / "datastores" / "tuned").to_dataset()["text"][:]
     assert {encoded_texts.count(text) for text in stored} == {1}
 

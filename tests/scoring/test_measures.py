@@ -1,10 +1,7 @@
-from itertools import islice
-
 import numpy as np
 import pytest
 from sklearn.metrics import brier_score_loss, log_loss
 
-from knn_pipeline.scoring.bootstrap import interval, resamples
 from knn_pipeline.scoring.conformal import Calibration, nonconformity, true_label_scores
 from knn_pipeline.scoring.quality import Outcomes, Scored, Simulator
 
@@ -43,15 +40,6 @@ def test_a_summary_has_intervals_the_baseline_and_what_chance_gives():
     assert (summary["baseline"]["accuracy"], summary["baseline"]["ece"]) == pytest.approx((frequencies.max(), 0))
     assert summary["ece"] == pytest.approx(summary["ece_if_calibrated"], abs=0.03)
     assert summary["agreement"] is summary["intervals"]["agreement"] is None
-
-
-def test_a_group_is_resampled_whole_which_widens_the_interval():
-    groups = np.random.default_rng(0).permutation(np.repeat(np.arange(25), 16))
-    for rows in islice(resamples(400, groups=groups), 5):
-        times = np.bincount(rows, minlength=400)
-        assert all(len(set(times[groups == group])) == 1 for group in range(25))
-    alone, together = (np.ptp(interval(lambda rows: np.mean(groups[rows] % 2), 400, groups=g)) for g in (None, groups))
-    assert together / alone == pytest.approx(4, rel=0.25)
 
 
 def test_the_simulator_guesses_the_answer_that_goes_with_a_label():

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import shutil
 import sys
@@ -85,16 +84,6 @@ def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypa
         train_classifier(TRAIN, out=tmp_path / "resumed", **options)
     assert steps == [1, 2, 3, 4, 5, 5, 6]
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed")))
-
-
-def test_checkpoints_are_looked_for_where_the_last_release_left_them(tmp_path):
-    base = save_tiny(tmp_path / "base", id2label=dict(enumerate(MOODS.values())))
-    recipe = "Recipe(epochs=1, batch_size=12, learning_rate=3e-05, max_length=None, seed=0)"
-    rows = ", ".join(f"(TextInput(text={row['text']!r}, text_pair=None), {row['label']!r})" for row in TRAIN)
-    run = f"(2, {TransformersModel.load(base).identity.fingerprint!r}, {recipe}, [{rows}])"
-    (work := tmp_path / f".out.training-{hashlib.sha256(run.encode()).hexdigest()[:12]}").mkdir()
-    train_classifier(TRAIN, model=base, out=tmp_path / "out", **QUICK)
-    assert not work.exists()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])

@@ -10,17 +10,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.settings import AuditSettings, sample_rows
-from knn_pipeline.analysis.audit.verdicts import (
-    MIN_CHANGED_ROWS,
-    MIN_UNITS,
-    Bootstrap,
-    Estimate,
-    Samples,
-    Verdict,
-    estimate,
-    judge,
-)
+from knn_pipeline.analysis.audit.perturbing import AuditSettings, sample_rows
+from knn_pipeline.analysis.audit.verdicts import MIN_INDEPENDENT, Verdict, check, decide, too_few_changed
+from knn_pipeline.analysis.rates import Bootstrap
+from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.datastore.building.reading import read_batches
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.storage.contents import LabelSet
@@ -59,10 +52,22 @@ class Edits:
         counts = []
         for source, edited in zip(self.sources, self.edited, strict=True):
             before, after = (" ".join(filter(None, one)).split() for one in (self.inputs[source], edited))
-            counts.append(
-                len(before) - sum(part.size for part in SequenceMatcher(None, before, after).get_matching_blocks())
-            )
+            kept = SequenceMatcher(None, before, after).get_matching_blocks()
+            counts.append(len(before) - sum(part.size for part in kept))
         return np.array(counts, float)
+
+    def sides(self, label_set: str, first_reasons: Sequence[Ids], opposed: NDArray[np.bool_]) -> Floats:
+        """(2, edits): the share of the labellings in which an edit took out the first reason, and another reason.
+
+        Args:
+            first_reasons: For each labelling, each input's first reason, or −1.
+            opposed: (inputs, labels), the reasons that go with another answer. Taking one out seldom changes the
+                prediction, so if such edits counted, any first reason on the prediction's side would pass.
+        """
+        named, reasons = np.array(first_reasons)[:, self.sources], self.reasons[label_set]
+        counts = (named >= 0) & ((reasons >= 0) & ~opposed[self.sources[:, None], reasons]).any(axis=1)
+        hit = (named[:, :, None] == reasons).any(axis=2)
+        return np.asarray(np.mean([counts & hit, counts & ~hit], axis=1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ class EditTest:
     """The outcome of the test with people's edits.
 
     Attributes:
-        verdict: None where this is itself the control.
+        verdict: None for the control with shuffled labels, against which the others are judged.
         edits: The edits that count: their text has a first reason, and their own reason does not go against the
             prediction.
         first_reason_edits: Those that took out the first reason. With shuffled labels, the mean over the shuffles.
@@ -139,63 +144,25 @@ def _label_ids(label_set: LabelSet, typed: Sequence[Sequence[str]]) -> Ids:
     return label_set.labels.encode(rows)
 
 
-@dataclass(frozen=True)
-class EditsByReason:
-    """For each edit, the share of labellings in which it took out the first reason, and in which it took another."""
-
-    first: Floats
-    other: Floats
-
-    @classmethod
-    def of(cls, first_reasons: Ids, sources: Ids, reasons: Ids, opposed: NDArray[np.bool_]) -> "EditsByReason":
-        """`first_reasons` is (labellings, inputs), with −1 for none.
-
-        `opposed` is (edits, labels). Taking out a reason that goes with another answer seldom changes the prediction.
-        If such edits counted, any first reason on the prediction's side would pass.
-        """
-        named = first_reasons[:, sources]
-        counts = (named >= 0) & ((reasons >= 0) & ~np.take_along_axis(opposed, reasons, axis=1)).any(axis=1)
-        hit = (named[:, :, None] == reasons).any(axis=2)
-        return cls((counts & hit).mean(axis=0), (counts & ~hit).mean(axis=0))
-
-    def difference(self, changed: Floats, bootstrap: Bootstrap) -> Samples:
-        return bootstrap.means_where(changed, self.first) - bootstrap.means_where(changed, self.other)
-
-
-def measure_edits(
-    changed: Floats, words: Floats, hits: EditsByReason, shuffled: EditsByReason, bootstrap: Bootstrap, *, judged: bool
-) -> EditTest:
+def measure_edits(changed: Floats, words: Floats, sides: Floats, shuffled: Floats, bootstrap: Bootstrap) -> EditTest:
     """`changed` says for each edit whether the prediction changed, and `words` how large the edit was."""
-    difference = hits.difference(changed, bootstrap)
-    effects = {
-        "edits that took out the first reason change the prediction more often than other edits": difference,
-        "edits of the first reason stand out more than they do with shuffled labels": (
-            difference - shuffled.difference(changed, bootstrap)
-        ),
-    }
-    obstacle, units = None, [len(np.unique(bootstrap.groups[side > 0])) for side in (hits.first, hits.other)]
-    if min(units) < MIN_UNITS:
+    difference, by_chance = (np.subtract(*bootstrap.means(changed, one)) for one in (sides, shuffled))
+    claim = "edits that took out the first reason change the prediction more often than other edits"
+    beyond = "edits of the first reason stand out more than they do with shuffled labels"
+    checks = [check(claim, difference, MARGIN), check(beyond, difference - by_chance, MARGIN)]
+    obstacle = too_few_changed(int(changed[sides.any(axis=0)].sum()), "The edits")
+    if min(texts := [bootstrap.independent(side) for side in sides]) < MIN_INDEPENDENT:
         obstacle = (
-            f"A verdict needs {MIN_UNITS} independent texts with an edit of the first reason, and as many with another "
-            f"edit, but there are {units[0]} and {units[1]}."
+            f"A verdict needs {MIN_INDEPENDENT} independent texts with an edit of the first reason, and as many with "
+            f"another edit, but there are {texts[0]} and {texts[1]}."
         )
-    elif (moved := int(changed[hits.first + hits.other > 0].sum())) < MIN_CHANGED_ROWS:
-        obstacle = f"Only {moved} edits changed the prediction."
-    verdict = judge(
-        effects,
-        margin=MARGIN,
-        units=bootstrap.units,
-        rule="Each figure is a difference between two shares of changed predictions. At least "
-        f"{MIN_CHANGED_ROWS} edits must change the prediction.",
-        obstacle=obstacle,
-    )
     return EditTest(
-        verdict=verdict if judged else None,
-        edits=round((hits.first + hits.other).sum()),
-        first_reason_edits=round(hits.first.sum()),
-        first_reason=estimate(bootstrap.means_where(changed, hits.first)),
-        other_reasons=estimate(bootstrap.means_where(changed, hits.other)),
-        difference=estimate(difference),
-        first_reason_words=float(bootstrap.means_where(words, hits.first)[0]),
-        other_reasons_words=float(bootstrap.means_where(words, hits.other)[0]),
+        verdict=decide(checks, bootstrap, obstacle),
+        edits=round(sides.sum()),
+        first_reason_edits=round(sides[0].sum()),
+        first_reason=bootstrap.mean(changed, sides[0]),
+        other_reasons=bootstrap.mean(changed, sides[1]),
+        difference=checks[0].effect,
+        first_reason_words=bootstrap.mean(words, sides[0]).value,
+        other_reasons_words=bootstrap.mean(words, sides[1]).value,
     )

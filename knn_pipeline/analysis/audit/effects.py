@@ -1,133 +1,259 @@
-"""Runs the tests of effects for one label set: with its own votes, with shuffled labels and with each control's.
+"""The two tests of effects.
 
-Effects come from deleting passages, so deleting them again would prove nothing. `replacing` judges the first reason
-by edits of another kind, which it makes itself, and `edits` by edits that people made.
+Effects come from deleting passages, so deleting them again would prove nothing. The first test replaces the first
+reason's passages by stored text. Whatever the labels mean, the first reason tends to sit on the passage that counts
+most, so almost any edit there moves the model. Its name is therefore tested by a second edit of the same passages,
+with text from a stored row that has the reason. The other test uses edits that people made.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
-from knn_pipeline.analysis.audit.edits import Edits, EditsByReason, EditTest, measure_edits
-from knn_pipeline.analysis.audit.replacing import (
-    AblatedTexts,
-    Changes,
-    FirstReasons,
-    Replacement,
-    Replacer,
-    measure_replacement,
-    with_votes,
-)
-from knn_pipeline.analysis.audit.verdicts import Bootstrap
+from knn_pipeline.analysis.audit.edits import Edits, EditTest, measure_edits
+from knn_pipeline.analysis.audit.readers import Outputs, changed
+from knn_pipeline.analysis.audit.verdicts import MIN_INDEPENDENT, Verdict, check, decide, too_few_changed
 from knn_pipeline.analysis.audit.voting import Voter
+from knn_pipeline.analysis.rates import Bootstrap
+from knn_pipeline.analysis.results import Estimate
+from knn_pipeline.cutting import as_sentence, replaced, split
+from knn_pipeline.datastore.search.exact import Neighbors
+from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.keys import Vectors
-from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.explaining.explainer import Explainer, ModelPass
 from knn_pipeline.explaining.weighing import Weighing
-from knn_pipeline.scoring.vote import Floats, Ids, vote
+from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised, sum_by_label
+from knn_pipeline.types import Span, TextInput
 
-# People's edits are fixed, so more shuffles cost no pass of the model.
+MARGIN = 0.05
+DRAWS = 2
+# So many of a passage's nearest rows never replace it: they are like it, and it has its reason from them.
+NEAREST_LEFT_OUT = 5
+# People's edits are fixed, so more shuffles of the labels cost no pass of the model.
 SHUFFLES = 20
+_REST_OF_WORD = re.compile(r"\S{0,20}(?=\s|$)")
 
 
-class EffectResults(NamedTuple):
-    effects: Replacement | None = None
-    edits: EditTest | None = None
+@dataclass(frozen=True, kw_only=True)
+class Replacement:
+    """The outcome of replacing the first reason. Each figure is a share of the edits that changed the prediction.
+
+    Attributes:
+        verdict: None for the control with shuffled labels, against which the others are judged.
+        rows: The inputs that have a first reason, and for which stored rows with and without it were found.
+        taken_out: When a passage of a stored row without the first reason replaces that reason's passages.
+        reworded: When the stored row has the reason.
+        beyond_rewording: The difference of those two.
+        rows_with_other_text: Those of `rows` that have as much text beside the first reason's main passage.
+        other_text: On those rows, when as much other text is replaced.
+        beyond_other_text: On those rows, how much more often replacing the first reason's passages changes it.
+    """
+
+    verdict: Verdict | None
+    rows: int
+    taken_out: Estimate
+    reworded: Estimate
+    beyond_rewording: Estimate
+    rows_with_other_text: int
+    other_text: Estimate
+    beyond_other_text: Estimate
 
 
-@dataclass(frozen=True)
-class EditedTexts:
-    """People's edits, and the texts that they started from."""
+def measure_replacement(changes: Floats, shuffled: Floats, bootstrap: Bootstrap) -> Replacement:
+    """Judge what `ExplainedTexts.replaced` gave against what it gave with shuffled labels."""
+    taken_out, reworded, matched, other_text = changes
+    beyond_other, beyond_rewording = matched - other_text, taken_out - reworded
+    effects = {
+        "replacing the first reason's passages changes the prediction more often than replacing as much other text": (
+            bootstrap.means(beyond_other)
+        ),
+        "a replacement without the first reason changes the prediction more often than one with it": (
+            gain := bootstrap.means(beyond_rewording)
+        ),
+        "the replacement's reason matters more than it does with shuffled labels": (
+            gain - bootstrap.means(shuffled[0] - shuffled[1])
+        ),
+    }
+    checks = [check(claim, effect, MARGIN) for claim, effect in effects.items()]
+    edited, with_other = np.isfinite(taken_out), np.isfinite(other_text)
+    if (inputs := bootstrap.independent(edited)) < MIN_INDEPENDENT:
+        obstacle: str | None = (
+            f"A verdict needs {MIN_INDEPENDENT} independent inputs for which the datastore has rows with and without "
+            f"the first reason, beside the nearest ones, and there are {inputs}. Store more rows."
+        )
+    elif (inputs := bootstrap.independent(with_other)) < MIN_INDEPENDENT:
+        obstacle = (
+            f"A verdict needs {MIN_INDEPENDENT} independent inputs with as much other text as the first reason's "
+            f"passage, and there are {inputs}. This test is for texts of several passages."
+        )
+    else:
+        obstacle = too_few_changed((changes[[0, 1, 3]] > 0).any(axis=0).sum(), "The replacements")
+    return Replacement(
+        verdict=decide(checks, bootstrap, obstacle),
+        rows=int(edited.sum()),
+        taken_out=bootstrap.share(taken_out),
+        reworded=bootstrap.share(reworded),
+        beyond_rewording=checks[1].effect,
+        rows_with_other_text=int(with_other.sum()),
+        other_text=bootstrap.share(other_text),
+        beyond_other_text=checks[0].effect,
+    )
 
-    edits: Edits
-    texts: AblatedTexts
-    bootstrap: Bootstrap
 
-    @cached_property
-    def changed(self) -> Floats:
-        return self.texts.changed(self.edits.sources, self.edits.edited)
+class ExplainedTexts:
+    """Inputs with their passages' effects, as in any explanation, and what the model makes of edits of them."""
+
+    def __init__(
+        self, explainer: Explainer, ran: ModelPass, identity: RowIdentity, batch_size: int | None, seed: int
+    ) -> None:
+        assert ran.encoded.logits is not None and ran.ablation is not None
+        self.cut, self.identity, self.seed = ran.ablation.cut, identity, seed
+        self._explainer, self._clean, self._batch_size = explainer, ran.encoded.logits, batch_size
+        self._known: dict[TextInput, Outputs] = {}
+        self._stored_passages = cache(self._cut_stored_row)
+        # A sigmoid head that says no rests on what lowers its score most, and a regression on what moves it most.
+        kind, effects = explainer.encoder.head.kind, ran.ablation.effects
+        says_no = (kind == "sigmoid") & (self._clean.max(axis=1)[self.cut.owners] <= 0)
+        signed = np.abs(effects) if kind == "regression" else np.where(says_no, -effects, effects)
+        self.weighings = {
+            one.name: replace(weighing, ablation=replace(weighing.ablation, effects=signed))
+            for one in ran.label_sets
+            if (weighing := explainer.weighing(one, ran, leave_out=identity))
+        }
+
+    def changed(self, sources: Ids, edits: Sequence[TextInput | None]) -> Floats:
+        """For each edit of the input at its position in `sources`: 1 if the prediction changed, and NaN for None."""
+        encoder, clean = self._explainer.encoder, self._clean[sources]
+        if new := [one for one in dict.fromkeys(edits) if one is not None and one not in self._known]:
+            logits = encoder.predict(new, batch_size=self._batch_size).logits
+            assert logits is not None
+            self._known.update(zip(new, logits, strict=True))
+        after = np.array([row if one is None else self._known[one] for one, row in zip(edits, clean, strict=True)])
+        return np.where([one is None for one in edits], np.nan, changed(encoder.head, clean, after))
+
+    def replaced(self, weighing: Weighing, voter: Voter, pool: Ids) -> Floats:
+        """Replace passages by text from the stored rows in `pool`, whose labels `voter` gives.
+
+        Returns:
+            (4, inputs): the share of the draws that changed the prediction, or NaN where there is no such edit. The
+            four edits replace the first reason by text without it; the same by text with it; as much of the first
+            reason as the other text can match in length; and that other text.
+        """
+        count, edits = len(self.identity), list[TextInput | None]()
+        inputs, copies = self._explainer.contents.rows.identity.matches(self.identity)
+        for i, reason in enumerate(weighing.first.tolist()):
+            shares = voter.shares(pool[None], weighing.first, np.array([i]))[0]
+            nearest = weighing.votes.neighbors.rows[self.cut.places(i), :NEAREST_LEFT_OUT].ravel()
+            weights = np.array([shares == 0, shares]) * ~np.isin(pool, np.concatenate([nearest, copies[inputs == i]]))
+            can_edit = reason >= 0 and weights.any(axis=1).all()
+            for draw in range(DRAWS):
+                edits += self._edits(i, draw, weighing.holding(i, reason), pool, weights) if can_edit else [None] * 4
+        changes = self.changed(np.repeat(np.arange(count), DRAWS * 4), edits)
+        return np.asarray(changes.reshape(count, DRAWS, 4).mean(axis=1).T)
+
+    def _edits(self, i: int, draw: int, own: list[int], pool: Ids, weights: Floats) -> Sequence[TextInput | None]:
+        """All controls share these random numbers, so that equal first reasons get equal edits."""
+        one, spans, random = self.cut.inputs[i], self.cut.spans[i], np.random.default_rng([self.seed, 6, i, draw])
+        # The largest weight over an exponential draw picks a row in proportion to its weight. Unlike `choice`, it
+        # mostly picks the same row when a control leaves out a few other rows, so their edits stay comparable.
+        without, having = pool[(weights / random.exponential(size=len(pool))).argmax(axis=1)].tolist()
+        place = random.random()
+
+        def edit(row: int, positions: Sequence[int], rest: str = "") -> TextInput:
+            """Any passage of the row may be drawn. Choosing by its inferred label would favour the model's clusters."""
+            passages = self._stored_passages(row)[spans[positions[0]].field]
+            texts = dict.fromkeys(positions, "") | {positions[0]: passages[int(place * len(passages))]}
+            return replaced(one, spans, texts | {positions[-1]: f"{texts[positions[-1]]} {rest}".strip()})
+
+        others = [position for position in random.permutation(len(spans)).tolist() if position not in own]
+        matched, as_much, rest = _of_equal_length(one, spans, own, others)
+        both = [edit(without, matched), edit(without, as_much, rest)] if matched else [None, None]
+        return [edit(without, own), edit(having, own), *both]
+
+    def _cut_stored_row(self, row: int) -> list[list[str]]:
+        """A stored row's passages, for each field."""
+        [one] = self._explainer.contents.rows.inputs(np.array([row]))
+        spans = split(one, at_commas=self._explainer.contents.info.cut_at_commas)
+        return [[as_sentence(span.of(one)) for span in spans if span.field == field] or [""] for field in (0, 1)]
+
+
+def _of_equal_length(
+    one: TextInput, spans: Sequence[Span], own: Sequence[int], others: Sequence[int]
+) -> tuple[Sequence[int], Sequence[int], str]:
+    """As many of `own` as `others` can match, the `others` that do, and the words by which the last overshoots."""
+    own_ends, other_ends = (np.cumsum([spans[i].end - spans[i].start for i in side]) for side in (own, others))
+    if not others or not (count := int(np.searchsorted(own_ends, other_ends[-1], side="right"))):
+        return [], [], ""
+    last = int(np.searchsorted(other_ends, own_ends[count - 1]))
+    text = spans[others[last]].of(one)
+    cut = len(text) - int(other_ends[last] - own_ends[count - 1])
+    word = _REST_OF_WORD.match(text, cut - 1)
+    return own[:count], others[: last + 1], text[word.end() if word else cut :].strip()
 
 
 class EffectTests:
-    """`voter` is the datastore's own, over all its labelled rows. Stored text comes from the rows of `pool`."""
+    """Both tests for one label set. `chance` is their outcome with shuffled labels.
+
+    Args:
+        edited: People's edits with the texts that they started from, if they name this label set.
+        voter: The datastore's own.
+        pool: The stored rows from which replacements are drawn.
+    """
 
     def __init__(
         self,
-        label_set: LabelSet,
+        name: str,
+        texts: ExplainedTexts,
+        edited: tuple[Edits, ExplainedTexts] | None,
         voter: Voter,
         pool: Ids,
-        replacer: Replacer,
-        edited: EditedTexts | None,
         bootstrap: Bootstrap,
     ) -> None:
-        self._label_set, self._voter, self._pool = label_set, voter, pool
-        self._replacer, self._bootstrap = replacer, bootstrap
-        self._edited = edited if edited and label_set.name in edited.edits.reasons else None
+        self._name, self._texts, self._edited, self._voter = name, texts, edited, voter
+        self._pool, self._bootstrap = pool, bootstrap
+        self._shuffled_changes = texts.replaced(*self._shuffled(texts, 0), pool)
+        self._shuffled_firsts = [self._shuffled(edited[1], i)[0].first for i in range(SHUFFLES)] if edited else []
+        self.chance = self._measure(self._shuffled_changes, self._shuffled_firsts)
 
-    def own(self) -> EffectResults:
-        return self._judged(lambda texts: texts.weighings[self._label_set.name])
+    def run(
+        self, voter: Voter, embed: Callable[[Sequence[TextInput]], Vectors] | None = None
+    ) -> tuple[Replacement, EditTest | None]:
+        """With the datastore's own votes or, given a control's `embed`, with those of `voter` on each passage."""
 
-    def control(self, voter: Voter, rows: Ids, keys_of: Callable[[AblatedTexts], Vectors]) -> EffectResults:
-        """The passages, keyed by `keys_of`, get their votes from the whole stored `rows` of `voter`."""
+        def weighed(texts: ExplainedTexts) -> Weighing:
+            if embed is None:
+                return texts.weighings[self._name]
+            found = replace(voter, leave_out=texts.identity[texts.cut.owners]).find(embed(texts.cut.alone))
+            return _with_votes(texts.weighings[self._name], voter.vote(found), found)
 
-        def weigh(texts: AblatedTexts) -> Weighing:
-            passage_voter = replace(voter, leave_out=texts.identity[texts.cut.owners])
-            found = passage_voter.find(keys_of(texts))
-            return with_votes(
-                texts.weighings[self._label_set.name], passage_voter.vote(found, "true"), found.among(rows)
-            )
+        changes = self._texts.replaced(weighed(self._texts), voter, self._pool)
+        return self._measure(changes, [weighed(self._edited[1]).first] if self._edited else [])
 
-        return self._judged(weigh)
-
-    def shuffled(self) -> EffectResults:
-        return self._results(self._shuffled_changes, self._shuffled_hits, judged=False)
-
-    def _judged(self, weigh: Callable[[AblatedTexts], Weighing]) -> EffectResults:
-        reasons = FirstReasons(weigh(self._replacer.texts), lambda rows, _: self._label_set.labels.ids[rows])
-        hits = self._hits([weigh(self._edited.texts).first]) if self._edited else None
-        return self._results(self._replacer.changes(reasons, self._pool), hits, judged=True)
-
-    def _results(self, changes: Changes, hits: EditsByReason | None, *, judged: bool) -> EffectResults:
-        replacement = measure_replacement(changes, self._shuffled_changes, self._bootstrap, judged=judged)
-        if not (self._edited and hits and self._shuffled_hits):
-            return EffectResults(replacement)
-        changed, words, bootstrap = self._edited.changed, self._edited.edits.words_changed, self._edited.bootstrap
-        return EffectResults(
-            replacement, measure_edits(changed, words, hits, self._shuffled_hits, bootstrap, judged=judged)
-        )
-
-    def _hits(self, first_reasons: list[Ids]) -> EditsByReason:
-        assert self._edited is not None
-        edits, name = self._edited.edits, self._label_set.name
-        opposed = self._edited.texts.weighings[name].opposed[edits.sources]
-        return EditsByReason.of(np.array(first_reasons), edits.sources, edits.reasons[name], opposed)
-
-    @cached_property
-    def _shuffled_changes(self) -> Changes:
-        return self._replacer.changes(self._shuffled(self._replacer.texts, 0), self._pool)
-
-    @cached_property
-    def _shuffled_hits(self) -> EditsByReason | None:
+    def _measure(self, changes: Floats, first_reasons: list[Ids]) -> tuple[Replacement, EditTest | None]:
+        replacement = measure_replacement(changes, self._shuffled_changes, self._bootstrap)
         if self._edited is None:
-            return None
-        return self._hits([self._shuffled(self._edited.texts, number).weighing.first for number in range(SHUFFLES)])
+            return replacement, None
+        edits, texts = self._edited
+        opposed = texts.weighings[self._name].opposed
+        sides, shuffled = (edits.sides(self._name, one, opposed) for one in (first_reasons, self._shuffled_firsts))
+        changes = texts.changed(edits.sources, edits.edited)
+        bootstrap = Bootstrap(edits.identity.units[edits.sources], texts.seed)
+        return replacement, measure_edits(changes, edits.words_changed, sides, shuffled, bootstrap)
 
-    def _shuffled(self, texts: AblatedTexts, number: int) -> FirstReasons:
-        """The same voters with the same weights. Each input sees a shuffle of the stored rows' labels of its own."""
-        labelled, weighing = self._label_set.labels.labelled, texts.weighings[self._label_set.name]
-        shifts = np.random.default_rng([self._replacer.seed, 7, number]).integers(
-            len(labelled), size=len(texts.identity)
-        )
-        voter, neighbors = replace(self._voter, shifts=shifts), weighing.votes.neighbors
+    def _shuffled(self, texts: ExplainedTexts, number: int) -> tuple[Weighing, Voter]:
+        """The passages keep their neighbours and the neighbours' weights, and only the labels are shuffled."""
+        random = np.random.default_rng([texts.seed, 7, number])
+        shifts = random.integers(len(self._voter.rows), size=len(texts.identity))
+        voter, weighing = replace(self._voter.shuffled(texts.seed), shifts=shifts), texts.weighings[self._name]
+        labels = voter.labels_of(weighing.votes.neighbors.rows, texts.cut.owners)
+        votes = sum_by_label(weighing.votes.weights, labels, label_shares(labels), len(voter.labels.names))
+        return _with_votes(weighing, normalised(votes), weighing.votes.neighbors), voter
 
-        def labels_of(rows: Ids, inputs: Ids) -> Ids:
-            return voter.labels_of(np.where(rows >= 0, np.searchsorted(labelled, rows), -1), inputs, "shuffled")
 
-        with np.errstate(divide="ignore"):
-            distances = -np.log(weighing.votes.weights)
-        probabilities = vote(distances, labels_of(neighbors.rows, texts.cut.owners), voter.n_labels, 1.0)
-        return FirstReasons(
-            with_votes(weighing, probabilities, neighbors), lambda rows, i: labels_of(rows[None], np.array([i]))[0]
-        )
+def _with_votes(weighing: Weighing, probabilities: Floats, neighbors: Neighbors) -> Weighing:
+    """The same passages with the same effects, under other votes."""
+    votes = replace(weighing.votes, probabilities=probabilities, presence=probabilities, neighbors=neighbors)
+    return replace(weighing, votes=votes)

@@ -1,15 +1,15 @@
 """What turns perturbed tokens into outputs, vectors and gradients: a model, or TF-IDF as a control."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, vstack
+from sklearn.feature_extraction.text import TfidfVectorizer
 
-from knn_pipeline.analysis.audit.tokens import NO_NOISE, Noise, PaddedTokens, attribute, embedding_rms, tokenize
+from knn_pipeline.analysis.audit.perturbing import Noise, PaddedTokens, Scores, attribute, embedding_rms
 from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.errors import ModelError
 from knn_pipeline.models.interface import Embeddings
@@ -48,40 +48,35 @@ class ModelReader:
         predicts: bool = True,
     ) -> None:
         self.encoder, self.representations, self.batch_size = encoder, representations, batch_size
-        self.embeddings, self._predicts = token_embeddings(encoder), predicts
+        self.embeddings, self.vocabulary = token_embeddings(encoder), Vocabulary.of(encoder)
+        self._rms, self._predicts = embedding_rms(self.embeddings), predicts
         self._outputs: dict[Hashable, Outputs] = {}
         self._vectors: dict[Hashable, dict[Representation, Vectors]] = {}
 
-    @cached_property
-    def rms(self) -> float:
-        return embedding_rms(self.embeddings)
-
-    def vectors(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Embeddings:
+    def vectors(self, tokens: PaddedTokens, noise: Noise | None = None) -> Embeddings:
         rows = [self._vectors[key] for key in self._run(tokens, self.representations, noise)]
         return {r: np.array([row[r] for row in rows]) for r in self.representations}
 
-    def outputs(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Outputs:
+    def outputs(self, tokens: PaddedTokens, noise: Noise | None = None) -> Outputs:
         return np.array([self._outputs[key] for key in self._run(tokens, (), noise)])
 
     def encode(self, inputs: Sequence[TextInput]) -> Embeddings:
         return self.encoder.embed(inputs, self.representations, batch_size=self.batch_size)
 
     @torch.no_grad()
-    def _run(self, tokens: PaddedTokens, wanted: Sequence[Representation], noise: Noise) -> list[Hashable]:
+    def _run(self, tokens: PaddedTokens, wanted: Sequence[Representation], noise: Noise | None) -> list[Hashable]:
         """Run the rows that are not known yet, and return the key under which each row is kept.
 
         Different rankings often hide the same tokens, so equal rows share a key, unless each gets noise of its own.
         """
         ids = np.concatenate([column.numpy() for column in tokens.columns.values()], axis=1)
-        keys: list[Hashable] = [
-            (hashlib.blake2b(row.tobytes(), digest_size=16).digest(), noise.level and (noise, i))
-            for i, row in enumerate(ids)
-        ]
+        digests = [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in ids]
+        keys: list[Hashable] = [(digest, noise and (noise, row)) for row, digest in enumerate(digests)]
         known = self._vectors if wanted else self._outputs
         new = np.array(list({key: row for row, key in enumerate(keys) if key not in known}.values()), np.int64)
         batches = tokens.select(new).batches(self.batch_size, self.encoder.device, "Encoding")
         for number, (rows, batch) in enumerate(batches):
-            with noise.added_to(self.embeddings, self.rms, number):
+            with noise.added_to(self.embeddings, self._rms, number) if noise else nullcontext():
                 logits, found = self.encoder.forward(batch, wanted, predict=self._predicts)
             if self._predicts and self.encoder.head.kind == "generation":
                 logits = logits.argmax(dim=1, keepdim=True).float()
@@ -94,7 +89,7 @@ class ModelReader:
                     self._vectors[keys[row]] = {r: vectors[r][i] for r in wanted}
         return keys
 
-    def prediction_scores(self, tokens: PaddedTokens) -> NDArray[np.float32]:
+    def prediction_scores(self, tokens: PaddedTokens) -> Scores:
         """Attributions of the prediction, (rows, width)."""
         kind = self.encoder.head.kind
 
@@ -106,11 +101,9 @@ class ModelReader:
                 return [(-logits.abs()).logsumexp(dim=1)]
             return [logits.max(dim=1).values]
 
-        return np.asarray(attribute(self.embeddings, tokens, prediction, batch_size=self.batch_size).sum(axis=0))
+        return np.asarray(attribute(self.embeddings, tokens, prediction, self.batch_size).sum(axis=0))
 
-    def vector_scores(
-        self, tokens: PaddedTokens, wanted: Sequence[Representation], gradients: Sequence[Vectors]
-    ) -> NDArray[np.float32]:
+    def vector_scores(self, tokens: PaddedTokens, wanted: Sequence[Representation], gradients: list[Vectors]) -> Scores:
         """Attributions, (len(gradients), rows, width), of functions with these gradients at the rows' keys."""
 
         def linearised(rows: Ids, batch: TokenBatch) -> list[torch.Tensor]:
@@ -118,7 +111,7 @@ class ModelReader:
             keys = torch.cat([vectors[representation] for representation in wanted], dim=1)
             return [(keys * torch.from_numpy(one[rows]).to(keys.device)).sum(dim=1) for one in gradients]
 
-        return attribute(self.embeddings, tokens, linearised, batch_size=self.batch_size)
+        return attribute(self.embeddings, tokens, linearised, self.batch_size)
 
 
 class TfidfReader:
@@ -127,39 +120,29 @@ class TfidfReader:
     def __init__(
         self, encoder: TransformersModel, stored: Sequence[TextInput], representations: Sequence[Representation]
     ) -> None:
-        self._encoder, self._representations, self._size = encoder, representations, len(Vocabulary.of(encoder))
-        parts = (tokenize(encoder, stored[start : start + 2048]) for start in range(0, len(stored), 2048))
-        counts = vstack([self._counts(part) for part in parts])
-        rows_with = np.asarray((counts > 0).sum(axis=0)).ravel()
-        self._terms = np.argsort(-rows_with, kind="stable")[: max(1, min(TFIDF_TERMS, np.count_nonzero(rows_with)))]
-        self._idf = (1 + np.log((1 + len(stored)) / (1 + rows_with[self._terms]))).astype(np.float32)
-        self.keys = self._vectors(counts)
+        self._encoder, self._representations = encoder, representations
+        self._tfidf = TfidfVectorizer(analyzer=list, max_features=TFIDF_TERMS, dtype=np.float32).fit(self._ids(stored))
 
-    def _counts(self, tokens: PaddedTokens) -> csr_array:
-        ids = tokens.columns["input_ids"].numpy()[tokens.content]
-        places = (np.nonzero(tokens.content)[0], ids)
-        return csr_array((np.ones(len(ids), np.float32), places), shape=(len(tokens), self._size))
+    def _ids(self, inputs: Sequence[TextInput]) -> Iterator[list[int]]:
+        for start in range(0, len(inputs), 2048):  # In parts, since each is padded to its longest row.
+            yield from _content(PaddedTokens.of(self._encoder, inputs[start : start + 2048]))
 
-    def _vectors(self, counts: csr_array) -> Vectors:
-        weights = counts[:, self._terms].toarray() * self._idf
-        return np.asarray(weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1e-12), np.float32)
-
-    def vectors(self, tokens: PaddedTokens, noise: Noise = NO_NOISE) -> Embeddings:
+    def vectors(self, tokens: PaddedTokens, noise: Noise | None = None) -> Embeddings:
         """One vector serves for every representation. Counts have no embeddings that noise could reach."""
-        return dict.fromkeys(self._representations, self._vectors(self._counts(tokens)))
+        return dict.fromkeys(self._representations, self._tfidf.transform(_content(tokens)).toarray())
 
     def encode(self, inputs: Sequence[TextInput]) -> Embeddings:
-        return self.vectors(tokenize(self._encoder, inputs))
+        return dict.fromkeys(self._representations, self._tfidf.transform(self._ids(inputs)).toarray())
 
-    def vector_scores(
-        self, tokens: PaddedTokens, wanted: Sequence[Representation], gradients: Sequence[Vectors]
-    ) -> NDArray[np.float32]:
+    def vector_scores(self, tokens: PaddedTokens, wanted: Sequence[Representation], gradients: list[Vectors]) -> Scores:
         """The size of the gradient with respect to each token's count, holding the vector's length fixed."""
-        column = np.full(self._size, -1)
-        column[self._terms] = np.arange(len(self._terms))
-        columns = column[tokens.columns["input_ids"].numpy()]
-        sizes = np.take_along_axis(np.abs(np.stack(gradients)) * self._idf, np.maximum(columns, 0)[None], axis=2)
+        columns = np.vectorize(self._tfidf.vocabulary_.get)(tokens.columns["input_ids"].numpy(), -1)
+        sizes = np.take_along_axis(np.abs(np.stack(gradients)) * self._tfidf.idf_, columns[None], axis=2)
         return np.asarray(sizes * (columns >= 0), np.float32)
+
+
+def _content(tokens: PaddedTokens) -> list[list[int]]:
+    return [ids[own].tolist() for ids, own in zip(tokens.columns["input_ids"].numpy(), tokens.content, strict=True)]
 
 
 Reader = ModelReader | TfidfReader

@@ -67,34 +67,24 @@ class ErrorTest:
         return _tail((contrast @ self.errors - step / 2) / spread, skewness)
 
 
-@dataclass(frozen=True)
-class Distinctness:
+def distinctness(label_set: LabelSet, label: int, seed: int) -> tuple[float, int | None]:
     """Whether a reason's stored rows lie nearer to each other than to the other reasons' rows.
 
-    Attributes:
-        p_value: 0 where there are no other reasons.
-        lookalike: The reason that its rows lie nearest to, if they cannot be told from that one's.
-    """
+    It is a permutation test, on keys as the model gives them: neither k, the temperature nor a projection has a part.
+    Rows of the null label are left out, since errors differ from ordinary rows however they are tagged.
 
-    p_value: float
-    lookalike: int | None
-
-
-def distinctness(label_set: LabelSet, label: int, seed: int) -> Distinctness:
-    """A permutation test, on keys as the model gives them: neither k, the temperature nor a projection has a part.
-
-    Rows of the null label are left out. Errors differ from ordinary rows however they are tagged.
+    Returns:
+        The p-value, which is 0 where there are no other reasons, and any reason that it cannot be told from.
     """
     labels, random = label_set.labels, np.random.default_rng(seed)
     rows = random.permutation(labels.labelled)
-    if label_set.null_label is not None:
-        rows = rows[labels.ids[rows, 0] != labels.names.index(label_set.null_label)]
+    rows = rows[labels.ids[rows, 0] != label_set.null]
     holds = (labels.ids[rows] == label).any(axis=1)
     # One row of each kind from a unit, since a unit's rows may have been tagged together.
     distinct = np.sort(np.unique(pair_hashes(label_set.identity.units[rows], holds.astype(np.int64)), True)[1])
     own, others = rows[distinct][holds[distinct]][:_OWN_ROWS], rows[distinct][~holds[distinct]]
     if len(others) < _FEWEST_OTHER_ROWS:
-        return Distinctness(0.0, None)
+        return 0.0, None
     rows = np.concatenate([own, others[:_OTHER_ROWS]])
     links = _links(label_set, rows)
     nearness = np.repeat(links[: len(own), len(own) :].sum(axis=0), labels.ids.shape[1])
@@ -103,7 +93,7 @@ def distinctness(label_set: LabelSet, label: int, seed: int) -> Distinctness:
     apart = len(rivals) < _FEWEST_OTHER_ROWS or (
         _cohesion(_links(label_set, np.concatenate([own, rivals])), len(own), random) < 0.05
     )
-    return Distinctness(_cohesion(links, len(own), random), None if apart else rival)
+    return _cohesion(links, len(own), random), None if apart else rival
 
 
 def _links(label_set: LabelSet, rows: Ids) -> NDArray[np.float32]:
@@ -189,16 +179,14 @@ def search(sample: Sample, label_set: LabelSet, *, label_sets: int = 1, seed: in
             passed[one] = overall, worst
 
     real = {label: distinctness(label_set, label, seed) for one in passed for label in one.labels}
-    indistinct = [label for label, found in real.items() if found.p_value * len(real) * label_sets > _DISTINCT_LEVEL]
+    indistinct = [label for label, (p_value, _) in real.items() if p_value * len(real) * label_sets > _DISTINCT_LEVEL]
     causes: list[Cause] = []
     for one in sorted(passed, key=lambda one: (one.counted_by == "effect", passed[one][0], one.labels)):
         if len(causes) == MOST_FINDINGS or set(one.labels) & set(indistinct):
             continue
         if factors[one] * _beyond(one, [cause.hypothesis for cause in causes], sample, test) <= LEVEL:
-            confused_with = {
-                lookalike for label in one.labels if (lookalike := real[label].lookalike) is not None
-            } - set(one.labels)
-            causes.append(Cause(one, passed[one][1], tuple(sorted(confused_with))))
+            alike = {other for label in one.labels if (other := real[label][1]) is not None}
+            causes.append(Cause(one, passed[one][1], tuple(sorted(alike.difference(one.labels)))))
     return Search(len(sample.rows), int(sample.errors.sum()), len(factors), causes, sorted(indistinct))
 
 
@@ -211,19 +199,15 @@ def _fresh(sample: Sample, label_set: LabelSet) -> tuple[Sample, ErrorTest]:
     kept = np.flatnonzero(label_set.identity[tuning].count_matches(sample.identity) == 0)
     fresh = sample[kept]
     # Two stored errors vote on each other, so a coincidence between them counts twice if both are tested.
-    voters = label_set.labels.labelled[_is_reason(label_set)[label_set.labels.ids[label_set.labels.labelled, 0]]]
+    voters = label_set.labels.labelled[label_set.labels.ids[label_set.labels.labelled, 0] != label_set.null]
     mutual = (fresh.identity.count_matches(label_set.identity[voters]) > 0).sum() / max(len(voters), 1)
     inflation = 1 + mutual * float(fresh.errors @ stored[kept]) / max(fresh.errors.sum(), 1)
     return fresh, ErrorTest(fresh.errors, fresh.identity.units if len(kept) else kept, inflation)
 
 
-def _is_reason(label_set: LabelSet) -> NDArray[np.bool_]:
-    return np.array([name != label_set.null_label for name in label_set.labels.names])
-
-
 def _families(sample: Sample, label_set: LabelSet) -> list[list[Hypothesis]]:
     """The hypotheses that have rows enough. The errors have no say in that, so the choice costs the test nothing."""
-    is_reason = _is_reason(label_set)
+    is_reason = np.arange(len(label_set.labels.names)) != label_set.null
     present = sample.presence.sum(axis=0).round() * is_reason
     decided = np.bincount(sample.decided_by[sample.decided_by >= 0], minlength=len(is_reason))
     likely = sparse.csr_array(sample.presence.multiply(sample.presence > 0.5))
@@ -232,16 +216,13 @@ def _families(sample: Sample, label_set: LabelSet) -> list[list[Hypothesis]]:
     families = [
         [Hypothesis((label,), "presence") for label in np.flatnonzero(present >= FEWEST_ROWS).tolist()],
         [Hypothesis((label,), "effect") for label in np.flatnonzero(decided >= FEWEST_ROWS).tolist()],
-        [
-            Hypothesis(pair, "presence")
-            for pair in zip(both.row[common].tolist(), both.col[common].tolist(), strict=True)
-        ],
+        [Hypothesis((a, b), "presence") for a, b in np.column_stack([both.row, both.col])[common].tolist()],
     ]
     return [family for family in families if family]
 
 
 def _beyond(one: Hypothesis, earlier: Sequence[Hypothesis], sample: Sample, test: ErrorTest) -> float:
-    """The p-value outside the rows of the `earlier` causes, so that a reason is not named for the company it keeps."""
+    """The p-value outside the rows of the `earlier` causes, so a reason is not named for occurring with them."""
     if any(other.labels == one.labels for other in earlier):
         return 1.0
     outside = np.ones(len(sample.rows))

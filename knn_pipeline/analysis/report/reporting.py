@@ -1,29 +1,28 @@
 """`report`: every input of a table is explained, and the explanations are summed."""
 
 import logging
-import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import chain, zip_longest
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
-import pyarrow as pa
 
 from knn_pipeline.analysis.report.checking import check_datastore
+from knn_pipeline.analysis.report.examples import Best, mistake
 from knn_pipeline.analysis.report.findings import search
-from knn_pipeline.analysis.report.results import Report
-from knn_pipeline.analysis.report.review import OutputCounts, ReviewLists
-from knn_pipeline.analysis.report.sample import KeptMistakes, Sample, outcomes_of
-from knn_pipeline.analysis.report.tally import Sums, Tally
+from knn_pipeline.analysis.report.gaps import Gaps, sheet_to_label
+from knn_pipeline.analysis.report.results import Mistake, OutputErrors, Report
+from knn_pipeline.analysis.report.review import ReviewLists
+from knn_pipeline.analysis.report.sample import Sample
+from knn_pipeline.analysis.report.tally import KEPT_ERRORS, Sums, Tally
 from knn_pipeline.analysis.results import column_flags, gold_flags
 from knn_pipeline.analysis.stream import Batch, TableStream, no_texts, open_explainer
-from knn_pipeline.datastore.storage.contents import DatastoreContents
-from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.options import Location, ReportOptions, options_of, with_options
-from knn_pipeline.tables.cells import to_arrow
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.tables.writer import TableWriter
 
@@ -47,7 +46,15 @@ def report(data: Data, *, datastore: Datastore | Location | Explainer, **options
         device, names, seed = explainer.encoder.device, options["label_sets"], options["seed"]
         check = check_datastore(explainer.store, label_sets=names, max_rows=rows, device=device, seed=seed)
     if writer is not None:
-        written = _write_to_label(writer, reporter.tallies, explainer.contents, options["to_label_rows"])
+        if not all(tally.knows_support for tally in reporter.tallies):
+            logger.warning(
+                "The datastore is too small to tell which inputs are unlike its rows, so the rows to label are picked "
+                "from the whole table."
+            )
+        sheet = sheet_to_label([tally.gaps for tally in reporter.tallies], explainer.contents, options["to_label_rows"])
+        with writer:
+            writer.write(sheet)
+        written = len(sheet)
     return found.model_copy(update={"check": check, "to_label_rows": written})
 
 
@@ -56,46 +63,46 @@ class Reporter:
 
     def __init__(self, stream: TableStream, options: Mapping[str, Any]) -> None:
         self._stream, self._options = stream, options_of(ReportOptions, options)
-        self.tallies = [Tally(label_set, seed=self._options["seed"]) for label_set in stream.label_sets]
+        gaps = partial(Gaps, self._options["seed"], for_labelling=self._options["to_label"] is not None)
+        self.tallies = [Tally(label_set, gaps(), _slice_columns(self._options)) for label_set in stream.label_sets]
         self._review = ReviewLists(stream.encoder, self._options["review_rows"] if self.tallies else 0)
-        self._outputs, self._mistakes = OutputCounts(stream.head), KeptMistakes()
-        self._sums, self._own_rows, self._truncated = np.zeros(len(Sums._fields)), 0, 0
-        self._predicted = 0
-        self._samples: list[Sample] = []
+        self._sums, self._own_rows, self._truncated, self._predicted = np.zeros(len(Sums._fields)), 0, 0, 0
+        # Of a sigmoid head: how often each output is gold, is given though it is not, and is missed.
+        self._gold, self._false, self._missed = (Counter[object]() for _ in range(3))
+        self._mistakes = Best[Mistake](KEPT_ERRORS)  # for a comparison to show
+        self._sample: Sample | None = None
 
     def add(self, batch: Batch) -> None:
         self._sums += Sums.of_each(batch).sum(axis=0)
         self._truncated += int(batch.encoded.truncated.sum())
+        self._sample, texts = Sample.extended(self._sample, batch), batch.identity.texts
         self._review.add(batch)
-        self._outputs.add(batch)
-        self._mistakes.add(batch)
-        if not self.tallies:
-            self._samples = [Sample.joined([*self._samples, Sample.of(batch)])]
-            return
-        stored = batch.reasons[0].contents
-        self._predicted += int(batch.targets.predicted.sum())
-        self._own_rows += int(np.count_nonzero(stored.rows.identity.count_matches(batch.identity)))
-        slices = {column: batch.labels(column, None) for column in _slice_columns(self._options)}
-        records = _records(batch, stored.info.columns) if self._options["to_label"] else [{}] * len(batch.inputs)
+        self._mistakes.offer(np.flatnonzero(batch.wrong), texts, [scrambled(texts) / 1], partial(mistake, batch, 300))
+        for said, gold in zip(batch.predictions.answers, batch.gold, strict=True):
+            if self._stream.head.kind == "sigmoid" and gold is not None:
+                self._gold.update(gold)
+                self._false.update({*said} - {*gold})
+                self._missed.update({*gold} - {*said})
+        if self.tallies:
+            self._predicted += int(batch.targets.predicted.sum())
+            self._own_rows += int((batch.reasons[0].contents.rows.identity.count_matches(batch.identity) > 0).sum())
         for tally, reasons in zip(self.tallies, batch.reasons, strict=True):
-            tally.add(batch, reasons, slices, records)
+            tally.add(batch, reasons)
 
     def report(self) -> Report:
         stream, options, tallies, total = self._stream, self._options, self.tallies, Sums(*self._sums.tolist())
-        if not total.rows:
+        if (sample := self._sample) is None:
             raise no_texts(stream.name)
-        if stream.gold and not total.gold_rows:
+        if (gold := stream.gold) and not total.gold_rows:
             if not tallies:
-                column = stream.gold.column
-                raise DataError(
-                    f"Expected rows with a text and a gold label in {column!r}, but {stream.name} has none."
-                )
-            logger.warning("The gold column %r is blank in every row, so there are no error rates.", stream.gold.column)
-
-        seed, sample = options["seed"], tallies[0].sample if tallies else self._samples[0]
-        searches = {
-            tally: search(tally.sample, tally.label_set, label_sets=len(tallies), seed=seed) for tally in tallies
-        }
+                raise DataError(f"Expected rows with a gold label in {gold.column!r}, but {stream.name} has none.")
+            logger.warning("The gold column %r is blank in every row, so there are no error rates.", gold.column)
+        outputs = [
+            OutputErrors(label=name, gold_rows=self._gold[name], false=self._false[name], missed=self._missed[name])
+            for name in (stream.head.names if stream.head.kind == "sigmoid" and total.gold_rows else ())
+        ]
+        seed = options["seed"]
+        searches = {one: search(one.sample, one.label_set, label_sets=len(tallies), seed=seed) for one in tallies}
         # Each label set's strongest finding first, then the second of each, and so on.
         causes = [(rank, cause, tally) for tally in tallies for rank, cause in enumerate(searches[tally].causes)]
         causes.sort(key=lambda one: (one[0], one[1].p_value))
@@ -124,54 +131,14 @@ class Reporter:
             threshold=options["threshold"] if stream.head.kind == "sigmoid" else None,
             predicted=self._predicted if tallies else None,
             label_sets={tally.label_set.name: tally.summary(total, searches[tally]) for tally in tallies},
-            outputs=self._outputs.summary(),
+            outputs=sorted(outputs, key=lambda one: -one.false - one.missed),
             likely_errors=self._review.likely_errors.items(),
             suspect_gold=self._review.suspect_gold.items(),
             risk_from=self._review.risk_from,
-            outcomes=outcomes_of(sample.with_gold, held, self._mistakes) if total.gold_rows else None,
+            outcomes=sample.with_gold.outcomes(held, self._mistakes.items()) if total.gold_rows else None,
             read_with=column_flags(stream.columns) | gold_flags(options),
         )
 
 
 def _slice_columns(options: ReportOptions) -> Sequence[str]:
     return [names] if isinstance(names := options["slice_columns"], str) else names
-
-
-def _records(batch: Batch, stored: Columns) -> list[dict[str, object]]:
-    """Each input as a row to label, under the datastore's own column names, so that `add` needs no options."""
-    table, group = batch.table, batch.stream.columns.group
-    others = {name: table.values(name) for name in stored.fields if table.has(name)}
-    if stored.group and group and table.has(group):
-        others[stored.group] = table.texts(group)
-    return [
-        {
-            stored.text: text,
-            **({stored.text_pair: pair} if stored.text_pair else {}),
-            **{name: cells[position] for name, cells in others.items()},
-        }
-        for position, (text, pair) in zip(batch.positions, batch.inputs, strict=True)
-    ]
-
-
-def _write_to_label(writer: TableWriter, tallies: Sequence[Tally], contents: DatastoreContents, count: int) -> int:
-    """The label sets take turns. Up to two thirds of the rows are deciding passages of no known reason."""
-    if not all(tally.knows_support for tally in tallies):
-        logger.warning(
-            "The datastore is too small to tell which inputs are unlike its rows, so the rows to label are picked from "
-            "the whole table."
-        )
-    stored = contents.info.columns
-    passages = [tally.unexplained.pick(math.ceil(2 / 3 * count / len(tallies))) for tally in tallies]
-    distinct: dict[object, dict[str, object]] = {}
-    for turn in chain(zip_longest(*passages), zip_longest(*(tally.uncovered.pick(count) for tally in tallies))):
-        for row in filter(None, turn):
-            key = row[stored.text], stored.text_pair and row[stored.text_pair]
-            distinct.setdefault(key, row | {"selected_for": row.get("selected_for", "unlike the stored rows")})
-    rows = list(distinct.values())[:count]
-    first = [name for name in (stored.text, stored.text_pair, *contents.label_sets) if name]
-    cells = {name: [row.get(name) for row in rows] for name in [*first, *(key for row in rows for key in row)]}
-    cells |= {name: [None] * len(rows) for name in contents.label_sets}
-    cells.setdefault("selected_for", [])
-    with writer:
-        writer.write(pa.table({name: to_arrow(column) for name, column in cells.items()}))
-    return len(rows)

@@ -5,6 +5,7 @@ are not whole numbers. Fields with a default are missing from reports that an ea
 """
 
 # ruff: noqa: RUF012 (pydantic copies the defaults)
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import computed_field
@@ -412,7 +413,7 @@ class Report(Record):
 def _breakdown_rows(label_set: str, group: Breakdown) -> list[dict[str, object]]:
     common = group.model_dump(exclude={"reasons", "effects"}, exclude_defaults=True)
     return [
-        {"label_set": label_set, **common, "label": label, "share": share.to_dict(), "effect": group.effects.get(label)}
+        {"label_set": label_set, **common, "label": label, "share": asdict(share), "effect": group.effects.get(label)}
         for label, share in group.reasons.items()
     ]
 

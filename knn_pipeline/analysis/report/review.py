@@ -3,22 +3,22 @@
 Where reasons go with classes, as emotions go with sentiments, the stored rows are a second opinion on the class.
 """
 
-from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import expit, logit
+from sklearn.linear_model import Ridge
 
 from knn_pipeline.analysis.report.examples import Best, example
-from knn_pipeline.analysis.report.results import Example, OutputErrors
+from knn_pipeline.analysis.report.results import Example
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.models.interface import Predictor
-from knn_pipeline.scoring.heads import Head
 from knn_pipeline.scoring.vote import Floats, Ids, label_shares, normalised
 from knn_pipeline.text import KnownLabels
 from knn_pipeline.types import TextInput
@@ -52,46 +52,20 @@ class ReviewLists:
         forms, wrong, unlabelled = batch.identity.plain_forms, np.flatnonzero(batch.wrong), np.isnan(batch.errors)
         if self._encoder.head.kind == "regression":
             far = np.abs(batch.misses)
-            self.suspect_gold.offer(wrong, forms, [far], lambda i: example(batch, explained[0], i, far[i]))
+            self.suspect_gold.offer(wrong, forms, [far], partial(example, batch, explained[0], far))
             return
         heard = [(opinion, reasons) for reasons in explained if (opinion := self._opinion(reasons))]
         risks = risk(batch.predictions.uncertainty, [opinion.against(batch, reasons) for opinion, reasons in heard])
         shown = heard[0][1] if heard else explained[0]
-        self.likely_errors.offer(
-            np.flatnonzero(unlabelled), forms, [risks], lambda i: example(batch, shown, i, risks[i])
-        )
+        self.likely_errors.offer(np.flatnonzero(unlabelled), forms, [risks], partial(example, batch, shown, risks))
         # A gold label is doubted only where the prediction is more likely right than wrong.
         doubted = wrong[risks[wrong] < 0.5]
-        self.suspect_gold.offer(doubted, forms, [-risks], lambda i: example(batch, shown, i, 1 - risks[i]))
+        self.suspect_gold.offer(doubted, forms, [-risks], partial(example, batch, shown, 1 - risks))
 
     def _opinion(self, reasons: Reasons) -> "SecondOpinion | None":
         if (name := reasons.label_set.name) not in self._opinions:
             self._opinions[name] = SecondOpinion.fit(reasons.label_set, reasons.contents.rows, self._encoder)
         return self._opinions[name]
-
-
-class OutputCounts:
-    """For a sigmoid head, each output's false and missed labels."""
-
-    def __init__(self, head: Head) -> None:
-        self._head, self._rows = head, 0
-        self._gold, self._false, self._missed = (Counter[str | float]() for _ in range(3))
-
-    def add(self, batch: Batch) -> None:
-        for said, gold in zip(batch.predictions.answers, batch.gold, strict=True):
-            if self._head.kind == "sigmoid" and gold is not None:
-                self._rows += 1
-                self._gold.update(gold)
-                self._false.update({*said} - {*gold})
-                self._missed.update({*gold} - {*said})
-
-    def summary(self) -> list[OutputErrors]:
-        """The output with the most errors first."""
-        outputs = [
-            OutputErrors(label=name, gold_rows=self._gold[name], false=self._false[name], missed=self._missed[name])
-            for name in (self._head.names if self._rows else ())
-        ]
-        return sorted(outputs, key=lambda one: -one.false - one.missed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +81,7 @@ class SecondOpinion:
     classes: dict[str, int]
     table: Floats
     whitening: LinearMap
-    slopes: Floats
-    intercepts: Floats
+    ridge: Any
 
     @classmethod
     def fit(cls, label_set: LabelSet, stored: Rows, encoder: Predictor) -> "SecondOpinion | None":
@@ -125,18 +98,14 @@ class SecondOpinion:
             return None
         keys = label_set.index.keys.take(rows)
         whitening = fit_whitening(keys, parts=len(label_set.index.representations))
-        points = whitening(keys).astype(np.float64)
         targets = np.einsum("nm,nmc->nc", label_shares(labels.ids[rows]), table[labels.ids[rows]])
-        centre, mean = points.mean(axis=0), targets.mean(axis=0)
-        points -= centre
-        slopes = np.linalg.solve(points.T @ points + np.eye(len(centre)), points.T @ (targets - mean))
-        return cls(label_set, classes, table, whitening, slopes, mean - centre @ slopes)
+        return cls(label_set, classes, table, whitening, Ridge().fit(whitening(keys).astype(np.float64), targets))
 
     def against(self, batch: Batch, reasons: Reasons) -> Floats:
         """(n,): the share that goes to other classes than the predicted one."""
         cells = np.arange(len(batch.rows)), np.array([self.classes[name] for name in batch.predictions.names])
         voted = (reasons.votes.probabilities @ self.table)[cells]
-        fitted = (self.whitening(reasons.keys) @ self.slopes + self.intercepts)[cells]
+        fitted = self.ridge.predict(self.whitening(reasons.keys))[cells]
         # The regression has seen the stored rows, and so has no say on their copies.
         stored = self.label_set.identity.count_matches(batch.identity) > 0
         share = np.where(stored, voted, (voted + fitted) / 2)
@@ -164,7 +133,7 @@ def _classes_of_labels(
     """
     labels = label_set.labels
     spellings = KnownLabels(classes)
-    is_reason = np.array([name != label_set.null_label for name in labels.names])
+    is_reason = np.arange(len(labels.names)) != label_set.null
     namesakes = np.array([-1 if (found := spellings.find(name)) is None else classes[found] for name in labels.names])
     certain = np.eye(len(classes))
     if (namesakes >= 0).all():

@@ -2,22 +2,21 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from knn_pipeline.analysis.rates import correlation_within, design_effect
-from knn_pipeline.analysis.report.examples import Best, excerpt
+from knn_pipeline.analysis.rates import design_effect
 from knn_pipeline.analysis.report.results import Mistake, Outcomes
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.scoring.vote import Floats, Ids
 
 SAMPLE_ROWS = 50_000
-_KEPT_MISTAKES, _MISTAKE_CHARACTERS = 500, 300
+_FEWEST_UNITS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +34,12 @@ class Sample:
     decided_by: Ids
 
     @classmethod
-    def of(cls, batch: Batch, reasons: Reasons | None = None) -> "Sample":
-        count = len(batch.rows)
-        presence = sparse.csr_array((count, 1) if reasons is None else reasons.presence)
-        decided_by = np.full(count, -1) if reasons is None else reasons.decided_by
-        return cls(batch.identity, np.array(batch.rows), batch.errors, presence, decided_by)
-
-    @classmethod
-    def joined(cls, parts: Sequence["Sample"]) -> "Sample":
+    def extended(cls, earlier: "Sample | None", batch: Batch, reasons: Reasons | None = None) -> "Sample":
+        """The `earlier` sample with the rows of one more batch."""
+        presence = sparse.csr_array((len(batch.rows), 1) if reasons is None else reasons.presence)
+        decided_by = np.full(len(batch.rows), -1) if reasons is None else reasons.decided_by
+        new = cls(batch.identity, np.array(batch.rows), batch.errors, presence, decided_by)
+        parts = [new] if earlier is None else [earlier, new]
         whole = cls(
             RowIdentity.joined([part.identity for part in parts]),
             np.concatenate([part.rows for part in parts]),
@@ -55,9 +52,7 @@ class Sample:
         return whole[np.sort(np.lexsort((scrambled(whole.identity.plain_forms), ~whole.has_gold))[:SAMPLE_ROWS])]
 
     def __getitem__(self, kept: Ids) -> "Sample":
-        return Sample(
-            self.identity[kept], self.rows[kept], self.errors[kept], self.presence[kept], self.decided_by[kept]
-        )
+        return Sample(*(getattr(self, field.name)[kept] for field in fields(self)))
 
     @property
     def has_gold(self) -> NDArray[np.bool_]:
@@ -119,44 +114,25 @@ class Sample:
 
     @cached_property
     def _error_correlation(self) -> float:
-        return correlation_within(self.errors[self.has_gold], self.identity.units[self.has_gold])
+        """How alike the errors within a unit are, from 0 to 1. It is taken to be 1 where too few units can tell."""
+        errors, units = self.errors[self.has_gold], self.identity.units[self.has_gold]
+        if ((sizes := np.bincount(units)) > 1).sum() < _FEWEST_UNITS or not (variance := errors.var()):
+            return 1.0
+        residuals = errors - errors.mean()
+        products = (np.bincount(units, residuals) ** 2).sum() - residuals @ residuals
+        return float(np.clip(products / (sizes @ (sizes - 1) * variance), 0, 1))
 
+    def outcomes(self, holders: Mapping[str, Mapping[str, Ids]], mistakes: list[Mistake]) -> Outcomes:
+        """`holders` has, per label set and label, the positions of the rows that hold it."""
 
-class KeptMistakes:
-    """A sample of the wrong rows, by their texts' hashes, so that a comparison can show some."""
+        def packed(values: NDArray[np.integer], dtype: str = "<u4") -> str:
+            return base64.b64encode(values.astype(dtype).tobytes()).decode()
 
-    def __init__(self) -> None:
-        self._kept = Best[Mistake](_KEPT_MISTAKES)
-
-    def add(self, batch: Batch) -> None:
-        def mistake(i: int) -> Mistake:
-            text, pair = batch.inputs[i]
-            return Mistake(
-                row=batch.rows[i],
-                text=excerpt(text, _MISTAKE_CHARACTERS),
-                text_pair=pair and excerpt(pair, _MISTAKE_CHARACTERS),
-                prediction=batch.predictions.names[i],
-                gold=batch.gold_names[i],
-            )
-
-        texts = batch.identity.texts
-        self._kept.offer(np.flatnonzero(batch.wrong), texts, [scrambled(texts).astype(np.float64)], mistake)
-
-    def items(self) -> list[Mistake]:
-        return self._kept.items()
-
-
-def outcomes_of(sample: Sample, holders: Mapping[str, Mapping[str, Ids]], mistakes: KeptMistakes) -> Outcomes:
-    """From the rows with a gold label and, per label set and label, the positions of those that hold it."""
-    return Outcomes(
-        texts=_packed(sample.identity.texts, "<i8"),
-        rows=_packed(sample.rows, "<u4"),
-        units=_packed(sample.identity.units, "<u4"),
-        wrong=_packed(np.packbits(sample.errors == 1), "u1"),
-        reasons={name: {label: _packed(rows, "<u4") for label, rows in one.items()} for name, one in holders.items()},
-        mistakes=mistakes.items(),
-    )
-
-
-def _packed(values: NDArray[np.integer], dtype: str) -> str:
-    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+        return Outcomes(
+            texts=packed(self.identity.texts, "<i8"),
+            rows=packed(self.rows),
+            units=packed(self.identity.units),
+            wrong=packed(np.packbits(self.errors == 1), "u1"),
+            reasons={name: {label: packed(rows) for label, rows in one.items()} for name, one in holders.items()},
+            mistakes=mistakes,
+        )

@@ -1,14 +1,17 @@
 """What a report remembers of one label set's explanations, in memory that does not grow with the table."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from knn_pipeline.analysis.rates import change, rate, trend
-from knn_pipeline.analysis.report.examples import EXAMPLES, Best, TypicalInputs, UncoveredSample, example
+from knn_pipeline.analysis.report.examples import EXAMPLES, Best, example
 from knn_pipeline.analysis.report.findings import Cause, Search
+from knn_pipeline.analysis.report.gaps import Gaps
 from knn_pipeline.analysis.report.results import (
     Breakdown,
     Coverage,
@@ -20,15 +23,12 @@ from knn_pipeline.analysis.report.results import (
     Reason,
 )
 from knn_pipeline.analysis.report.sample import Sample
-from knn_pipeline.analysis.report.unexplained import UnexplainedSample
 from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats
-
-Key = TypeVar("Key", bound=Hashable)
 
 OTHER, BLANK = "(all others)", "(blank)"
 MAX_GROUPS = 2_000
@@ -67,35 +67,30 @@ class Sums(NamedTuple):
 _WIDTH = len(Sums._fields)
 
 
-class SumsByKey(Generic[Key]):
-    """Per key, its inputs' `Sums` followed by their summed presences and effects. Keys past the limit share `other`."""
+class _Breakdowns:
+    """For each group of inputs, their `Sums` followed by their summed presences and effects.
 
-    def __init__(self, other: Key) -> None:
-        self._other = other
-        self._totals: dict[Key, Floats] = {}
+    Args:
+        names: The fields of `Breakdown` whose values tell the groups apart. Groups past the limit are summed as one.
+        fixed: Its fields that all groups share.
+    """
 
-    def add(self, keys: Iterable[Iterable[Key]], values: Floats) -> None:
-        """Add each row of `values` to each of its keys."""
-        members: dict[Key, list[int]] = defaultdict(list)
-        for row, own in enumerate(keys):
-            for key in dict.fromkeys(self._admit(key, values.shape[1]) for key in own):
-                members[key].append(row)
-        for key, rows in members.items():
-            self._totals[key] += values[rows].sum(axis=0)
+    def __init__(self, *names: str, **fixed: str) -> None:
+        self._names, self._fixed, self._totals = names, fixed, dict[tuple[str, ...], Floats]()
 
-    def largest_first(self) -> list[tuple[Key, Floats]]:
-        return sorted(self._totals.items(), key=lambda item: (-item[1][0], str(item[0])))
+    def add(self, members: Iterable[tuple[int, tuple[str, ...]]], values: Floats) -> None:
+        """`members` pairs rows of `values` with the groups that they are in."""
+        rows = defaultdict[tuple[str, ...], set[int]](set)
+        for row, key in members:
+            key = key if key in self._totals or len(self._totals) < MAX_GROUPS else (OTHER,) * len(key)
+            self._totals.setdefault(key, np.zeros(values.shape[1]))
+            rows[key].add(row)
+        for key, own in rows.items():
+            self._totals[key] += values[sorted(own)].sum(axis=0)
 
-    def _admit(self, key: Key, width: int) -> Key:
-        if key not in self._totals:
-            key = key if len(self._totals) < MAX_GROUPS else self._other
-            self._totals.setdefault(key, np.zeros(width))
-        return key
-
-
-class _KeptError(NamedTuple):
-    example: Example
-    effects: dict[int, float]
+    def largest_first(self) -> list[tuple[dict[str, str], Floats]]:
+        ordered = sorted(self._totals.items(), key=lambda item: (-item[1][0], item[0]))
+        return [(self._fixed | dict(zip(self._names, key, strict=True)), totals) for key, totals in ordered]
 
 
 class Tally:
@@ -103,63 +98,56 @@ class Tally:
 
     sample: Sample
 
-    def __init__(self, label_set: LabelSet, *, seed: int) -> None:
-        self.label_set = label_set
-        self.uncovered, self.unexplained = UncoveredSample(seed), UnexplainedSample(seed)
-        self.errors = Best[_KeptError](KEPT_ERRORS)
+    def __init__(self, label_set: LabelSet, gaps: Gaps, slice_columns: Sequence[str]) -> None:
+        self.label_set, self.gaps, self._names = label_set, gaps, label_set.labels.names
         # With 19 calibration rows or fewer no support is under 0.05, and "0% not covered" would mislead.
         self._calibration_rows = len(label_set.calibration.rows) if label_set.calibration else 0
         self.knows_support = 1 / (self._calibration_rows + 1) < LOW_SUPPORT
-        self._names, self._explained, self._has_classes = label_set.labels.names, 0, True
-        self.has_passages = False
-        self.beats_chance: bool | None = None  # None without passages, or with too few rows to tell.
+        self._explained, self._has_classes, self.has_passages = 0, True, False
+        self._beats_chance: bool | None = None  # None without passages, or with too few rows to tell.
         self._by_reason, self._by_deciding = np.zeros((2, len(self._names), _WIDTH))
         self._low_by_reason, self._effects = np.zeros((2, len(self._names)))
         self._low = np.zeros(_WIDTH)
-        self._predictions, self._cells = SumsByKey(OTHER), SumsByKey((OTHER, OTHER))
-        self._slices: dict[str, SumsByKey[str]] = defaultdict(lambda: SumsByKey(OTHER))
-        self._typical, self._typical_errors = TypicalInputs(), TypicalInputs()
+        self._predictions, self._cells = _Breakdowns("prediction"), _Breakdowns("gold", "prediction")
+        self._slices = {column: _Breakdowns("value", column=column) for column in slice_columns}
+        # The inputs most sure to hold a label, by that label and by whether only errors count.
+        self._typical = defaultdict[tuple[int, bool], Best[Example]](lambda: Best(EXAMPLES))
+        # A sample of the errors, each with its labels' effects.
+        self._errors = Best[tuple[Example, dict[int, float]]](KEPT_ERRORS)
 
-    def add(
-        self,
-        batch: Batch,
-        reasons: Reasons,
-        slices: Mapping[str, Sequence[tuple[str, ...]]],
-        records: Sequence[dict[str, object]],
-    ) -> None:
-        """For each input, `slices` has its values by slice column, and `records` its row in a sheet to label."""
-        measures = Sums.of_each(batch)
+    def add(self, batch: Batch, reasons: Reasons) -> None:
+        measures, said, forms = Sums.of_each(batch), batch.predictions.names, batch.identity.plain_forms
         presence, support, decided = reasons.presence, reasons.votes.support, reasons.decided_by >= 0
-        new = Sample.of(batch, reasons)
-        self.sample = Sample.joined([self.sample, new] if hasattr(self, "sample") else [new])
+        self.sample = Sample.extended(getattr(self, "sample", None), batch, reasons)
         self._explained += int(reasons.votes.probabilities.any(axis=1).sum())
-        self.has_passages = reasons.weighing is not None
-        self.beats_chance = None if reasons.weighing is None else reasons.weighing.beats_chance
+        self.has_passages, self._has_classes = reasons.weighing is not None, batch.stream.head.kind != "regression"
+        self._beats_chance = reasons.weighing.beats_chance if reasons.weighing else None
         self._by_reason += presence.T @ measures
         self._effects += reasons.effects.sum(axis=0)
         np.add.at(self._by_deciding, reasons.decided_by[decided], measures[decided])
 
-        values = np.hstack([measures, presence, reasons.effects])
-        self._predictions.add(([] if said is None else [said] for said in _classes(batch)), values)
-        self._has_classes = batch.predictions.head.kind != "regression"
+        values, gold = np.hstack([measures, presence, reasons.effects]), batch.gold_names
         if self._has_classes:
-            cells = zip(batch.gold_names, batch.predictions.names, strict=True)
-            self._cells.add(([] if gold is None else [(gold, said)] for gold, said in cells), values)
-        for column, cells_of_column in slices.items():
-            self._slices[column].add((cell or (BLANK,) for cell in cells_of_column), values)
+            self._predictions.add(enumerate(zip(said)), values)
+            self._cells.add(((i, (name, said[i])) for i, name in enumerate(gold) if name is not None), values)
+        else:  # A regression's predictions are grouped by the side of gold on which they lie.
+            sides = np.where(batch.wrong, np.where(batch.misses > 0, "too high", "too low"), "near enough").tolist()
+            self._predictions.add(((i, (side,)) for i, side in enumerate(sides) if gold[i] is not None), values)
+        for column, groups in self._slices.items():
+            cells = enumerate(batch.labels(column, None))
+            groups.add(((i, (value,)) for i, cell in cells for value in cell or (BLANK,)), values)
 
-        everyone, forms = np.ones(len(values), bool), batch.identity.plain_forms
-        self._typical.add(batch, reasons, everyone)
-        self._typical_errors.add(batch, reasons, batch.wrong)
-        self.errors.offer(
-            np.flatnonzero(batch.wrong), forms, [scrambled(forms) / 1], lambda i: _kept(batch, reasons, i)
-        )
+        for label, only_errors in product(np.flatnonzero(presence.any(axis=0)).tolist(), (False, True)):
+            # Unanimous votes differ only by rounding errors, so the distance to the neighbours decides their order.
+            ranks = [presence[:, label].round(9), -reasons.votes.distance]
+            rows = np.flatnonzero((presence[:, label] > 0) & (batch.wrong | (not only_errors)))
+            self._typical[label, only_errors].offer(rows, forms, ranks, partial(example, batch, reasons, ranks[0]))
+        self._errors.offer(np.flatnonzero(batch.wrong), forms, [scrambled(forms) / 1], partial(_error, batch, reasons))
         # Where support cannot be told, any input may be worth labelling.
-        low = support < LOW_SUPPORT if support is not None and self.knows_support else everyone
+        low = support < LOW_SUPPORT if support is not None and self.knows_support else np.ones(len(values), bool)
         self._low += measures[low].sum(axis=0)
         self._low_by_reason += presence[low].sum(axis=0)
-        self.uncovered.add(batch, reasons, np.flatnonzero(low), records)
-        self.unexplained.add(batch, reasons, records)
+        self.gaps.add(batch, reasons, np.flatnonzero(low))
 
     def summary(self, total: Sums, search: Search) -> LabelSetReport:
         reasons = [self._reason(label, total) for label in range(len(self._names))]
@@ -168,17 +156,13 @@ class Tally:
             null_label=self.label_set.null_label,
             unexplained=round(total.rows - self._explained),
             reasons=sorted(reasons, key=lambda reason: _rank(reason, total.ranking)),
-            predictions=[self._breakdown(sums, prediction=key) for key, sums in self._predictions.largest_first()],
-            cells=[self._breakdown(sums, gold=key[0], prediction=key[1]) for key, sums in self._cells.largest_first()],
-            slices=[
-                self._breakdown(sums, column=column, value=key)
-                for column, groups in self._slices.items()
-                for key, sums in groups.largest_first()
-            ],
+            predictions=self._breakdowns(self._predictions),
+            cells=self._breakdowns(self._cells),
+            slices=self._breakdowns(*self._slices.values()),
             coverage=self._coverage(total),
-            beats_chance=self.beats_chance,
+            beats_chance=self._beats_chance,
             stated=stated if self.has_passages else None,
-            unexplained_groups=self.unexplained.groups,
+            unexplained_groups=self.gaps.unexplained_groups,
             tested_rows=search.rows,
             tested_errors=search.errors,
             tested=search.tested,
@@ -194,15 +178,17 @@ class Tally:
             sums = Sums(*self._by_reason[labels[0]])
             rows, errors = sums.gold_rows, sums.errors
         by_row = dict(zip(sample.rows.tolist(), weights.tolist(), strict=True))
-        kept = sorted(self.errors.items(), key=lambda one: -by_row.get(one.example.row, 0))
-        shares = np.array([by_row.get(one.example.row, 0) for one in kept])
-        effects = np.array([[one.effects.get(label, 0) for label in labels] for one in kept])
+        kept = sorted(self._errors.items(), key=lambda one: -by_row.get(one[0].row, 0))
+        shares = np.array([by_row.get(one.row, 0) for one, _ in kept])
+        effects = np.array([[own.get(label, 0) for label in labels] for _, own in kept])
         means = (shares @ effects / shares.sum()).tolist() if self._has_effects and shares.any() else None
         examples = [
-            one.example.model_copy(update={"score": share})
-            for one, share in zip(kept[:EXAMPLES], shares.tolist(), strict=False)
+            one.model_copy(update={"score": share})
+            for (one, _), share in zip(kept[:EXAMPLES], shares.tolist(), strict=False)
             if share >= shares[0] / 2 > 0
         ]
+        if len(examples) < EXAMPLES and len(labels) == 1:  # The sample of errors holds too few with this reason.
+            examples = self._typical[labels[0], True].items()
         names = [self._names[label] for label in labels]
         return Finding(
             label_set=self.label_set.name,
@@ -216,22 +202,22 @@ class Tally:
             ),
             p_value=cause.p_value,
             effects={} if means is None else dict(zip(names, means, strict=True)),
-            commonest_error=_commonest([one.example for one in kept], shares) if self._has_classes else None,
+            commonest_error=_commonest([one for one, _ in kept], shares) if self._has_classes else None,
             confused_with=[self._names[label] for label in cause.confused_with],
-            examples=examples
-            if len(examples) == EXAMPLES or len(labels) > 1
-            else self._typical_errors.examples(*labels),
+            examples=examples,
         )
 
     @property
     def _has_effects(self) -> bool:
-        return self.has_passages and self.beats_chance is not False
+        return self.has_passages and self._beats_chance is not False
 
     def _reason(self, label: int, total: Sums) -> Reason:
         sums, deciding, sample = Sums(*self._by_reason[label]), Sums(*self._by_deciding[label]), self.sample
         weights = sample.presence_of(label) if sample.has_units else None
         error_rate = sums.error_rate(sample.design_effect(weights, of_errors=True))
         uncertainty = sums.uncertainty(sample.design_effect(weights))
+        ranked = error_rate if total.gold_rows else uncertainty
+        base = total.errors / total.gold_rows if total.gold_rows else total.doubt / max(total.rated_rows, 1)
         has_effect = self._has_effects and self._names[label] != self.label_set.null_label
         return Reason(
             label=self._names[label],
@@ -241,20 +227,19 @@ class Tally:
             errors=sums.errors if total.gold_rows else None,
             error_rate=error_rate,
             uncertainty=uncertainty,
-            trend=(
-                trend(error_rate, total.errors / total.gold_rows)
-                if total.gold_rows
-                else trend(uncertainty, total.doubt / max(total.rated_rows, 1))
-            ),
+            trend=trend(ranked.low - base, ranked.high - base) if ranked else None,
             low_support=self._low_by_reason[label] / sums.rows if self.knows_support and sums.rows > 0 else None,
             decides=_share(deciding.rows, total.rows, sample.overall_design_effect) if has_effect else None,
             decided_errors=deciding.errors if has_effect and total.gold_rows else None,
             effect=self._effects[label] / sums.rows if has_effect and sums.rows >= _FEWEST_FOR_EFFECT else None,
-            typical=self._typical.examples(label),
-            typical_errors=self._typical_errors.examples(label),
+            typical=self._typical[label, False].items(),
+            typical_errors=self._typical[label, True].items(),
         )
 
-    def _breakdown(self, totals: Floats, **key: str) -> Breakdown:
+    def _breakdowns(self, *kinds: _Breakdowns) -> list[Breakdown]:
+        return [self._breakdown(*group) for kind in kinds for group in kind.largest_first()]
+
+    def _breakdown(self, key: dict[str, str], totals: Floats) -> Breakdown:
         sums, (presence, effects) = Sums(*totals[:_WIDTH]), np.split(totals[_WIDTH:], 2)
         factor = self.sample.overall_design_effect
         largest = [label for label in np.argsort(-presence, kind="stable")[:_REASONS_PER_GROUP] if presence[label] > 0]
@@ -285,23 +270,14 @@ class Tally:
             expected=LOW_SUPPORT,
             trend=gap.trend,
             error_rate=low.error_rate(self.sample.error_design_effect),
-            groups=self.uncovered.groups(low.rows),
+            groups=self.gaps.uncovered_groups(low.rows),
         )
 
 
-def _classes(batch: Batch) -> Sequence[str | None]:
-    """What predictions are grouped by: their names or, for a regression, on which side of gold they lie."""
-    if batch.predictions.head.kind != "regression":
-        return batch.predictions.names
-    sides = np.where(batch.wrong, np.where(batch.misses > 0, "too high", "too low"), "near enough").tolist()
-    return [None if gold is None else side for gold, side in zip(batch.gold, sides, strict=True)]
-
-
-def _kept(batch: Batch, reasons: Reasons, i: int) -> _KeptError:
+def _error(batch: Batch, reasons: Reasons, i: int) -> tuple[Example, dict[int, float]]:
     """Effects are for the wrong answer, and so against an output that was not predicted."""
     own = reasons.effects[i] * (1 if reasons.weighing is None or reasons.weighing.predicted[i] else -1)
-    effects = {label: float(own[label]) for label in np.flatnonzero(own).tolist()}
-    return _KeptError(example(batch, reasons, i, 1.0), effects)
+    return example(batch, reasons, batch.errors, i), {label: own[label] for label in np.flatnonzero(own).tolist()}
 
 
 def _commonest(errors: Sequence[Example], weights: Floats) -> ErrorKind | None:

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -38,13 +37,11 @@ class KeyCache:
 
     Attributes:
         rows: They gain the model's answers as those become known.
-        model_seconds: The time spent in the model so far.
     """
 
     def __init__(self, rows: Rows, encoder: Encoder, precision: Precision, folder: Path | None = None) -> None:
         """`folder` holds the pieces. Without one they go to the package's cache, unless there is only one."""
         self.rows, self.encoder, self.precision, self._folder = rows, encoder, precision, folder
-        self.model_seconds = 0.0
         self._keys: dict[Representation, list[tuple[Ids, Keys]]] = {}
         self._checkpoints: list[tuple[Ids, Path]] = []
 
@@ -151,11 +148,10 @@ class KeyCache:
                 piece.write(path)
 
     def _piece(self, rows: Ids, representations: list[Representation], predict: bool) -> Blob:
-        inputs, began = self.rows.inputs(rows), time.perf_counter()
+        inputs = self.rows.inputs(rows)
         hidden = [name for name in representations if name != LOG_ODDS]
         scores = len(hidden) < len(representations)
         encoded = self.encoder.encode(inputs, hidden, predict=predict or scores, precision=self.precision)
-        self.model_seconds += time.perf_counter() - began
         for representation, vectors in encoded.vectors.items():
             if not (finite := np.isfinite(vectors).all(axis=1)).all():
                 raise ModelError(

@@ -10,8 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from knn_pipeline.scoring.bootstrap import ranges
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, ranges
 from knn_pipeline.types import TextInput
 
 _LINE_BREAK_TAG = re.compile(r"</?(?:br|p|div)\s*/?>", re.IGNORECASE)

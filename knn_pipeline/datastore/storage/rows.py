@@ -11,10 +11,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from knn_pipeline.datastore.search.identity import RowIdentity, text_hashes
-from knn_pipeline.scoring.bootstrap import ranges
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.quality import Simulator
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, ranges
 from knn_pipeline.types import TextInput
 
 TEXT, TEXT_PAIR = "text", "text_pair"

@@ -2,7 +2,7 @@
 
 import torch
 
-from knn_pipeline.analysis.audit.tokens import intercepted
+from knn_pipeline.analysis.audit.perturbing import intercepted
 
 
 @torch.no_grad()

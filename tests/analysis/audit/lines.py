@@ -1,4 +1,4 @@
-"""AblatedTexts that have a line with a colour and a line with an animal. The classifier decides by the colour."""
+"""Texts that have a line with a colour and a line with an animal. The classifier decides by the colour."""
 
 import numpy as np
 

@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
-from knn_pipeline.analysis.audit.edits import EditsByReason, measure_edits
-from knn_pipeline.analysis.audit.importance import Occlusions, measure_importance
-from knn_pipeline.analysis.audit.replacing import Changes, measure_replacement
-from knn_pipeline.analysis.audit.robustness import Damage, measure_robustness
-from knn_pipeline.analysis.audit.tokens import RANKINGS, PaddedTokens
-from knn_pipeline.analysis.audit.verdicts import Bootstrap
+from knn_pipeline.analysis.audit.association import measure_importance, measure_robustness
+from knn_pipeline.analysis.audit.edits import measure_edits
+from knn_pipeline.analysis.audit.effects import measure_replacement
+from knn_pipeline.analysis.rates import Bootstrap
 
 RATES = np.array([0.1, 0.4, 0.8])[:, None, None]
 TRIALS = 100
@@ -39,20 +36,33 @@ def shared_encoder(generator, rows):
 
 
 def robustness(prediction, explanation, shuffled, bootstrap):
-    damage, control = Damage(1.0 * prediction, 1.0 * explanation), Damage(1.0 * prediction, 1.0 * shuffled)
-    return measure_robustness(damage, control, levels=[1, 2, 3], rms=1, bootstrap=bootstrap)
+    damage, control = (1.0 * np.stack([prediction, one], axis=2) for one in (explanation, shuffled))
+    return measure_robustness(damage, control, [1, 2, 3], bootstrap)
 
 
 def test_outputs_that_break_apart_to_fixed_answers_are_not_associated():
-    found = robustness(*fixed_answers(np.random.default_rng(0), 1000), Bootstrap(1000))
-    assert found.correlation.low - found.control_correlation.high > 0.1
-    assert found.verdict.outcome == "not associated"
+    found = robustness(*fixed_answers(np.random.default_rng(0), 1000), Bootstrap(np.arange(1000)))
+    assert found.correlation.low > 0.2 and found.verdict.outcome == "not associated"
+
+
+def test_equal_curves_on_unrelated_rows_are_never_associated():
+    generator, bootstrap = np.random.default_rng(0), Bootstrap(np.arange(400))
+    found = [robustness(*(happens(generator, RATES, 400) for _ in range(3)), bootstrap) for _ in range(40)]
+    outcomes = [one.verdict.outcome for one in found]
+    assert "associated" not in outcomes and outcomes.count("not associated") > 30
+
+
+def test_association_must_exceed_the_control():
+    generator, bootstrap = np.random.default_rng(0), Bootstrap(np.arange(400))
+    prediction, unrelated = happens(generator, RATES, 400), happens(generator, RATES, 400)
+    assert robustness(prediction, prediction, unrelated, bootstrap).verdict.outcome == "associated"
+    assert robustness(prediction, prediction, prediction, bootstrap).verdict.outcome == "not associated"
 
 
 @pytest.mark.parametrize("rows", [30, 150])
 @pytest.mark.parametrize("world", [fixed_answers, fragile_rows, shared_encoder])
 def test_robustness_is_associated_by_chance_no_more_often_than_it_says(world, rows):
-    generator, bootstrap = np.random.default_rng(rows), Bootstrap(rows)
+    generator, bootstrap = np.random.default_rng(rows), Bootstrap(np.arange(rows))
     outcomes = [robustness(*world(generator, rows), bootstrap).verdict.outcome for _ in range(TRIALS)]
     assert outcomes.count("associated") <= MOST_BY_CHANCE
 
@@ -60,19 +70,12 @@ def test_robustness_is_associated_by_chance_no_more_often_than_it_says(world, ro
 @pytest.mark.parametrize("rows", [30, 150])
 def test_importance_is_associated_by_chance_no_more_often_than_it_says(rows):
     """The hardest case: both cross effects are large, and just as large with shuffled labels."""
-    generator, bootstrap = np.random.default_rng(rows), Bootstrap(rows)
-    tokens = PaddedTokens({"input_ids": torch.zeros(rows, 4)}, np.ones((rows, 4), bool), np.zeros(rows, bool))
+    generator, bootstrap = np.random.default_rng(rows), Bootstrap(np.arange(rows))
 
-    def evidence():
-        damage = {
-            r: Damage(*1.0 * (generator.random((2, 1, rows)) < (0.1 if r == "random" else 0.6))) for r in RANKINGS
-        }
-        return Occlusions(scores={ranking: generator.random((rows, 4)) for ranking in RANKINGS}, damage=damage)
+    def damage():
+        return 1.0 * (generator.random((3, 1, 2, rows)) < np.array([0.6, 0.6, 0.1])[:, None, None, None])
 
-    verdicts = [
-        measure_importance(evidence(), evidence(), tokens=tokens, ratios=[0.2], bootstrap=bootstrap).verdict
-        for _ in range(TRIALS)
-    ]
+    verdicts = [measure_importance(damage(), damage(), [0.2], bootstrap).verdict for _ in range(TRIALS)]
     assert sum(verdict.checks[0].result == "passed" for verdict in verdicts) > 0.9 * TRIALS
     assert sum(verdict.outcome == "associated" for verdict in verdicts) <= MOST_BY_CHANCE
 
@@ -80,12 +83,12 @@ def test_importance_is_associated_by_chance_no_more_often_than_it_says(rows):
 @pytest.mark.parametrize("rows", [30, 150])
 def test_replacing_is_associated_by_chance_no_more_often_than_it_says(rows):
     """The first reason sits on the passage that counts, but its name makes no difference to a replacement."""
-    generator, bootstrap = np.random.default_rng(rows), Bootstrap(rows)
+    generator, bootstrap = np.random.default_rng(rows), Bootstrap(np.arange(rows))
 
     def changes():
-        return Changes(*generator.binomial(2, np.array([[0.6], [0.6], [0.6], [0.1]]), (4, rows)) / 2)
+        return generator.binomial(2, np.array([[0.6], [0.6], [0.6], [0.1]]), (4, rows)) / 2
 
-    verdicts = [measure_replacement(changes(), changes(), bootstrap, judged=True).verdict for _ in range(TRIALS)]
+    verdicts = [measure_replacement(changes(), changes(), bootstrap).verdict for _ in range(TRIALS)]
     assert sum(verdict.checks[0].result == "passed" for verdict in verdicts) > 0.9 * TRIALS
     assert sum(verdict.outcome == "associated" for verdict in verdicts) <= MOST_BY_CHANCE
 
@@ -93,14 +96,13 @@ def test_replacing_is_associated_by_chance_no_more_often_than_it_says(rows):
 def test_edits_are_associated_by_chance_no_more_often_than_it_says():
     """Each of 80 texts has two edits, of which some change the prediction. The first reason is a guess."""
     generator, sources = np.random.default_rng(0), np.repeat(np.arange(80), 2)
-    bootstrap, reasons, opposed = Bootstrap(160, groups=sources), np.tile([[0], [1]], (80, 1)), np.zeros((160, 2), bool)
+    bootstrap = Bootstrap(sources)
 
     def verdict():
         changed = 1.0 * (generator.random(160) < generator.random(80)[sources])
-        hits, shuffled = (
-            EditsByReason.of(generator.integers(2, size=(n, 80)), sources, reasons, opposed) for n in (1, 20)
-        )
-        return measure_edits(changed, np.ones(160), hits, shuffled, bootstrap, judged=True).verdict
+        guesses = (generator.integers(2, size=(n, 80))[:, sources] == np.arange(160) % 2 for n in (1, 20))
+        sides, shuffled = (np.mean([first, ~first], axis=1) for first in guesses)
+        return measure_edits(changed, np.ones(160), sides, shuffled, bootstrap).verdict
 
     verdicts = [verdict() for _ in range(TRIALS)]
     assert not any("needs" in one.reason for one in verdicts)

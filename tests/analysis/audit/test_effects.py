@@ -4,9 +4,7 @@ from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import KnnPipelineError
-from knn_pipeline.analysis.audit.edits import EditsByReason, read_edits
-from knn_pipeline.analysis.audit.replacing import _of_equal_length
-from knn_pipeline.analysis.audit.settings import AuditSettings
+from knn_pipeline.analysis.audit.effects import _of_equal_length
 from knn_pipeline.cli.app import app
 from knn_pipeline.cutting import split
 from knn_pipeline.errors import ModelError
@@ -76,10 +74,13 @@ def test_other_text_is_as_long_as_the_reasons_to_the_end_of_a_word():
     assert _of_equal_length(one, spans, [1], [0]) == ([], [], "")
 
 
-def test_edits_without_a_reason_a_first_reason_or_the_predictions_side_do_not_count():
-    reasons, opposed = np.array([[0, 1], [2, -1], [-1, -1], [0, -1], [3, -1]]), np.tile(np.arange(4) == 3, (5, 1))
-    hits = EditsByReason.of(np.array([[1, -1], [2, -1]]), np.array([0, 0, 0, 1, 0]), reasons, opposed)
-    assert hits.first.tolist() == hits.other.tolist() == [0.5, 0.5, 0, 0, 0]
+def test_edits_without_a_reason_or_against_the_prediction_do_not_count(store):
+    table = rows(12, 1)
+    own = [edit for edit in edits(table) if edit["reason"].startswith("colour")]
+    others = [edit | {"reason": f"colour {(int(edit['reason'][-1]) + 1) % 3}"} for edit in own]
+    given = [*own, *others, *(edit | {"reason": None} for edit in own)]
+    found = knn_pipeline.audit(table, datastore=store, edits=given, label_sets=["reason"], controls=False, **QUICK)
+    assert (found["reason"].edits.edits, found["reason"].edits.first_reason_edits) == (12, 12)
 
 
 @pytest.mark.parametrize(
@@ -96,21 +97,10 @@ def test_bad_edits(store, change, message):
 
 
 def test_edits_that_change_nothing_are_left_out_with_a_warning(store, caplog):
-    table, contents = edits(rows(3, 1)), store.contents
+    table = edits(rows(3, 1))
     table[0]["edited_text"], table[1]["edited_text"], table[4]["edited_text"] = None, table[1]["text"], ""
-    found = read_edits(
-        table,
-        contents.info.columns,
-        [],
-        contents.choose("reason"),
-        AuditSettings(max_rows=9, noise_levels=(), ratios=(), seed=0),
-    )
-    names = contents.label_sets["reason"].labels.names
-    assert [
-        {"text": found.inputs[source].text, "edited_text": edited.text, "reason": names[reason]}
-        for source, edited, [reason] in zip(found.sources, found.edited, found.reasons["reason"], strict=True)
-    ] == [table[2], table[3], table[5]]
-    assert len(found.inputs) == 2 and "the same as the text: 3." in caplog.text
+    found = knn_pipeline.audit(rows(2, 1), datastore=store, edits=table, label_sets=["reason"], controls=False, **QUICK)
+    assert found["reason"].edits.edits == 3 and "the same as the text: 3." in caplog.text
 
 
 def test_without_gradients_the_effects_are_still_tested(store, audits, monkeypatch):

@@ -1,18 +1,20 @@
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import logsumexp
 
+from knn_pipeline.analysis.audit.perturbing import Noise, PaddedTokens, embedding_rms
 from knn_pipeline.analysis.audit.readers import ModelReader
-from knn_pipeline.analysis.audit.tokens import Noise, embedding_rms, tokenize
 from knn_pipeline.analysis.audit.voting import Voter
 from knn_pipeline.datastore.search.exact import ExactSearch
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.types import Representation, TextInput
 from tests.analysis.audit.differences import finite_difference_norms
 from tests.tiny_models import SENTENCES, tiny_classifier
@@ -28,7 +30,9 @@ def reader():
 
 @pytest.fixture(scope="module")
 def tokens(reader):
-    return tokenize(reader.encoder, [TextInput(text) for text in ("good", "I love it.", "bad food, slow service")])
+    return PaddedTokens.of(
+        reader.encoder, [TextInput(text) for text in ("good", "I love it.", "bad food, slow service")]
+    )
 
 
 def voter_for(keys, labels, inputs, *, k, projection=None):
@@ -36,13 +40,11 @@ def voter_for(keys, labels, inputs, *, k, projection=None):
     return Voter(
         search=ExactSearch(Keys([keys if projection is None else projection(keys)]), identity[: len(keys)]),
         projection=projection,
-        labels=labels,
-        n_labels=labels.max() + 1,
+        labels=Labels(tuple("abc"), labels),
+        rows=np.arange(len(keys)),
         leave_out=identity[len(keys) :],
         k=k,
         temperature=7.0,
-        shuffle=np.arange(len(keys))[::-1],
-        shifts=np.arange(inputs),
     )
 
 
@@ -77,9 +79,11 @@ def test_the_log_odds_gradient_matches_finite_differences(projected, labelling):
     first, second = project(keys).T[:2]
     labels = np.column_stack([first > np.median(first), np.where(second > np.quantile(second, 0.9), 2, -1)])
     voter = voter_for(keys, labels, 12, k=4, projection=projection)
+    if labelling == "shuffled":
+        voter = replace(voter, shuffle=np.arange(200)[::-1], shifts=np.arange(12))
     found = voter.find(vectors)
-    assert labelling == "shuffled" or 0 < (voter.vote(found, "true").max(axis=1) == 1).sum() < 12
-    for row, gradient in enumerate(voter.gradient(vectors, found, labelling)):
+    assert labelling == "shuffled" or 0 < (voter.vote(found).max(axis=1) == 1).sum() < 12
+    for row, gradient in enumerate(voter.gradient(vectors, found)):
         seen = labels if labelling == "true" else np.roll(labels[::-1], -row, axis=0)
         log_odds, nudges = plain_log_odds(project(keys), seen, project(vectors[row]), 4), 1e-5 * np.eye(5)
         slopes = (log_odds(project(vectors[row] + nudges)) - log_odds(project(vectors[row] - nudges))) / 2e-5
@@ -91,7 +95,7 @@ def test_token_attributions_match_finite_differences(reader, tokens):
     keys = encoder.encode([TextInput(text) for text in SENTENCES[9:13]], [WANTED]).vectors[WANTED]
     labels = np.array([[0], [1], [0], [2]])
     voter = voter_for(keys, labels, 3, k=3)
-    gradient = voter.gradient(vectors, voter.find(vectors), "true")
+    gradient = voter.gradient(vectors, voter.find(vectors))
     predicted, explained = reader.prediction_scores(tokens), reader.vector_scores(tokens, [WANTED], [gradient])[0]
     for row in (0, 1):
         batch, log_odds = tokens.take(np.array([row]), CPU), plain_log_odds(keys, labels, vectors[row], 3)

@@ -59,6 +59,12 @@ def test_the_failure_is_for_the_right_reason(audits):
     assert tops[True, True] > len(found.heat_maps) / 2  # By chance it would be one in a hundred.
 
 
+def test_noise_that_changes_no_prediction_decides_nothing(store):
+    quiet = {"noise_levels": [1e-6], "effects": False, "controls": False, "label_sets": ["colour"]}
+    verdict = knn_pipeline.audit(classifier.rows(40, 2), datastore=store, **SMALL | quiet)["colour"].robustness.verdict
+    assert "changed only 0 predictions" in verdict.reason and {one.result for one in verdict.checks} == {"undecided"}
+
+
 def test_controls(audits):
     found = audits["colour"]
     sizes = {name: control.stored_rows for name, control in found.controls.items()}
@@ -70,10 +76,10 @@ def test_controls(audits):
         "tfidf": 300,
     }
     for name in ("shuffled_labels", "random_weights", "base_model"):
-        assert found.controls[name].agreement_lead.low > 0.2
+        assert found.controls["stored_sample"].agreement.low - found.controls[name].agreement.high > 0.2
         assert found.controls[name].robustness.correlation.high < found.robustness.correlation.low / 2
     assert outcomes(found.controls["stored_sample"]) == ("associated", "associated")
-    assert found.controls["shuffled_labels"].robustness.correlation == found.robustness.control_correlation
+    assert found.controls["shuffled_labels"].robustness.verdict is None
     assert found.controls["tfidf"].robustness is None
     assert found.controls["tfidf"].agreement.value > 0.8  # here the colour is a matter of one word
     assert found.controls["tfidf"].importance.explanation_validity.low > 0
@@ -140,7 +146,7 @@ def test_bad_options(store, options, message):
 
 
 def test_bad_data_and_base_models(store, model_folder, tmp_path):
-    with pytest.raises(KnnPipelineError, match="empty"):
+    with pytest.raises(KnnPipelineError, match="has none"):
         knn_pipeline.audit({"text": []}, datastore=store)
     for family, reason in (("roberta", "type roberta"), ("bert", "num_hidden_layers is 2")):
         with pytest.raises(KnnPipelineError, match=reason):
@@ -157,7 +163,7 @@ def test_the_page_states_the_rule_and_keeps_text_as_text(audits, tmp_path):
     page = (tmp_path / "audit.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;kind" in page and "<b>kind" not in page
     assert page.count("<svg") == 3 and "src=" not in page
-    for words in ("Not associated", "not sufficient", "reaches the margin", "TF-IDF", "--depth: 60%"):
+    for words in ("not associated</bdi>", "not sufficient", "reaches the margin", "TF-IDF", "--depth: 60%"):
         assert words in page
 
 

@@ -1,3 +1,4 @@
+import base64
 import gzip
 import json
 from pathlib import Path
@@ -8,11 +9,9 @@ from scipy.stats import binomtest
 from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.analysis.report.sample import _packed
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables.writer import write_table
-from knn_pipeline.views import comparison as words
 from tests.analysis.report.reviews import FAULT, reviews
 from tests.views.hostile import Page, page_of
 
@@ -63,9 +62,8 @@ def test_two_models_are_compared_by_reason_and_the_datastore_stays(faulty_model,
     result = knn_pipeline.compare_models(faulty_model, sound_model, data=inputs, datastore=store, gold_column="gold")
     assert (result.paired.rows, result.paired.mended, result.paired.broke) == (180, 30, 0)
     assert (result.trend, result.worse, result.after.model) == ("lower", False, sound_model)
-    assert words.reasons_that_went(result, "lower") == [FAULT]
     assert {inputs[one.row - 1]["reason"] for one in result.mended} == {FAULT}
-    assert f"Better on “{FAULT}”" in Page(page_of(result)).text
+    assert f"Better on “{FAULT}”." in Page(page_of(result)).text
     assert store.manifest == knn_pipeline.Datastore.from_pretrained(tmp_path / "store").manifest
 
 
@@ -100,7 +98,7 @@ def test_a_report_of_the_first_release_still_compares(found, name, tmp_path, cap
     assert (result.error_rate.before, result.paired, result.verdict_from) == (0.5, None, "error_rate")
     assert (result.trend, result.worse) == ("lower", False)
     assert "earlier release" in caplog.text and "--evidence" in caplog.text
-    assert "independent samples" in words.verdict(result)
+    assert "independent samples" in Page(page_of(result)).text
     assert all(reason.share.difference for reason in result.label_sets["reason"].reasons)
 
 
@@ -109,7 +107,7 @@ def with_errors(found):
     """The report as if these rows had been wrong."""
 
     def with_errors(wrong, **changes):
-        bits = _packed(np.packbits(np.isin(np.arange(180), wrong)), "u1")
+        bits = base64.b64encode(np.packbits(np.isin(np.arange(180), wrong))).decode()
         return found.model_copy(update={"outcomes": found.outcomes.model_copy(update={"wrong": bits, **changes})})
 
     return with_errors
@@ -121,8 +119,8 @@ def test_the_paired_test_is_mcnemars_and_sees_what_unrelated_samples_hide(with_e
     assert result.paired.p_value == pytest.approx(binomtest(1, 12).pvalue)
     assert result.error_rate.trend is None
     close = knn_pipeline.compare_reports(with_errors(range(60)), with_errors(range(2, 66)))
-    assert (close.worse, words.title(close)) == (False, "No clear change")
-    assert "which chance could explain" in words.verdict(close)
+    assert close.worse is False and "<h1>No clear change" in page_of(close)
+    assert "which chance could explain" in Page(page_of(close)).text
 
 
 @pytest.mark.parametrize(("mended", "overall"), [(15, "No clear change"), (75, "Better")])

@@ -14,8 +14,8 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.types import TextInput
-from knn_pipeline.views import report as words
 from tests.analysis.report.reviews import FAULT, GOLD, WORDS, reviews
+from tests.views.hostile import Page, page_of
 
 OTHER = {"good": "bad", "bad": "good"}
 
@@ -65,14 +65,14 @@ def test_a_planted_combination_is_found_and_neither_reason_alone_comes_first(sto
         [{"text": t, "gold": OTHER[s] if w else s} for t, s, w in zip(texts, said, wrong, strict=True)], store
     )
     assert [sorted(finding.labels) for finding in result.findings] == [["late", "tasty"]]
-    assert "rows with both “" in words.headline(result)
+    assert "rows with both “" in Page(page_of(result)).text
     assert " + " in result.next_command
 
 
 def test_errors_tagged_at_random_name_no_cause(random_store, inputs):
     result = quick(inputs, random_store)
     assert (result.errors, result.findings) == (30, [])
-    assert words.headline(result).startswith("Nothing found.") and "“" not in words.headline(result)
+    assert "Nothing found. The errors differ from other rows, but" in Page(page_of(result)).text
     assert result.label_sets["reason"].indistinct
     assert result.next_command.startswith("knn-explain discover")
 
@@ -112,7 +112,7 @@ def test_random_errors_stored_with_a_background_give_a_finding_in_at_most_5_of_1
 
 def test_without_gold_random_tags_decide_nothing(build, inputs):
     result = knn_pipeline.report(inputs[:20], datastore=build(reviews(90, seed=1), label_columns="shop"), check_rows=0)
-    assert words.headline(result).startswith("No reason is named")
+    assert "No reason is named" in Page(page_of(result)).text
     assert [reason.decides for reason in result.label_sets["shop"].reasons] == [None, None]
 
 

@@ -8,10 +8,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import knn_pipeline
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.tables.reader import read_table
-from knn_pipeline.views.comparison import comparison_view
-from knn_pipeline.views.html import view_html
-from knn_pipeline.views.report import headline, report_view
 from tests.analysis.report.reviews import WORDS, reviews
+from tests.views.hostile import page_of
 
 KNOWN = [reason for reason in WORDS if reason != "fun"]
 
@@ -50,7 +48,7 @@ def test_every_verb_gives_the_pipelines_answer(lacking, inputs, tmp_path):
     assert {one.label: one.decides.value for one in report.label_sets["reason"].reasons} == pytest.approx(shares)
     changed = knn_pipeline.compare_reports(quick(inputs[::6], lacking), report)
     assert {one.label: one.decides.after for one in changed.label_sets["reason"].reasons} == pytest.approx(shares)
-    assert "Change in share decided by reason" in view_html(comparison_view(changed))
+    assert "Share decided" in page_of(changed)
 
     stated, known = np.array([bool(one) for one in first]), np.array([row["reason"] in KNOWN for row in inputs])
     right = np.array([one["because"] == [row["reason"]] for one, row in zip(answers, inputs, strict=True)])
@@ -65,7 +63,7 @@ def test_a_missing_reason_is_one_group_and_is_offered_for_labelling(lacking, inp
     (group,) = report.label_sets["reason"].unexplained_groups
     missing = {row["text"] for row in inputs if row["reason"] == "fun"}
     assert len(missing) / 2 < group.rows <= len(missing) and set(group.passages) <= missing
-    assert group.passages[0] in headline(report) and group.passages[1] in view_html(report_view(report))
+    assert f"One is “{group.passages[0]}”" in page_of(report) and group.passages[1] in page_of(report)
     todo = read_table(tmp_path / "todo.csv")
     assert set(todo.texts("text")[:6]) <= missing and "no known reason" in todo.texts("selected_for")[0]
 
@@ -84,7 +82,7 @@ def test_a_target_and_a_threshold_decide_what_is_predicted_and_wrong(two_outputs
     report = quick(inputs, two_outputs, gold_column="gold", **options)
     assert (report.target, report.predicted, report.errors) == ("bad", 30, (flagged != gold).sum())
     assert {one.prediction: one.rows for one in report.label_sets["reason"].predictions} == {"bad": 30, "not bad": 150}
-    assert "The output “bad” is predicted for 30 rows" in view_html(report_view(report))
+    assert "The output “bad” is predicted for 30 rows" in page_of(report)
     with pytest.raises(DataError, match="same output"):
         knn_pipeline.compare_reports(report, quick(inputs[:6], two_outputs))
     with pytest.raises(ModelError, match="'bad', 'good'"):

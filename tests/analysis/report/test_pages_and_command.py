@@ -43,7 +43,7 @@ def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
         assert f"wrong on {found.errors} of 180 rows" in text
         assert f"Errors are more common in rows with the reason “{FAULT}”" in text
         assert "--background" not in text
-    assert page.tags.count("svg") >= 7
+    assert (tmp_path / "a.html").read_text(encoding="utf-8").count('class="meter bad"') == 1
 
     (tmp_path / "b.json").write_text(run("report", "rows.csv", "--datastore", "store", "--json"), encoding="utf-8")
     assert "No reason's share changed" in run("compare", "a.html", "b.json", "--out", "c.html")
@@ -78,8 +78,7 @@ def test_users_text_stays_text(hostile, capsys):
         assert "[red]r[/red]" in printed and "\x1b" not in printed
 
 
-def test_a_page_with_many_labels_and_long_texts_stays_small(found, monkeypatch):
-    monkeypatch.setattr("knn_pipeline.views.report.bar_chart", lambda *_, **__: "")
+def test_a_page_with_many_labels_and_long_texts_stays_small(found):
     part = found.label_sets["reason"]
     example = part.reasons[0].typical[0]
     long = {"text": "説" * 1_000, "text_pair": "明" * 1_000}
@@ -114,7 +113,7 @@ def test_in_a_browser_the_page_fetches_nothing_fits_a_phone_and_opens(hostile, t
         inks = []
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
-            inks.append(page.locator("svg text").first.evaluate("text => getComputedStyle(text).fill"))
+            inks.append(page.locator(".meter i").first.evaluate("bar => getComputedStyle(bar).backgroundColor"))
     assert inks[0] != inks[1]
     assert events == [(tmp_path / "page.html").as_uri()]
 

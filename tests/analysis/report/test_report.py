@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 import knn_pipeline
 from knn_pipeline.analysis import stream
 from knn_pipeline.analysis.rates import change, rate
-from knn_pipeline.analysis.report import examples, sample, tally
+from knn_pipeline.analysis.report import gaps, sample, tally
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.writer import write_table
@@ -169,7 +169,7 @@ def test_memory_does_not_grow_with_the_table(store, monkeypatch):
     monkeypatch.setattr(stream, "WINDOW", 100)
     monkeypatch.setattr(tally, "MAX_GROUPS", 20)
     monkeypatch.setattr(sample, "SAMPLE_ROWS", 100)
-    monkeypatch.setattr(examples, "SAMPLE_ROWS", 20)
+    monkeypatch.setattr(gaps, "SAMPLE_ROWS", 20)
 
     def peak(count):
         tracemalloc.start()

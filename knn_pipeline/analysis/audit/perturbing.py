@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -10,18 +10,52 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knn_pipeline.analysis.audit.settings import AuditSettings
+from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.runner import batch_tokens
 from knn_pipeline.models.transformer.tokens import TokenBatch
 from knn_pipeline.models.transformer.variants import Vocabulary
+from knn_pipeline.options import Perturbing
 from knn_pipeline.progress import progress
+from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.types import TextInput
 
-Targets = Callable[[NDArray[np.int64], TokenBatch], Sequence[torch.Tensor]]
+Targets = Callable[[Ids, TokenBatch], Sequence[torch.Tensor]]
 """Runs the model on a batch, given its row indexes too, and returns scores to explain, each of shape (batch,)."""
 Ranking = Literal["prediction", "explanation", "random"]
 RANKINGS: tuple[Ranking, ...] = ("prediction", "explanation", "random")
+Scores = NDArray[np.float32]
+"""(rows, width): how much each token matters."""
+
+
+@dataclass(frozen=True)
+class AuditSettings:
+    """The options that an audit ran with, which its result records."""
+
+    max_rows: int
+    noise_levels: tuple[float, ...]
+    ratios: tuple[float, ...]
+    seed: int
+
+    @classmethod
+    def of(cls, options: Perturbing, seed: int) -> Self:
+        levels, ratios = (tuple(sorted(set(one))) for one in (options["noise_levels"], options["ratios"]))
+        if not (levels and ratios):
+            name = "ratios= (--ratio)" if levels else "noise_levels= (--noise-level)"
+            raise KnnPipelineError(f"Expected {name} to hold one or more numbers, but it is empty.")
+        return cls(options["max_rows"], levels, ratios, seed)
+
+    @property
+    def noise_draws(self) -> list[list["Noise"]]:
+        """Two draws at each level."""
+        return [[Noise(level, (self.seed, i, draw)) for draw in (0, 1)] for i, level in enumerate(self.noise_levels)]
+
+
+def sample_rows(total: int, size: int | None, seed: int) -> Ids:
+    """The indexes, in order, of `size` rows drawn without replacement; all of them if there are no more."""
+    if size is None or total <= size:
+        return np.arange(total)
+    return np.sort(np.random.default_rng(seed).choice(total, size, replace=False))
 
 
 @dataclass(frozen=True)
@@ -38,22 +72,26 @@ class PaddedTokens:
     content: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
 
+    @classmethod
+    def of(cls, encoder: TransformersModel, inputs: Sequence[TextInput]) -> Self:
+        columns = {name: column.cpu() for name, column in encoder.tokenize(inputs).items()}
+        truncated = columns["attention_mask"].sum(dim=1) >= encoder.max_length
+        return cls(columns, (columns["special_tokens_mask"] == 0).numpy(), truncated.numpy())
+
     def __len__(self) -> int:
         return len(self.content)
 
     @property
-    def lengths(self) -> NDArray[np.int64]:
+    def lengths(self) -> Ids:
         return self.columns["attention_mask"].sum(dim=1).numpy()
 
-    def take(self, rows: NDArray[np.int64], device: torch.device) -> TokenBatch:
+    def take(self, rows: Ids, device: torch.device) -> TokenBatch:
         """These rows on the device, cut to the longest of them."""
         index = torch.from_numpy(rows)
         width = int(self.columns["attention_mask"][index].sum(dim=1).max())
         return {name: c[index, :width].to(device, torch.long) for name, c in self.columns.items()}
 
-    def batches(
-        self, size: int | None, device: torch.device, description: str
-    ) -> Iterator[tuple[NDArray[np.int64], TokenBatch]]:
+    def batches(self, size: int | None, device: torch.device, description: str) -> Iterator[tuple[Ids, TokenBatch]]:
         """Row indexes with their batch, under a progress bar: longest first, so that a lack of memory shows at once.
 
         Without a `size`, a batch has as many tokens as suit the device.
@@ -66,15 +104,21 @@ class PaddedTokens:
                 yield rows, self.take(rows, device)
                 advance(len(rows))
 
-    def select(self, rows: NDArray[np.int64]) -> Self:
+    def select(self, rows: Ids) -> Self:
         columns = {name: column[torch.from_numpy(rows)] for name, column in self.columns.items()}
         return replace(self, columns=columns, content=self.content[rows], truncated=self.truncated[rows])
 
+    def random_scores(self, seed: int) -> Scores:
+        """A ranking that knows nothing: the baseline of every occlusion."""
+        return np.random.default_rng([seed, 1]).random(self.content.shape, dtype=np.float32)
 
-def tokenize(encoder: TransformersModel, inputs: Sequence[TextInput]) -> PaddedTokens:
-    columns = {name: column.cpu() for name, column in encoder.tokenize(inputs).items()}
-    truncated = columns["attention_mask"].sum(dim=1) >= encoder.max_length
-    return PaddedTokens(columns, (columns["special_tokens_mask"] == 0).numpy(), truncated.numpy())
+    def occluded(self, vocabulary: Vocabulary, scores: Scores, ratio: float) -> Self:
+        """A copy in which the best `ratio` of each row's content tokens are hidden: rounded, but at least one."""
+        counts = np.maximum(1, np.floor(ratio * self.content.sum(axis=1) + 0.5))
+        order = np.argsort(np.where(self.content, -scores, np.inf), axis=1, kind="stable")
+        hidden = torch.from_numpy(self.content & (np.argsort(order, axis=1) < counts[:, None]))
+        input_ids = self.columns["input_ids"].masked_fill(hidden, vocabulary.mask_id)
+        return replace(self, columns={**self.columns, "input_ids": input_ids})
 
 
 @contextmanager
@@ -115,36 +159,26 @@ class Noise:
             draw = torch.randn(clean.shape, generator=generator, device=clean.device)
             return (clean + self.level * rms * draw).to(clean.dtype)
 
-        return intercepted(embeddings, add) if self.level else nullcontext()
-
-
-NO_NOISE = Noise(0.0, ())
-
-
-def noise_draws(options: AuditSettings) -> list[list[Noise]]:
-    """Two draws at each level."""
-    return [[Noise(level, (options.seed, i, draw)) for draw in (0, 1)] for i, level in enumerate(options.noise_levels)]
+        return intercepted(embeddings, add)
 
 
 @torch.no_grad()
 def embedding_rms(embeddings: torch.nn.Module) -> float:
-    """The root mean square over the vocabulary, of what the module returns: some scale their table."""
+    """The root mean square over the vocabulary, of the module's output, since some models scale their table."""
     table = next(embeddings.parameters())
     parts = torch.split(torch.arange(len(table), device=table.device), 16_384)
     squares = torch.cat([embeddings(ids[None])[0].float().square().mean(dim=-1) for ids in parts])
     return float(squares.mean().sqrt())
 
 
-def attribute(
-    embeddings: torch.nn.Module, tokens: PaddedTokens, targets: Targets, *, batch_size: int | None
-) -> NDArray[np.float32]:
+def attribute(embeddings: torch.nn.Module, tokens: PaddedTokens, targets: Targets, batch_size: int | None) -> Scores:
     """Attributions of shape (targets, rows, width), from one forward pass and one backward pass a target."""
     leaves: list[torch.Tensor] = []
     parts = []
 
     def watch(output: torch.Tensor) -> torch.Tensor:
         leaves[:] = [output.detach().requires_grad_()]
-        return leaves[0].clone()  # some models add the positions in place
+        return leaves[0].clone()  # Some models add the positions in place, which a leaf does not allow.
 
     for rows, batch in tokens.batches(batch_size, next(embeddings.parameters()).device, "Attributing"):
         with torch.enable_grad(), intercepted(embeddings, watch):
@@ -156,23 +190,3 @@ def attribute(
     for rows, part in parts:
         scores[:, rows, : part.shape[-1]] = part
     return scores
-
-
-def top_tokens(scores: NDArray[np.floating], content: NDArray[np.bool_], ratio: float) -> NDArray[np.bool_]:
-    """Mark the best `ratio` of each row's content tokens: rounded, but at least one. All shapes are (rows, width)."""
-    counts = np.maximum(1, np.floor(ratio * content.sum(axis=1) + 0.5))
-    order = np.argsort(np.where(content, -scores, np.inf), axis=1, kind="stable")
-    marked: NDArray[np.bool_] = content & (np.argsort(order, axis=1) < counts[:, None])
-    return marked
-
-
-def random_scores(tokens: PaddedTokens, seed: int) -> NDArray[np.float32]:
-    """A ranking that knows nothing: the baseline of every occlusion."""
-    return np.random.default_rng([seed, 1]).random(tokens.content.shape, dtype=np.float32)
-
-
-def occlude(tokens: PaddedTokens, scores: NDArray[np.floating], ratio: float, vocabulary: Vocabulary) -> PaddedTokens:
-    """A copy in which the best `ratio` of each row's content tokens are hidden."""
-    hidden = torch.from_numpy(top_tokens(scores, tokens.content, ratio))
-    input_ids = tokens.columns["input_ids"].masked_fill(hidden, vocabulary.mask_id)
-    return replace(tokens, columns={**tokens.columns, "input_ids": input_ids})
