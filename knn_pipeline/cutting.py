@@ -38,6 +38,7 @@ _LINE_BREAK = regex.compile(r"(?<=[^\s.!?:;…。！？]) *\n *(?=\p{L}|\d+(?![\
 _BREAK = regex.compile(
     r"""\n\s* | [!?;]\s+ | (?<=\p{L});(?=\p{L}) | ； | (?:\.\.+|…)\s*
     | (?<=\p{Ll}{3})[.!?]+(?=\p{Lu}[\p{Ll}\s]) | (?<=\b\p{Ll}{4,20}\s\p{Lu})\.\s+(?=\p{Lu}\p{Ll})
+    | (?<=\p{L}{2})\.\s+(?=(?:I|It|We|They|The|This|There|My|But)\b(?!\.)) | (?<=\b(?:OK|May))\.\s+(?=\p{Lu})
     | ,\s*(?=(?i:but)\b) | (?<=\p{Thai})\s+(?=\p{Thai}{4})
     | ，(?=但|可是|不过|不過|然而|只是|就是) | (?:が|けど|けれど|けれども|のに)、""",
     regex.VERBOSE,
