@@ -28,8 +28,9 @@ ADDED_WEIGHT = 0.12
 USUAL_PASSES = 1_000
 MOST_WORDS = 48
 SHORT = 4  # passages
-# In a longer text at least so many passages are left out in turn, and at most so many of those with a known reason.
-_TESTED, _MOST_KNOWN = 4, 8
+# In a longer text so many passages are left out in turn. Where some have a known reason, up to so many of those are,
+# and so many others.
+_TESTED, _MOST_KNOWN, _RIVALS = 4, 8, 2
 # More are left out while the texts without them come to no more characters than this in all.
 _CHEAP_CHARACTERS = 4_000
 # A removal is large if it changes L by this share of the range of the passages alone. Under the second, it
@@ -163,7 +164,8 @@ def _effects(
     tested = tested[np.sort(np.unique(tested, return_index=True)[1])]
     if count > SHORT:
         cheap = _CHEAP_CHARACTERS // (len(one.text) + len(one.text_pair or ""))
-        tested = tested[: max(_TESTED, cheap, min(int(is_known.sum()), _MOST_KNOWN) + 1)]
+        least = min(int(is_known.sum()), _MOST_KNOWN) + _RIVALS if is_known.any() else _TESTED
+        tested = tested[: max(cheap, least)]
     # Without its only passage a field is empty, and without one of two it is the other alone. Those have run already.
     if any(len(list(own)) > 2 for _, own in groupby(spans, lambda span: span.field)):
         tested = tested[:calls]

@@ -91,7 +91,9 @@ def _summary(
         guess = " or ".join(label_set.labels.names[c] for c in likely[np.argsort(-presence[likely])][:2]) or None
     part = "the end of the text" if weighing and weighing.ablation.cut.unread[i] else "all of the text"
     unread = part if truncated else None
-    return summary(targets.described(i), found, is_value=targets.are_values, unread=unread, quote=quote, guess=guess)
+    idle = [label_set.labels.names[c] for c in weighing.idle(i)] if weighing and not found["because"] else []
+    said = targets.described(i)
+    return summary(said, found, is_value=targets.are_values, unread=unread, quote=quote, guess=guess, idle=idle)
 
 
 def describe_effects_of_passages(ablation: Ablation, i: int) -> list[Part]:

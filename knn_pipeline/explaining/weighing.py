@@ -23,6 +23,8 @@ _TO_OPPOSE, _TO_OPPOSE_AS_USUAL = 0.15, 0.01
 _FAR_MORE = 2.0
 # Every further reason is one more chance to be wrong, so it has to be at least this likely.
 _SURE_TOO = 0.7
+_SURE_OF_A_SLIP = 0.85  # for a reason that usually goes with another answer
+_NEGLIGIBLE = 0.05  # In a long text, leaving out any passage at all can move the log-odds by this share.
 _CLEAR_LEAD = 2.5  # of a passage's reason over the next one
 _SINGLED_OUT = 0.4  # of the target's log-odds
 _LEANING_WEIGHT = 3.5
@@ -103,9 +105,9 @@ class Weighing:
     def because(self) -> list[list[int]]:
         """Each input's reasons that decided, strongest first. This is the one definition that every view uses."""
         found = list[list[int]]()
-        for i, counted in enumerate(self._stated_effects):
+        for i, counted in enumerate(self._stated_effects * (~self.opposed | (self.presence >= _SURE_OF_A_SLIP))):
             largest = self.ablation.effects[self.ablation.cut.places(i)].max(initial=0)
-            reasons = np.flatnonzero((counted > 0) & (counted >= _TO_DECIDE * largest) & self.predicted[i])
+            reasons = np.flatnonzero((counted > self._noise[i]) & (counted >= _TO_DECIDE * largest) & self.predicted[i])
             if not len(reasons):
                 found.append([])
                 continue
@@ -137,7 +139,7 @@ class Weighing:
         found = np.full(len(self.predicted), -1)
         for i, reasons in enumerate(self.because):
             effects = self.ablation.effects[places := self.ablation.cut.places(i)]
-            least = self._stated_effects[i, reasons].sum() * _FAR_MORE
+            least = max(self._stated_effects[i, reasons].sum() * _FAR_MORE, self._noise[i])
             if self.predicted[i] and effects.max(initial=0) > least:
                 place = places.start + effects.argmax()
                 found[i] = place if not reasons or self.passage_reasons[place] < 0 else -1
@@ -158,6 +160,13 @@ class Weighing:
         cells = np.arange(len(reasons)), reasons
         return np.asarray((reasons >= 0) & self.opposed[cells] & (self.presence[cells] >= 0.5) & self.predicted)
 
+    def idle(self, i: int) -> list[int]:
+        """The reasons that input i surely holds, though they counted too little for `because` or `despite`."""
+        held = self.passage_reasons[self.ablation.cut.places(i)]
+        held = np.setdiff1d(held, [-1, *self.because[i], *self.despite[i]])
+        is_small = self._stated_effects[i, held] < _TO_DECIDE * self._scales[i]
+        return list(held[self._sure[i, held] & is_small][:_MOST_REASONS].tolist())
+
     def holding(self, i: int, reason: int) -> list[int]:
         """Input i's passage with most votes for the reason, then others of its field that are mostly about it."""
         votes, spans = self.votes.probabilities[self.ablation.cut.places(i)], self.ablation.cut.spans[i]
@@ -172,6 +181,11 @@ class Weighing:
         scales = np.zeros(len(self.predicted)) if self.targets.are_values else np.abs(self.targets.log_odds)
         np.maximum.at(scales, self.ablation.cut.owners, np.abs(self.ablation.effects))
         return scales
+
+    @cached_property
+    def _noise(self) -> Floats:
+        """(n,): the effect up to which a passage decided nothing."""
+        return np.where(np.diff(self.ablation.cut.starts) > SHORT, _NEGLIGIBLE * self._scales, 0)
 
     @cached_property
     def _several(self) -> float:

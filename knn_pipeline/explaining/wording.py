@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from knn_pipeline.explaining.results import Explanation, Neighbor, Passage, Target
@@ -19,7 +20,14 @@ class Piece(NamedTuple):
 
 
 def summary(
-    target: Target, found: Explanation, *, is_value: bool, unread: str | None, quote: str | None, guess: str | None
+    target: Target,
+    found: Explanation,
+    *,
+    is_value: bool,
+    unread: str | None,
+    quote: str | None,
+    guess: str | None,
+    idle: Sequence[str],
 ) -> str:
     """Such as "NEGATIVE, because of broke quickly, in spite of fast delivery."
 
@@ -28,6 +36,7 @@ def summary(
         unread: The part of the text that the model did not read, in words.
         quote: The passage with the largest effect, if it holds no known reason and far outweighs those that do.
         guess: That passage's reason, if it is likely but not sure enough to state.
+        idle: Reasons that the text holds, and that counted little.
     """
     because, despite = found["because"], found["despite"] or []
     said = f"{target['label']} ({target['score']:.2f})" if is_value or not target["predicted"] else target["label"]
@@ -42,7 +51,7 @@ def summary(
     doubt = " That reason usually goes with another prediction, so the model may be wrong."
     doubt = doubt if "against_prediction" in found["warnings"] else ""
     if because:
-        more = "" if quote is None else f" A passage of no known reason counted more: “{_shortened(quote)}”"
+        more = "" if quote is None else f" A passage of no known reason counted more: {_quoted(quote)}"
         return f"{said}, {words[0]} {' and '.join(because)}{against}{ending}.{doubt}{more}"
     if is_value and despite and quote is None:
         return f"{said}{against}{ending}."
@@ -52,13 +61,23 @@ def summary(
         cause = "for no reason that is known for sure"
     else:
         cause = "for none of the known reasons"
-    quoted = "" if quote is None else f" The passage that counted most: “{_shortened(quote)}”"
-    return f"{said}, {cause}{against}{ending}.{quoted}" + (f" It may be {guess}." if guess else "")
+    sentences = [f"{said}, {cause}{against}{ending}."]
+    if quote is not None:
+        sentences.append(f"The passage that counted most: {_quoted(quote)}")
+    elif len(found["passages"] or ()) > 1:
+        sentences.append("No single passage counted much.")
+    if guess:
+        sentences.append(f"It may be {guess}.")
+    if idle:
+        sentences.append(f"The text mentions {' and '.join(idle)}, but that counted little.")
+    return " ".join(sentences)
 
 
-def _shortened(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _LONGEST_QUOTE else textwrap.wrap(text, _LONGEST_QUOTE)[0] + "…"
+def _quoted(text: str) -> str:
+    """In quote marks, as the end of a sentence."""
+    text = " ".join(text.split()).rstrip(",;，；")
+    text = text if len(text) <= _LONGEST_QUOTE else textwrap.wrap(text, _LONGEST_QUOTE)[0] + "…"
+    return f"“{text}”" + ("" if text.endswith(tuple(".!?…。！？")) else ".")
 
 
 def summary_pieces(explanation: Explanation) -> list[Piece]:
