@@ -34,6 +34,13 @@ class Labels:
         return self if self.guessed is None else Labels(self.names, np.where(self.guessed[:, None], -1, self.ids))
 
     @cached_property
+    def unlabelled(self) -> NDArray[np.bool_]:
+        """In a label set that started from names, the user's texts, whose labels are only guessed from those."""
+        if self.guessed is None or self.defining is None:
+            return np.zeros(len(self.ids), bool)
+        return np.asarray(self.guessed & ~self.defining)
+
+    @cached_property
     def labelled(self) -> Ids:
         """The rows that have a label."""
         return np.flatnonzero(self.ids[:, 0] >= 0)

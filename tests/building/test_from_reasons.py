@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 from knn_pipeline import Datastore, check_datastore, load
 from knn_pipeline.cli.app import app
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.example import REVIEWS
 from knn_pipeline.registration import EXAMPLE_MODEL
-from tests.reviews import reviews
+from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny, save_tiny_embedder
 
 NAMES = ["late delivery", "broke quickly", "good value"]
@@ -75,6 +76,34 @@ def test_corrections_hold_and_measure_and_move_to_another_model(start, tmp_path,
     rows = {row["row_id"]: row for row in moved.to_dataset()}
     assert {i: rows[i]["reason"] for i in labels} == labels
     assert moved.label_sets["reason"]["model_labelled"] == len(moved) - 16
+
+
+def test_a_new_name_changes_no_answer(start):
+    store = start(data=TEXTS)
+
+    def presences():
+        return {one["label"]: one["presence"] for one in why(load(store)(TEXTS[0]["text"]))["effects"]}
+
+    before = presences()
+    store.rename_labels(changes := {name: name[::-1] for name in NAMES})
+    assert presences() == pytest.approx({changes[name]: presence for name, presence in before.items()})
+
+
+def test_once_people_have_labelled_enough_rows_those_vote_and_guesses_do_not(start, tmp_path):
+    rows = [{"text": row["text"], "reason": row["reason"]} for row in reviews(200, seed=5)]
+    store = start(sorted({row["reason"] for row in rows[:150]} - {"no reason"}), data=TEXTS)
+    guessed = {row["id"] for row in store.to_confirm(1000)}
+
+    def shown(store):
+        results = load(store)([row["text"] for row in TEXTS[:20]])
+        return {one["id"] for result in results for part in why(result)["passages"] for one in part["neighbors"]}
+
+    assert shown(store) & guessed
+    store.add(rows[:150])
+    store.save_pretrained(tmp_path)
+    assert shown(store) == shown(tmp_path) and not shown(store) & guessed and store.to_confirm(1)
+    first = [why(result)["effects"][0]["label"] for result in load(store)([row["text"] for row in rows[150:]])]
+    assert sum(one == row["reason"] for one, row in zip(first, rows[150:], strict=True)) > 40
 
 
 def test_tune_and_another_model_embed_no_stored_passage_again(bert_folder, embedder, tmp_path, monkeypatch):
@@ -187,3 +216,23 @@ def test_meaningless_alike_and_foreign_names(real, caplog):
     assert "give each examples: 'delayed delivery' and 'late delivery'." in caplog.text
     with pytest.raises(KnnPipelineError, match="multilingual"):
         real(["verspätete Lieferung", "schnell kaputt", "guter Preis"])
+
+
+@pytest.mark.slow
+def test_names_help_a_small_table_and_codes_and_random_labels_do_no_harm(monkeypatch):
+    monkeypatch.delenv("KNN_PIPELINE_EMBEDDER")
+    table = pandas.read_csv(REVIEWS, sep="\t", quoting=3).sample(frac=1, random_state=0)
+    table = table[table.reason.isin([*NAMES, "poor support", "hard to use"])].groupby("reason").head(9)
+    stored = table.groupby("reason").head(3)
+    asked, codes = table.drop(stored.index), {name: f"c{i}" for i, name in enumerate(stored.reason.unique())}
+
+    def answers(labels):
+        rows = stored.assign(reason=labels)
+        store = Datastore.build(rows, model=EXAMPLE_MODEL, label_columns="reason", **FIXED)
+        return [why(result) for result in load(store)(list(asked.text))]
+
+    for names in ({name: name for name in codes}, codes):
+        found = list(zip(answers(stored.reason.map(names)), asked.reason.map(names), strict=True))
+        assert sum(one["effects"][0]["label"] == reason for one, reason in found) >= 24
+        assert sum(bool(set(one["because"]) - {reason}) for one, reason in found) <= 2
+    assert not any(one["because"] for one in answers(stored.reason.sample(frac=1, random_state=1).to_numpy()))

@@ -139,3 +139,10 @@ def test_a_sentence_encoder_that_has_changed_is_refused(embedder, tmp_path):
     explain = load(store)
     with pytest.raises(ModelError, match=r"sentence encoder .* has changed"):
         load(tmp_path, model=explain.model, tokenizer=explain.tokenizer)("It broke.")
+
+
+def test_a_default_encoder_that_cannot_be_loaded_stops_the_build(monkeypatch, tmp_path):
+    monkeypatch.delenv("KNN_PIPELINE_EMBEDDER")
+    monkeypatch.setattr("knn_pipeline.datastore.building.passages.DEFAULT_EMBEDDER", str(tmp_path))
+    with pytest.raises(ModelError, match=r"(?s)sentence encoder, which cannot be loaded.*embedder='model'"):
+        build(long_reviews(30))

@@ -16,6 +16,7 @@ from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.building.passages import (
     stored_representations,
     with_more_passages,
+    with_names_changed,
     with_passages_relabelled,
 )
 from knn_pipeline.datastore.building.reading import overridden
@@ -94,9 +95,12 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
     for name, cells in edits.labels.items():
         rows, differs = _relabelled(rows, name, cells, contents.info.columns.label_separator)
         changed |= {name} if differs else set()
+    renamed = dict(contents.label_sets)
     for name, names in edits.names.items():
         count = len(rows.labels(name).names)
-        rows, null_labels[name] = _renamed(rows, name, names, null_labels[name])
+        rows, changes = _renamed(rows, name, names)
+        renamed[name] = with_names_changed(renamed[name], changes)
+        null_labels[name] = (null := null_labels[name]) and changes.get(null, null)
         changed |= {name} if len(rows.labels(name).names) < count else set()
     indexes = {label_set.index: label_set.index for label_set in contents.label_sets.values()}
     if len(gone):
@@ -115,7 +119,7 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
     # An empty edit comes after edits without `measure`, which may have left the traces of rows that they removed.
     removing = measure and bool(len(gone) or (fit_all and rows.next_id > len(rows)))
     label_sets, outdated, kept, seed = {}, [], [], contents.info.seed
-    for name, old in contents.label_sets.items():
+    for name, old in renamed.items():
         label_set = _carried_over(old, rows, indexes[old.index], null_labels[name])
         differs = bool(changed & {name, old.settings.fitted_to} or (old.quality and old.quality.stale))
         if fit_all or (measure and differs):
@@ -168,8 +172,8 @@ def _relabelled(rows: Rows, name: str, cells: Mapping[int, LabelCell], separator
     return rows.with_column(name, label_cells(column)), differs
 
 
-def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | None) -> tuple[Rows, str | None]:
-    """All names change at once, so two can be swapped. The null label follows its rows."""
+def _renamed(rows: Rows, name: str, names: Mapping[str, str]) -> tuple[Rows, dict[str, str]]:
+    """The rows, and the changes in the stored spellings. All names change at once, so two can be swapped."""
     labels = rows.labels(name)
     stored, changes = KnownLabels(labels.names), {}
     for old, new in names.items():
@@ -187,7 +191,7 @@ def _renamed(rows: Rows, name: str, names: Mapping[str, str], null_label: str | 
         ]
         rows = rows.with_column(spans_column(name), pa.array(cells, SPANS))
     column = [tuple(dict.fromkeys(changes.get(one, one) for one in labels.names_of(row))) for row in range(len(rows))]
-    return rows.with_column(name, label_cells(column)), null_label and changes.get(null_label, null_label)
+    return rows.with_column(name, label_cells(column)), changes
 
 
 def _check(rows: Rows, contents: DatastoreContents) -> None:

@@ -48,10 +48,12 @@ _LEAST_THRESHOLD = 0.5
 # Model-labelled sets keep to this until people have labelled `_FEW_ROWS`, since fewer give a worse threshold.
 _OF_NAMES = PresenceModel(weights=(1.0, 1.5, 0.0), threshold=0.75)
 _HOLDS = 0.7  # the inferred share from which a passage is taken to hold a reason
+_OPPOSITE = -0.02  # the product of two reasons' leanings
 _SIGNIFICANCE = 0.01
 _ROWS_TO_CALL_IT_CHANCE = 40
 
 _MOST_LABELS_FOR_A_PROBE = 300
+_ROWS_A_LABEL_FOR_A_PROBE = 10
 _WEIGHT_DECAY = 0.2
 _STEPS = 30
 _SUREST = 0.999
@@ -126,7 +128,7 @@ def label_passages(passages: Passages, rows: Ids, label_set: LabelSet, seed: int
 
     def held_out(voting: NDArray[np.bool_], asked: NDArray[np.bool_]) -> _HeldOut:
         voters, keys = inferred(passages.select(voting), rows[voting], label_set), passages.keys[asked]
-        found = ExactSearch(Keys([voters.points])).search(voters.project(keys), K, settle=False)
+        found = ExactSearch(Keys([voters.points])).search(voters.project(keys), K, settle=False).among(voters.voting)
         return _HeldOut(voters, rows[asked], keys, *found, voters.closeness(keys))
 
     known, folds = list[_HeldOut](), _FOLDS if units.max() >= _FEW_ROWS else min(_FOLDS_OF_FEW_ROWS, units.max() + 1)
@@ -156,14 +158,17 @@ def label_passages(passages: Passages, rows: Ids, label_set: LabelSet, seed: int
 
 
 def _subjects(stored: LabelledPassages, null: int | None, seed: int) -> list[list[int]]:
-    """The reasons in a random order. Two that are each other's nearest, as fast and late delivery are, go together."""
+    """The reasons in a random order. Two sides of one subject, such as fast and late delivery, go together."""
     reasons = np.setdiff1d(stored.labels.ids[stored.rows], [-1, -1 if null is None else null])
     reasons = np.random.default_rng(seed).permutation(reasons)
     partners = places = np.arange(len(reasons))
     if 2 < len(reasons) <= _MOST_LABELS_FOR_A_PROBE:
         centres = stored.centres[reasons]
         nearest = (centres @ centres.T - 2 * np.eye(len(reasons))).argmax(axis=1)
-        partners = np.where(nearest[nearest] == places, nearest, places)
+        paired = nearest[nearest] == places
+        if stored.leanings is not None:
+            paired &= (stored.leanings[:, reasons] * stored.leanings[:, reasons[nearest]]).sum(axis=0) < _OPPOSITE
+        partners = np.where(paired, nearest, places)
     return [reasons[[place, partners[place]]].tolist() for place in places if place <= partners[place]]
 
 
@@ -174,8 +179,7 @@ def _leaving_out(
     for fold in range(_FOLDS if len(subjects) > 1 else 0):
         left_out = np.isin(stored.labels.ids[stored.rows], subjects[fold::_FOLDS])
         voting, asked = ~left_out.any(axis=1), true & ((stored.shares * left_out).sum(axis=1) >= _HOLDS)
-        if stored.labels.defining is not None:  # Unlabelled texts would hold the unknown causes too.
-            voting |= ~true & ~stored.labels.defining[stored.rows]
+        voting |= stored.labels.unlabelled[stored.rows]  # Unlabelled texts would hold the unknown causes too.
         if voting.any() and asked.any():
             yield np.asarray(voting), np.asarray(asked)
 
@@ -234,10 +238,11 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
     """Not yet tuned or calibrated."""
     labels = label_set.labels
     reasons, bags = _marked(passages, rows, np.where(labels.ids[rows] == label_set.null, -1, labels.ids[rows]), labels)
-    if labels.defining is not None or len(labels.names) > _MOST_LABELS_FOR_A_PROBE:
-        probe, shares = np.empty((passages.keys.shape[1], 0), np.float32), label_shares(reasons)
-    else:
-        probe, shares = _infer_labels(passages.keys, bags, reasons, len(labels.names))
+    probe, shares = np.empty((passages.keys.shape[1], 0), np.float32), label_shares(reasons)
+    by_prototypes = passages.usual_tone is not None and needs_prototypes(labels)
+    if not by_prototypes and len(labels.names) <= _MOST_LABELS_FOR_A_PROBE:
+        shares[~(read := ~labels.unlabelled[rows])] = 0
+        probe, shares[read] = _infer_labels(passages.keys[read], bags[read], reasons[read], len(labels.names))
     found = LabelledPassages(
         encoded=passages,
         rows=rows,
@@ -249,7 +254,14 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
         presence=PresenceModel(weights=_USUAL_WEIGHTS),
         distances=np.empty(0),
     )
-    return found if labels.defining is None or passages.usual_tone is None else _by_prototypes(found, bags, reasons)
+    return _by_prototypes(found, bags, reasons) if by_prototypes else found
+
+
+def needs_prototypes(labels: Labels) -> bool:
+    """Whether there are too few rows for a probe, or a reason that started as a name still has hardly any."""
+    if labels.defining is None:
+        return len(labels.labelled) < _ROWS_A_LABEL_FOR_A_PROBE * len(labels.names)
+    return needs_prototypes(labels.confirmed) or bool(labels.confirmed.rare[labels.ids[labels.defining, 0]].any())
 
 
 def _marked(passages: Passages, rows: Ids, reasons: Ids, labels: Labels) -> tuple[Ids, Ids]:
@@ -272,7 +284,9 @@ def _marked(passages: Passages, rows: Ids, reasons: Ids, labels: Labels) -> tupl
 def _by_prototypes(stored: LabelledPassages, bags: Ids, reasons: Ids) -> LabelledPassages:
     """Each reason of a confirmed row goes to the passages of that row which are nearest to its prototype."""
     row_of = np.unique(bags, return_inverse=True)[1]
-    divided = (np.bincount(row_of)[row_of] > 1) & (stored.labels.confirmed.ids[stored.rows, 0] >= 0)
+    divided = (np.bincount(row_of)[row_of] > 1) & ~stored.labels.unlabelled[stored.rows]
+    if stored.labels.defining is not None:
+        divided &= ~stored.labels.defining[stored.rows]
     if divided.any():
         sure = replace(stored, shares=stored.shares * ~divided[:, None])
         odds = np.exp(np.take_along_axis(sure.closeness(stored.encoded.keys), reasons, axis=1)) * (reasons >= 0)
@@ -280,7 +294,7 @@ def _by_prototypes(stored: LabelledPassages, bags: Ids, reasons: Ids) -> Labelle
         shares = odds / best[row_of]
         shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1)
         stored = replace(stored, shares=np.where(divided[:, None], shares, stored.shares))
-    return replace(stored, presence=_OF_NAMES)
+    return stored if stored.labels.defining is None else replace(stored, presence=_OF_NAMES)
 
 
 def _infer_labels(keys: Vectors, rows: Ids, reasons: Ids, n_labels: int) -> tuple[Vectors, Floats]:

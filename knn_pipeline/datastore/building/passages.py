@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from knn_pipeline.cutting import alone, part_read, split
 from knn_pipeline.datastore.building.key_cache import LOG_ODDS, KeyCache
 from knn_pipeline.datastore.building.models import EMBEDDER_VARIABLE, OWN_LAYERS
-from knn_pipeline.datastore.building.passage_labels import inferred, label_passages
+from knn_pipeline.datastore.building.passage_labels import inferred, label_passages, needs_prototypes
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.building.reasons import guessed_anew
 from knn_pipeline.datastore.building.requests import candidates
@@ -25,8 +25,9 @@ from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import BuildConfig, RequestedSettings
 from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages, layer_keys, sentence_keys
+from knn_pipeline.datastore.storage.prototypes import unit
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows
-from knn_pipeline.errors import ModelError
+from knn_pipeline.errors import Advised, ModelError
 from knn_pipeline.models.interface import Embeddings, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, OTHER_LANGUAGES, SentenceEncoder, load_embedder
 from knn_pipeline.scoring.vote import Ids
@@ -38,6 +39,8 @@ MOST_ROWS = 5_000
 _ROWS_OF_EACH_LABEL = 10
 _COMPONENTS = 128
 _STOCK_FOR_TONE = 12
+# A sentence encoder places a name nearer to its passages if it reads it in sentences.
+_FRAMES = ("It was {}.", "I would say: {}.", "This is about {}.", "A review that mentions {}.")
 # The model's own layers are preferred to the default encoder only if their held-out Brier score is lower by a tenth,
 # on enough rows, since they are much worse at telling an unknown cause.
 _CLEARLY_LOWER, _ROWS_TO_COMPARE = 0.9, 50
@@ -74,15 +77,16 @@ def chosen_embedder(info: BuildConfig, encoder: Encoder) -> SentenceEncoder | No
         return load_embedder(info.embedder, encoder.device)
     if choice is not None:
         return load_embedder(choice, encoder.device)
-    if (
-        info.columns.text_pair is not None
-    ):  # A pair's reason lies between its texts, which only the model reads both of.
+    if info.columns.text_pair is not None:  # A pair's reason lies between its texts, and only the model reads both.
         return None
     try:
         return load_embedder(DEFAULT_EMBEDDER, encoder.device)
     except ModelError as error:
-        logger.warning("Passages are compared in the model's own layers, which tell unknown causes worse. %s", error)
-        return None
+        raise ModelError(
+            Advised.of(error, "Passages are named by a sentence encoder, which cannot be loaded. ").cause,
+            f"Download it, or name a folder with embedder= (--embedder). With embedder={OWN_LAYERS!r} the model's own "
+            "layers serve, which tell unknown causes worse.",
+        ) from error
 
 
 def _choice(info: BuildConfig) -> str | None:
@@ -103,12 +107,10 @@ def with_passages(
     if embedder is not None and not of_names and not embedder.can_read(contents.rows.inputs(contents.rows.spread(200))):
         logger.warning("%s cannot read these texts. %s", embedder.identity.id, OTHER_LANGUAGES)
         embedder = embedder if _choice(info) or info.row_embedder else None
-    # Only rows with several labels show that one sentence may hold several reasons.
-    several = any(label_set.labels.ids.shape[1] > 1 for label_set in contents.label_sets.values())
+    # One sentence may hold several reasons, unless people have given each of their rows just one.
+    several = of_names or any(label_set.labels.ids.shape[1] > 1 for label_set in contents.label_sets.values())
     embedder_cache = None if embedder is None else cache.for_model(embedder)
-    others = None
-    if embedder_cache is not None and before is not None:
-        others = _recall(before, embedder_cache)
+    others, known_names = (None, {}) if embedder_cache is None or before is None else _recall(before, embedder_cache)
     for name, label_set in contents.label_sets.items():
         logger.info("Finding which passages hold the labels of %r", name)
         wanted = passage_representations(label_set.requested, cache.encoder)
@@ -119,8 +121,9 @@ def with_passages(
         )
         vectors = cut.vectors(wanted if own else (), tone=embedder is not None)
         spaces = [] if embedder_cache is None else [cut.in_sentence_space(embedder_cache, vectors, others)]
-        if label_set.labels.defining is not None:
-            spaces = [replace(one, usual_tone=_usual_tone(one, cache)) for one in spaces]
+        if embedder_cache is not None and (label_set.labels.defining is not None or needs_prototypes(label_set.labels)):
+            names = _name_vectors(label_set, embedder_cache, known_names)
+            spaces = [replace(one, usual_tone=_usual_tone(one, cache), names=names) for one in spaces]
         if own:
             whitening = {one: _whitening(vectors[one]) for one in wanted}
             spaces.append(Passages(whitening, cut.ids, cut.spans, layer_keys(whitening, vectors)))
@@ -137,19 +140,19 @@ def with_passages(
     return DatastoreContents(info, contents.rows, label_sets)
 
 
-def _recall(before: DatastoreContents, cache: KeyCache) -> Vectors | None:
-    """Give the sentence encoder's cache an earlier datastore's vectors, and return its stock sentences' vectors."""
-    embedder, others = cache.encoder, None
+def _recall(before: DatastoreContents, cache: KeyCache) -> tuple[Vectors | None, dict[str, Vectors]]:
+    """Give the sentence encoder's cache an earlier datastore's vectors. Return those of stock sentences and names."""
+    embedder, others, names = cache.encoder, None, dict[str, Vectors]()
     assert isinstance(embedder, SentenceEncoder)
     if before.info.embedder is None or embedder.difference(before.info.embedder):
-        return None
+        return others, names
     for stored in (one.passages for one in before.label_sets.values()):
         if stored is not None and not (old := stored.encoded).whitening:
             pairs = zip(before.rows.inputs(stored.rows), map(Span._make, old.spans.tolist()), strict=True)
             texts = text_hashes([TextInput(alone(one, [span], 0)[span.field] or "") for one, span in pairs])
             cache.remember(texts, embedder.representation, np.ascontiguousarray(old.parts(old.keys)[0]))
-            others = old.others
-    return others
+            others, names = old.others, names | dict(old.names)
+    return others, names
 
 
 def _error(label_set: LabelSet) -> float:
@@ -180,7 +183,9 @@ def with_more_passages(contents: DatastoreContents, cache: KeyCache, new: Ids) -
             else:
                 assert info.embedder is not None
                 embedder = load_embedder(info.embedder, cache.encoder.device)
-                keys = cut.in_sentence_space(cache.for_model(embedder), vectors, old.others).keys
+                keys = cut.in_sentence_space(embedder_cache := cache.for_model(embedder), vectors, old.others).keys
+                if old.usual_tone is not None:
+                    old = replace(old, names=_name_vectors(label_set, embedder_cache, old.names))
             ids, spans = np.concatenate([old.ids, cut.ids]), np.concatenate([old.spans, cut.spans])
             old = replace(old, ids=ids, spans=spans, keys=np.concatenate([old.keys, keys]))
         contents = _relabelled(old, name, contents)
@@ -193,6 +198,15 @@ def with_passages_relabelled(contents: DatastoreContents, names: Collection[str]
         if stored := contents.label_sets[name].passages:
             contents = _relabelled(stored.encoded, name, contents)
     return contents
+
+
+def with_names_changed(label_set: LabelSet, changes: Mapping[str, str]) -> LabelSet:
+    """A renamed label keeps its old name's vector, since an edit runs no model and a new name changes no answer."""
+    if label_set.passages is None:
+        return label_set
+    encoded = label_set.passages.encoded
+    encoded = replace(encoded, names={changes.get(name, name): vector for name, vector in encoded.names.items()})
+    return replace(label_set, passages=replace(label_set.passages, encoded=encoded))
 
 
 def voters_of(contents: DatastoreContents, label_set: LabelSet) -> LabelledPassages:
@@ -297,6 +311,16 @@ def _other_subjects(embedder: SentenceEncoder) -> Vectors:
 def _stock_sentences() -> list[str]:
     """Model-written sentences on what else people praise, complain of and report, so that no user has to give any."""
     return Path(__file__).with_name("other_subjects.txt").read_text(encoding="utf-8").splitlines()
+
+
+def _name_vectors(label_set: LabelSet, cache: KeyCache, known: Mapping[str, Vectors]) -> dict[str, Vectors]:
+    embedder, found = cache.encoder, dict(known)
+    assert isinstance(embedder, SentenceEncoder)
+    if new := [name for name in label_set.labels.names if name not in known and name != label_set.null_label]:
+        texts = [TextInput(frame.format(name.replace("_", " "))) for name in new for frame in _FRAMES]
+        vectors = embedder.unit(_vectors(cache, texts, [embedder.representation]))
+        found |= zip(new, unit(vectors.reshape(len(new), len(_FRAMES), -1).mean(axis=1)), strict=True)
+    return found
 
 
 def _usual_tone(passages: Passages, cache: KeyCache) -> Vectors:

@@ -86,7 +86,7 @@ def _passages(data: Data, columns: Columns, seed: int) -> list[tuple[str, str]]:
         sample, count = sorted({*sample, *zip(*drawn, strict=True)})[:MOST_PASSAGES], count + len(batch.inputs)
     found = dict[str, str]()
     for _, one, group in sample:
-        spans = split(one, at_commas=False)
+        spans = split(one, at_commas=True)
         found |= {alone(one, spans, i).text: str(group) for i in range(len(spans))}
     if not found:
         raise DataError(f"Expected texts in the column {columns.text!r} of data, and found none.")
@@ -123,8 +123,7 @@ def guessed_anew(contents: DatastoreContents, name: str, stored: LabelledPassage
 def _guesses(stored: LabelledPassages) -> tuple[Ids, Floats]:
     """The rows whose labels are to be guessed, and the (rows, labels) shares of their best passages."""
     labels = stored.labels
-    assert labels.guessed is not None and labels.defining is not None
-    asked = (labels.guessed & ~labels.defining)[stored.rows]
+    asked = labels.unlabelled[stored.rows]
     rows, owners = np.unique(stored.rows[asked], return_inverse=True)
     best = np.zeros((len(rows), len(labels.names)))
     np.maximum.at(best, owners, stored.judge(stored.encoded.keys[asked])[0])

@@ -1,7 +1,7 @@
 """The passages of stored rows, which vote on an input's passages, and the one file that holds them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,7 +34,7 @@ _USUAL_SPREAD, _MORE_PASSAGES = 0.15, 5
 
 @dataclass(frozen=True, eq=False)
 class Passages:
-    """n passages as they were encoded. Nothing here depends on a label.
+    """n passages as they were encoded. Nothing here depends on a row's label.
 
     Attributes:
         whitening: For each of the model's own representations, the map to its part of a key. There is none if the
@@ -44,7 +44,8 @@ class Passages:
         keys: (n, d), from `layer_keys` or from `sentence_keys`.
         tones: How many of the keys' last columns are the model's scores.
         others: The sentence encoder's vectors of stock sentences on many other subjects.
-        usual_tone: (tones,), the model's mean scores for some of those. Only reasons from names need it.
+        usual_tone: (tones,), the model's mean scores for some of those. Only prototypes need it.
+        names: The sentence encoder's vector of each label's name. Only prototypes need them.
     """
 
     whitening: Mapping[Representation, LinearMap]
@@ -54,6 +55,7 @@ class Passages:
     tones: int = 0
     others: Vectors | None = None
     usual_tone: Vectors | None = None
+    names: Mapping[str, Vectors] = field(default_factory=dict)
 
     def select(self, chosen: NDArray[np.bool_]) -> "Passages":
         return replace(self, ids=self.ids[chosen], spans=self.spans[chosen], keys=self.keys[chosen])
@@ -98,7 +100,8 @@ class LabelledPassages:
         rows: (n,), the position of each passage's row.
         labels: Those of all rows.
         shares: (n, most labels on a row): the passage's share in each of its row's labels. The rest is no reason.
-        probe: (d, labels + 1), the directions that tell the labels apart. With very many labels it has no columns.
+        probe: (d, labels + 1), the directions that tell the labels apart. It has no columns with very many labels, or
+            with so few rows that prototypes take its place.
         presence: None in a datastore of format 2, which is calibrated when it is first used.
         distances: Held-out passages' mean squared distances to their neighbours, for `support`.
     """
@@ -115,7 +118,8 @@ class LabelledPassages:
 
     @cached_property
     def points(self) -> Vectors:
-        return self.project(self.encoded.keys)
+        """Those of the passages that are `voting`."""
+        return self.project(self.encoded.keys[self.voting])
 
     def project(self, keys: Vectors) -> Vectors:
         """The vectors between which distances are taken."""
@@ -124,12 +128,27 @@ class LabelledPassages:
 
     @cached_property
     def prototypes(self) -> Prototypes | None:
-        """While the labels include guesses, these name a passage's reason, and its neighbours only show examples."""
         encoded = self.encoded
-        if self.labels.defining is None or encoded.others is None or encoded.usual_tone is None:
+        if encoded.others is None or encoded.usual_tone is None:
             return None
-        stock = encoded.others, encoded.usual_tone
+        stock = self.name_vectors, encoded.others, encoded.usual_tone
         return Prototypes.of(*encoded.parts(encoded.keys), *stock, self.rows, self.labels, self.shares)
+
+    @property
+    def name_vectors(self) -> Vectors:
+        """(labels, d), with 0 for a name that the sentence encoder has not seen."""
+        unseen = np.zeros(self.encoded.keys.shape[1] - self.encoded.tones, np.float32)
+        return np.stack([self.encoded.names.get(name, unseen) for name in self.labels.names])
+
+    @property
+    def by_prototypes(self) -> bool:
+        """Whether prototypes name a passage's reason, so that its neighbours only show examples."""
+        return not self.probe.size and self.encoded.usual_tone is not None
+
+    @cached_property
+    def voting(self) -> Ids:
+        """The passages that can be neighbours. A guess from names may be shown as an example, but never votes."""
+        return np.arange(len(self.rows)) if self.by_prototypes else np.flatnonzero(~self.labels.unlabelled[self.rows])
 
     def judge(self, keys: Vectors) -> tuple[Floats, Floats]:
         """The (n, labels) shares and closeness that the prototypes give."""
@@ -142,7 +161,7 @@ class LabelledPassages:
         The vote only says which reason is nearest. This says whether it is near, and so tells an unknown cause.
         A passage that is more like a sentence on some other subject loses the difference once more.
         """
-        if self.prototypes is not None:
+        if self.by_prototypes:
             return self.judge(keys)[1]
         centres, usual, spread = self._centres
         topics = self.encoded.topics(keys)
@@ -206,6 +225,7 @@ def pack_passages(passages: LabelledPassages, add_file: Callable[[Blob], str]) -
         "distances": passages.distances,
     }
     arrays |= {name: found for name in ("others", "usual_tone") if (found := getattr(encoded, name)) is not None}
+    arrays |= {"names": passages.name_vectors} if encoded.names else {}
     for representation, whiten in encoded.whitening.items():
         arrays |= {f"{representation}.centre": whiten.centre, f"{representation}.matrix": whiten.matrix}
     return PassageRecord(
@@ -250,10 +270,14 @@ def unpack_passages(
         raise ValueError("the passages' keys hold nothing but scores")
     if shares[labels.ids[positions] < 0].any():
         raise ValueError("some passages have shares in labels that their rows lack")
-    others = array("others", np.float32, None, keys.shape[1] - record.tones) if "others" in arrays else None
-    usual_tone = array("usual_tone", np.float32, record.tones) if labels.defining is not None else None
+    width = keys.shape[1] - record.tones
+    others = array("others", np.float32, None, width) if {"others", "usual_tone"} & arrays.keys() else None
+    has_prototypes = "usual_tone" in arrays or labels.defining is not None
+    usual_tone = array("usual_tone", np.float32, record.tones) if has_prototypes else None
+    names = array("names", np.float32, len(labels.names), width) if "names" in arrays else ()
+    named = {name: vector for name, vector in zip(labels.names, names, strict=False) if vector.any()}
     return LabelledPassages(
-        encoded=Passages(whitening, ids, spans, keys, record.tones, others, usual_tone),
+        encoded=Passages(whitening, ids, spans, keys, record.tones, others, usual_tone, named),
         rows=positions,
         labels=labels,
         shares=shares,

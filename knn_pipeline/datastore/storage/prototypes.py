@@ -1,4 +1,4 @@
-"""How a label set that started from names tells its reasons apart: by a passage's cosine to each one's prototype.
+"""How a label set with few labelled rows tells its reasons apart: by a passage's cosine to each one's prototype.
 
 A prototype starts as the sentence encoder's vector of the reason's name and description. Passages that people labelled
 are added to it, and so is the mean of the unlabelled passages that are nearest to it. A guessed label is never read, so
@@ -20,18 +20,22 @@ from knn_pipeline.scoring.vote import Floats, Ids, sum_by_label
 
 # Beside the definitions, which count 1: what each confirmed passage counts, and all unlabelled ones together.
 _CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0
+_NAME_WEIGHT = 2.0  # of a name's vector from sentences, beside each row that defines the reason
+# A name counts fully if its reason's confirmed passages are nearer to it than the others are by the second of these
+# cosines, and not at all under the first. So a code such as "c7" does no harm.
+_MEANINGLESS, _MEANINGFUL = 0.03, 0.13
 _ROUNDS, _LEAST_TO_JOIN, _FEW_PASSAGES = 3, 0.3, 2
 # With few texts, the mean is drawn towards that of the stock sentences, as if by so many more.
-_CENTRING, _PASSAGES_TO_CENTRE, _STOCK_WEIGHT = 0.8, 50, 8
+_CENTRING, _PASSAGES_TO_CENTRE, _STOCK_WEIGHT = 0.7, 50, 8
 # The rest are on the scale of cosines. A difference in tone is the squared distance between the model's scores.
 _TEMPERATURE = 0.05
 _MANY_REASONS = 12  # Among more, some name leads by chance, so the temperature rises.
-_TONE_PENALTY = 0.04
+_TONE_PENALTY = 0.1
 # One confirmed passage speaks for its reason too, less than the prototype does. So a correction holds for its like.
-_ONE_PASSAGE_PENALTY = 0.15
+_ONE_PASSAGE_PENALTY = 0.25
 # The cosine from which a passage is near a reason. Sentences lie nearer to each other than to a name.
-_NEAR_A_NAME, _NEAR_SENTENCES = 0.15, 0.33
-_SAME_SUBJECT = 0.07  # A stock sentence that is nearer to a reason by this much is no rival of it.
+_NEAR_A_NAME, _NEAR_SENTENCES = 0.25, 0.35
+_STILL_A_CANDIDATE = 4.0  # So many temperatures short of near, a reason keeps half of its share.
 # "It came fast" is near "late delivery", so a passage to which the model gives the other answer is never sure. That
 # holds among a few answers, and where the reason's is not just what the model says of any text, as "not spam" is.
 _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
@@ -39,6 +43,16 @@ _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
 
 def unit(vectors: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
+
+
+def _meaning(cosines: Floats, held: Floats) -> Floats:
+    """(labels,): how much each name counts, by the (n, labels) cosines and confirmed shares of the stored passages."""
+    counts, elsewhere = held.sum(axis=0), held.sum(axis=1, keepdims=True) - held
+    if np.count_nonzero(counts) < 2:
+        return np.ones(len(counts))
+    leads = (held * (cosines - (elsewhere * cosines).sum(axis=0) / elsewhere.sum(axis=0))).sum(axis=0)
+    leads = (leads + _FEW_PASSAGES * leads.sum() / counts.sum()) / (counts + _FEW_PASSAGES)
+    return np.where(counts > 0, np.interp(leads, (_MEANINGLESS, _MEANINGFUL), (0.01, 1)), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,22 +82,29 @@ class Prototypes:
         cls,
         embeddings: Vectors,
         tones: Vectors,
+        names: Vectors,
         others: Vectors,
         usual_tone: Vectors,
         rows: Ids,
         labels: Labels,
         shares: Floats,
     ) -> "Prototypes":
-        """From stored passages, the positions of their `rows`, and their `shares` in those rows' labels."""
-        assert labels.guessed is not None and labels.defining is not None
-        defining, guessed = labels.defining[rows], labels.guessed[rows]
-        unlabelled, count = guessed & ~defining, len(labels.names)
+        """From stored passages, the positions of their `rows`, and their `shares` in those rows' labels.
+
+        Args:
+            names: (labels, d), the vector of each label's name, or 0.
+        """
+        defining = np.zeros(len(rows), bool) if labels.defining is None else labels.defining[rows]
+        unlabelled, count = labels.unlabelled[rows], len(labels.names)
+        guessed = defining | unlabelled
         held = sum_by_label(np.ones((len(rows), 1)), labels.ids[rows, None], shares[:, None], count)
         named, known = held * defining[:, None], held * ~guessed[:, None] * _CONFIRMED_WEIGHT
         usual = (_STOCK_WEIGHT * others.mean(axis=0) + embeddings.sum(axis=0)) / (_STOCK_WEIGHT + len(embeddings))
         mean = _CENTRING * (embeddings.mean(axis=0) if unlabelled.sum() >= _PASSAGES_TO_CENTRE else usual).astype(float)
-        topics, weights = unit(embeddings - mean), named + known
-        anchors = unit(named.T @ topics) + known.T @ topics
+        topics, written = unit(embeddings - mean), unit(names - mean) * names.any(axis=1, keepdims=True)
+        written = unit(named.T @ topics + _NAME_WEIGHT * written)
+        meaning = _meaning(topics @ written.T, known / _CONFIRMED_WEIGHT)
+        anchors, weights = meaning[:, None] * written + known.T @ topics, meaning * named + known
         # A confirmed row in which no passage holds a reason gets the id `count`, which stands for none.
         confirmed = np.flatnonzero(~guessed & ((held.max(axis=1) >= 0.5) | ~np.isin(rows, rows[held.any(axis=1)])))
         found = cls(
@@ -112,7 +133,7 @@ class Prototypes:
         chances, cosines, opposed = self._compare(unit(embeddings - self.mean), tones)
         closeness = (cosines - self.near) / _TEMPERATURE
         doubted = np.minimum(closeness, 0) - _OTHER_SIDE_PENALTY * opposed
-        return chances * expit(closeness + 2), np.where(opposed > 0.5, doubted, closeness)
+        return chances * expit(closeness + _STILL_A_CANDIDATE), np.where(opposed > 0.5, doubted, closeness)
 
     def _compare(self, topics: Floats, tones: Vectors) -> tuple[Floats, Floats, Floats]:
         """Each (n, labels): the chance of being the nearest reason, the cosine, and how far the tone is opposed.
@@ -126,6 +147,6 @@ class Prototypes:
         cosines = np.maximum(cosines, nearest[:-1].T)
         temperature = _TEMPERATURE * max(np.log(len(self.centres)) / np.log(_MANY_REASONS), 1)
         chances = softmax(np.column_stack([cosines - _TONE_PENALTY * apart, nearest[-1]]) / temperature, axis=1)
-        others = self.others[(wide_product(self.others, self.centres.T) < self.near + _SAME_SUBJECT).all(axis=1)]
+        others = self.others[(wide_product(self.others, self.centres.T) < self.near).all(axis=1)]
         rival = wide_product(topics, others.T).max(axis=1, keepdims=True, initial=-1)
         return chances[:, :-1], cosines - np.maximum(rival - cosines, 0), np.minimum(apart / 2, 1) * self.sided

@@ -57,8 +57,8 @@ def vote_on_passages(
     """`leave_out` holds the identity of each passage's input, whose stored near-copies and group do not vote."""
     assert stored.presence is not None
     if stored not in _SEARCHES:
-        _SEARCHES[stored] = ExactSearch(Keys([stored.points]), label_set.identity[stored.rows])
-    found = _SEARCHES[stored].search(stored.project(keys), stored.k, leave_out)
+        _SEARCHES[stored] = ExactSearch(Keys([stored.points]), label_set.identity[stored.rows[stored.voting]])
+    found = _SEARCHES[stored].search(stored.project(keys), stored.k, leave_out).among(stored.voting)
     weights = neighbor_weights(found.distances, stored.temperature)
     support = None
     if len(stored.distances) >= FEWEST_CALIBRATION_ROWS:
@@ -75,7 +75,7 @@ def vote_on_passages(
 
 def reason_shares(stored: LabelledPassages, keys: Vectors, voters: Ids, weights: Floats) -> Floats:
     """The (n, labels) sum of the (n, k) voters' shares, by their weights. The null label gets none."""
-    if stored.prototypes is not None:
+    if stored.by_prototypes:
         return stored.judge(keys)[0]
     labels = stored.labels
     return sum_by_label(weights, labels.ids[stored.rows[voters]], stored.shares[voters], len(labels.names))
