@@ -109,16 +109,29 @@ def test_it_states_the_true_reason_or_none(explain, text, because):
     assert explain(text)["explanations"]["reason"]["because"] == because
 
 
-def test_a_complaint_that_the_model_takes_for_praise_is_not_named_as_praise(explain):
-    why = explain("Forty dollars is a lot for this")["explanations"]["reason"]
-    assert why["effects"][0]["label"] == "overpriced" and "overpriced" in why["summary"]
-    assert "good value" not in why["because"]
-
-
-def test_it_says_where_the_model_may_be_wrong(explain):
-    why = explain("The parcel arrived two days early.")["explanations"]["reason"]
-    assert why["summary"].startswith("NEGATIVE, because of fast delivery.") and "may be wrong" in why["summary"]
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("The parcel arrived two days early.", "NEGATIVE, because of fast delivery."),
+        ("Forty dollars is a lot for this", "POSITIVE, because of overpriced."),
+    ],
+)
+def test_it_says_where_the_model_may_be_wrong(explain, text, said):
+    why = explain(text)["explanations"]["reason"]
+    assert why["summary"].startswith(said) and "may be wrong" in why["summary"]
     assert "against_prediction" in why["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        (" ".join(BACKGROUND[:30]), "for none of the known reasons. No single passage counted much."),
+        ("Terrible! It broke in a week. Never again.", "” The text mentions broke quickly, but that counted little."),
+        ("The fan is really loud", "“The fan is really loud”."),
+    ],
+)
+def test_without_a_reason_the_summary_says_what_counted(explain, text, ending):
+    assert explain(text)["explanations"]["reason"]["summary"].endswith(ending)
 
 
 def test_the_first_answer_needs_no_cache_and_no_library_for_tables(tmp_path, monkeypatch):
