@@ -228,10 +228,7 @@ class TableStream:
             self._expect(one for rows in read_batches(self._data, self.columns) for one in rows.inputs)
         with progress(self._activity) as advance:
             for rows in read_batches(self._data, self.columns, **wanted, batch_rows=self._batch_rows):
-                self.name = rows.table.name
-                if len(kept := np.flatnonzero(~self.encoder.refuses(rows.inputs))) < len(rows.inputs):
-                    positions, inputs = [rows.positions[i] for i in kept], [rows.inputs[i] for i in kept]
-                    rows = TableBatch(rows.table, positions, inputs, rows.identity[kept])
+                self.name, rows = rows.table.name, answered(rows, self.encoder)
                 self.rows_without_text += len(rows.table) - len(rows.inputs)
                 places, done = done + np.arange(len(rows.inputs)), done + len(rows.inputs)
                 yield Batch(rows.table, rows.positions, rows.inputs, rows.identity, places, self._gold_of(rows), self)
@@ -286,10 +283,11 @@ class TableStream:
         self._expect(whole.inputs[place] for place in order)
         with progress(self._activity, len(order)) as advance:
             for places in np.split(order, range(self._batch_rows, len(order), self._batch_rows)):
-                positions, inputs = [whole.positions[i] for i in places], [whole.inputs[i] for i in places]
-                yield Batch(
-                    whole.table, positions, inputs, whole.identity[places], places, [gold[i] for i in places], self
-                )
+                kept = places[~self.encoder.refuses([whole.inputs[i] for i in places])]
+                rows, answers = _taken(whole, kept), [gold[i] for i in kept]
+                self.rows_without_text += len(places) - len(kept)
+                if len(kept):
+                    yield Batch(whole.table, rows.positions, rows.inputs, rows.identity, kept, answers, self)
                 advance(len(places))
 
     def _gold_of(self, rows: TableBatch) -> list[Answer | None]:
@@ -326,6 +324,17 @@ def read_all(data: Data, columns: Columns, required: Sequence[str] = ()) -> Tabl
     if not rows.inputs:
         raise no_texts(rows.table.name)
     return rows
+
+
+def answered(rows: TableBatch, model: Encoder) -> TableBatch:
+    """Without the inputs that the model, if it is an endpoint, refuses to answer. They count as rows without text."""
+    return _taken(rows, np.flatnonzero(~model.refuses(rows.inputs)))
+
+
+def _taken(rows: TableBatch, kept: Ids) -> TableBatch:
+    return TableBatch(
+        rows.table, [rows.positions[i] for i in kept], [rows.inputs[i] for i in kept], rows.identity[kept]
+    )
 
 
 def no_texts(table: str) -> DataError:

@@ -1,11 +1,13 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import knn_pipeline
 from knn_pipeline.analysis.stream import TableStream, read_all
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.explaining.explainer import Explainer
+from knn_pipeline.models.interface import Predictor
 from tests.reviews import reviews
 
 
@@ -51,3 +53,15 @@ def test_batches_hold_the_pipelines_results_in_any_order(reviews_folder, rows):
                 [plain[i]["score"] for i in batch.places], abs=1e-4
             )
     assert in_order.rows_without_text == 1
+
+
+def test_rows_that_the_model_refuses_are_left_out_and_counted_in_any_order(reviews_folder, rows, monkeypatch):
+    explainer, refused = Explainer.open(reviews_folder), {row["text"] for row in rows[:9]}
+    monkeypatch.setattr(Predictor, "refuses", lambda _, inputs: np.array([one.text in refused for one in inputs], bool))
+    expected = [number for number, row in enumerate(rows, 1) if row["text"] not in refused]
+    for table in (rows, read_all(rows, Columns())):
+        stream = TableStream(table, explainer, {}, batch_rows=7)
+        assert (
+            sorted(row for batch in (stream if table is rows else stream.shuffled()) for row in batch.rows) == expected
+        )
+        assert stream.rows_without_text == 40 - len(expected) >= 9
