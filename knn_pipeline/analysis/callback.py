@@ -110,7 +110,8 @@ class ErrorsByReasonCallback(TrainerCallback):
         metrics = kwargs.get("metrics", {})
         prefix = next((key.removesuffix("_runtime") for key in reversed(metrics) if key.endswith("_runtime")), "eval")
         if self._data is not None and isinstance(self._asked_for, str):
-            prefix = prefix.removesuffix(f"_{self._asked_for}")  # `data` is none of the trainer's several datasets.
+            # The trainer puts the name of each of its datasets in the prefix, but these rates are those of `data`.
+            prefix = prefix.removesuffix(f"_{self._asked_for}")
         try:
             rows = self._evaluated_rows()
         except DataError as error:
@@ -121,7 +122,7 @@ class ErrorsByReasonCallback(TrainerCallback):
         )
         rates = (errors @ rows.presence / rows.presence.sum(axis=0)).tolist()
         logs = {f"{prefix}_{name}": rate for name, rate in zip(rows.metrics, rates, strict=True)}
-        # In the metrics too, so that `evaluate` returns them and `metric_for_best_model` can name one.
+        # The rates also join the metrics, so that `evaluate` returns them and `metric_for_best_model` can name one.
         metrics.update(logs)
         self._trainer.log(logs)
 

@@ -37,7 +37,8 @@ logger = logging.getLogger(__name__)
 # A report's page carries the figures that a comparison needs in this element.
 _OPENING = '<script type="application/json" id="figures">'
 LEVEL = 0.05
-FEWEST_CHANGES = 6  # Fewer cannot reach that level, even if all go one way.
+# With fewer changed rows than this, McNemar's test cannot reach `LEVEL`, so such a reason does not count as a test.
+FEWEST_CHANGES = 6
 
 
 class PairedChange(Record):

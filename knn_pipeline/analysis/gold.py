@@ -184,5 +184,5 @@ def _spellings(head: Head) -> dict[str, tuple[str, ...]]:
     spellings: dict[str, tuple[str, ...]] = {name: (name,) for name in head.names}
     if head.kind == "sigmoid" and len(head.names) == 1:
         return spellings | dict.fromkeys(_YES, head.names) | dict.fromkeys((*_NO, head.name(())), ())
-    # These names are positions themselves. With any others, a table's numbering need not be the model's.
+    # Only LABEL_0 and its like may be written as numbers. A table may number named classes otherwise than the model.
     return {str(i): (name,) for i, name in enumerate(head.names) if name == f"LABEL_{i}"} | spellings

@@ -350,6 +350,6 @@ def shuffle(rows: TableBatch) -> Ids:
 def can_be_read_only_once(data: Data) -> bool:
     source = data.source if isinstance(data, TableSource) else data
     if isinstance(source, str | os.PathLike):
-        # Unlike Path's, this test does not raise on a name that is too long.
+        # `Path.exists` would raise on a name that is too long.
         return source == "-" or (os.path.exists(source) and Path(source).is_fifo())  # noqa: PTH110
     return isinstance(data, Iterator)

@@ -45,7 +45,7 @@ class SelfRationalizationPipeline(Pipeline):
     Options, here or in the call: `batch_size` and `max_new_tokens`.
     """
 
-    # Transformers leaves these untyped, so they read as None.
+    # Transformers gives these no type, so mypy would take them to be None.
     _load_tokenizer: Any = True
     _load_processor: Any = False
     _load_image_processor: Any = False
@@ -79,7 +79,7 @@ class SelfRationalizationPipeline(Pipeline):
         return answers if isinstance(inputs, Iterator) else list(answers)
 
     def _answer(self, inputs: Iterator[Any], options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        # Windows and not single inputs pass through the three stages, so that they can be sorted by length.
+        # Many inputs go through `preprocess`, `_forward` and `postprocess` at once, so they can be sorted by length.
         while window := list(islice(inputs, WINDOW)):
             yield from self.postprocess(self._forward(self.preprocess(window), **options))
 

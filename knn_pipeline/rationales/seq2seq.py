@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # The user's `</s>` is text, not a token; and rows that are too long are counted and cut here, not by the tokenizer.
 _AS_TEXT = {"split_special_tokens": True, "verbose": False, "return_attention_mask": False}
-# On a CPU, rounding the operands of narrower products costs more than it saves.
+# On a CPU, a model with a smaller hidden size loses more time converting to bfloat16 than it gains.
 NARROWEST_IN_BFLOAT16 = 256
 
 Written = NDArray[np.int32]

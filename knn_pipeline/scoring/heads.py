@@ -89,7 +89,7 @@ class Head:
             margins, held = self.log_odds(wide, best)[:, None], best[:, None].tolist()
         else:
             margins, held = np.abs(wide), [np.flatnonzero(row > 0).tolist() for row in wide]
-        # In logarithms, so that the surest rows still differ from each other.
+        # 1 less a probability would round to 0 for every sure row. Logarithms keep those rows apart.
         uncertainty = -np.expm1(-np.logaddexp(0, -margins).sum(axis=1))
         return Predictions(self, [tuple(self.names[output] for output in row) for row in held], uncertainty)
 

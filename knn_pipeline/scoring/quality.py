@@ -74,7 +74,7 @@ class Simulator:
         counts = np.zeros((n_labels, int(answers.max()) + 1))
         np.add.at(counts, (labels[rows, slots], answers[rows]), label_shares(labels)[rows, slots])
         overall = normalised(counts.sum(axis=0))
-        # One imagined row per label gives labels outside the sample the overall shares.
+        # Each label gets one extra row that is split like all answers, so a label without rows predicts like them.
         return cls(normalised(counts + overall), int(overall.argmax()))
 
     def guess(self, probabilities: Floats) -> Ids:

@@ -27,7 +27,7 @@ from knn_pipeline.views.blocks import (
     View,
 )
 from knn_pipeline.views.charts import Line, line_chart
-from knn_pipeline.views.text import percent, shorten
+from knn_pipeline.views.text import number, percent, shorten
 
 Test = Replacement | EditTest | Robustness | Importance
 
@@ -110,19 +110,20 @@ def _controls(found: LabelSetAudit) -> Table:
     tests = {name: entry for name, entry in _TESTS.items() if getattr(found, name)}
 
     def row(title: str, side: Measures) -> list[Inline]:
-        cells: list[Inline] = [title, with_interval(side.agreement)]
+        cells: list[Inline] = [title, with_interval(side.agreement, 2)]
         for test, field in ((getattr(side, name), field) for name, (_, field, _) in tests.items()):
             outcome = Span(_outcome(test.verdict.outcome), "below") if test and test.verdict else ""
-            cells.append([with_interval(test and getattr(test, field)), outcome])
+            cells.append([with_interval(test and getattr(test, field), 2), outcome])
         return cells
 
+    commonest = f", against {percent(one.value)} by the commonest answer" if (one := found.commonest_answer) else ""
     legend = (
         "Prediction and explanation share an encoder, so they move together a little even when the labels mean "
         "nothing. A result counts only as far as it beats the controls, which explain the same predictions "
         f"in other ways. {' '.join('{}: {}.'.format(*_CONTROLS[name]) for name in found.controls)} Agreement is how "
-        "often the model's answer can be guessed from the labels alone"
+        f"often the model's answer can be guessed from the labels alone{commonest}. The other figures are those of "
+        "each test's first check. For replacing it is the second, and for hidden tokens the mean of the first two."
     )
-    legend += f", against {percent(found.commonest_answer.value)} for the commonest." if found.commonest_answer else "."
     rows = [row("This datastore", found), *(row(_CONTROLS[name][0], one) for name, one in found.controls.items())]
     return Table(["Explained by", "Agreement", *(heading for *_, heading in tests.values())], rows, legend)
 
@@ -131,8 +132,8 @@ def _outcome(word: str) -> Span:
     return Span(word, _TONES.get(word, "warn"))
 
 
-def with_interval(figure: Estimate | None) -> str:
-    return "–" if figure is None else f"{figure.value:.3f} [{figure.low:.3f}, {figure.high:.3f}]"
+def with_interval(figure: Estimate | None, digits: int = 3) -> str:
+    return "{} [{}, {}]".format(*(number(one, digits) for one in astuple(figure))) if figure else "–"
 
 
 def verdict_section(title: str, test: Test, what: str, charts: Blocks = ()) -> Section:

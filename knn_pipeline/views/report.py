@@ -62,6 +62,13 @@ def _overview(report: Report, commands: bool) -> Iterator[Block]:
     yield Note(" ".join([headline(report), *details]), tone, headline=True)
     yield Tiles([*_tiles(report)])
     yield from (Note(note, "warn") for note in _notes(report))
+    if report.evidence == "passages":
+        marks: Inline = [
+            ["In the examples below, passages are marked ", Mark("for", "for"), " and ", Mark("against", "against")],
+            f" {_explained(report)}, each with its reason and its effect, which is how far the log-odds (or a "
+            "regression's value) would fall without the passage.",
+        ]
+        yield Paragraph(marks, "small", page_only=True)
     if group := report.leading_group:
         errors = [row for row in group.examples if row.flagged][:5]
         quotes = [Quote(text_of(row.text, row.text_pair), f"predicted {row.prediction}") for row in errors]
@@ -172,23 +179,22 @@ def _reasons(report: Report, name: str) -> Iterator[Block]:
     longest = max((bar.high for bar in drawn if bar), default=1)
     columns[""] = [_meter(bar, longest, one.label in found) for one, bar in zip(reasons, drawn, strict=True)]
     columns[MEASURES[report.ranked_by]] = [figure(getattr(one, report.ranked_by)) for one in reasons]
-    legend = "The bars show the " + ("error rate" if report.errors else "share decided" if part.stated else "share")
-    legend += ", and red marks a finding." if found else "."
-    if part.stated:
-        legend += (
-            " A reason decides the rows whose explanation states it first, and for "
-            f"{share(1 - part.stated.value)} none is stated. Effects are in log-odds of {_explained(report)}."
-        )
+    legend = part.stated and (
+        "A reason decides the rows whose explanation states it first, and for "
+        f"{share(1 - part.stated.value)} none is stated. Effects are in log-odds of {_explained(report)}."
+    )
     yield Table(
         [shorten(name, 40), *list(columns)[1:]],
         list(zip(*columns.values(), strict=True)),
-        legend,
+        legend or "",
         most=200,
         details=[_typical_rows(one) for one in reasons],
         page_columns=["Low support", ""],
     )
-    if unvoted := len(part.reasons) - len(reasons):
-        yield Paragraph(f"{count(unvoted, 'label')} got no vote.", "small", page_only=True)
+    bars = "error rate" if report.errors else "share decided" if part.stated else "share present"
+    unvoted = f" {count(idle, 'label')} got no vote." if (idle := len(part.reasons) - len(reasons)) else ""
+    red = ", and red marks a finding" if found else ""
+    yield Paragraph(f"The bars show the {bars}{red}.{unvoted}", "small", page_only=True)
     yield from (Note(note, "warn") for note in _label_set_notes(part, by_passages))
 
 
@@ -286,16 +292,13 @@ def _marked(one: Example, field: str) -> Span:
 
 
 def _how_to_read(report: Report, commands: bool) -> Section:
-    voting: Inline = "The stored texts nearest to a row in the model's hidden space vote on its reason."
-    if report.evidence == "passages":
-        voting = [
-            "Each row here is cut into passages, and the stored texts nearest to a passage vote on its reason. ",
-            ["Passages are marked ", Mark("for", "for"), " and ", Mark("against", "against")],
-            f" {_explained(report)}, each with its reason and its effect, which is how far the log-odds (or a "
-            "regression's value) would fall without the passage.",
-        ]
+    voting = (
+        "Each row here is cut into passages, and the stored texts nearest to a passage vote on its reason."
+        if report.evidence == "passages"
+        else "The stored texts nearest to a row in the model's hidden space vote on its reason."
+    )
     paragraphs: list[Inline] = [
-        ["A datastore holds texts that were each labelled with a reason. ", voting],
+        f"A datastore holds texts that were each labelled with a reason. {voting}",
         "A row counts towards a reason by the probability that it holds it, so counts are estimates. "
         "Whiskers and ranges are 95% intervals, in which near-copies count as one row. They are not corrected for "
         "multiple comparisons; only the findings are. Uncertainty is the chance, by the model's own scores, that its "

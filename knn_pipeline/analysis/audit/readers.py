@@ -124,7 +124,7 @@ class TfidfReader:
         self._tfidf = TfidfVectorizer(analyzer=list, max_features=TFIDF_TERMS, dtype=np.float32).fit(self._ids(stored))
 
     def _ids(self, inputs: Sequence[TextInput]) -> Iterator[list[int]]:
-        for start in range(0, len(inputs), 2048):  # In parts, since each is padded to its longest row.
+        for start in range(0, len(inputs), 2048):  # Padding all rows to the longest would take much memory.
             yield from _content(PaddedTokens.of(self._encoder, inputs[start : start + 2048]))
 
     def vectors(self, tokens: PaddedTokens, noise: Noise | None = None) -> Embeddings:

@@ -80,7 +80,7 @@ def distinctness(label_set: LabelSet, label: int, seed: int) -> tuple[float, int
     rows = random.permutation(labels.labelled)
     rows = rows[labels.ids[rows, 0] != label_set.null]
     holds = (labels.ids[rows] == label).any(axis=1)
-    # One row of each kind from a unit, since a unit's rows may have been tagged together.
+    # A group's rows may have been tagged together, so each group gives one row with the label and one without it.
     distinct = np.sort(np.unique(pair_hashes(label_set.identity.units[rows], holds.astype(np.int64)), True)[1])
     own, others = rows[distinct][holds[distinct]][:_OWN_ROWS], rows[distinct][~holds[distinct]]
     if len(others) < _FEWEST_OTHER_ROWS:
@@ -104,7 +104,7 @@ def _links(label_set: LabelSet, rows: Ids) -> NDArray[np.float32]:
     keys /= np.linalg.norm(keys, axis=1, keepdims=True) + 1e-12
     units = label_set.identity.units[rows]
     apart = units[:, None] != units
-    # Equal keys must not be linked by their order, which follows their labels.
+    # Noise breaks the ties between equal keys. Their order would favour rows with the label, which come first.
     similarity = keys @ keys.T + np.random.default_rng(0).uniform(0, 1e-5, apart.shape)
     nearest = np.argsort(np.where(apart, -similarity, np.inf), axis=1)[:, :_NEIGHBORS]
     links = np.zeros(apart.shape, np.float32)
@@ -198,7 +198,8 @@ def _fresh(sample: Sample, label_set: LabelSet) -> tuple[Sample, ErrorTest]:
         tuning = np.setdiff1d(tuning, label_set.calibration.rows)
     kept = np.flatnonzero(label_set.identity[tuning].count_matches(sample.identity) == 0)
     fresh = sample[kept]
-    # Two stored errors vote on each other, so a coincidence between them counts twice if both are tested.
+    # If two tested errors are both stored, each votes on the other, and a chance likeness between them counts twice.
+    # The variance is raised by the share of the errors that can be in such a pair.
     voters = label_set.labels.labelled[label_set.labels.ids[label_set.labels.labelled, 0] != label_set.null]
     mutual = (fresh.identity.count_matches(label_set.identity[voters]) > 0).sum() / max(len(voters), 1)
     inflation = 1 + mutual * float(fresh.errors @ stored[kept]) / max(fresh.errors.sum(), 1)

@@ -69,7 +69,7 @@ class Reporter:
         self._sums, self._own_rows, self._truncated, self._predicted = np.zeros(len(Sums._fields)), 0, 0, 0
         # Of a sigmoid head: how often each output is gold, is given though it is not, and is missed.
         self._gold, self._false, self._missed = (Counter[object]() for _ in range(3))
-        self._mistakes = Best[Mistake](KEPT_ERRORS)  # for a comparison to show
+        self._mistakes = Best[Mistake](KEPT_ERRORS)  # A comparison quotes these rows.
         self._sample: Sample | None = None
 
     def add(self, batch: Batch) -> None:

@@ -106,10 +106,10 @@ class SecondOpinion:
         cells = np.arange(len(batch.rows)), np.array([self.classes[name] for name in batch.predictions.names])
         voted = (reasons.votes.probabilities @ self.table)[cells]
         fitted = self.ridge.predict(self.whitening(reasons.keys))[cells]
-        # The regression has seen the stored rows, and so has no say on their copies.
+        # The ridge regression was fitted to the stored rows, so their copies are judged by the vote alone.
         stored = self.label_set.identity.count_matches(batch.identity) > 0
         share = np.where(stored, voted, (voted + fitted) / 2)
-        # Of a class that no reason goes with, the stored rows know nothing.
+        # If no reason goes with the predicted class, the vote is always against it, so the model's doubt is used.
         known = (self.table.max(axis=0) >= _LEAST_SHARE)[cells[1]] & reasons.votes.probabilities.any(axis=1)
         return np.where(known, 1 - share, batch.predictions.uncertainty)
 

@@ -262,7 +262,7 @@ class Tally:
             return None
         low = Sums(*self._low)
         share = _share(low.rows, total.rows, self.sample.overall_design_effect)
-        # The threshold was itself estimated from the calibration rows, so it has an error of its own.
+        # The threshold for low support comes from the calibration rows, so the expected 5% has an interval too.
         gap = change(rate(LOW_SUPPORT * self._calibration_rows, self._calibration_rows), share)
         return Coverage(
             rows=round(low.rows),
@@ -297,6 +297,6 @@ def _share(part: float, rows: float, design_effect: float) -> Estimate:
 
 
 def _rank(reason: Reason, by: Ranking) -> tuple[float, float]:
-    # By the interval's lower end, so that one error in two rows does not outrank 400 in 1,000.
+    # Reasons rank by their interval's lower end, so that one error in two rows does not outrank 400 in 1,000.
     estimate = getattr(reason, by)
     return (-round(estimate.low, 12), -reason.rows) if estimate else (1.0, -reason.rows)
