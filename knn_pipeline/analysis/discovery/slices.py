@@ -99,18 +99,18 @@ def with_slices(
 ) -> list[Found]:
     """The slices that pass, and the regions that are more than a blurred copy of one. They share no rows."""
     free, kept = np.ones(len(flagged), bool), []
-    alone = _passing(slices, flagged, independent, free)
-    expected = np.full(len(flagged), flagged[independent].mean())
-    for one in alone:
-        expected[one.inside] = flagged[one.counted].mean()
     for region in regions:
+        alone, left = _passing(slices, flagged, independent, free), independent[free[independent]]
+        expected = np.full(len(flagged), flagged[left].mean())
+        for one in alone:
+            expected[one.inside] = flagged[one.counted].mean()
         hits = (rows := region.counted)[flagged[region.counted]]
-        rivals = [_worth(one, flagged, independent) for one in alone if one.inside[hits].mean() >= 1 / 3]
+        rivals = [_worth(one, flagged, left) for one in alone if one.inside[hits].mean() >= 1 / 3]
         added = likelihood_ratio(len(hits), len(rows), min(expected[rows].mean(), 0.999))
         # A slice may keep to one prediction, so the region competes in that form too. A rule wins a close contest.
         usual = mode(predictions[row] for row in hits)
         one_way = replace(region, counted=rows[[predictions[row] == usual for row in rows]], is_compound=True)
-        worth = max(_worth(one, flagged, independent) for one in (region, one_way))
+        worth = max(_worth(one, flagged, left) for one in (region, one_way))
         if added >= _ADDED or worth > max(rivals, default=-np.inf) + _COMPOUND:
             kept.append(region)
             free &= ~region.inside
