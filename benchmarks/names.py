@@ -1,4 +1,4 @@
-"""python -m benchmarks.names {cebab,example,banking} --data FOLDER --work FOLDER
+"""python -m benchmarks.names {cebab,example,banking,nli} --data FOLDER --work FOLDER
 
 Reasons from names alone, and the curve of accuracy against rows labelled, with and without names. The names and
 descriptions were written once, by a model, and the method was chosen on training rows.
@@ -7,10 +7,12 @@ descriptions were written once, by a model, and the method was chosen on trainin
 import argparse
 import json
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 import pandas as pd
 from scipy.special import logit
+from transformers import pipeline
 
 from benchmarks.effects import cebab
 from benchmarks.effects.measures import Judge, mean
@@ -19,7 +21,8 @@ from knn_pipeline import Datastore, load
 from knn_pipeline.registration import EXAMPLE_MODEL
 
 ROOT = Path(__file__).parents[1]
-TEXTS, UNLABELLED = 200, 300
+TEXTS, UNLABELLED, NLI_TEXTS = 200, 300, 30
+NLI_MODEL = "facebook/bart-large-mnli"
 CEBAB = {
     "food positive": ("good food", "The food was tasty, fresh and well cooked."),
     "food negative": ("bad food", "The food was bland, cold or badly cooked."),
@@ -46,14 +49,13 @@ def figures(results: list[dict], held: list[set[str]]) -> dict[str, object]:
 
 
 def on_cebab(data: Path):
-    """The decisive edits of half of the reviews, and a random sample for the first reason."""
+    """All decisive edits, and a random sample for the first reason."""
     train, texts, edits = cebab.read(data / "cebab", "dev")
     renamed = {name: label for label, (name, _) in CEBAB.items()}
     train = train[train.reasons != ""].sample(frac=1, random_state=0)
     train["reason"] = [[CEBAB[label][0] for label in cell.split(";")] for cell in train.reasons]
     several = edits.base_id.isin(texts.id[texts.reasons.str.contains(";")])
-    half = edits.original_id.isin(edits.original_id.drop_duplicates().sample(frac=0.5, random_state=0))
-    removals = edits[(edits.counterfactual_value == "unknown") & several & half]
+    removals = edits[(edits.counterfactual_value == "unknown") & several]
     sample = list(texts.id.sample(TEXTS, random_state=0))
     texts = texts[texts.id.isin([*removals.base_id, *removals.counterfactual_id, *sample])]
     said = load(model=EXAMPLE_MODEL)(list(texts.text), evidence="none", max_neighbors=0)
@@ -128,14 +130,29 @@ def on_banking(data: Path):
         yield f"{count} rows", measured(Datastore.build(train[:count], model=model, label_columns="reason"))
 
 
+def beside_nli(data: Path):
+    """Banking77's names, beside `zero-shot-classification` with its default model. Times leave out the loading."""
+    texts = pd.read_csv(data / "banking77" / "test.csv")
+    names, texts = sorted(set(texts.category)), texts.sample(TEXTS, random_state=0)[:NLI_TEXTS]
+    explain = load(Datastore.from_reasons(names, model=EXAMPLE_MODEL))
+    nli, spaced = pipeline("zero-shot-classification", NLI_MODEL), [name.replace("_", " ") for name in names]
+    for title, first in {
+        "names": lambda asked: [one["explanations"]["reason"]["effects"][0]["label"] for one in explain(asked)],
+        "nli": lambda asked: [names[spaced.index(one["labels"][0])] for one in nli(asked, spaced, batch_size=77)],
+    }.items():
+        start, right = perf_counter(), first(list(texts.text)) == texts.category.to_numpy()
+        yield title, {"seconds": round(perf_counter() - start, 1), "first": mean(right, np.arange(len(right)))}
+
+
 if __name__ == "__main__":
-    parts = {"cebab": on_cebab, "example": on_example, "banking": on_banking}
+    parts = {"cebab": on_cebab, "example": on_example, "banking": on_banking, "nli": beside_nli}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
     arguments = parser.parse_args()
-    remember_in(arguments.work)
+    if "nli" not in arguments.parts:
+        remember_in(arguments.work / "outputs")
     for part in arguments.parts:
         for title, found in parts[part](arguments.data):
             print(json.dumps({"data": part, "from": title} | found), flush=True)

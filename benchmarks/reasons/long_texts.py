@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.special import logit
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -43,24 +44,35 @@ def one_complaint(_: Path) -> dict[str, object]:
 
 
 def search(_: Path) -> dict[str, object]:
-    """Beside leaving each passage out in turn. Tokens are counted as the model is asked, before any are remembered."""
-    explain, encode, asked, same, passes = knn_pipeline.load(), TransformersModel.encode, set(), [], []
+    """Beside leaving each passage out in turn. Tokens are counted as the model is asked, before any are remembered.
+
+    The model calls the background NEGATIVE too, so leaving out often ranks noise first. Its first passage is "clear"
+    where that moves the log-odds twice as far as the second does. The method was chosen on the first ten texts.
+    """
+    explain, encode, asked, found = knn_pipeline.load(), TransformersModel.encode, set(), []
 
     def counted(self, inputs, *arguments, **options):
         asked.update(one.text for one in inputs if self.model is explain.model)
         return encode(self, inputs, *arguments, **options)
 
     TransformersModel.encode = counted
-    for text, *_ in reviews(explain, 40, 10):
+    for text, complaint, _ in reviews(explain, 40, 34)[10:]:
         asked.clear()
         passages = explain(text)["passages"]
         whole, *parts = map(len, explain.tokenizer([text, *asked])["input_ids"])
-        passes.append(sum(parts) / whole)
         rests = [f"{text[: one['start']]}{text[one['end'] :].lstrip()}".strip() for one in passages]
-        scores = [result["target"]["score"] for result in explain(rests, evidence="none", target="NEGATIVE")]
-        same.append(np.argmin(scores) == np.argmax([one["effect"] for one in passages]))
+        scores = logit([one["target"]["score"] for one in explain([text, *rests], evidence="none", target="NEGATIVE")])
+        lost, planted = scores[0] - scores[1:], [text[one["start"] : one["end"]] in complaint for one in passages]
+        top, is_clear = np.argmax([one["effect"] for one in passages]), lost.max() >= 2 * np.sort(lost)[-2]
+        found.append((lost.argmax() == top, is_clear, planted[top], planted[lost.argmax()], sum(parts) / whole))
     TransformersModel.encode = encode
-    return {"same top passage": share(same), "passes": round(float(np.mean(passes)), 1)}
+    same, clear, by_effects, by_leaving_out, passes = map(np.array, zip(*found, strict=True))
+    return {
+        "same top passage": share(same),
+        "where that is clear": share(same[clear]),
+        "the complaint is top": {"effects": share(by_effects), "leaving out": share(by_leaving_out)},
+        "passes": round(float(passes.mean()), 1),
+    }
 
 
 def contracts(data: Path) -> dict[str, object]:
