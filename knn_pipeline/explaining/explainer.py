@@ -28,7 +28,7 @@ from knn_pipeline.explaining.predictions import Targets, predictions
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Embeddings, Encoded, Encoder, allowing_refusals
-from knn_pipeline.models.sentence_encoder import load_embedder
+from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, load_embedder
 from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Location, PipelineOptions
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -46,6 +46,7 @@ from knn_pipeline.types import (
 logger = logging.getLogger(__name__)
 
 WINDOW = 1_024
+_PASSAGES_FOR_LANGUAGE, _LETTERS_FOR_LANGUAGE = 20, 25
 _NOISE_DEVIATIONS = 3 * 2**0.5  # An effect is the difference of two answers.
 
 
@@ -117,6 +118,7 @@ class Explainer:
     def __init__(self, store: Datastore | None, encoder: Encoder) -> None:
         self.datastore, self.encoder = store, encoder
         self._fast_becomes: dict[tuple[Representation, ...], Precision] = {}
+        self._told_of_language = False
 
     @staticmethod
     def open(
@@ -274,6 +276,10 @@ class Explainer:
         embedder = load_embedder(record, self.encoder.device, **self.store.hub_options)
         fields = (span.field for spans in cut.spans for span in spans)
         texts = [one[field] or "" for one, field in zip(cut.alone, fields, strict=True)]
+        sample = TextInput(" ".join(texts[:_PASSAGES_FOR_LANGUAGE]))
+        if not self._told_of_language and len(sample.text) > _LETTERS_FOR_LANGUAGE and not embedder.can_read([sample]):
+            self._told_of_language = True
+            logger.warning("%s cannot read these texts, and so finds no reason. %s", record.id, OTHER_LANGUAGES)
         return sentence_keys(
             embedder.sentences(texts, precision), self.encoder.head.all_log_odds(calls.logits(cut.alone))
         )

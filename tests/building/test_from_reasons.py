@@ -212,7 +212,11 @@ def test_names_state_clear_reasons_and_invent_none(real, with_data, caplog):
 @pytest.mark.slow
 def test_meaningless_alike_and_foreign_names(real, caplog):
     assert not any(why(result)["because"] for result in load(real(["c1", "c2", "c7"]))(CLEAR + OTHER))
-    real(["late delivery", "delayed delivery", "fast delivery", "overpriced"])
+    explain = load(real(["late delivery", "delayed delivery", "fast delivery", "overpriced"]))
+    explain(CLEAR + OTHER)
+    assert "multilingual" not in caplog.text
+    explain("Das Paket kam erst nach drei Wochen an.")
+    assert "multilingual" in caplog.text
     assert "give each examples: 'delayed delivery' and 'late delivery'." in caplog.text
     with pytest.raises(KnnPipelineError, match="multilingual"):
         real(["verspätete Lieferung", "schnell kaputt", "guter Preis"])
