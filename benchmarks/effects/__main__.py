@@ -1,4 +1,4 @@
-"""python -m benchmarks.effects {cebab,cost,captum,what-if,stars,mams} --data FOLDER --work FOLDER
+"""python -m benchmarks.effects {cebab,captum,what-if,stars,mams} --data FOLDER --work FOLDER
 
 `--data` holds `cebab/` and `mams/`. Datastores, results and the trained model are kept in `--work` and used again.
 """
@@ -13,7 +13,7 @@ from scipy.special import logit
 from sklearn.metrics import f1_score
 
 import knn_pipeline
-from benchmarks.effects import cebab, cost, counterfactuals
+from benchmarks.effects import cebab, counterfactuals
 from benchmarks.effects.measures import Judge, mean
 from benchmarks.remembering import remember_in
 from knn_pipeline.registration import EXAMPLE_MODEL
@@ -84,9 +84,6 @@ def run(part: str, data: Path, work: Path, split: str, precision: str) -> dict[s
         return counterfactuals.measure(explain, stored, texts, edits.sample(EDITS[part], random_state=0), precision)
 
     results = explained(explain, texts, work / f"{name}-{precision}.json")
-    if part == "cost":
-        mixed = texts.sample(frac=1, random_state=0)
-        return cost.measure(explain, list(mixed.text), [results[name] for name in mixed.id])
     judge = Judge(texts, edits)
     methods = {"effects": scores(results, "effects", "effect"), "whole text": scores(results, "labels", "score")}
     if part == "captum":
@@ -108,13 +105,12 @@ def run(part: str, data: Path, work: Path, split: str, precision: str) -> dict[s
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["cebab", "cost", "captum", "what-if", "stars", "mams"])
+    parser.add_argument("part", choices=["cebab", "captum", "what-if", "stars", "mams"])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--split", choices=["dev", "train"], default="dev")
     parser.add_argument("--precision", choices=["exact", "fast"], default="exact")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
-    if arguments.part != "cost":
-        remember_in(arguments.work / "outputs")
+    remember_in(arguments.work / "outputs")
     print(json.dumps(run(**vars(arguments))))

@@ -17,7 +17,7 @@ from typing import Any
 
 import datasets
 
-from benchmarks.speed import encoding, first_answer, searching
+from benchmarks.speed import encoding, searching
 from benchmarks.speed.timing import hardware, race
 from benchmarks.speed.workload import Workload
 from knn_pipeline.errors import KnnPipelineError
@@ -43,7 +43,6 @@ PARTS: dict[str, Callable[[Workload], dict[str, Any]]] = {
     "captum": encoding.captum,
     "search": searching.search,
     "help": command_help,
-    "first": first_answer.measure,
     "large": searching.large,
 }
 
