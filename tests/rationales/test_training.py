@@ -136,3 +136,13 @@ def test_bfloat16_learns_and_writes_what_float32_does(base, models, tmp_path, mo
     monkeypatch.undo()
     expected = train(base, tmp_path / "expected").losses
     assert found == pytest.approx(expected, rel=0.05) and (found != expected) == has_bfloat16
+
+
+def test_a_run_that_was_killed_while_saving_ends_without_another_step(base, tmp_path, monkeypatch):
+    whole = train(base, tmp_path / "whole")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(world.T5ForConditionalGeneration, "save_pretrained", lambda *_: 1 / 0)
+        train(base, tmp_path / "cut")
+    with listening(lambda _work, done, _total: done and pytest.fail("It trained again.")):
+        assert train(base, tmp_path / "cut").losses == whole.losses
+    assert same_weights(tmp_path / "whole", tmp_path / "cut")
