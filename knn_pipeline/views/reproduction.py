@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 from knn_pipeline.views.blocks import Chart, Inline, Items, Note, Paragraph, Section, Span, Table, View
-from knn_pipeline.views.charts import Line, as_percent, line_chart
+from knn_pipeline.views.charts import Line, line_chart, reliability_diagram
 from knn_pipeline.views.text import number, percent
 
 Results = Mapping[str, Any]
@@ -118,15 +119,7 @@ def _sets_and_support(rules: Results) -> Table:
 
 
 def _reliability(found: Results, title: str) -> Chart:
-    """Accuracy against confidence, in the bins that hold rows."""
-    bins = [one for one in found["reliability"] if one["count"]]
-    confidences = [one["confidence"] for one in bins]
-    lines = [
-        Line("Accuracy", confidences, [one["accuracy"] for one in bins]),
-        Line("Calibrated", [0, 1], [0, 1], dashed=True),
-        Line("Share of rows", confidences, [one["count"] / found["rows"] for one in bins]),
-    ]
-    return line_chart(title, lines, "Confidence", x_format=as_percent)
+    return Chart(title, partial(reliability_diagram, found["reliability"], title))
 
 
 def _transfer(by_source: Results) -> Table:
