@@ -2,8 +2,8 @@
 
 python -m benchmarks.scaling [--rows 10000] [--only rows|equal|labels]
 
-It prints seconds and ratios. Ten times the rows should take at most 12 times as long, and 5,000 labels at most 3 times
-as long as 100. With --cpu-time the seconds are the processor's, which other programs disturb less.
+It prints seconds and ratios. Ten times the rows should take at most 12 times as long (20 for `check`), and 5,000 labels
+at most 3 times as long as 100. With --cpu-time the seconds are the processor's, which others disturb less.
 """
 
 import logging

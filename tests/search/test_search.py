@@ -93,10 +93,11 @@ def test_duplicates_come_in_row_order_however_many_there_are(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_own_rows_are_left_out_across_chunks(device):
+@pytest.mark.parametrize("groups", [5, 40_000])
+def test_own_rows_are_left_out_across_chunks(device, groups):
     count = 140_000
     keys, asked = cloud(count, 1, width=8), np.arange(0, count, count // 12)
-    identity = RowIdentity(forms := np.arange(count) % (count - 7), np.arange(count) % 5, forms)
+    identity = RowIdentity(forms := np.arange(count) % (count - 7), np.arange(count) % groups, forms)
     allowed = (identity.texts != identity.texts[asked, None]) & (identity.groups != identity.groups[asked, None])
     search, expected = ExactSearch(Keys([keys]), identity, device), brute_force(keys, keys[asked], 8, allowed)
     assert_equals_brute_force(search.search(keys[asked], 8, identity[asked]), expected)
