@@ -78,7 +78,7 @@ class Service:
 
     def routes(self, users: Sequence[tuple[str, str]], user_of: Callable[[Request], Awaitable[Any]]) -> list[Route]:
         """A caller gives the name and password of one of the `users`, if there are any, or the page's own login."""
-        service = FastAPI(title="knn-explanation", version="1", openapi_url=None)
+        service = FastAPI(title="knn-explanation", version="1", openapi_url=None, servers=[{"url": "."}])
         service.exception_handler(RequestValidationError)(_malformed)
         accepted = [b64encode(":".join(user).encode()) for user in users]
 

@@ -67,7 +67,9 @@ class _Notices(logging.Formatter):
     """Messages quote users' files, whose escape codes must not reach the terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return visible(("Note: " if record.levelno >= logging.WARNING else "") + record.getMessage(), keep_lines=True)
+        return visible(
+            ("Note: " if record.levelno >= logging.WARNING else "") + super().format(record), keep_lines=True
+        )
 
 
 def main() -> None:

@@ -11,16 +11,18 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.app.replies import explain_failure, in_page_terms, notices
+from knn_pipeline.app.replies import in_page_terms, notices
 from knn_pipeline.app.tabs.explain import changed_words
-from knn_pipeline.errors import Advised, DataError, EndpointError
+from knn_pipeline.errors import Advised, DataError
+from knn_pipeline.tables.reader import read_table
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.explanation import WARNINGS
 from knn_pipeline.views.text import percent
 from tests.app.conftest import HOSTILE, TEXT, write_csv
 from tests.app.visitors import Guest, words
-from tests.reviews import FIXED, reviews
-from tests.tiny_models import save_tiny
+from tests.models.test_endpoint import chat, endpoint, judge, server  # noqa: F401
+from tests.reviews import FIXED, reviews, texts
+from tests.tiny_models import save_tiny, save_tiny_embedder
 from tests.views.hostile import assert_inert
 
 
@@ -71,9 +73,9 @@ def test_texts_labels_and_fields_stay_text(guest, tmp_path):
 
 
 def test_compare_draws_only_the_reasons_that_an_answer_states(guest, pipeline):
-    texts = {"a": "late parcel delivery", "b": TEXT}
-    answers = [found for result in pipeline(list(texts.values())) for found in result["explanations"].values()]
-    shown = words(guest.do("compare", **texts).regions["comparison"])
+    typed = {"a": "late parcel delivery", "b": TEXT}
+    answers = [found for result in pipeline(list(typed.values())) for found in result["explanations"].values()]
+    shown = words(guest.do("compare", **typed).regions["comparison"])
     assert shown.count("decided") == sum(len(one["because"]) for one in answers)
     assert shown.count("counted against") == sum(len(one["despite"]) for one in answers)
     assert any(one["because"] or one["despite"] for one in answers)
@@ -123,6 +125,10 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
     guest, pair = Guest(start(pipeline=knn_pipeline.load(store))), "calm" if options.get("text_pair_column") else None
     truth = {"regression": "0.5", "multi_label_classification": "LABEL_1"}.get(kind.get("problem_type"))
     guest.upload(write_csv(tmp_path / "new.csv", [row | {"truth": truth} for row in reviews(6, seed=3)]))
+    assert guest.workspace.columns.gold == (truth and "truth")
+    if truth == "0.5":
+        guest.do("choose_columns", text="text", gold=None)
+        assert "no uncertainty" in guest.explain_rows().no_groups and "--" not in guest.reads("explore")
     tolerance = 0.1 if truth == "0.5" else None
     for _ in range(2):  # A tolerance is taken once its column is chosen.
         guest.do("choose_columns", text="text", pair=pair and "mood", gold=truth and "truth", tolerance=tolerance)
@@ -133,12 +139,30 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
         expected = guest.server.site.pipeline(TEXT, target=target)["explanations"]["reason"]["summary"]
         assert expected in words(answer(guest, target=target))
     assert len(results.rows) == 6
+    if pair:
+        other = Guest(guest.server).upload(write_csv(tmp_path / "two.csv", [{"n": "a1", "s1": "a b", "s2": "c d e"}]))
+        assert (other.workspace.columns.text, other.workspace.columns.pair) == ("s1", "s2")
     guest.do("label_row", row=0, new="mine")
     guest.do("what_if", text=TEXT, pair=pair, label_set="reason", section=0, remove=None, add="mine")
     assert ("Text, second part" in guest.reads("explain")) == bool(pair)
     assert all(
         "note bad" not in guest.html(tab) for tab in ("explain", "compare", "data", "explore", "label", "quality")
     )
+
+
+def test_a_multi_label_table_is_judged_by_its_columns_of_zeros_and_ones(start, tmp_path):
+    model = save_tiny(tmp_path / "model", problem_type="multi_label_classification", id2label={0: "rude", 1: "spam"})
+    pipeline = knn_pipeline.load(Datastore.build(reviews(20), model=model, label_columns="reason", **FIXED))
+    marks = [(0, 0), (0, 1), (1, 0), (1, 1), ("", "")]
+    rows = [{"text": text, "rude": a, "spam": b} for text, (a, b) in zip(texts(5), marks, strict=True)]
+    guest = Guest(start(pipeline=pipeline)).upload(write_csv(tmp_path / "in.csv", rows))
+    assert guest.workspace.columns.gold == "rude + spam"
+    guest.do("choose_columns", text="text", gold="rude + spam", target="spam")
+    said = [result["target"]["predicted"] for result in pipeline(texts(5), target="spam")]
+    wrong = [None if spam == "" else one != spam for one, (_, spam) in zip(said, marks, strict=True)]
+    assert [row.wrong for row in guest.explain_rows().rows] == wrong
+    written = read_table(guest.do("download_table", suffix="csv").download)
+    assert written.texts("knn_prediction") == ["spam" if one else "not spam" for one in said]
 
 
 def test_an_error_carries_its_parts_and_the_page_words_the_advice():
@@ -148,9 +172,19 @@ def test_an_error_carries_its_parts_and_the_page_words_the_advice():
     assert in_page_terms(located) == "a.xlsx: No sheet 'k=1. --x'. You can choose another under Sheet."
 
 
-def test_an_endpoints_address_is_kept_from_visitors(caplog):
-    assert "127.0.0.1" not in explain_failure(EndpointError("http://127.0.0.1:9/v1 refused the key."))
-    assert "127.0.0.1" in caplog.text
+def test_an_endpoints_address_is_hidden_and_a_refusal_costs_one_row(start, server, tmp_path, caplog):  # noqa: F811
+    model, embedder = endpoint(server), save_tiny_embedder(tmp_path / "embedder")
+    store = Datastore.build(reviews(20), model=model, label_columns="reason", embedder=embedder)
+    guest, rows = Guest(start(pipeline=knn_pipeline.load(store, model=model))), reviews(40, seed=3)
+    server.reply = lambda text: chat("I will not say.") if "secret" in text else judge(text)
+    guest.upload(
+        write_csv(tmp_path / "in.csv", [{"text": one["text"] + ". Fine."} for one in [*rows, {"text": "secret"}]])
+    )
+    assert len(guest.explain_rows().rows) == 40
+    shown = guest.reads("explore")
+    server.reply = lambda text: (401, {})
+    assert "no answer for 1 of 41" in shown and "calls to" in shown
+    assert "127.0.0.1" not in shown + guest.refusal("explain", text="A new text.") and "127.0.0.1" in caplog.text
 
 
 def test_a_full_disk_does_not_tell_visitors_the_servers_paths(guest, monkeypatch, caplog):

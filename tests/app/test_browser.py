@@ -17,8 +17,10 @@ import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.progress import progress
 from knn_pipeline.tables.reader import read_table
-from tests.app.conftest import HOSTILE, MISLABELLED, TEXT, free_port
+from tests.app.conftest import HOSTILE, MISLABELLED, TEXT, free_port, write_csv
 from tests.app.visitors import labels_by_text, unzipped
+from tests.reviews import FIXED, reviews, texts
+from tests.tiny_models import save_tiny
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
 expect = playwright.expect
@@ -275,6 +277,19 @@ def test_nothing_that_is_typed_ahead_or_before_a_reload_is_lost(visit, app, pipe
     page.keyboard.type("23nmine\n")
     expect(page.locator("#last")).to_contain_text("as mine")
     expect(page.locator("#keep")).to_contain_text("3 corrections")
+
+
+def test_a_tolerance_that_was_typed_just_before_the_click_counts(visit, tmp_path):
+    model = save_tiny(tmp_path / "model", num_labels=1, problem_type="regression")
+    store = Datastore.build(reviews(20), model=model, label_columns="reason", **FIXED)
+    with closing(knn_pipeline.serve(store, port=free_port(), block=False)) as app:
+        page = visit(app.local_url)
+        upload(
+            page, write_csv(tmp_path / "in.csv", [{"text": text, "gold": 100 * i} for i, text in enumerate(texts(6))])
+        )
+        page.get_by_label("How far off").fill("1000")
+        press(page, "Explain every row")
+        expect(page.locator("#rows [role=status]")).to_have_text("6 of 6 rows, 0 wrong (0%)")
 
 
 def test_two_logins_settle_a_row_that_both_changed(visit, folder):

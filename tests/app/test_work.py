@@ -239,6 +239,7 @@ def test_work_is_kept_for_as_long_as_the_page_says(start):
         os.utime(guest.workspace.folder, (0, time.time() - 3_600 * hours))
     server.workspaces.sweep()
     assert [guest.workspace.state.corrections for guest in guests.values()] == [1, 0]
+    assert "has expired" in guests[25].refusal("undo")
 
 
 def test_a_job_stands_still_for_a_quick_request_and_stops_when_cancelled():

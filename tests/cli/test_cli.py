@@ -145,6 +145,14 @@ def test_every_help_and_the_usual_verbs_print_to_a_windows_code_page(run, monkey
     assert neighbor["text"].endswith("説明.")
 
 
+def test_the_log_has_the_cause_of_a_failure(run, monkeypatch):
+    def serve(*arguments, **options):
+        logging.getLogger("knn_pipeline.app").error("A request failed.", exc_info=ValueError("The cause\x1b"))
+
+    monkeypatch.setitem(vars(knn_pipeline), "serve", serve)
+    assert "ValueError: The cause\\x1b" in run("serve").err
+
+
 def test_a_world_size_without_a_launcher_is_one_process(run, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert "Saved 24 rows" in run(f"build rows.csv --model MODEL --label-column mood --out new {FIXED_FLAGS} --k 3").out
