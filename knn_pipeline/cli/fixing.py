@@ -132,7 +132,7 @@ def train(
             "own training rows. Name a table of other rows with --eval-data."
         )
     held_out = replace(eval_data or data, split=eval_split) if eval_data or eval_split else None
-    result = knn_pipeline.train_classifier(data, model=model, out=out, eval_data=held_out, **options)
+    result = knn_pipeline.train_classifier(data, model=model_of(model, None), out=out, eval_data=held_out, **options)
     deliver(classifier_view(result), as_json=as_json)
 
 

@@ -163,6 +163,10 @@ def test_a_multi_label_table_is_judged_by_its_columns_of_zeros_and_ones(start, t
     assert [row.wrong for row in guest.explain_rows().rows] == wrong
     written = read_table(guest.do("download_table", suffix="csv").download)
     assert written.texts("knn_prediction") == ["spam" if one else "not spam" for one in said]
+    for threshold, prediction in ((0.999, "not spam"), (0.001, "spam")):
+        guest.do("choose_columns", text="text", gold=None, target="spam", threshold=threshold)
+        assert {row.prediction for row in guest.explain_rows().rows} == {prediction}
+        assert ("does not predict" in answer(guest, target="spam", threshold=threshold)) == (prediction != "spam")
 
 
 def test_an_error_carries_its_parts_and_the_page_words_the_advice():

@@ -173,7 +173,7 @@ element.addEventListener("input", ({ target }) => {
     target.form.requestSubmit();
     target.checked = false;
   }
-  if (!target.closest("[data-live]") || !target.name) return;
+  if (!target.closest("[data-live]") || !target.name || !target.checkValidity()) return;
   clearTimeout(typing);
   unsent = () => { unsent = null; changing = act(target.form, target.form); };
   typing = setTimeout(() => unsent?.(), { number: 600, range: 80, search: 40 }[target.type] ?? 0);

@@ -4,7 +4,7 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import PurePosixPath
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -99,20 +99,13 @@ def _take(work: Workspace, upload: Upload) -> None:
 
 @action("lock")
 def choose_columns(
-    work: Workspace,
-    text: str | None,
-    gold: str | None,
-    pair: str | None = None,
-    target: str | None = None,
-    tolerance: Annotated[float, Field(ge=0)] | None = None,
-    values: tuple[str, ...] = (),
-    classes: tuple[str | None, ...] = (),
+    work: Workspace, values: tuple[str, ...] = (), classes: tuple[str | None, ...] = (), **chosen: Any
 ) -> Reply:
     """`classes` says what each of the gold column's `values` means, where the model has other names."""
-    same_gold = gold is not None and gold == work.columns.gold
-    label_map = {value: name for value, name in zip(values, classes, strict=True) if name is not None and same_gold}
-    tolerance = tolerance if same_gold else None
-    columns = ChosenColumns(text=text, pair=pair, gold=gold, label_map=label_map, tolerance=tolerance, target=target)
+    label_map = {value: name for value, name in zip(values, classes, strict=True) if name is not None}
+    columns = ChosenColumns(**chosen, label_map=label_map)
+    if columns.gold is None or columns.gold != work.columns.gold:
+        columns = columns.model_copy(update={"label_map": {}, "tolerance": None})
     if columns != work.columns:
         work.change(upload=work.upload.model_copy(update={"columns": columns, "results": None}))
     return Reply()

@@ -14,23 +14,24 @@ from knn_pipeline.explaining.results import Explanation, Neighbor, Result
 from knn_pipeline.explaining.weighing import LEAST_VOTE
 from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.limits import MAX_K
-from knn_pipeline.options import PipelineOptions, options_of
+from knn_pipeline.options import PipelineOptions, Target, options_of
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.effects import reason_bars, segments
 
 
 def draw(
-    work: Workspace, text: str | None = None, pair: str = "", target: str | None = None, row: ExplainedRow | None = None
+    work: Workspace, text: str | None = None, pair: str = "", row: ExplainedRow | None = None, **output: Any
 ) -> str:
-    examples, target = work.site.examples(work.explainer), target if target in work.site.outputs else None
+    """`output` holds the options `target` and `threshold`, here and below, where the model has a use for them."""
+    examples = work.site.examples(work.explainer)
     one = TextInput(text, pair) if text is not None else next(iter(examples), TextInput(""))
-    result = _or_refusal(lambda: _answer(work, work.site.checked(*one), target, row)) if one.text.strip() else ""
-    return fragment("explain", "tab", site=work.site, one=one, examples=examples, target=target, result=result)
+    result = _or_refusal(lambda: _answer(work, work.site.checked(*one), output, row)) if one.text.strip() else ""
+    return fragment("explain", "tab", site=work.site, one=one, examples=examples, output=output, result=result)
 
 
 @action()
-def explain(work: Workspace, text: str, pair: str = "", target: str | None = None) -> Reply:
-    return Reply(regions={"explanation": _answer(work, work.site.checked(text, pair), target)})
+def explain(work: Workspace, text: str, pair: str = "", **output: Any) -> Reply:
+    return Reply(regions={"explanation": _answer(work, work.site.checked(text, pair), output)})
 
 
 @action()
@@ -47,28 +48,28 @@ def vote(work: Workspace, text: str, pair: str | None, label_set: str, section: 
 
 @action()
 def what_if(
-    work: Workspace, text: str, pair: str | None, section: int, remove: str | None, add: str | None, **asked: str | None
+    work: Workspace, text: str, pair: str | None, section: int, remove: str | None, add: str | None, **asked: Any
 ) -> Reply:
     if remove is None and add is None:
         raise DataError("Choose a reason to take out, or one to put in.")
     explainer, one = work.explainer, work.site.checked(text, pair)
     found = edit_and_predict(
-        explainer, one, remove=remove, add=add, label_set=asked["label_set"], target=asked.get("target")
+        explainer, one, remove=remove, add=add, label_set=asked["label_set"], **options_of(Target, asked)
     )
     changes = [changed_words(one, TextInput(edit["text"], edit["text_pair"])) for edit in found["edits"]]
     page = fragment("explain", "what_if", found=found, edited=changes, kind=explainer.encoder.head.kind)
     return Reply(regions={f"what-if-{section}": page})
 
 
-def _answer(work: Workspace, one: TextInput, target: str | None, row: ExplainedRow | None = None) -> str:
-    (result,), sections = _explained(work, [one], target=target), {}
+def _answer(work: Workspace, one: TextInput, output: dict[str, Any], row: ExplainedRow | None = None) -> str:
+    (result,), sections = _explained(work, [one], **options_of(Target, output)), {}
     for name, found in result["explanations"].items():
         fields = segments(one, found["passages"] or [], found)
         reasons = reason_bars(found, [part for field in fields for part in field])
         removable = _removable(found, [reason.label for reason in reasons])
         examples = [_examples_of(found, reason.label) for reason in reasons]
         sections[name] = {"fields": fields, "reasons": reasons, "removable": removable, "examples": examples}
-    return fragment("explain", "answer", work=work, one=one, result=result, sections=sections, row=row, target=target)
+    return fragment("explain", "answer", work=work, one=one, result=result, sections=sections, row=row, output=output)
 
 
 def _explained(work: Workspace, inputs: list[TextInput], **options: Any) -> list[Result]:

@@ -80,7 +80,7 @@ def filter_rows(work: Workspace, page: Annotated[int, Field(ge=0)] = 0, **fields
 @action("current")
 def open_row(work: Workspace, row: Annotated[int, Field(ge=0)]) -> Reply:
     found = work.explained().rows[row]
-    page = explain.draw(work, found.input.text, found.input.text_pair or "", work.columns.target, found)
+    page = explain.draw(work, found.input.text, found.input.text_pair or "", found, **work.columns.output)
     return Reply(regions={"tab-explain": page}, tab="explain")
 
 

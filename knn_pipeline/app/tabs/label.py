@@ -128,9 +128,7 @@ def _next_card(work: Workspace, results: TableResults, group: int | None) -> str
     if not waiting:
         return fragment("label", "finished", work=work, group=group)
     one, explainer = results.rows[waiting[0][0]].input, Explainer(work.at_hand, work.site.served.encoder)
-    (result,) = explainer.explain(
-        [one], options_of(PipelineOptions, {"label_sets": [name], "target": work.columns.target})
-    )
+    (result,) = explainer.explain([one], options_of(PipelineOptions, {"label_sets": [name], **work.columns.output}))
     explanation = result["explanations"][name]
     fields = segments(one, explanation["passages"] or [], explanation)
     suggested = _suggested(explanation, explainer.contents.label_sets[name])

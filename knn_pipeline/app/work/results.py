@@ -20,7 +20,7 @@ from knn_pipeline.analysis.discovery.space import (
 from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.report.results import UnexplainedGroup
-from knn_pipeline.analysis.stream import TableBatch, TableStream, columns_of, read_all
+from knn_pipeline.analysis.stream import TableStream, answered, columns_of, read_all
 from knn_pipeline.app.replies import explain_failure, notices
 from knn_pipeline.app.work.state import ChosenColumns, Record
 from knn_pipeline.app.work.uploads import with_outputs
@@ -114,7 +114,7 @@ def explain_upload(
     with notices() as messages:
         vectors = representations_of(explainer.encoder)
         whole = read_all(with_outputs(table, explainer), *columns_of(options, explainer.contents.info.columns))
-        whole = _answered(whole, explainer)
+        whole = answered(whole, explainer.encoder)
         stream = TableStream(whole, explainer, options, vectors=vectors, batch_rows=_STEP_ROWS)
         reporter, embedding, results = Reporter(stream, options), Embedding(whole, vectors), list[Result]()
         for batch in stream:
@@ -177,15 +177,6 @@ def explain_upload(
         to_label={one.name: _to_label(one, embedded, results, seen, place_of) for one in stream.label_sets},
         notices=messages,
         unexplained={name: one.unexplained_groups for name, one in summary.label_sets.items()},
-    )
-
-
-def _answered(rows: TableBatch, explainer: Explainer) -> TableBatch:
-    """Without the rows that an endpoint refuses, unless it refuses all. The error then gives its words."""
-    if not len(kept := np.flatnonzero(~explainer.encoder.refuses(rows.inputs))):
-        return rows
-    return TableBatch(
-        rows.table, [rows.positions[i] for i in kept], [rows.inputs[i] for i in kept], rows.identity[kept]
     )
 
 

@@ -30,7 +30,8 @@ class ReadOptions(Record):
 class ChosenColumns(Record):
     """What a table's columns mean. `label_map` takes gold values to the model's classes, or to "" for unlabelled.
 
-    `target` is the output to explain, where the model has several that are independent.
+    `target` is the output to explain, where the model has several that are independent, and `threshold` is the score
+    from which such an output counts as predicted.
     """
 
     text: str | None = None
@@ -39,11 +40,16 @@ class ChosenColumns(Record):
     label_map: dict[str, str] = {}
     tolerance: float | None = None
     target: str | None = None
+    threshold: float | None = None
+
+    @property
+    def output(self) -> dict[str, Any]:
+        return {"target": self.target, "threshold": self.threshold}
 
     @property
     def options(self) -> dict[str, Any]:
         """The columns of texts and the output, as the library's verbs take them."""
-        return {"text_column": self.text, "text_pair_column": self.pair, "target": self.target}
+        return {"text_column": self.text, "text_pair_column": self.pair, **self.output}
 
 
 class Upload(Record):
