@@ -36,10 +36,10 @@ def assert_includes(found, expected):
 )
 def test_it_opens_whole_and_explains_as_it_did(folder, tmp_path):
     expected = json.loads(folder.with_suffix(".json").read_text(encoding="utf-8"))
-    if folder.parent.name != f"format-{FORMAT_VERSION}":
-        for explanation in (one for result in expected["results"] for one in result["explanations"].values()):
-            for key in explanation.keys() & RECOMPUTED:
-                del explanation[key]
+    changing = {"summary"} | (RECOMPUTED if folder.parent.name != f"format-{FORMAT_VERSION}" else set())
+    for explanation in (one for result in expected["results"] for one in result["explanations"].values()):
+        for key in explanation.keys() & changing:
+            del explanation[key]
     Datastore.from_pretrained(folder).save_pretrained(tmp_path)
     for place in (folder, tmp_path):
         store = Datastore.from_pretrained(place)

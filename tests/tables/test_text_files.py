@@ -204,6 +204,7 @@ def test_a_header_alone_is_a_table_without_rows(saved):
 )
 def test_batches_do_not_hold_the_file(saved, name, line):
     path = saved(("text,label\n" if name == "a.csv" else "") + line.format("word " * 2000) * 3000, name)
+    read_table(saved(CLEAN, "first.csv"))  # What the first reading imports is not counted.
     tracemalloc.start()
     rows = sum(len(batch) for batch in iter_table(path, columns=["text"], batch_rows=20))
     peak = tracemalloc.get_traced_memory()[1]
