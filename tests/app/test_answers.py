@@ -124,7 +124,8 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
     store = Datastore.build(reviews(20), model=model, label_columns="reason", **FIXED, **options)
     guest, pair = Guest(start(pipeline=knn_pipeline.load(store))), "calm" if options.get("text_pair_column") else None
     truth = {"regression": "0.5", "multi_label_classification": "LABEL_1"}.get(kind.get("problem_type"))
-    guest.upload(write_csv(tmp_path / "new.csv", [row | {"truth": truth} for row in reviews(6, seed=3)]))
+    rows = reviews(40 if truth == "0.5" else 6, seed=3)  # Groups are sought from 40 rows.
+    guest.upload(write_csv(tmp_path / "new.csv", [row | {"truth": truth} for row in rows]))
     assert guest.workspace.columns.gold == (truth and "truth")
     if truth == "0.5":
         guest.do("choose_columns", text="text", gold=None)
@@ -138,7 +139,7 @@ def test_every_tab_serves_other_kinds_of_model(start, tmp_path, kind, options):
     for target in ("LABEL_0", "LABEL_1") if truth == "LABEL_1" else ():
         expected = guest.server.site.pipeline(TEXT, target=target)["explanations"]["reason"]["summary"]
         assert expected in words(answer(guest, target=target))
-    assert len(results.rows) == 6
+    assert len(results.rows) == len(rows)
     if pair:
         other = Guest(guest.server).upload(write_csv(tmp_path / "two.csv", [{"n": "a1", "s1": "a b", "s2": "c d e"}]))
         assert (other.workspace.columns.text, other.workspace.columns.pair) == ("s1", "s2")

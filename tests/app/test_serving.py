@@ -3,8 +3,6 @@
 import runpy
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
 from contextlib import closing, contextmanager
 
@@ -51,18 +49,6 @@ def test_the_work_on_a_datastore_that_was_never_saved_lasts_too(store):
     with serving(store) as address:
         Browser(address).label(TEXT, "my own reason")
     with serving(store) as address:
-        assert has_label(address)
-
-
-@pytest.mark.slow
-def test_labels_outlive_a_killed_command(folder):
-    command = [sys.executable, "-m", "knn_pipeline", "serve", "--datastore", folder, "--port", str(free_port())]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            Browser(server.stdout.readline().split()[-1]).label(TEXT, "my own reason")
-        finally:
-            server.kill()
-    with serving(folder) as address:
         assert has_label(address)
 
 

@@ -88,9 +88,9 @@ def likely_reasons(table: Table, served: Explainer) -> str | None:
 
 
 def _is_gold(table: Table, column: str, served: Explainer) -> bool:
-    if served.encoder.head.kind != "generation":
-        with suppress(DataError), notices():
-            return any(GoldLabels(column, served.encoder.head).read(table))
+    if (head := served.encoder.head).kind != "generation":
+        with suppress(DataError):  # Any tolerance will do, since no row is judged.
+            return any(GoldLabels(column, head, tolerance=0 if head.kind == "regression" else None).read(table))
     return False
 
 
