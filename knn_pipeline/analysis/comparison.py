@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betainc
+from scipy.special import betainc, ndtri
 
 from knn_pipeline.analysis.rates import Change, Z, change, design_effect
 from knn_pipeline.analysis.report.reporting import Reporter
@@ -93,7 +93,7 @@ class Comparison(Record):
         verdict_from: `paired` where most rows of the smaller report are shared, and otherwise the two `error_rate`s.
         trend: The way that the error rate went by that test, if beyond chance.
         worse: Whether the error rate rose beyond chance, over all rows or for any reason. None without gold labels.
-        worse_on: The reasons for which it did.
+        worse_on: The reasons for which it did. If it rose over all rows, only those for which it rose more.
         broke: Rows that only the second model gets wrong, as far as its report kept their texts.
         mended: The same for the first model.
     """
@@ -163,6 +163,11 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
     if not by_pairs:
         rates = {(name, one.label): one.error_rate for name, part in label_sets.items() for one in part.reasons}
         worse += [key for key, rate in rates.items() if rate.trend == "higher" and key not in worse]
+    if overall == "higher":  # Any set of rows would then be worse, so a reason has to stand out.
+        changes = {(name, one.label): one for name, part in label_sets.items() for one in part.reasons}
+        whole = paired if paired and by_pairs else error_rate
+        own = {key: by_reason.get(key) if by_pairs else changes[key].error_rate for key in worse}
+        worse = [key for key, one in own.items() if one and _stands_out(one.difference, whole.difference, len(labels))]
     reasons = [(name, [label]) for name, label in worse if label != second.label_sets[name].null_label]
     reasons = reasons or [(one.label_set, one.labels) for one in second.findings]
     next_command = select_command(second, reasons, again=True) if reasons else second.next_command
@@ -180,6 +185,13 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
         mended=pairs.wrong_only_in(0) if pairs else [],
         next_command=next_command if error_rate.difference else None,
     )
+
+
+def _stands_out(part: Estimate | None, whole: Estimate | None, tests: int) -> bool:
+    """Whether a reason's error rate rose more than that of all rows, beyond chance."""
+    if part is None or whole is None:
+        return False
+    return bool(part.value - whole.value > (part.high - part.low) / (2 * Z) * -ndtri(LEVEL / tests))
 
 
 def _pairs(first: Report, second: Report) -> "Pairs | None":

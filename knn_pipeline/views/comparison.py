@@ -136,8 +136,10 @@ def _reasons_sentence(comparison: Comparison) -> str:
     reasons = [one for part in comparison.label_sets.values() for one in part.reasons]
     changed = sorted((x.p_value, one.label, x.trend) for one in reasons if (x := one.paired) and x.trend)
     ways = {_VERDICTS[way]: [label for _, label, trend in changed if trend == way] for way in _VERDICTS}
+    if comparison.trend == "higher":
+        ways[_VERDICTS["higher"]] = comparison.worse_on
     said = " ".join(f"{word} on {quoted(labels)}." for word, labels in ways.items() if labels)
-    return said or "No single reason changed clearly enough to rule out chance."
+    return said or "No single reason stands out beyond chance."
 
 
 def _points(change: Change | PairedChange) -> str:

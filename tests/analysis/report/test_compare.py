@@ -144,6 +144,14 @@ def test_a_reason_that_got_worse_fails_the_gate_on_other_rows_too(found, store):
     assert (result.verdict_from, result.trend, result.worse, result.worse_on) == ("error_rate", None, True, ["late"])
 
 
+def test_where_all_rows_got_worse_only_a_reason_that_stands_out_is_named(with_errors):
+    draws = np.random.default_rng(0).random((40, 180)) < 0.5
+    results = [knn_pipeline.compare_reports(with_errors([]), with_errors(np.flatnonzero(wrong))) for wrong in draws]
+    assert all(one.worse for one in results) and sum(bool(one.worse_on) for one in results) <= 2
+    late_and_some = [*range(0, 180, 6), *range(1, 180, 5)]
+    assert knn_pipeline.compare_reports(with_errors([]), with_errors(late_and_some)).worse_on == ["late"]
+
+
 def test_the_gate_fails_by_chance_in_at_most_5_of_100_runs(with_errors):
     draws = np.random.default_rng(0).random((100, 2, 180)) < 0.3
     pairs = ([with_errors(np.flatnonzero(wrong)) for wrong in both] for both in draws)
