@@ -168,12 +168,16 @@ class Weighing:
         return list(held[self._sure[i, held] & is_small][:_MOST_REASONS].tolist())
 
     def holding(self, i: int, reason: int) -> list[int]:
-        """Input i's passage with most votes for the reason, then others of its field that are mostly about it."""
-        votes, spans = self.votes.probabilities[self.ablation.cut.places(i)], self.ablation.cut.spans[i]
-        best = int(votes[:, reason].argmax())
+        """Input i's passage that likeliest holds the reason, then others of its field that are mostly about it."""
+        places, spans = self.ablation.cut.places(i), self.ablation.cut.spans[i]
+        votes, presence = self.votes.probabilities[places], self.passage_presence[places, reason]
+        best = int(np.lexsort((-votes[:, reason], -presence))[0])
         rivals = np.delete(votes, [reason] if self.null is None else [reason, self.null], axis=1)
-        mostly = np.flatnonzero(votes[:, reason] >= rivals.max(axis=1, initial=LEAST_VOTE)).tolist()
-        return [best, *(j for j in mostly if j != best and spans[j].field == spans[best].field)]
+        is_mostly = (votes[:, reason] >= rivals.max(axis=1, initial=LEAST_VOTE)) & (presence >= presence[best] / 2)
+        return [
+            best,
+            *(j for j in np.flatnonzero(is_mostly).tolist() if j != best and spans[j].field == spans[best].field),
+        ]
 
     @cached_property
     def _scales(self) -> Floats:
