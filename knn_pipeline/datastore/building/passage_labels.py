@@ -46,7 +46,7 @@ _USUAL_WEIGHTS, _PULL = (1.0, 1.5, 0.5), 1.0
 _BOUNDS = ((0, 1.5), (1.5, None), (None, 1.5))
 _LEAST_THRESHOLD = 0.5
 # Model-labelled sets keep to this until people have labelled `_FEW_ROWS`, since fewer give a worse threshold.
-_OF_NAMES = PresenceModel(weights=(1.0, 1.5, 0.0), threshold=0.75)
+_OF_NAMES = PresenceModel(weights=(1.0, 1.5, 0.0), threshold=0.8)
 _HOLDS = 0.7  # the inferred share from which a passage is taken to hold a reason
 _OPPOSITE = -0.02  # the product of two reasons' leanings
 _SIGNIFICANCE = 0.01

@@ -115,7 +115,7 @@ def with_passages(
         logger.info("Finding which passages hold the labels of %r", name)
         wanted = passage_representations(label_set.requested, cache.encoder)
         rows = _sample(label_set, label_set.labels.labelled, MOST_ROWS, cache.has(wanted), info.seed)
-        cut = _CutRows.of(contents, rows, cache, at_commas=several)
+        cut = _CutRows.of(contents, label_set, rows, cache, at_commas=several)
         own = embedder is None or (
             not (_choice(info) or info.row_embedder or of_names) and len(rows) >= _ROWS_TO_COMPARE
         )
@@ -176,7 +176,7 @@ def with_more_passages(contents: DatastoreContents, cache: KeyCache, new: Ids) -
         old, labelled = label_set.passages.encoded, np.intersect1d(new, label_set.labels.labelled)
         room = max(0, 2 * MOST_ROWS - len(np.unique(old.ids)))
         if len(rows := _sample(label_set, labelled, room, np.ones(len(contents.rows), bool), info.seed)):
-            cut = _CutRows.of(contents, rows, cache, at_commas=info.cut_at_commas)
+            cut = _CutRows.of(contents, label_set, rows, cache, at_commas=info.cut_at_commas)
             vectors = cut.vectors(list(old.whitening), tone=not old.whitening)
             if old.whitening:
                 keys = layer_keys(old.whitening, vectors)
@@ -278,10 +278,14 @@ class _CutRows:
     inputs: list[TextInput]
 
     @classmethod
-    def of(cls, contents: DatastoreContents, rows: Ids, cache: KeyCache, *, at_commas: bool) -> "_CutRows":
+    def of(
+        cls, contents: DatastoreContents, label_set: LabelSet, rows: Ids, cache: KeyCache, *, at_commas: bool
+    ) -> "_CutRows":
         whole = contents.rows.inputs(rows)
         read = list(map(part_read, whole, cache.encoder.characters_read(whole)))
-        spans = [split(one, at_commas=at_commas) or [Span(0, 0, 0)] for one in read]
+        defining = label_set.labels.defining  # A description is about one reason, whatever its commas.
+        commas = [at_commas and (defining is None or not defining[row]) for row in rows]
+        spans = [split(one, at_commas=cut) or [Span(0, 0, 0)] for one, cut in zip(read, commas, strict=True)]
         inputs = [alone(one, own, i) for one, own in zip(read, spans, strict=True) for i in range(len(own))]
         ids = contents.rows.ids[np.repeat(rows, list(map(len, spans)))]
         return cls(cache, ids, np.array([span for own in spans for span in own], np.int64), inputs)

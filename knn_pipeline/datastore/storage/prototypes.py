@@ -20,7 +20,8 @@ from knn_pipeline.scoring.vote import Floats, Ids, sum_by_label
 
 # Beside the definitions, which count 1: what each confirmed passage counts, and all unlabelled ones together.
 _CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0
-_NAME_WEIGHT = 2.0  # of a name's vector from sentences, beside each row that defines the reason
+# Of a name's vector from sentences, beside each row that defines the reason: without a description, and with one.
+_NAME_WEIGHT, _DESCRIBED_NAME_WEIGHT = 2.0, 0.5
 # A name counts fully if its reason's confirmed passages are nearer to it than the others are by the second of these
 # cosines, and not at all under the first. So a code such as "c7" does no harm.
 _MEANINGLESS, _MEANINGFUL = 0.03, 0.13
@@ -35,7 +36,7 @@ _TONE_PENALTY = 0.1
 _ONE_PASSAGE_PENALTY = 0.25
 # The cosine from which a passage is near a reason. Sentences lie nearer to each other than to a name.
 _NEAR_A_NAME, _NEAR_SENTENCES = 0.25, 0.35
-_STILL_A_CANDIDATE = 4.0  # So many temperatures short of near, a reason keeps half of its share.
+_STILL_A_CANDIDATE = 6.0  # So many temperatures short of near, a reason keeps half of its share.
 # "It came fast" is near "late delivery", so a passage to which the model gives the other answer is never sure. That
 # holds among a few answers, and where the reason's is not just what the model says of any text, as "not spam" is.
 _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
@@ -102,7 +103,8 @@ class Prototypes:
         usual = (_STOCK_WEIGHT * others.mean(axis=0) + embeddings.sum(axis=0)) / (_STOCK_WEIGHT + len(embeddings))
         mean = _CENTRING * (embeddings.mean(axis=0) if unlabelled.sum() >= _PASSAGES_TO_CENTRE else usual).astype(float)
         topics, written = unit(embeddings - mean), unit(names - mean) * names.any(axis=1, keepdims=True)
-        written = unit(named.T @ topics + _NAME_WEIGHT * written)
+        written *= np.where(named.sum(axis=0) > 1, _DESCRIBED_NAME_WEIGHT, _NAME_WEIGHT)[:, None]
+        written = unit(named.T @ topics + written)
         meaning = _meaning(topics @ written.T, known / _CONFIRMED_WEIGHT)
         anchors, weights = meaning[:, None] * written + known.T @ topics, meaning * named + known
         # A confirmed row in which no passage holds a reason gets the id `count`, which stands for none.
