@@ -183,7 +183,7 @@ def test_a_quick_edit_renews_the_figures_and_leaves_the_old_contents(store):
             lambda store: apply_edits(store, Edits(labels={"reason": {1: None}, "mood": {1: " "}})),
             "row 1 with no label",
         ),
-        (lambda store: store.rename_labels({"prize": "cost"}, label_set="reason"), r"nearest are \['price'"),
+        (lambda store: store.rename_labels({"prize": "cost"}, label_set="reason"), "nearest are 'price'"),
         (lambda store: store.rename_labels({"prize": "cost"}), "no label 'prize'"),
         (lambda store: store.rename_labels({"price": " "}), "a new name"),
     ],

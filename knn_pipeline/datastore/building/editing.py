@@ -28,6 +28,7 @@ from knn_pipeline.datastore.storage.rows import SPANS, Rows, label_cells, model_
 from knn_pipeline.datastore.voting.row_votes import calibrated
 from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.labels import LabelMerger
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.tables.table import Table
@@ -76,7 +77,7 @@ def one_label_set(contents: DatastoreContents, name: str | None, holding: Iterab
 
 def _unknown(label: str, where: str, known: Sequence[str]) -> DatastoreError:
     nearest = difflib.get_close_matches(label, known, n=5, cutoff=0)
-    return DatastoreError(f"{where} has no label {label!r}. The nearest are {nearest}. Nothing was changed.")
+    return DatastoreError(f"{where} has no label {label!r}. The nearest are {listing(nearest)}. Nothing was changed.")
 
 
 def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -> DatastoreContents:
@@ -108,7 +109,9 @@ def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -
     _check(rows, contents)
     if len(gone):
         if copies := rows.ids[np.isin(rows.identity.plain_forms, contents.rows.identity.plain_forms[gone])].tolist():
-            logger.warning("Copies or near-copies of removed rows are still stored, with the ids %.300s.", copies)
+            logger.warning(
+                "Copies or near-copies of removed rows are still stored, with the ids %.300s.", str(copies)[1:-1]
+            )
         left = contents.rows.positions(rows.ids)
         choice: IndexChoice = "exact" if measure else contents.info.index_choice  # A fit indexes the keys anew.
         keys = {name: stored.select(left).stored() for name, stored in contents.stored_keys.items()}

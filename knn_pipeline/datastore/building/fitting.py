@@ -58,6 +58,7 @@ from knn_pipeline.options import BuildOptions, options_of
 from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import BACKGROUND_LABEL, IndexChoice, ModelLike, Reasons, Representation, TextInput
 
@@ -355,8 +356,8 @@ def notify(contents: DatastoreContents) -> None:
         rare = [label for label, is_rare in zip(labels.names, labels.rare, strict=True) if is_rare]
         if rare and labels.defining is None:
             logger.warning(
-                "%r: %d of %d labels have fewer than %d rows, and will seldom win a vote. They are kept: %.300r",
-                *(name, len(rare), len(labels.names), RARE_BELOW, rare),
+                "%r: %d of %d labels have fewer than %d rows, and will seldom win a vote. They are kept: %s.",
+                *(name, len(rare), len(labels.names), RARE_BELOW, listing(rare, most=10)),
             )
         if len(label_set.conflicts):
             logger.warning(

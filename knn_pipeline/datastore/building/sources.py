@@ -30,6 +30,7 @@ from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
 from knn_pipeline.tables.cells import Column, as_list, common_schema, conformed
+from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.labels import LabelMerger, mark, spans_in
 from knn_pipeline.tables.reader import Data, iter_table
 from knn_pipeline.tables.source import TableSource
@@ -70,7 +71,7 @@ def rows_of_table(
         logger.warning(
             "The columns %s hold zeros and ones, and each becomes a label set of its own. To make one label set of "
             "them, set one_hot= (--one-hot), as in --one-hot reason=%s --label-column reason.",
-            *(marks, ",".join(marks)),
+            *(listing(marks), ",".join(marks)),
         )
     return rows, tuple(names)
 
@@ -134,7 +135,7 @@ def read_rows(
             identities.append(batch.identity[kept])
     if not tables:
         raise DataError(
-            f"Expected rows with a text and a label in {names}, but {where} has none.",
+            f"Expected rows with a text and a label in {listing(names)}, but {where} has none.",
             "Check the text and label columns (--text-column, --label-column).",
         )
     if unlabelled:
