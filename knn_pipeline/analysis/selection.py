@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -245,8 +245,9 @@ def select(
     copies, free = [candidates.inputs[row] for row in np.flatnonzero(is_copy)], np.flatnonzero(~is_copy).tolist()
     if not free:
         raise _nothing_left(candidates.table, sources)
-    inputs = [candidates.inputs[row] for row in free]
     encoder = load(**options_of(StoredModel, options))
+    free = list(compress(free, ~encoder.refuses([candidates.inputs[row] for row in free])))
+    inputs = [candidates.inputs[row] for row in free]
     points, targets = rank(encoder, inputs, options=options_of(Encoding, options))
     evaluation = dict.fromkeys([*named, *copies, *(one for source in sources for one in source.known)])
     picker = _Picker(inputs, points, TextSet(list(evaluation)), options["seed"])

@@ -16,7 +16,7 @@ from knn_pipeline.analysis.discovery.slices import slices_of, with_slices
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, embed, with_sentences
 from knn_pipeline.analysis.exclusion import record_of
 from knn_pipeline.analysis.rates import rate
-from knn_pipeline.analysis.stream import columns_of, open_explainer, read_all
+from knn_pipeline.analysis.stream import answered, columns_of, open_explainer, read_all
 from knn_pipeline.datastore.building.fitting import embedder_name
 from knn_pipeline.datastore.building.models import load_new_model
 from knn_pipeline.datastore.search.identity import scrambled
@@ -83,6 +83,8 @@ def discover(
     if gold_column is None and encoder.head.kind == "regression":
         raise _no_uncertainty()
     namer = None if (chat := options["namer"]) is None else as_encoder(chat, prompt=WRITING, device=options["device"])
+    rows = answered(rows, encoder)
+    _check_rows(len(rows.inputs), rows.table.name, " with an answer")
     table = embed(encoder if store is None and options["evidence"] == "none" else explainer, rows, options)
     cells = zip(*(rows.labels(column, None) for column in sliced), strict=True)
     values = [[f"{name} = {value}" for name, cell in zip(sliced, row, strict=True) for value in cell] for row in cells]

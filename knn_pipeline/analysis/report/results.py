@@ -369,13 +369,14 @@ class Report(Record):
 
     def with_groups(self, found: Discovery | None) -> "Report":
         """The report, led by a group of the same table if that accounts for the errors better than any finding."""
-        if found is None or found.grouped_by != "errors" or not found.groups or self.error_rate is None:
+        groups = [one for one in found.groups if one.kind != "reason" and one.error_rate] if found else []
+        if not groups or self.error_rate is None:
             return self
         base = self.error_rate.value
-        fits = [likelihood_ratio(one.rate.value * one.tested_rows, one.tested_rows, base) for one in found.groups]
+        fits = [likelihood_ratio(one.rate.value * one.tested_rows, one.tested_rows, base) for one in groups]
         if any(likelihood_ratio(one.errors, one.rows, base) + _CLEARLY_BETTER > max(fits) for one in self.findings):
             return self
-        return self.model_copy(update={"leading_group": found.groups[fits.index(max(fits))]})
+        return self.model_copy(update={"leading_group": groups[fits.index(max(fits))]})
 
     def tables(self) -> dict[str, "pd.DataFrame"]:
         """A DataFrame for each list, over all label sets.

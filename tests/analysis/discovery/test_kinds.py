@@ -144,3 +144,13 @@ def test_a_sentence_is_the_name_only_if_it_holds_on_other_rows(encoder, rows, fo
     assert group.name == (found.groups[0].name if agrees_with_anything else "They are about cost.")
     shown, *checked = dict.fromkeys(one["text"] for one in server.seen if one["text"].startswith(("- ", "Text: ")))
     assert len(checked) == 40 and not any(f"- {text.splitlines()[0][6:]}\n" in shown for text in checked)
+
+
+def test_rows_that_an_endpoint_refuses_are_left_out(discover, server):  # noqa: F811
+    rows = table(str.upper, count=100)
+    server.reply = lambda text: chat("I cannot say." if rows[7]["text"] in text else "fine")
+    model = knn_pipeline.Endpoint(server.url, model="chat", prompt="{text}", candidate_labels=["fine", "bad"])
+    found = discover(rows, model=model)
+    assert found.rows == 99 and set(found.groups[0].rows) == set(range(0, 100, 7)) - {7}
+    pool = [rows[7]["text"] + " ZERO" * 9, "THE PRICE IS CHEAP"]
+    assert knn_pipeline.select(pool, discovery=found, model=model).rows == [1]
