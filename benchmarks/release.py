@@ -67,7 +67,7 @@ def beside(
     only: Annotated[list[str] | None, typer.Option(help="bulk, build or audit. Repeat it for several.")] = None,
 ) -> None:
     """The datastore has the kNN paper's settings: a block's first token, k = 16 and a temperature of 1."""
-    from knn_pipeline.corpora.blimp import load_blimp
+    from knn_pipeline.corpora.acceptability import load_blimp
 
     def run(checkout: Path, task: str, inputs: int) -> dict:
         command = [sys.executable, "-P", __file__, "side", task, work, str(inputs)]

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.goemotions import load_goemotions
 from knn_pipeline import Datastore, evaluate
-from knn_pipeline.corpora.blimp import ACCEPTABLE
+from knn_pipeline.corpora.acceptability import ACCEPTABLE
 from knn_pipeline.datastore.store import encoder_for
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.types import Projection, TextInput

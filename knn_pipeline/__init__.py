@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from knn_pipeline.models.transformer.sentence_classifier import SentenceClassifier as SentenceClassifier
     from knn_pipeline.pipeline import KnnExplanationPipeline as KnnExplanationPipeline
     from knn_pipeline.pipeline import load as load
-    from knn_pipeline.reproduction import reproduce as reproduce
+    from knn_pipeline.reproduction.experiment import reproduce as reproduce
     from knn_pipeline.scoring.ece import expected_calibration_error as expected_calibration_error
     from knn_pipeline.tables.source import TableSource as TableSource
     from knn_pipeline.training.classifier import train_classifier as train_classifier
@@ -67,7 +67,7 @@ _EXPORTS = {
     "push_space": "app.deploy",
     "register_architecture": "models.transformer.architectures",
     "report": "analysis.report.reporting",
-    "reproduce": "reproduction",
+    "reproduce": "reproduction.experiment",
     "save_report": "views.results",
     "select": "analysis.selection",
     "serve": "app",

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from knn_pipeline import limits
 from knn_pipeline.errors import DataError
@@ -80,3 +80,9 @@ class KnownLabels:
 
 def _whole_number(key: str) -> str:
     return number[1] if (number := re.fullmatch(r"(-?\d+)\.0+", key)) else key
+
+
+def listing(items: Sequence[str], *, most: int = 30, quote: bool = True) -> str:
+    """Items for a message, cut short. Quoting also makes control characters harmless."""
+    shown = [repr(item if len(item) <= 60 else item[:57] + "...") if quote else item for item in items[:most]]
+    return ", ".join(shown) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -8,7 +8,7 @@ from scipy.special import expit
 from scipy.stats import spearmanr
 
 from benchmarks.effects.cebab import reason
-from knn_pipeline.analysis.rates import Bootstrap
+from knn_pipeline.analysis.results import Bootstrap
 
 
 def figure(statistic, groups) -> list[float]:

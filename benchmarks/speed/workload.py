@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from knn_pipeline.corpora.blimp import load_blimp
+from knn_pipeline.corpora.acceptability import load_blimp
 from knn_pipeline.datastore.search.keys import joined_vectors
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.pipeline import explainer_of, load

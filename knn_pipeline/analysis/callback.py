@@ -15,7 +15,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from knn_pipeline.analysis.gold import GoldLabels
 from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
 from knn_pipeline.datastore.building.models import load_encoder
-from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.building.sources import TableBatch
 from knn_pipeline.datastore.store import Datastore, as_datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer

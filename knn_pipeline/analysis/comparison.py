@@ -13,10 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc, ndtri
 
-from knn_pipeline.analysis.rates import Change, Z, change, design_effect
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.report.results import LabelSetReport, Mistake, Outcomes, Report, select_command
-from knn_pipeline.analysis.results import Estimate, Record, Trend, frame, frames_by_label_set, read_saved
+from knn_pipeline.analysis.results import (
+    Change,
+    Estimate,
+    Record,
+    Trend,
+    Z,
+    change,
+    design_effect,
+    frame,
+    frames_by_label_set,
+    read_saved,
+)
 from knn_pipeline.analysis.stream import TableStream, can_be_read_only_once
 from knn_pipeline.datastore.building.models import difference_from, load_encoder
 from knn_pipeline.datastore.search.identity import pair_hashes

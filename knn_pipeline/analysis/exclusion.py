@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from knn_pipeline.datastore.building.reading import TableBatch
-from knn_pipeline.datastore.building.sources import SOURCE_TABLE
+from knn_pipeline.datastore.building.sources import SOURCE_TABLE, TableBatch
 from knn_pipeline.datastore.search.identity import form_hashes, plain_form
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.rows import model_labelled_column

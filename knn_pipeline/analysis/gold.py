@@ -9,10 +9,9 @@ from typing import Any
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError
 from knn_pipeline.scoring.heads import Answer, Head, default_tolerance
 from knn_pipeline.tables.cells import cell_text
-from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.labels import items_of
 from knn_pipeline.tables.table import Table
-from knn_pipeline.text import KnownLabels
+from knn_pipeline.text import KnownLabels, listing
 from knn_pipeline.types import check_number
 
 logger = logging.getLogger(__name__)

@@ -20,8 +20,7 @@ from knn_pipeline.analysis.exclusion import Source, TextSet, excluded_hashes, ha
 from knn_pipeline.analysis.results import Record
 from knn_pipeline.analysis.stream import columns_of, read_all
 from knn_pipeline.datastore.building.models import load_encoder
-from knn_pipeline.datastore.building.reading import TableBatch
-from knn_pipeline.datastore.search.keys import Vectors
+from knn_pipeline.datastore.building.sources import TableBatch
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
@@ -30,13 +29,12 @@ from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.what_if import label_set_with
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
-from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables.columns import listing
+from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.tables.source import TableSource, suffix_format
 from knn_pipeline.tables.table import Table
 from knn_pipeline.tables.writer import TableWriter
-from knn_pipeline.text import KnownLabels
+from knn_pipeline.text import KnownLabels, listing
 from knn_pipeline.types import ModelLike, TextInput, option_name
 
 logger = logging.getLogger(__name__)

@@ -14,9 +14,8 @@ from scipy.special import logit
 
 from knn_pipeline.analysis.gold import gold_labels
 from knn_pipeline.datastore.building.models import check_asking, load_new_model
-from knn_pipeline.datastore.building.reading import TableBatch, overridden, read_batches
+from knn_pipeline.datastore.building.sources import TableBatch, overridden, read_batches
 from knn_pipeline.datastore.search.identity import scrambled
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
@@ -32,7 +31,7 @@ from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Asking, Location, NewModel, PipelineOptions, StoredModel, options_of
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Answer, Head, Predictions
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 from knn_pipeline.tables.reader import Data, iter_table, read_table
 from knn_pipeline.tables.source import TableSource
 from knn_pipeline.text import KnownLabels

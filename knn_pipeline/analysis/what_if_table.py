@@ -11,13 +11,12 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import betainc
 
-from knn_pipeline.analysis.rates import design_effect, rate
 from knn_pipeline.analysis.report.examples import excerpt
-from knn_pipeline.analysis.results import Estimate, Record
+from knn_pipeline.analysis.results import Estimate, Record, design_effect, rate
 from knn_pipeline.analysis.stream import Batch, TableStream, columns_of, open_explainer, read_all
 from knn_pipeline.cutting import as_sentence, replaced
 from knn_pipeline.datastore.building.passages import voters_of
-from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.building.sources import TableBatch
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore

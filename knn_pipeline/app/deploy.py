@@ -12,8 +12,7 @@ from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
 from knn_pipeline.app.site import EXAMPLES
 from knn_pipeline.cards import merged, render
-from knn_pipeline.datastore.hub.datastores import datastore_commit, datastore_destination
-from knn_pipeline.datastore.hub.models import find_checkpoint, model_commit
+from knn_pipeline.datastore.hub.publishing import datastore_commit, datastore_destination, find_checkpoint, model_commit
 from knn_pipeline.datastore.hub.space_files import PACKAGE, space_files, space_metadata
 from knn_pipeline.datastore.hub.upload import (
     Commit,

@@ -138,8 +138,7 @@ def edit(
     # If a removal was killed, the user runs the same command again to delete the files that it left. Its labels may
     # have been renamed by then, so their old names are not checked here.
     check_names(datastore, labels=() if remove or sheet else names)
-    from knn_pipeline.datastore.building.editing import Edits, one_label_set
-    from knn_pipeline.datastore.building.sheet import read_sheet
+    from knn_pipeline.datastore.building.editing import Edits, one_label_set, read_sheet
     from knn_pipeline.datastore.store import Datastore, apply_edits
 
     with Datastore.edit(datastore) as store:

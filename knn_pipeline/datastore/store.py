@@ -16,7 +16,7 @@ from knn_pipeline.datastore.building.reasons import notify_of_names, worth_confi
 from knn_pipeline.datastore.building.requests import merge_requests, validate_options
 from knn_pipeline.datastore.building.sources import appended, null_labels_of
 from knn_pipeline.datastore.building.tuning import SweepRow
-from knn_pipeline.datastore.hub.datastores import datastore_destination, download, push_datastore
+from knn_pipeline.datastore.hub.publishing import datastore_destination, download, push_datastore
 from knn_pipeline.datastore.hub.upload import Published, Pushed, Session
 from knn_pipeline.datastore.search.index import check_index_choice
 from knn_pipeline.datastore.storage.contents import DatastoreContents, found_inside

@@ -13,13 +13,13 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from knn_pipeline.datastore.search.graph import flat_index
-from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import StoredKeys, Vectors, joined_keys
+from knn_pipeline.datastore.search.index import LinearMap, flat_index
+from knn_pipeline.datastore.search.keys import StoredKeys, joined_keys
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.manifest import MANIFEST, IndexRecord, Manifest, parse_manifest
 from knn_pipeline.datastore.storage.packing import pack, unpack
 from knn_pipeline.files.blob import Blob
+from knn_pipeline.scoring.vote import Vectors
 
 ARCHIVE = "files.npz"
 _LEVELS = 255

@@ -14,7 +14,6 @@ from knn_pipeline.cutting import part_read, split
 from knn_pipeline.datastore.building.fitting import PROBE_ROWS
 from knn_pipeline.datastore.building.passages import voters_of
 from knn_pipeline.datastore.search.identity import RowIdentity
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.passages import layer_keys, sentence_keys
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
@@ -31,7 +30,7 @@ from knn_pipeline.models.interface import Embeddings, Encoded, Encoder, allowing
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, load_embedder
 from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Location, PipelineOptions
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 from knn_pipeline.types import (
     DeviceLike,
     LongText,

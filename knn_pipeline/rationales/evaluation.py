@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knn_pipeline.analysis.audit.perturbing import sample_rows
-from knn_pipeline.analysis.rates import Bootstrap
-from knn_pipeline.analysis.results import Estimate
+from knn_pipeline.analysis.results import Bootstrap, Estimate
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.options import RationaleEvaluateOptions, Role, System, with_options
-from knn_pipeline.rationales.examples import Example, copy_groups, read_examples, squeeze
+from knn_pipeline.rationales.examples import Example, Unparsable, copy_groups, read_examples, squeeze, unparsable
 from knn_pipeline.rationales.models import ModelSet, ModelSources
-from knn_pipeline.rationales.prompts import Unparsable, unparsable
 from knn_pipeline.tables.reader import Data, read_table
 
 logger = logging.getLogger(__name__)

@@ -1,8 +1,13 @@
-"""Rows with an input, a label and a rationale, from e-SNLI and CoS-E in any of their forms or from a plain table."""
+"""Rows with an input (I), a label (O) and a rationale (R), and what each of the five models reads and writes of them.
 
+They come from e-SNLI and CoS-E in any of their forms, or from a plain table.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +16,22 @@ from knn_pipeline.analysis.audit.perturbing import sample_rows
 from knn_pipeline.corpora.rationales import PublicSet, public_set, read_file, read_split
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.errors import DataError
-from knn_pipeline.options import RationaleTrainOptions
+from knn_pipeline.options import RationaleTrainOptions, Role
 from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.tables.table import Table
 
 MAX_LISTED_LABELS = 100
+ROLES: dict[Role, str] = {
+    "i-or": "reads the input and writes the label, then the rationale",
+    "i-o": "reads the input and writes the label",
+    "i-r": "reads the input and writes the rationale",
+    "r-o": "reads the rationale, with the answer choices if there are any, and writes the label",
+    "ir-o": "reads the input and the rationale and writes the label",
+}
+SEPARATOR = "explanation:"
+SEPARATOR_PATTERN = re.compile("explanation ?:")  # word-piece tokenizers decode a space before the colon
+
+Problem = Literal["no_separator", "no_label", "no_rationale", "unknown_label"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,3 +174,73 @@ def read_task(data: Data, options: RationaleTrainOptions) -> tuple[Task, list[Ex
 
 def sample(examples: Sequence[Example], size: int | None, seed: int) -> list[Example]:
     return [examples[row] for row in sample_rows(len(examples), size, seed)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """A label with its rationale.
+
+    Attributes:
+        id: The row's `id`, or else its number from 1.
+        raw: The text as generated. Of two models, it is a line from each.
+        problem: Why that text is not a well-formed answer. Whatever could not be parsed is None.
+        truncated: Whether the input was cut to fit the model.
+    """
+
+    id: str
+    label: str | None
+    rationale: str | None
+    raw: str
+    problem: Problem | None
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Unparsable:
+    """Outputs that are not a well-formed answer. They stay in every figure; a missing label is a wrong one."""
+
+    count: int
+    by_problem: dict[Problem, int]
+    examples: tuple[str, ...]
+
+
+def unparsable(answers: Sequence[Answer]) -> Unparsable:
+    problems = Counter(answer.problem for answer in answers if answer.problem)
+    return Unparsable(problems.total(), dict(problems), tuple(answer.raw for answer in answers if answer.problem)[:5])
+
+
+def arrow(role: str) -> str:
+    """`i-or` as the paper writes it: I→OR."""
+    return role.upper().replace("-", "→")
+
+
+def prompt(role: Role, example: Example) -> tuple[str, list[tuple[int, int]]]:
+    """What a model reads, and the ranges of characters in it that are the user's own text and not a heading."""
+    reads, text, spans = role.partition("-")[0], "", []
+    fields = [(f"{name}:", value) for name, value in example.inputs.items() if "i" in reads]
+    fields += [("choice:", choice) for choice in example.choices]
+    for heading, value in [*fields, (SEPARATOR, example.rationale)] if "r" in reads else fields:
+        text += f" {heading} {value}" if text else f"{heading} {value}"
+        spans.append((len(text) - len(value), len(text)))
+    return text, spans
+
+
+def target_text(role: Role, example: Example) -> str:
+    if role == "i-or":
+        return f"{example.label} {SEPARATOR} {example.rationale}"
+    return example.rationale if role == "i-r" else example.label
+
+
+def split_output(raw: str) -> tuple[str, str | None]:
+    """The two parts of `label explanation: rationale`. Without a separator they are "" and None."""
+    parts = SEPARATOR_PATTERN.split(raw, maxsplit=1)
+    return (parts[0].strip(), parts[1].strip()) if len(parts) == 2 else ("", None)
+
+
+def find_problem(label: str, rationale: str | None, allowed: tuple[str, ...]) -> Problem | None:
+    """`allowed` lists the labels, or is empty if any will do."""
+    if not label:
+        return "no_separator" if rationale is None else "no_label"
+    if allowed and label not in allowed:
+        return "unknown_label"
+    return None if rationale else "no_rationale"

@@ -11,9 +11,8 @@ from transformers import Pipeline
 
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.options import RationaleGenerateOptions, with_options
-from knn_pipeline.rationales.examples import Example, input_examples, read_examples
+from knn_pipeline.rationales.examples import Answer, Example, arrow, input_examples, read_examples, unparsable
 from knn_pipeline.rationales.models import ModelSet, ModelSources, from_network
-from knn_pipeline.rationales.prompts import Answer, arrow, unparsable
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import check_number
 

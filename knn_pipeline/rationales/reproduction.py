@@ -11,9 +11,8 @@ from knn_pipeline.corpora.rationales import PublicSet, has_split, public_set
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.drafts import write_text
 from knn_pipeline.options import Location, RationaleReproduceOptions, TrainingOptions, with_options
-from knn_pipeline.rationales.auditing import RationaleAudit, audit
+from knn_pipeline.rationales.auditing import RationaleAudit, Retraining, audit
 from knn_pipeline.rationales.evaluation import Evaluation, evaluate
-from knn_pipeline.rationales.occlusion import Retraining
 from knn_pipeline.rationales.training import TrainedModel, train
 from knn_pipeline.tables.reader import Data
 

@@ -25,10 +25,29 @@ from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.files.drafts import check_writable, replacing, write_errors, write_text
 from knn_pipeline.models.transformer.loading import choose_device
 from knn_pipeline.options import Location, RationaleTrainOptions, Role, TrainingOptions, with_options
-from knn_pipeline.rationales.examples import Example, Task, copy_groups, read_examples, read_task, sample
-from knn_pipeline.rationales.models import CONFIG_KEY, TrainingRecord, base_model_note, load_checkpoint, load_config
-from knn_pipeline.rationales.prompts import ROLES, SEPARATOR, SEPARATOR_PATTERN, arrow, prompt, target_text
-from knn_pipeline.rationales.seq2seq import RationaleModel, digest
+from knn_pipeline.rationales.examples import (
+    ROLES,
+    SEPARATOR,
+    SEPARATOR_PATTERN,
+    Example,
+    Task,
+    arrow,
+    copy_groups,
+    prompt,
+    read_examples,
+    read_task,
+    sample,
+    target_text,
+)
+from knn_pipeline.rationales.models import (
+    CONFIG_KEY,
+    RationaleModel,
+    TrainingRecord,
+    base_model_note,
+    digest,
+    load_checkpoint,
+    load_config,
+)
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.training.loop import fit, work_folder

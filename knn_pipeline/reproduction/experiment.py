@@ -18,8 +18,7 @@ from scipy.stats import mannwhitneyu
 from sklearn.metrics import matthews_corrcoef
 
 from knn_pipeline.analysis.evaluation import evaluate
-from knn_pipeline.corpora.blimp import NULL_LABELS, load_blimp
-from knn_pipeline.corpora.cola import LABELS, load_cola
+from knn_pipeline.corpora.acceptability import LABELS, NULL_LABELS, load_blimp, load_cola
 from knn_pipeline.datastore.building.fitting import build
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.storage.rows import Rows

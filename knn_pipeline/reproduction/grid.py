@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from knn_pipeline.corpora.blimp import NULL_LABELS
+from knn_pipeline.corpora.acceptability import NULL_LABELS
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity

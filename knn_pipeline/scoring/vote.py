@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int64]
+Vectors = NDArray[np.float32]
 
 
 def neighbor_weights(distances: Floats, temperature: float) -> Floats:

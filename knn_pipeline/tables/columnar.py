@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.hub_access import hub_errors
-from knn_pipeline.tables.columns import ColumnRequest, distinct_names, listing
 from knn_pipeline.tables.grid import batches
 from knn_pipeline.tables.records import record_keys, record_tables
 from knn_pipeline.tables.source import InputFile, TableSource, check_size
-from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.table import ColumnRequest, Table, distinct_names
+from knn_pipeline.text import listing
 
 logger = logging.getLogger(__name__)
 

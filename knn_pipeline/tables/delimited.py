@@ -11,10 +11,9 @@ from typing import Final, NamedTuple
 from knn_pipeline import limits
 from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables.cells import is_own_header, unescape_formula
-from knn_pipeline.tables.columns import ColumnRequest
 from knn_pipeline.tables.grid import HEAD_ROWS, GridRow, extent, find_header, grid_tables, kind
 from knn_pipeline.tables.source import ONE_COLUMN, InputFile
-from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.table import ColumnRequest, Table
 
 logger = logging.getLogger(__name__)
 

@@ -10,17 +10,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables.cells import as_text
-from knn_pipeline.tables.columns import (
+from knn_pipeline.tables.source import InputFile, TableSource
+from knn_pipeline.tables.table import (
     ColumnRequest,
+    Table,
     check_sparseness,
     distinct_names,
     find_column,
-    listing,
     missing_column,
 )
-from knn_pipeline.tables.source import InputFile, TableSource
-from knn_pipeline.tables.table import Table
-from knn_pipeline.text import fold
+from knn_pipeline.text import fold, listing
 
 logger = logging.getLogger(__name__)
 

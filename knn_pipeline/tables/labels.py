@@ -14,8 +14,7 @@ from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, as_text, cell_text, json_ready
-from knn_pipeline.tables.columns import listing
-from knn_pipeline.text import KnownLabels, clean_name, clean_text, fold
+from knn_pipeline.text import KnownLabels, clean_name, clean_text, fold, listing
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,9 @@ import pyarrow as pa
 from knn_pipeline.errors import DataError
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.tables import columnar, records
-from knn_pipeline.tables.columns import ColumnRequest
 from knn_pipeline.tables.delimited import delimited_tables, looks_delimited
 from knn_pipeline.tables.source import ONE_COLUMN, Format, InputFile, Layout, TableSource, suffix_format
-from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.table import ColumnRequest, Table
 from knn_pipeline.tables.workbook import workbook_tables
 from knn_pipeline.text import fold
 

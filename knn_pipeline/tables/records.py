@@ -9,10 +9,9 @@ from knn_pipeline import limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables import exports
 from knn_pipeline.tables.cells import SpeltNumber
-from knn_pipeline.tables.columns import ColumnRequest, check_sparseness
 from knn_pipeline.tables.grid import batches
 from knn_pipeline.tables.source import InputFile
-from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.table import ColumnRequest, Table, check_sparseness
 from knn_pipeline.text import encodable
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from typing import Any
 
 from knn_pipeline.errors import Advised, DataError
 from knn_pipeline.tables.cells import ErrorValue, SpeltNumber, Styled
-from knn_pipeline.tables.columns import ColumnRequest, check_sparseness, find_column, listing
 from knn_pipeline.tables.grid import HEAD_ROWS, GridRow, extent, grid_tables, kind, table_starts
 from knn_pipeline.tables.source import InputFile, check_size
-from knn_pipeline.tables.table import Table
+from knn_pipeline.tables.table import ColumnRequest, Table, check_sparseness, find_column
+from knn_pipeline.text import listing
 
 logger = logging.getLogger(__name__)
 

@@ -30,8 +30,8 @@ from knn_pipeline.tables.cells import (
     escape_formula,
     json_ready,
 )
-from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.table import Table
+from knn_pipeline.text import listing
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,8 @@ from dataclasses import astuple
 
 from knn_pipeline.analysis.audit.association import HeatMap, Importance, OcclusionPoint, Robustness
 from knn_pipeline.analysis.audit.auditing import LabelSetAudit, Measures
-from knn_pipeline.analysis.audit.edits import EditTest
-from knn_pipeline.analysis.audit.effects import Replacement
-from knn_pipeline.analysis.audit.perturbing import RANKINGS
-from knn_pipeline.analysis.audit.readers import TFIDF_TERMS
+from knn_pipeline.analysis.audit.effects import EditTest, Replacement
+from knn_pipeline.analysis.audit.perturbing import RANKINGS, TFIDF_TERMS
 from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.views.blocks import (
     Block,

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from knn_pipeline.analysis.comparison import Comparison, LabelSetComparison, PairedChange
-from knn_pipeline.analysis.rates import Change
 from knn_pipeline.analysis.report.results import Mistake
-from knn_pipeline.analysis.results import Trend
+from knn_pipeline.analysis.results import Change, Trend
 from knn_pipeline.views.blocks import Block, Inline, Items, Note, Quote, Section, Span, Step, Steps, Table, Tone, View
 from knn_pipeline.views.parts import facts, text_of
 from knn_pipeline.views.text import count, p_value, percent, quoted, share, shorten

@@ -63,7 +63,7 @@ def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
 
 
 def _statements(figures: Figures) -> Table:
-    from knn_pipeline.analysis.rates import rate
+    from knn_pipeline.analysis.results import rate
 
     rows: list[list[Inline]] = []
     for (key, title), count in zip(_STATEMENTS.items(), figures.get("counts") or (0, 0, 0), strict=True):

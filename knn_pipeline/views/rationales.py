@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from knn_pipeline.rationales.auditing import RationaleAudit
 from knn_pipeline.rationales.evaluation import Evaluation
-from knn_pipeline.rationales.prompts import Answer, Problem, arrow
+from knn_pipeline.rationales.examples import Answer, Problem, arrow
 from knn_pipeline.rationales.reproduction import Reproduction
 from knn_pipeline.rationales.training import TrainedModel
 from knn_pipeline.views import audit

@@ -9,8 +9,7 @@ from typer.testing import CliRunner
 from benchmarks.goemotions import load_goemotions
 from knn_pipeline import label_error_types
 from knn_pipeline.cli.app import app
-from knn_pipeline.corpora.blimp import load_blimp
-from knn_pipeline.corpora.cola import load_cola
+from knn_pipeline.corpora.acceptability import load_blimp, load_cola
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.writer import write_table

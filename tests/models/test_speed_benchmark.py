@@ -9,7 +9,7 @@ from benchmarks.speed import timing
 from benchmarks.speed.__main__ import PARTS, main
 from benchmarks.speed.timing import Race, race
 from knn_pipeline import Datastore
-from knn_pipeline.corpora.blimp import load_blimp
+from knn_pipeline.corpora.acceptability import load_blimp
 from knn_pipeline.tables.writer import write_table
 from tests.tiny_models import save_tiny
 

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForSeq2SeqLM
 
 from knn_pipeline import KnnPipelineError, rationales, save_report
+from knn_pipeline.rationales.auditing import output_spans, rank_tokens
 from knn_pipeline.rationales.examples import input_examples
 from knn_pipeline.rationales.models import ModelSet
-from knn_pipeline.rationales.occlusion import output_spans, rank_tokens
 from knn_pipeline.rationales.training import FineTuning
 from tests.analysis.audit.differences import finite_difference_norms
 from tests.rationales import world

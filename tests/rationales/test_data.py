@@ -6,8 +6,7 @@ from knn_pipeline import KnnPipelineError, TableSource
 from knn_pipeline.corpora import rationales as corpora
 from knn_pipeline.options import RationaleTrainOptions, options_of
 from knn_pipeline.rationales import examples
-from knn_pipeline.rationales.examples import read_examples
-from knn_pipeline.rationales.prompts import ROLES, prompt, target_text
+from knn_pipeline.rationales.examples import ROLES, prompt, read_examples, target_text
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.writer import write_table
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.progress import listening
-from knn_pipeline.rationales import seq2seq
+from knn_pipeline.rationales import models as rationale_models
 from knn_pipeline.training import loop
 from tests.rationales import world
 from tests.tiny_models import save_tiny
@@ -129,8 +129,8 @@ def test_mistakes(base, tmp_path):
 @pytest.mark.parametrize("has_bfloat16", [True, False])
 def test_bfloat16_learns_and_writes_what_float32_does(base, models, tmp_path, monkeypatch, has_bfloat16):
     plain = rationales.generate(ROWS, models=models, device="cpu")
-    monkeypatch.setattr(seq2seq, "NARROWEST_IN_BFLOAT16", 1)
-    monkeypatch.setattr(seq2seq, "has_bfloat16", lambda _: has_bfloat16)
+    monkeypatch.setattr(rationale_models, "NARROWEST_IN_BFLOAT16", 1)
+    monkeypatch.setattr(rationale_models, "has_bfloat16", lambda _: has_bfloat16)
     assert rationales.generate(ROWS, models=models, device="cpu") == plain
     found = train(base, tmp_path / "found").losses
     monkeypatch.undo()

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from knn_pipeline import KnnPipelineError
-from knn_pipeline.datastore.search import graph as graph_module
+from knn_pipeline.datastore.search import index as graph_module
 from knn_pipeline.datastore.search import index as index_module
 from knn_pipeline.datastore.search import keys as keys_module
 from knn_pipeline.datastore.search.exact import ExactSearch
-from knn_pipeline.datastore.search.graph import flat_index
 from knn_pipeline.datastore.search.identity import RowIdentity
-from knn_pipeline.datastore.search.index import Index, LinearMap, Searcher
+from knn_pipeline.datastore.search.index import Index, LinearMap, Searcher, flat_index
 from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.types import Representation
 from tests.reviews import brute_force

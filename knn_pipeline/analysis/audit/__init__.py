@@ -1,6 +1,6 @@
 """Is an explanation about the model?
 
 The two tests of labels are those of Wiegreffe, Marasović and Smith (EMNLP 2021); the two of effects are ours.
-`perturbing`, `association` and `verdicts` know only of a prediction and an explanation. `auditing` applies them to a
-datastore, and `knn_pipeline.rationales` to free-text rationales.
+`association` knows only of a prediction and an explanation. `auditing` applies it to a datastore, and
+`knn_pipeline.rationales` to free-text rationales.
 """

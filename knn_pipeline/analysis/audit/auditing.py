@@ -17,19 +17,26 @@ from knn_pipeline.analysis.audit.association import (
     measure_importance,
     measure_robustness,
 )
-from knn_pipeline.analysis.audit.edits import Edits, EditTest, read_edits
-from knn_pipeline.analysis.audit.effects import EffectTests, ExplainedTexts, Replacement
-from knn_pipeline.analysis.audit.perturbing import AuditSettings, Noise, PaddedTokens, Scores, sample_rows
-from knn_pipeline.analysis.audit.readers import ModelReader, Reader, TfidfReader, changed
+from knn_pipeline.analysis.audit.effects import Edits, EditTest, EffectTests, ExplainedTexts, Replacement, read_edits
+from knn_pipeline.analysis.audit.perturbing import (
+    AuditSettings,
+    ModelReader,
+    Noise,
+    PaddedTokens,
+    Reader,
+    Scores,
+    TfidfReader,
+    changed,
+    sample_rows,
+)
 from knn_pipeline.analysis.audit.voting import Voter
-from knn_pipeline.analysis.rates import Bootstrap
-from knn_pipeline.analysis.results import Estimate
+from knn_pipeline.analysis.results import Bootstrap, Estimate
 from knn_pipeline.analysis.stream import columns_of, read_all
 from knn_pipeline.datastore.building.projections import fit_lda, fit_whitening
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import Keys, Vectors, joined_vectors
+from knn_pipeline.datastore.search.keys import Keys, joined_vectors
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
@@ -39,7 +46,7 @@ from knn_pipeline.models.transformer.model import as_transformers
 from knn_pipeline.models.transformer.variants import before_fine_tuning, differentiable, with_random_weights
 from knn_pipeline.options import AuditOptions, Location, PipelineOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.types import TextInput
 

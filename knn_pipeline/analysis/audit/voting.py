@@ -9,9 +9,8 @@ from scipy.sparse import csr_array
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Floats, Ids, label_shares, labels_of, neighbor_weights, vote
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, label_shares, labels_of, neighbor_weights, vote
 
 _MOST_HITS = 2**22
 

@@ -15,19 +15,18 @@ from knn_pipeline.analysis.discovery.sentences import WRITING, described
 from knn_pipeline.analysis.discovery.slices import slices_of, with_slices
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, embed, with_sentences
 from knn_pipeline.analysis.exclusion import record_of
-from knn_pipeline.analysis.rates import rate
+from knn_pipeline.analysis.results import rate
 from knn_pipeline.analysis.stream import answered, columns_of, open_explainer, read_all
 from knn_pipeline.datastore.building.fitting import embedder_name
 from knn_pipeline.datastore.building.models import load_new_model
 from knn_pipeline.datastore.search.identity import scrambled
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.store import Datastore, as_datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.loading import as_encoder
 from knn_pipeline.options import DiscoverOptions, Location, with_options
 from knn_pipeline.progress import progress
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.tables.writer import TableWriter
 from knn_pipeline.types import ModelLike, option_name

@@ -11,13 +11,12 @@ from knn_pipeline.analysis.discovery.results import REGIONS, Discovery, Group
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, deciding, varied
 from knn_pipeline.analysis.exclusion import record_of, remember
 from knn_pipeline.datastore.building.sources import SOURCE_TABLE
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.scoring.conformal import LOW_SUPPORT
-from knn_pipeline.scoring.vote import Floats
+from knn_pipeline.scoring.vote import Floats, Vectors
 from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
 
 REASON = "reason"

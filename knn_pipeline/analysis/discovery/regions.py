@@ -19,8 +19,7 @@ from scipy.sparse import csr_array
 from scipy.special import bdtrc, rel_entr, softmax
 
 from knn_pipeline.analysis.discovery.results import GroupKind, Rule
-from knn_pipeline.datastore.search.keys import Vectors
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 
 Mask = NDArray[np.bool_]
 

@@ -16,17 +16,17 @@ from knn_pipeline.analysis.discovery.results import GroupKind
 from knn_pipeline.analysis.stream import Batch, TableStream, shuffle
 from knn_pipeline.datastore.building.models import EMBEDDER_VARIABLE, OWN_LAYERS
 from knn_pipeline.datastore.building.projections import fit_whitening
-from knn_pipeline.datastore.building.reading import TableBatch
+from knn_pipeline.datastore.building.sources import TableBatch
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import Vectors, joined_vectors
+from knn_pipeline.datastore.search.keys import joined_vectors
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.models.interface import Encoder, Predictor
 from knn_pipeline.models.paired import Paired
 from knn_pipeline.models.sentence_encoder import SentenceEncoder, load_embedder
 from knn_pipeline.progress import progress
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 from knn_pipeline.types import Pooling, Representation, TextInput
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from scipy import sparse
 
 from knn_pipeline.analysis.report.examples import excerpt, nearest_voters, stored_rows
 from knn_pipeline.analysis.report.results import Check, Confusion, Copies, LabelCheck, LabelSetCheck, Suspect
+from knn_pipeline.datastore.building.editing import sheet_row
 from knn_pipeline.datastore.building.reasons import worth_confirming
-from knn_pipeline.datastore.building.sheet import sheet_row
 from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.rows import Rows

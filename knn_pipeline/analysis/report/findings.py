@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.stats import pearson3, skew
 
-from knn_pipeline.analysis.rates import design_effect
 from knn_pipeline.analysis.report.sample import Sample
+from knn_pipeline.analysis.results import design_effect
 from knn_pipeline.datastore.search.identity import pair_hashes
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.scoring.vote import Floats, Ids

@@ -13,14 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from knn_pipeline.analysis.discovery.naming import Vocabulary, name_of
-from knn_pipeline.analysis.rates import rate
 from knn_pipeline.analysis.report.examples import EXAMPLES, Best, example, excerpt
 from knn_pipeline.analysis.report.results import Example, UncoveredGroup, UnexplainedGroup
+from knn_pipeline.analysis.results import rate
 from knn_pipeline.analysis.stream import Batch, Reasons
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.passages import LabelledPassages
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 from knn_pipeline.tables.cells import to_arrow
 from knn_pipeline.types import TextInput
 

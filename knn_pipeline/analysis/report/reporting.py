@@ -9,11 +9,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from knn_pipeline.analysis.report.checking import check_datastore
-from knn_pipeline.analysis.report.examples import Best, mistake
+from knn_pipeline.analysis.report.examples import Best, ReviewLists, mistake
 from knn_pipeline.analysis.report.findings import search
 from knn_pipeline.analysis.report.gaps import Gaps, sheet_to_label
 from knn_pipeline.analysis.report.results import Mistake, OutputErrors, Report
-from knn_pipeline.analysis.report.review import ReviewLists
 from knn_pipeline.analysis.report.sample import Sample
 from knn_pipeline.analysis.report.tally import KEPT_ERRORS, Sums, Tally
 from knn_pipeline.analysis.results import column_flags, gold_flags

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from knn_pipeline.analysis.rates import design_effect
 from knn_pipeline.analysis.report.results import Mistake, Outcomes
+from knn_pipeline.analysis.results import design_effect
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.scoring.vote import Floats, Ids

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knn_pipeline.analysis.rates import change, rate, trend
 from knn_pipeline.analysis.report.examples import EXAMPLES, Best, example
 from knn_pipeline.analysis.report.findings import Cause, Search
 from knn_pipeline.analysis.report.gaps import Gaps
@@ -23,7 +22,7 @@ from knn_pipeline.analysis.report.results import (
     Reason,
 )
 from knn_pipeline.analysis.report.sample import Sample
-from knn_pipeline.analysis.results import Estimate
+from knn_pipeline.analysis.results import Estimate, change, rate, trend
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.storage.contents import LabelSet

@@ -58,8 +58,8 @@ from knn_pipeline.options import BuildOptions, options_of
 from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
-from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.reader import Data
+from knn_pipeline.text import listing
 from knn_pipeline.types import BACKGROUND_LABEL, IndexChoice, ModelLike, Reasons, Representation, TextInput
 
 logger = logging.getLogger(__name__)

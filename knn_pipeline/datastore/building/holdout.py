@@ -22,10 +22,10 @@ from knn_pipeline.datastore.building.projections import (
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import Keys, Vectors, joined_keys
+from knn_pipeline.datastore.search.keys import Keys, joined_keys
 from knn_pipeline.datastore.storage.manifest import Settings
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.types import Projection, Representation
 
 CROSS_VALIDATE_UP_TO_ROWS = 2_000

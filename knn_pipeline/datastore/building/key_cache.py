@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from knn_pipeline.datastore.search.keys import Keys, Vectors
+from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.rows import TEXT, Rows
 from knn_pipeline.errors import DatastoreError, ModelError
@@ -22,7 +22,7 @@ from knn_pipeline.files.drafts import write_errors
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.progress import progress
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.types import Precision, Representation
 
 # Asked for among the representations, this gives the log-odds of all the model's outputs.

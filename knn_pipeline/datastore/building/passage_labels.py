@@ -20,14 +20,14 @@ from scipy.special import bdtrc, expit
 from knn_pipeline.datastore.building.tuning import distance_scale
 from knn_pipeline.datastore.search.exact import ExactSearch
 from knn_pipeline.datastore.search.identity import scrambled
-from knn_pipeline.datastore.search.keys import Keys, Vectors
+from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.storage.manifest import PresenceModel, Statements
 from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages
 from knn_pipeline.datastore.voting.passage_votes import LEAST_SHARE, best_passage, evidence, reason_shares
 from knn_pipeline.scoring.conformal import mean_distance
 from knn_pipeline.scoring.labels import Labels, held_by
-from knn_pipeline.scoring.vote import Floats, Ids, label_shares, neighbor_weights
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, label_shares, neighbor_weights
 
 K = 32
 FEWEST_ROWS = 10

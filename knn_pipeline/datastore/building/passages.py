@@ -21,7 +21,6 @@ from knn_pipeline.datastore.building.reasons import guessed_anew
 from knn_pipeline.datastore.building.requests import candidates
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled, text_hashes
 from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import BuildConfig, RequestedSettings
 from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages, layer_keys, sentence_keys
@@ -30,7 +29,7 @@ from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows
 from knn_pipeline.errors import Advised, ModelError
 from knn_pipeline.models.interface import Embeddings, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, OTHER_LANGUAGES, SentenceEncoder, load_embedder
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.types import Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)

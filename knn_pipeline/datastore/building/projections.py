@@ -4,8 +4,7 @@ import numpy as np
 import torch
 
 from knn_pipeline.datastore.search.index import LinearMap
-from knn_pipeline.datastore.search.keys import Vectors
-from knn_pipeline.scoring.vote import Ids, label_shares
+from knn_pipeline.scoring.vote import Ids, Vectors, label_shares
 
 COMPONENTS = 256
 MOST_ROWS_FOR_WHITENING = 10_000

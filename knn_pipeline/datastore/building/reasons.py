@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy.spatial.distance import cdist
 
 from knn_pipeline.cutting import alone, split
-from knn_pipeline.datastore.building.reading import read_batches
+from knn_pipeline.datastore.building.sources import read_batches
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
@@ -22,9 +22,8 @@ from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
 from knn_pipeline.scoring.labels import probability_of
 from knn_pipeline.scoring.vote import Floats, Ids
-from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.reader import Data
-from knn_pipeline.text import KnownLabels, clean_name, clean_text
+from knn_pipeline.text import KnownLabels, clean_name, clean_text, listing
 from knn_pipeline.types import BACKGROUND_LABEL, Reasons, TextInput
 
 logger = logging.getLogger(__name__)

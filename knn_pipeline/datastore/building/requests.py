@@ -10,9 +10,8 @@ from knn_pipeline.datastore.storage.manifest import Record, RequestedSettings
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.options import PerSet
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.table import Table
-from knn_pipeline.text import KnownLabels
+from knn_pipeline.text import KnownLabels, listing
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
 
 if TYPE_CHECKING:

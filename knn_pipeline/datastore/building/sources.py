@@ -1,16 +1,15 @@
-"""The rows that a build starts from or that `add` brings: a user's labelled table, or another datastore's rows."""
+"""A user's table as inputs, by the columns of a datastore, and the rows that a build or `add` takes from a source."""
 
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from knn_pipeline.datastore.building.reading import TableBatch, read_batches
 from knn_pipeline.datastore.building.requests import no_label_column, per_set, suggested_columns
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.storage.contents import DatastoreContents
@@ -30,16 +29,14 @@ from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import PerSet
 from knn_pipeline.tables.cells import Column, as_list, common_schema, conformed
-from knn_pipeline.tables.columns import listing
 from knn_pipeline.tables.labels import LabelMerger, mark, spans_in
 from knn_pipeline.tables.reader import Data, iter_table
 from knn_pipeline.tables.source import TableSource
 from knn_pipeline.tables.table import Table
-from knn_pipeline.text import KnownLabels
-from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX
+from knn_pipeline.text import KnownLabels, listing
+from knn_pipeline.types import BACKGROUND_LABEL, SUGGESTED_PREFIX, TextInput
 
 logger = logging.getLogger(__name__)
-
 _MOST_SHEET_ROWS = 65_536
 
 # The column in which the sheet of `discover` names the table that its rows came from, so that `select` can avoid it.
@@ -49,6 +46,63 @@ _BATCH_ROWS = 65_536
 # Where toxic_spans, Prodigy and Label Studio keep spans, if the label column itself has none.
 _SPAN_COLUMNS = ("spans", "annotations")
 _LABELS = pa.list_(pa.string())
+
+
+@dataclass(frozen=True)
+class TableBatch:
+    """The rows of `table` that have a text: their `positions` in it, their inputs and their identities."""
+
+    table: Table
+    positions: list[int]
+    inputs: list[TextInput]
+    identity: RowIdentity
+
+    def labels(self, column: str, separator: str | None) -> list[tuple[str, ...]]:
+        """Each input's labels as typed. A table without the column is unlabelled."""
+        if not self.table.has(column):
+            return [()] * len(self.inputs)
+        cells = self.table.labels(column, separator=separator)
+        return [cells[position] for position in self.positions]
+
+
+def read_batches(
+    data: Data,
+    columns: Columns,
+    *,
+    required: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    batch_rows: int = 8_192,
+) -> Iterator[TableBatch]:
+    """Read inputs by `columns`, and report the rows without text once all are read.
+
+    `columns` may be a datastore's own, so `text` and `text_pair` stand in where the table lacks those names. The
+    group column may be missing too, unless it is `required`.
+    """
+    wanted = [columns.text, TEXT, columns.text_pair, columns.text_pair and TEXT_PAIR, columns.group, *optional]
+    blank, first_blank = 0, ""
+    for table in iter_table(data, columns=required, optional=[name for name in wanted if name], batch_rows=batch_rows):
+        texts = table.texts(_either(table, columns.text, TEXT))
+        nothing: list[str | None] = [None] * len(table)
+        pairs = table.texts(_either(table, columns.text_pair, TEXT_PAIR)) if columns.text_pair else nothing
+        groups = table.texts(columns.group) if columns.group and table.has(columns.group) else nothing
+        inputs = {i: TextInput(text, pairs[i]) for i, text in enumerate(texts) if text is not None}
+        if len(inputs) < len(table):
+            first_blank = first_blank or f"{table.name}, row {table.row_number(texts.index(None))}"
+            blank += len(table) - len(inputs)
+        identity = RowIdentity.of(list(inputs.values()), [groups[position] for position in inputs])
+        yield TableBatch(table, list(inputs), list(inputs.values()), identity)
+    if blank:
+        logger.warning("Skipped %s row(s) without text. The first is %s.", f"{blank:,}", first_blank)
+
+
+def _either(table: Table, name: str, standard: str) -> str:
+    return standard if not table.has(name) and table.has(standard) else name
+
+
+def overridden(columns: Columns, **given: str | None) -> tuple[Columns, list[str]]:
+    """A datastore's columns with the options that are not None, and the names that a table must then have."""
+    changes = {option: value for option, value in given.items() if value is not None}
+    return columns.model_copy(update=changes), [name for option, name in changes.items() if option != "label_separator"]
 
 
 def rows_of_table(

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from knn_pipeline.datastore.search.identity import RowIdentity, pair_hashes, scrambled
-from knn_pipeline.datastore.search.keys import Keys, Vectors
+from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.matmul import linear
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors
 
 QUERY_BLOCK = 512
 _SPARE_CANDIDATES = 16

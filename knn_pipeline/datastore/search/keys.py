@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from knn_pipeline.files.blob import Blob
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.types import Representation
 
-Vectors = NDArray[np.float32]
 SHARD_ROWS = 65_536
 CHUNK_ROWS = 16_384
 

@@ -11,14 +11,14 @@ import torch
 from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import Index, Searcher
-from knn_pipeline.datastore.search.keys import StoredKeys, Vectors
+from knn_pipeline.datastore.search.keys import StoredKeys
 from knn_pipeline.datastore.storage.manifest import BuildConfig, Quality, RequestedSettings, Settings
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.scoring.conformal import Calibration
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Floats, Ids, recalibrate
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, recalibrate
 from knn_pipeline.types import Representation
 
 CPU = torch.device("cpu")

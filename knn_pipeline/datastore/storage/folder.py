@@ -10,7 +10,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from knn_pipeline.datastore.storage.card import card_files
 from knn_pipeline.datastore.storage.contents import DatastoreContents
 from knn_pipeline.datastore.storage.manifest import (
     CARD,
@@ -23,7 +22,7 @@ from knn_pipeline.datastore.storage.manifest import (
     manifest_bytes,
     read_manifest,
 )
-from knn_pipeline.datastore.storage.packing import pack, unpack
+from knn_pipeline.datastore.storage.packing import card_files, pack, unpack
 from knn_pipeline.errors import DatastoreError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.drafts import TEMPORARY_PREFIX, write_errors

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 from scipy.special import expit, softmax
 
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.matmul import wide_product
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Floats, Ids, sum_by_label
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, sum_by_label
 
 # Beside the definitions, which count 1: what each confirmed passage counts, and all unlabelled ones together.
 _CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0

@@ -8,12 +8,12 @@ from scipy.special import expit, logit
 
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
-from knn_pipeline.datastore.search.keys import Keys, Vectors
+from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.datastore.storage.manifest import PresenceModel
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.scoring.conformal import FEWEST_CALIBRATION_ROWS, Calibration, mean_distance
-from knn_pipeline.scoring.vote import Floats, Ids, neighbor_weights, sum_by_label
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, neighbor_weights, sum_by_label
 
 # A reason with less of a passage's vote is taken to be absent from it.
 LEAST_SHARE = 0.02

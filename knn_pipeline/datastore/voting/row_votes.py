@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from knn_pipeline.datastore.search.exact import Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
-from knn_pipeline.datastore.search.keys import Vectors
 from knn_pipeline.datastore.storage.contents import CPU, LabelSet
 from knn_pipeline.scoring.conformal import (
     FEWEST_CALIBRATION_ROWS,
@@ -17,7 +16,7 @@ from knn_pipeline.scoring.conformal import (
     nonconformity,
     true_label_scores,
 )
-from knn_pipeline.scoring.vote import Floats, Ids, neighbor_weights
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, neighbor_weights
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from knn_pipeline.analysis.audit.association import measure_importance, measure_robustness
-from knn_pipeline.analysis.audit.edits import measure_edits
-from knn_pipeline.analysis.audit.effects import measure_replacement
-from knn_pipeline.analysis.rates import Bootstrap
+from knn_pipeline.analysis.audit.effects import measure_edits, measure_replacement
+from knn_pipeline.analysis.results import Bootstrap
 
 RATES = np.array([0.1, 0.4, 0.8])[:, None, None]
 TRIALS = 100

@@ -6,8 +6,7 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
-from knn_pipeline.analysis.audit.perturbing import Noise, PaddedTokens, embedding_rms
-from knn_pipeline.analysis.audit.readers import ModelReader
+from knn_pipeline.analysis.audit.perturbing import ModelReader, Noise, PaddedTokens, embedding_rms
 from knn_pipeline.analysis.audit.voting import Voter
 from knn_pipeline.datastore.search.exact import ExactSearch
 from knn_pipeline.datastore.search.identity import RowIdentity

@@ -11,8 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 import knn_pipeline
 from knn_pipeline.analysis.audit.association import heat_maps
-from knn_pipeline.analysis.audit.perturbing import PaddedTokens
-from knn_pipeline.analysis.audit.readers import ModelReader, changed
+from knn_pipeline.analysis.audit.perturbing import ModelReader, PaddedTokens, changed
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.scoring.heads import Head

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import bootstrap
 
-from knn_pipeline.analysis.audit.association import measure_robustness
-from knn_pipeline.analysis.audit.verdicts import check, decide
-from knn_pipeline.analysis.rates import Bootstrap
+from knn_pipeline.analysis.audit.association import check, decide, measure_robustness
+from knn_pipeline.analysis.results import Bootstrap
 
 
 def test_the_bootstrap_agrees_with_scipys_and_leaves_out_nan():

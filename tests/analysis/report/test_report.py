@@ -8,8 +8,8 @@ from scipy.stats import binomtest
 
 import knn_pipeline
 from knn_pipeline.analysis import stream
-from knn_pipeline.analysis.rates import change, rate
 from knn_pipeline.analysis.report import gaps, sample, tally
+from knn_pipeline.analysis.results import change, rate
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables.reader import read_table
 from knn_pipeline.tables.writer import write_table

@@ -1,8 +1,12 @@
-"""BLiMP (Warstadt et al., TACL 2020): 67 paradigms of 1,000 minimal pairs, as single labelled sentences."""
+"""The two public data sets of sentences that are grammatical or not, from the Hub or from a folder.
+
+BLiMP (Warstadt et al., TACL 2020) has 67 paradigms of 1,000 minimal pairs, which are read as single labelled sentences.
+CoLA (Warstadt, Singh and Bowman, 2018) has sentences that were judged acceptable or not.
+"""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -10,15 +14,19 @@ from knn_pipeline.corpora.error_types import CORRECT, error_types
 from knn_pipeline.errors import DataError
 from knn_pipeline.hub_access import hub_errors
 from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.source import suffix_format
+from knn_pipeline.tables.source import TableSource, suffix_format
 
-HUB_ID = "nyu-mll/blimp"
+BLIMP_ID = "nyu-mll/blimp"
 ACCEPTABLE = "ACCEPTABLE"
 NULL_LABELS = {"phenomenon": ACCEPTABLE, "paradigm": ACCEPTABLE, "error_type": CORRECT}
 
 _COLUMNS = ("sentence_good", "sentence_bad", "linguistics_term", "UID")
 # The files name 13 phenomena. BLiMP's paper counts the two s-selection paradigms as argument structure, making 12.
 _FOLDED = {"s-selection": "argument_structure"}
+COLA_ID = "nyu-mll/glue"
+LABELS = ("unacceptable", "acceptable")
+
+_FILES = {"train": ["in_domain_train.tsv"], "validation": ["in_domain_dev.tsv", "out_of_domain_dev.tsv"]}
 
 
 def load_blimp(source: str | os.PathLike[str] | None = None, *, max_pair_id: int | None = None) -> pa.Table:
@@ -49,8 +57,8 @@ def _files(source: str | os.PathLike[str] | None) -> list[Path]:
     if source is None:
         from huggingface_hub import snapshot_download
 
-        with hub_errors(f"the dataset {HUB_ID!r}, for which blimp= (--blimp) can name a folder"):
-            source = str(snapshot_download(HUB_ID, repo_type="dataset", allow_patterns="*.parquet"))
+        with hub_errors(f"the dataset {BLIMP_ID!r}, for which blimp= (--blimp) can name a folder"):
+            source = str(snapshot_download(BLIMP_ID, repo_type="dataset", allow_patterns="*.parquet"))
     path = Path(source).expanduser()
     if path.is_file():
         return [path]
@@ -85,3 +93,24 @@ def _sentences(pair: dict[str, Any]) -> list[dict[str, object]]:
         {"text": good, **NULL_LABELS, "twin": bad, **shared, "acceptable": True},
         {"text": bad, **labels, "twin": good, **shared, "acceptable": False},
     ]
+
+
+def load_cola(
+    source: str | os.PathLike[str] | None = None, *, split: Literal["train", "validation"] = "train"
+) -> pa.Table:
+    """The columns `text` and `label` (one of `LABELS`): 8,551 rows to train on, or the 1,043 of both dev sets.
+
+    Args:
+        source: The folder of the authors' three TSV files. By default, the Hub.
+    """
+    if source is None:
+        table = read_table(TableSource(COLA_ID, config="cola", split=split), columns=["sentence", "label"])
+        return pa.table({"text": table.texts("sentence"), "label": table.texts("label")})
+    rows = []
+    for name in _FILES[split]:
+        table = read_table(TableSource(Path(source) / name, delimiter="\t", header=False, quoting="none"))
+        for i, (label, text) in enumerate(zip(table.texts("2"), table.texts("4"), strict=True)):
+            if label not in ("0", "1"):
+                raise DataError(f"{table.name}, row {table.row_number(i)}: CoLA's labels are 0 and 1, not {label!r}.")
+            rows.append({"text": text, "label": LABELS[int(label)]})
+    return pa.Table.from_pylist(rows)
