@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from huggingface_hub.repocard_data import CardData
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from knn_pipeline.errors import HubError
 from knn_pipeline.files.paths import asset_folder
@@ -19,6 +20,8 @@ _SECTION = re.compile(f"^{re.escape(_BEGIN)}\r?$.*?^{re.escape(_END)}\r?$", re.M
 # Markup, formulas, mentions, emoji codes and bare links. An underscore inside a word means nothing.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+# The plot's place and size in the reliability diagram.
+_LEFT, _TOP, _SIDE = 56, 34, 260
 
 
 def as_text(value: object, length: int = 200) -> str:
@@ -104,3 +107,40 @@ def merged(existing: str | None, fresh: str, *, replacing: tuple[str, ...] = ())
         metadata[key] = theirs + [item for item in new[key] if item not in theirs]
     text, found = _SECTION.subn(lambda _: section, text, count=1)
     return join_card(metadata, text if found else f"{text}\n\n{section}".lstrip("\n"))
+
+
+def reliability_diagram(quality: Mapping[str, Any], *, alone: bool = False) -> Markup:
+    """Accuracy against confidence, as SVG. Each dot is a bin, and its area grows with the bin's rows.
+
+    It holds only figures and fixed words. In a page it takes the page's colours, and `alone` it has a background.
+    """
+
+    def place(confidence: float, accuracy: float) -> tuple[float, float]:
+        return round(_LEFT + _SIDE * confidence, 1), round(_TOP + _SIDE * (1 - accuracy), 1)
+
+    filled = [one for one in quality["reliability"] if one["count"] and None not in one.values()]
+    fullest = max((one["count"] for one in filled), default=1)
+    bins = [(*place(one["confidence"], one["accuracy"]), 2 + 7 * (one["count"] / fullest) ** 0.5) for one in filled]
+    (left, bottom), (right, top), accent = place(0, 0), place(1, 1), "var(--accent,#2563eb)"
+    parts = ['<rect width="340" height="344" rx="8" fill="#fff"/>'] if alone else []
+    for tick in (0, 0.25, 0.5, 0.75, 1):
+        x, y = place(tick, tick)
+        parts += [
+            f'<path d="M{left} {y}H{right}M{x} {top}V{bottom}" style="stroke:var(--line,#e5e7eb)"/>',
+            f'<text x="{x}" y="{bottom + 18}">{tick:.0%}</text>',
+            f'<text x="{left - 8}" y="{y + 4}" text-anchor="end">{tick:.0%}</text>',
+        ]
+    parts += [
+        f'<path d="M{left} {bottom}L{right} {top}" stroke="#6b7280" stroke-dasharray="4 4"/>',
+        f'<polyline points="{" ".join(f"{x},{y}" for x, y, _ in bins)}" style="fill:none;stroke:{accent}"/>',
+        *(f'<circle cx="{x}" cy="{y}" r="{radius:.1f}" style="fill:{accent}"/>' for x, y, radius in bins),
+        f'<text x="{(left + right) / 2}" y="18" font-weight="600">'
+        f"ECE {quality['ece']:.3f} on {quality['rows']:,} rows</text>",
+        f'<text x="{(left + right) / 2}" y="{bottom + 38}">Confidence in the top label</text>',
+        f'<text transform="translate(14 {(top + bottom) / 2}) rotate(-90)">Top label right</text>',
+    ]
+    kind = 'xmlns="http://www.w3.org/2000/svg"' if alone else 'class="chart" role="img" aria-label="Reliability"'
+    return Markup(
+        f'<svg {kind} width="340" height="344" viewBox="0 0 340 344" font-size="11" font-family="sans-serif" '
+        f'text-anchor="middle" style="max-width:100%;fill:var(--ink,#374151)">{"".join(parts)}</svg>'
+    )

@@ -633,6 +633,11 @@ class CommitOptions(PushModelOptions, total=False):
     commit_message: Annotated[str | None, Option("The commit's message.", metavar="TEXT")]
 
 
+class PushDatastoreOptions(CommitOptions, total=False):
+    model: Annotated["ModelLike | None", _MOVED_MODEL]
+    tokenizer: Annotated[TokenizerLike, _TOKENIZER]
+
+
 class StoredVersion(TypedDict, total=False):
     revision: Annotated[str | None, _REVISION]
     model: Annotated["ModelLike | None", _MOVED_MODEL]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast, get_args, overload
+from typing import Any, Unpack, cast, get_args, overload
 
 import torch
 import transformers
@@ -38,6 +38,7 @@ from knn_pipeline.models.transformer.model import TransformersModel, as_transfor
 from knn_pipeline.models.transformer.tokens import Truncation
 from knn_pipeline.options import (
     Asking,
+    CommitOptions,
     Location,
     LongTexts,
     PipelineOptions,
@@ -45,6 +46,7 @@ from knn_pipeline.options import (
     keywords,
     options_of,
     prompt_of,
+    with_options,
 )
 from knn_pipeline.progress import progress
 from knn_pipeline.registration import EXAMPLE_MODEL
@@ -220,28 +222,24 @@ class KnnExplanationPipeline(transformers.Pipeline):
             **kwargs,
         )
 
+    @with_options
     def push_to_hub(  # type: ignore[override]
         self,
         repo_id: str,
         *,
         datastore_id: str | None = None,
         remote_code: bool = False,
-        private: bool = True,
-        token: str | bool | None = None,
-        commit_message: str | None = None,
-        overwrite: bool = False,
-        dry_run: bool = False,
+        **options: Unpack[CommitOptions],
     ) -> Pushed:
         """Publish the model with a record of its datastore's commit and its options. A card's own text is kept.
 
         Args:
             datastore_id: The dataset to publish the datastore to. By default one that is on the Hub stays where it
                 is, and any other goes to `REPO_ID-datastore`.
-            overwrite: Whether the model may replace other weights that the repository holds.
-            remote_code: As for `save_pretrained`. `private` and `dry_run` are as for `Datastore.push_to_hub`.
+            remote_code: As for `save_pretrained`.
         """
         return push_pipeline(
-            Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite),
+            Session(options),
             repo_id,
             self._explainer.contents,
             explainer_of(self).encoder,
@@ -249,7 +247,6 @@ class KnnExplanationPipeline(transformers.Pipeline):
             datastore_id=datastore_id,
             options=self._options_to_save(),
             remote_code=remote_code,
-            message=commit_message,
         )
 
     def _options_to_save(self) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from scipy import sparse
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from knn_pipeline.analysis.gold import GoldLabels
-from knn_pipeline.analysis.stream import TableStream, columns_of, read_all
+from knn_pipeline.analysis.stream import TableStream, read_all
 from knn_pipeline.datastore.building.models import load_encoder
-from knn_pipeline.datastore.building.sources import TableBatch
+from knn_pipeline.datastore.building.sources import TableBatch, columns_of
 from knn_pipeline.datastore.store import Datastore, as_datastore
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError, ModelError
 from knn_pipeline.explaining.explainer import Explainer

@@ -36,7 +36,7 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.models.paired import Paired
 from knn_pipeline.options import CompareOptions, Loading, Location, options_of, with_options
-from knn_pipeline.scoring.vote import Ids
+from knn_pipeline.scoring.vote import Ids, earlier_equals
 from knn_pipeline.tables.reader import Data
 
 if TYPE_CHECKING:
@@ -304,7 +304,7 @@ class Pairs:
     """
 
     def __init__(self, *sides: Outcomes) -> None:
-        keys = [_numbered(_unpacked(side.texts, "<i8")) for side in sides]
+        keys = [pair_hashes(texts, earlier_equals(texts)) for texts in (_unpacked(side.texts, "<i8") for side in sides)]
         _, *places = np.intersect1d(keys[0], keys[1], return_indices=True)
         self.rows, self.share = len(places[0]), len(places[0]) / max(1, min(map(len, keys)))
         self._sides, self._wrong, self._units, self._numbers = list(zip(sides, places, strict=True)), [], [], []
@@ -354,14 +354,6 @@ def _difference(up: float, down: float, rows: float) -> Estimate:
     half = Z * math.sqrt((rising + falling - (rising - falling) ** 2) / (rows + 2))
     low, high = max(rising - falling - half, -1), min(rising - falling + half, 1)
     return Estimate(value=value, low=min(low, value), high=max(high, value))
-
-
-def _numbered(texts: Ids) -> Ids:
-    """A hash of each text and of the number of times that it came before."""
-    order = np.argsort(texts, kind="stable")
-    earlier = np.empty_like(texts)
-    earlier[order] = np.arange(len(texts)) - np.searchsorted(texts[order], texts[order])
-    return pair_hashes(texts, earlier)
 
 
 def _unpacked(text: str, dtype: str, count: int | None = None) -> Ids:

@@ -109,7 +109,7 @@ class _Tally:
                 frequencies=label_set.labels.frequencies,
                 groups=batch.identity.groups[used],
                 simulator=self._simulator,
-                answers=self._answers.encode(batch.stream.encoder.head.predictions(batch.encoded).names)[used],
+                answers=self._answers.encode(batch.stream.encoder.predictions(batch.encoded).names)[used],
             )
         )
 

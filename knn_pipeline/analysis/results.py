@@ -162,6 +162,13 @@ def rate(hits: float, rows: float, design_effect: float = 1.0) -> Estimate | Non
     return Estimate(value, min(max(centre - half, 0.0), value), max(min(centre + half, 1.0), value))
 
 
+def share(hits: float, rows: float, design_effect: float = 1.0) -> Estimate:
+    """`rate`, where there are rows for certain."""
+    found = rate(hits, rows, design_effect)
+    assert found is not None
+    return found
+
+
 def design_effect(values: Floats, units: Ids) -> float:
     """By how much the variance of the sum of `values` grows when a unit's rows count as one: 1 for rows alone."""
     alone = float(values @ values)

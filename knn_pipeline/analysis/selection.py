@@ -18,15 +18,14 @@ from knn_pipeline.analysis.discovery.slices import follows, measures_of
 from knn_pipeline.analysis.discovery.space import embed, varied
 from knn_pipeline.analysis.exclusion import Source, TextSet, excluded_hashes, hashes_in, repeats, sources_of_datastore
 from knn_pipeline.analysis.results import Record
-from knn_pipeline.analysis.stream import columns_of, read_all
+from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.datastore.building.models import load_encoder
-from knn_pipeline.datastore.building.sources import TableBatch
+from knn_pipeline.datastore.building.sources import TableBatch, columns_of
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
 from knn_pipeline.datastore.voting.row_votes import vote
 from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.explaining.what_if import label_set_with
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids, Vectors
@@ -83,7 +82,7 @@ def chosen_reasons(
     known = list(dict.fromkeys(label for one in contents.choose(name) for label in one.labels.names))
     parts = ([one] if KnownLabels(known).find(one) is not None else one.split(AND) for one in reasons)
     named = dict.fromkeys(tuple(dict.fromkeys(known[_place(part, known, "reason")] for part in own)) for own in parts)
-    chosen = label_set_with(contents, name, [label for own in named for label in own])
+    chosen = contents.choose_one(name, [label for own in named for label in own])
     labels = named or [(label,) for label in chosen.labels.names if label != chosen.null_label]
     return chosen, [[chosen.labels.names.index(label) for label in own] for own in labels]
 

@@ -14,7 +14,7 @@ from scipy.special import logit
 
 from knn_pipeline.analysis.gold import gold_labels
 from knn_pipeline.datastore.building.models import check_asking, load_new_model
-from knn_pipeline.datastore.building.sources import TableBatch, overridden, read_batches
+from knn_pipeline.datastore.building.sources import TableBatch, columns_of, read_batches
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
@@ -265,7 +265,7 @@ class TableStream:
     def predictions(self, encoded: Encoded) -> Predictions:
         """The answers that are judged: for a sigmoid head those above `threshold`, and only the `target` if given."""
         if self.head.kind != "sigmoid" or encoded.logits is None:
-            return self.head.predictions(encoded)
+            return self.encoder.predictions(encoded)
         outputs = [self.encoder.head.names.index(name) for name in self.head.names]
         return self.head.from_logits(encoded.logits[:, outputs] - logit(self.options["threshold"]))
 
@@ -308,13 +308,6 @@ def open_explainer(datastore: Datastore | Location | Explainer | None, options: 
     explainer = Explainer.open(datastore, **options_of(StoredModel, options))
     check_asking({name: value for name, value in options_of(Asking, options).items() if value}, explainer.encoder)
     return explainer
-
-
-def columns_of(options: Mapping[str, Any], usual: Columns | None = None) -> tuple[Columns, list[str]]:
-    """The `usual` columns with those that a verb's options name, and the names that a table must then have."""
-    given = {name: options.get(f"{name}_column") for name in ("text", "text_pair", "group")}
-    columns, named = overridden(usual or Columns(), **given, label_separator=options.get("label_separator"))
-    return columns, named if options.get("gold_column") is None else [*named, options["gold_column"]]
 
 
 def read_all(data: Data, columns: Columns, required: Sequence[str] = ()) -> TableBatch:

@@ -12,17 +12,17 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import betainc
 
 from knn_pipeline.analysis.report.examples import excerpt
-from knn_pipeline.analysis.results import Estimate, Record, design_effect, rate
-from knn_pipeline.analysis.stream import Batch, TableStream, columns_of, open_explainer, read_all
+from knn_pipeline.analysis.results import Estimate, Record, design_effect, share
+from knn_pipeline.analysis.stream import Batch, TableStream, open_explainer, read_all
 from knn_pipeline.cutting import as_sentence, replaced
 from knn_pipeline.datastore.building.passages import voters_of
-from knn_pipeline.datastore.building.sources import TableBatch
+from knn_pipeline.datastore.building.sources import TableBatch, columns_of
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer
-from knn_pipeline.explaining.what_if import label_set_with, reason_id
+from knn_pipeline.explaining.what_if import reason_id
 from knn_pipeline.options import Location, WhatIfTableOptions, with_options
 from knn_pipeline.scoring.heads import default_tolerance
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -102,7 +102,7 @@ def what_if_table(
     writer = None if options["output"] is None else TableWriter(options["output"], overwrite=options["overwrite"])
     explainer = open_explainer(datastore, options)
     contents = explainer.contents
-    label_set = label_set_with(contents, options["label_set"], [name for name in (remove, add) if name is not None])
+    label_set = contents.choose_one(options["label_set"], [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else reason_id(label_set, name) for name in (remove, add))
     table = read_all(data, *columns_of(options, contents.info.columns))
     most = min(options["max_rows"] or len(table.inputs), len(table.inputs))
@@ -257,9 +257,7 @@ def _p_value(steps: Floats, units: Sequence[Ids]) -> float:
 
 
 def _share(changed: Floats, units: Sequence[Ids]) -> Estimate:
-    share = rate(changed.sum(), len(changed), max(design_effect(changed - changed.mean(), one) for one in units))
-    assert share is not None
-    return share
+    return share(changed.sum(), len(changed), max(design_effect(changed - changed.mean(), one) for one in units))
 
 
 def _shown(one: TextInput) -> str:

@@ -30,7 +30,7 @@ from knn_pipeline.datastore.storage.manifest import CARD
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
 from knn_pipeline.errors import DataError, HubError
 from knn_pipeline.files.blob import Blob
-from knn_pipeline.options import Location, PushModelOptions, PushSpaceOptions, options_of, with_options
+from knn_pipeline.options import Location, PushSpaceOptions, with_options
 from knn_pipeline.pipeline import explainer_of, load
 from knn_pipeline.registration import EXAMPLE_MODEL
 from knn_pipeline.types import ModelIdentity
@@ -67,7 +67,7 @@ def push_space(
         raise HubError("model= (--model) and revision= (--revision) describe a datastore= (--datastore). Name it too.")
     if not static and (len(options["examples"]) or report is not None):
         raise HubError("examples= (--example) and report= (--report) are for static pages. Add static=True (--static).")
-    session = Session(**options_of(PushModelOptions, options))
+    session = Session(options)
     if static:
         space = session.destination(repo_id, "space", our_file=r"report\.html", our_card=_STATIC_TAG, asks_consent=True)
     else:

@@ -13,16 +13,19 @@ from typing import Any
 from markupsafe import Markup
 
 from knn_pipeline import limits
+from knn_pipeline.cards import reliability_diagram
 from knn_pipeline.errors import Advised, EndpointError, KnnPipelineError
 from knn_pipeline.explaining.wording import summary_pieces
-from knn_pipeline.views import charts, quality
+from knn_pipeline.views import quality
 from knn_pipeline.views.explanation import TRUNCATED, WARNINGS
 from knn_pipeline.views.html import environment
 
 logger = logging.getLogger(__name__)
 _collector = ContextVar[logging.Handler]("collector")
 
-environment().globals.update(charts=charts, limits=limits, wording=quality, summary_pieces=summary_pieces)
+environment().globals.update(
+    reliability_diagram=reliability_diagram, limits=limits, wording=quality, summary_pieces=summary_pieces
+)
 environment().globals.update(truncated=TRUNCATED, warnings=WARNINGS)
 
 # What to do on the page, by the option that the library advises.

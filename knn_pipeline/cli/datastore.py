@@ -138,7 +138,7 @@ def edit(
     # If a removal was killed, the user runs the same command again to delete the files that it left. Its labels may
     # have been renamed by then, so their old names are not checked here.
     check_names(datastore, labels=() if remove or sheet else names)
-    from knn_pipeline.datastore.building.editing import Edits, one_label_set, read_sheet
+    from knn_pipeline.datastore.building.editing import Edits, read_sheet
     from knn_pipeline.datastore.store import Datastore, apply_edits
 
     with Datastore.edit(datastore) as store:
@@ -150,7 +150,7 @@ def edit(
         edits = Edits() if sheet is None else read_sheet(sheet, contents, options["label_set"])
         edits = replace(
             edits,
-            names={one_label_set(contents, options["label_set"], names): names} if names else {},
+            names={contents.choose_one(options["label_set"], names).name: names} if names else {},
             remove={*edits.remove, *remove},
         )
         done = {

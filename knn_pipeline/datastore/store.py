@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from knn_pipeline.datastore.building import fitting
-from knn_pipeline.datastore.building.editing import Edits, LabelCell, edited, extended, one_label_set, read_more
+from knn_pipeline.datastore.building.editing import Edits, LabelCell, edited, extended, read_more
 from knn_pipeline.datastore.building.key_cache import KeyCache
 from knn_pipeline.datastore.building.models import check_model, load_encoder, own_model, with_present_answers
 from knn_pipeline.datastore.building.passages import with_passages
@@ -34,6 +34,7 @@ from knn_pipeline.options import (
     AddOptions,
     BuildOptions,
     Location,
+    PushDatastoreOptions,
     ReasonsOptions,
     Settings,
     StoredModel,
@@ -43,7 +44,7 @@ from knn_pipeline.options import (
 )
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.tables.source import TableSource
-from knn_pipeline.types import DeviceLike, ModelLike, Reasons, TokenizerLike, check_number
+from knn_pipeline.types import ModelLike, Reasons, check_number
 
 if TYPE_CHECKING:
     import datasets
@@ -161,14 +162,7 @@ class Datastore:
 
         The table needs at least one of the label sets' columns.
         """
-        more = read_more(
-            self.contents,
-            data,
-            text=options["text_column"],
-            text_pair=options["text_pair_column"],
-            group=options["group_column"],
-            label_separator=options["label_separator"],
-        )
+        more = read_more(self.contents, data, options)
         encoder = encoder_for(self, **options_of(StoredModel, options))
         cache = KeyCache.of_datastore(
             self.contents, appended(self.contents.rows, more, list(self.contents.label_sets)), encoder
@@ -189,7 +183,7 @@ class Datastore:
 
         A label may be new, and None leaves a row unlabelled in this set. The rows stop being marked as model-labelled.
         """
-        apply_edits(self, Edits(labels={one_label_set(self.contents, label_set): _mapping(labels, "ids to labels")}))
+        apply_edits(self, Edits(labels={self.contents.choose_one(label_set).name: _mapping(labels, "ids to labels")}))
 
     def to_confirm(self, n: int = 20, *, label_set: str | None = None) -> list[dict[str, Any]]:
         """The `n` guessed rows from which a label would teach most: each one's `id`, `text`, `label` and `score`.
@@ -197,7 +191,7 @@ class Datastore:
         Give them to `relabel`, with the same label or a better one. Guesses from names are then made anew.
         """
         check_number("n", n, whole=True, least=0)
-        one, stored = self.contents.label_sets[one_label_set(self.contents, label_set)], self.contents.rows
+        one, stored = self.contents.choose_one(label_set), self.contents.rows
         rows, scores = worth_confirming(one, n)
         return [
             {"id": int(stored.ids[row]), "text": text, "label": one.labels.names_of(row)[0], "score": float(score)}
@@ -207,7 +201,7 @@ class Datastore:
     def rename_labels(self, names: Mapping[str, str], *, label_set: str | None = None) -> None:
         """Rename labels, as in `{"late": "slow delivery"}`. Those that then share a name are merged and measured."""
         names = _mapping(names, "old names to new ones")
-        apply_edits(self, Edits(names={one_label_set(self.contents, label_set, names): names}))
+        apply_edits(self, Edits(names={self.contents.choose_one(label_set, names).name: names}))
 
     @with_options
     def tune(self, **options: Unpack[TuneOptions]) -> None:
@@ -270,37 +264,23 @@ class Datastore:
         manifest = write_folder(self.contents, path, overwrite=overwrite is not False, replacing=seen)
         self._last_seen[path.resolve()], self.location = manifest, os.fspath(folder)
 
+    @with_options
     def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        private: bool = True,
-        token: str | bool | None = None,
-        publish_model: str | None = None,
-        model: "ModelLike | None" = None,
-        tokenizer: TokenizerLike = None,
-        commit_message: str | None = None,
-        dry_run: bool = False,
-        overwrite: bool = False,
+        self, repo_id: str, *, publish_model: str | None = None, **options: Unpack[PushDatastoreOptions]
     ) -> Pushed:
         """Publish as a dataset repository, in one commit that also removes the files of the version before.
 
         Args:
-            private: New repositories are private, and a public one is refused. False asks for a public push.
             publish_model: A repository to publish the model to as well, which the pushed datastore then names.
-            model: Where the datastore's model is now, if it has moved or is on the Hub by now.
-            dry_run: Make the checks and say what would be sent, but change nothing.
-            overwrite: Whether the model may replace other weights in `publish_model`.
         """
-        session = Session(token=token, private=private, dry_run=dry_run, overwrite=overwrite)
+        session, model = Session(options), options["model"]
         destination = datastore_destination(session, repo_id)
         model_destination = None if publish_model is None else session.destination(publish_model, "model")
         needs_model = publish_model is not None or model is not None
-        encoder = encoder_for(self, model=model, tokenizer=tokenizer, token=token) if needs_model else None
-        pushed = push_datastore(
-            self.contents, destination, encoder=encoder, model_destination=model_destination, message=commit_message
-        )
-        if not dry_run:
+        loading = {"tokenizer": options["tokenizer"], "token": options["token"]}
+        encoder = encoder_for(self, model=model, **loading) if needs_model else None
+        pushed = push_datastore(self.contents, destination, encoder=encoder, model_destination=model_destination)
+        if not session.dry_run:
             self.published = Published(pushed.repo_id, pushed.commit)
         return pushed
 
@@ -383,16 +363,9 @@ def as_datastore(datastore: Datastore | Location, **hub_options: Any) -> Datasto
     return Datastore.from_pretrained(datastore, **hub_options)
 
 
-def encoder_for(
-    store: Datastore,
-    *,
-    model: "ModelLike | None" = None,
-    tokenizer: TokenizerLike = None,
-    device: DeviceLike = None,
-    **options: Any,
-) -> Encoder:
+def encoder_for(store: Datastore, *, model: "ModelLike | None" = None, **options: Any) -> Encoder:
     """An encoder of the datastore's model: `model`, or the one that it has met before, or the one that it names."""
-    info, options = store.contents.info, options | {"tokenizer": tokenizer, "device": device}
+    info = store.contents.info
     arguments = own_model(info, store._encoder, options) if model is None else {"model": model} | options
     # A model that was met before is checked again, since it may have been trained further in place.
     encoder = load_encoder(earlier=info, **arguments)

@@ -39,7 +39,7 @@ def describe(
 ) -> list[Explanation]:
     """One label set's explanation of each input."""
     labels, rows, count, texts = label_set.labels, votes.neighbors.rows, len(inputs), text_hashes(inputs)
-    admitted = prediction_sets(label_set, votes, options["coverage"])
+    admitted, most = prediction_sets(label_set, votes, options["coverage"]), options["max_neighbors"]
     flags = {
         "low_support": np.zeros(count, bool) if votes.support is None else votes.support < LOW_SUPPORT,
         "exact_match": ((label_set.identity.texts[rows] == texts[:, None]) & (rows >= 0)).any(axis=1),
@@ -47,7 +47,7 @@ def describe(
         "few_neighbors": (rows >= 0).sum(axis=1) < (options["k"] or label_set.settings.k),
         "against_prediction": against,
     }
-    passages = None if weighing is None else describe_passages(contents, label_set, weighing, options["max_neighbors"])
+    passages = None if weighing is None else describe_passages(contents, label_set, weighing, most)
     if passages is not None and votes.support is not None:
         # Passages are compared mostly along the directions that tell labels apart, where foreign text looks ordinary.
         for i in np.flatnonzero(flags["low_support"]).tolist():
@@ -55,7 +55,7 @@ def describe(
                 if passage["support"] is not None:
                     passage["support"] = min(passage["support"], float(votes.support[i]))
     explanations = list[Explanation]()
-    for i, neighbors in enumerate(describe_neighbors(contents, label_set, votes, options["max_neighbors"])):
+    for i, neighbors in enumerate(_voters(contents, label_set, votes.neighbors, votes.weights, most)):
         order = np.argsort(-votes.probabilities[i], kind="stable")
         scores = _scores(labels.names, votes.probabilities[i], order)
         reasons = [entry for entry in scores if entry["label"] != label_set.null_label]
@@ -147,13 +147,6 @@ def describe_passages(
     return [list(map(passage, describe_effects_of_passages(weighing.ablation, i))) for i in inputs]
 
 
-def describe_neighbors(
-    contents: DatastoreContents, label_set: LabelSet, votes: Votes, most: int
-) -> list[list[Neighbor]]:
-    """For each input, the nearest of the rows that voted on it."""
-    return _voters(contents, label_set, votes.neighbors, votes.weights, most)
-
-
 def _voters(
     contents: DatastoreContents,
     label_set: LabelSet,
@@ -162,7 +155,7 @@ def _voters(
     most: int,
     through: tuple[LabelledPassages, Ids] | None = None,
 ) -> list[list[Neighbor]]:
-    """`through` holds the stored passages, and the (n, k) ones of them by which these rows voted."""
+    """Each input's nearest voters. `through` has the stored passages, and the (n, k) by which these rows voted."""
     rows, names, (stored, voters) = neighbors.rows, label_set.labels.names, through or (None, None)
     shown = rows >= 0
     if stored is not None and voters is not None and label_set.null_label is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,18 +29,9 @@ from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Embeddings, Encoded, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, load_embedder
 from knn_pipeline.models.windows import reading
-from knn_pipeline.options import Location, PipelineOptions
+from knn_pipeline.options import Location, PipelineOptions, StoredModel
 from knn_pipeline.scoring.vote import Floats, Ids, Vectors
-from knn_pipeline.types import (
-    DeviceLike,
-    LongText,
-    ModelLike,
-    Precision,
-    Representation,
-    Span,
-    TextInput,
-    TokenizerLike,
-)
+from knn_pipeline.types import LongText, Precision, Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -120,18 +111,12 @@ class Explainer:
         self._told_of_language = False
 
     @staticmethod
-    def open(
-        datastore: "Explainer | Datastore | Location",
-        *,
-        model: "ModelLike | None" = None,
-        tokenizer: TokenizerLike = None,
-        device: DeviceLike = None,
-    ) -> "Explainer":
+    def open(datastore: "Explainer | Datastore | Location", **options: Unpack[StoredModel]) -> "Explainer":
         """With the datastore's own model, or with `model` if that is the same one."""
         if isinstance(datastore, Explainer):
             return datastore
         store = as_datastore(datastore)
-        return Explainer(store, encoder_for(store, model=model, tokenizer=tokenizer, device=device))
+        return Explainer(store, encoder_for(store, **options))
 
     @property
     def store(self) -> Datastore:
@@ -157,15 +142,9 @@ class Explainer:
             logger.warning("Inputs are cut at %d tokens, but the stored rows were cut at %d.", max_length, stored)
         return Explainer(self.datastore, encoder)
 
-    def explain(
-        self, inputs: Sequence[TextInput], options: PipelineOptions, *, leave_out: RowIdentity | None = None
-    ) -> list[Result]:
-        """The pipeline's result for each input. Pass about `WINDOW` inputs at a time.
-
-        Args:
-            leave_out: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
-        """
-        return self.results(self.run(inputs, options), options, leave_out=leave_out) if inputs else []
+    def explain(self, inputs: Sequence[TextInput], options: PipelineOptions) -> list[Result]:
+        """The pipeline's result for each input. Pass about `WINDOW` inputs at a time."""
+        return self.results(self.run(inputs, options), options) if inputs else []
 
     def run(
         self,
@@ -213,21 +192,16 @@ class Explainer:
         ablation = replace(ablation, effects=np.where(is_noise, 0.0, ablation.effects))
         return ModelPass(contents, label_sets, inputs, encoded, targets, calls, ablation, keys)
 
-    def vote(
-        self,
-        label_set: LabelSet,
-        encoded: Encoded,
-        *,
-        leave_out: RowIdentity | None = None,
-        k: int | None = None,
-        temperature: float | None = None,
-    ) -> Votes:
-        """The vote of whole stored rows on the whole inputs."""
-        keys = label_set.index.keys_of(encoded.vectors)
-        return vote(label_set, keys, leave_out=leave_out, k=k, temperature=temperature, device=self.encoder.device)
+    def vote(self, label_set: LabelSet, encoded: Encoded, **options: Any) -> Votes:
+        """The vote of whole stored rows on the whole inputs. The options are those of `row_votes.vote`."""
+        return vote(label_set, label_set.index.keys_of(encoded.vectors), device=self.encoder.device, **options)
 
     def weighing(self, label_set: LabelSet, ran: ModelPass, *, leave_out: RowIdentity | None = None) -> Weighing | None:
-        """One label set's effects, presences and answers, if the pass measured effects."""
+        """One label set's effects, presences and answers, if the pass measured effects.
+
+        Args:
+            leave_out: The inputs' identities, to leave out stored rows that are their near-copies or of their group.
+        """
         if ran.ablation is None or ran.contents is None:
             return None
         stored, keys = voters_of(ran.contents, label_set), ran.passage_keys[label_set.name]
@@ -235,16 +209,14 @@ class Explainer:
         votes = vote_on_passages(label_set, stored, keys, leave_out=of_passages)
         return Weighing(ran.ablation, votes, label_set.null, self._opposed(label_set, ran), ran.targets)
 
-    def results(
-        self, ran: ModelPass, options: PipelineOptions, *, leave_out: RowIdentity | None = None
-    ) -> list[Result]:
+    def results(self, ran: ModelPass, options: PipelineOptions) -> list[Result]:
         """The pipeline's result for each input of a pass."""
         encoded, ablation, head = ran.encoded, ran.ablation, self.encoder.head
         explanations = {}
         for one in ran.label_sets:
             assert ran.contents is not None
-            votes = self.vote(one, encoded, leave_out=leave_out, k=options["k"], temperature=options["temperature"])
-            weighing = self.weighing(one, ran, leave_out=leave_out)
+            votes = self.vote(one, encoded, k=options["k"], temperature=options["temperature"])
+            weighing = self.weighing(one, ran)
             if weighing is None:
                 top = votes.probabilities.argmax(axis=1)
                 against = self._opposed(one, ran)[np.arange(len(top)), top] & ran.targets.predicted
@@ -285,7 +257,7 @@ class Explainer:
 
     def _opposed(self, label_set: LabelSet, ran: ModelPass) -> NDArray[np.bool_]:
         assert ran.contents is not None
-        said = self.encoder.head.predictions(ran.encoded).names
+        said = self.encoder.predictions(ran.encoded).names
         return opposed_reasons(label_set, ran.contents, self.encoder, said, ran.targets.labels)
 
     def _precision(self, asked: Precision, label_sets: Sequence[LabelSet]) -> Precision:

@@ -1,7 +1,6 @@
 """What the model would say if a text lost or gained a reason: the text is edited, and the model is run on it."""
 
 import difflib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +43,7 @@ def what_if(
             ]
         )
     contents, head = explainer.contents, explainer.encoder.head
-    chosen = label_set_with(contents, label_set, [name for name in (remove, add) if name is not None])
+    chosen = contents.choose_one(label_set, [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else reason_id(chosen, name) for name in (remove, add))
     ran = explainer.run(
         [one], options_of(PipelineOptions, {"label_sets": chosen.name, "precision": precision} | targeting)
@@ -89,19 +88,6 @@ def what_if(
             for i, (edit, row) in enumerate(zip(edits, each, strict=True))
         ],
     }
-
-
-def label_set_with(contents: DatastoreContents, name: str | None, reasons: Sequence[object]) -> LabelSet:
-    """The named one, or the only one that has these reasons."""
-    sets = contents.choose(name)
-    fitting = [one for one in sets if all(reason in one.labels.names for reason in reasons)] if len(sets) > 1 else sets
-    if len(fitting) == 1:
-        return fitting[0]
-    if fitting:
-        cause = f"The label sets {[one.name for one in fitting]} could all be meant."
-        raise KnnPipelineError([cause, " Name one with ", option_name("label_set"), "."])
-    known = {one.name: list(one.labels.names) for one in sets}
-    raise KnnPipelineError(f"Expected reasons from one of the label sets {known!r:.600}, but got {list(reasons)}.")
 
 
 def reason_id(label_set: LabelSet, name: object) -> int:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from knn_pipeline.errors import DataError, ModelError
 from knn_pipeline.limits import MAX_TEXT_CHARACTERS
 from knn_pipeline.options import Encoding
-from knn_pipeline.scoring.heads import Head
+from knn_pipeline.scoring.heads import Head, Predictions
 from knn_pipeline.scoring.vote import Floats, Ids
 from knn_pipeline.types import LongText, ModelIdentity, Pooling, Precision, Prompt, Representation, Site, TextInput
 
@@ -159,6 +159,15 @@ class Predictor(ABC):
         if asked:
             logits[asked] = self.predict([inputs[i] for i in asked], **options).logits
         return self.head.log_odds(logits, targets)
+
+    def predictions(self, encoded: Encoded) -> Predictions:
+        """The answers in what this model returned."""
+        if self.head.kind == "generation":
+            assert encoded.labels is not None and encoded.scores is not None
+            texts = [(text,) for text in encoded.labels]
+            return Predictions(self.head, texts, 1 - np.array(encoded.scores, np.float64))
+        assert encoded.logits is not None
+        return self.head.from_logits(encoded.logits)
 
     def predict_anew(self, inputs: Sequence[TextInput]) -> Encoded:
         """`predict`, past any cache."""

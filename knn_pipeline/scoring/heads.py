@@ -11,7 +11,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +23,6 @@ HeadKind = Literal["softmax", "sigmoid", "regression", "generation"]
 # The classes that hold, the accepted texts, or a regression's values. An empty one is a row with no class.
 Answer = tuple[str, ...] | tuple[float, ...]
 NO_LABEL = "(no label)"
-
-
-class Outputs(Protocol):
-    """What an encoder gives for n inputs."""
-
-    @property
-    def logits(self) -> NDArray[Any] | None: ...
-    @property
-    def labels(self) -> Sequence[str] | None: ...
-    @property
-    def scores(self) -> Sequence[float] | None: ...
 
 
 @dataclass(frozen=True)
@@ -70,14 +59,6 @@ class Head:
             return logits.astype(np.float64)
         scores = self.scores(logits).clip(1e-12, 1 - 1e-12)
         return np.asarray(np.log(scores) - np.log1p(-scores))
-
-    def predictions(self, outputs: Outputs) -> "Predictions":
-        """Read what `Encoder.encode` returned."""
-        if self.kind == "generation":
-            assert outputs.labels is not None and outputs.scores is not None
-            return Predictions(self, [(text,) for text in outputs.labels], 1 - np.array(outputs.scores, np.float64))
-        assert outputs.logits is not None
-        return self.from_logits(outputs.logits)
 
     def from_logits(self, logits: NDArray[Any]) -> "Predictions":
         """Read (n, outputs) logits."""

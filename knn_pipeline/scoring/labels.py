@@ -50,6 +50,10 @@ class Labels:
         """How many rows carry each label."""
         return np.bincount(self.ids[self.ids >= 0], minlength=len(self.names))
 
+    @property
+    def counts_by_name(self) -> dict[str, int]:
+        return dict(zip(self.names, self.counts.tolist(), strict=True))
+
     @cached_property
     def frequencies(self) -> Floats:
         """The answer that ignores the input: each label's share of all votes."""

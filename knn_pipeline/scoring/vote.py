@@ -85,3 +85,11 @@ def normalised(weights: Floats) -> Floats:
 def ranges(starts: Ids, sizes: Ids) -> Ids:
     """`range(start, start + size)` for each pair, joined end to end."""
     return np.asarray(np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))
+
+
+def earlier_equals(values: Ids | Vectors) -> Ids:
+    """For each value, how many times it occurred before."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty(len(values), np.int64)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts

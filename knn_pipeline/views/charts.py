@@ -8,7 +8,7 @@ import math
 import re
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -110,18 +110,6 @@ def line_chart(
         )
 
     return Chart(title, draw)
-
-
-def reliability_diagram(bins: Sequence[Mapping[str, Any]], title: str = "Reliability diagram") -> Markup:
-    """Accuracy against confidence, for the bins of `calibration_bins` that hold rows."""
-    filled, total = [one for one in bins if one["count"]], sum(one["count"] for one in bins)
-    confidences = [one["confidence"] for one in filled]
-    lines = [
-        Line("Accuracy", confidences, [one["accuracy"] for one in filled]),
-        Line("Calibrated", [0, 1], [0, 1], dashed=True),
-        Line("Share of rows", confidences, [one["count"] / total for one in filled]),
-    ]
-    return line_chart(title, lines, "Confidence", x_format=as_percent).draw()
 
 
 def _themed(tag: str) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from knn_pipeline.files.drafts import write_text
 from knn_pipeline.views.blocks import Blocks, View
 from knn_pipeline.views.text import number, percent, shorten, visible
 
@@ -31,11 +30,6 @@ def blocks_html(blocks: Blocks) -> str:
 
 def _shown(scale: float, items: Sized, most: int | None) -> int:
     return len(items) if most is None else max(2, int(most * scale))
-
-
-def write_page(page: str, path: str | Path) -> None:
-    """Write a page whole or not at all, making its folder if need be."""
-    write_text(Path(path), page, "--out")
 
 
 def _finalize(value: object) -> object:

@@ -6,8 +6,9 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+from knn_pipeline.cards import reliability_diagram
 from knn_pipeline.views.blocks import Chart, Inline, Items, Note, Paragraph, Section, Span, Table, View
-from knn_pipeline.views.charts import Line, line_chart, reliability_diagram
+from knn_pipeline.views.charts import Line, line_chart
 from knn_pipeline.views.text import number, percent
 
 Results = Mapping[str, Any]
@@ -88,7 +89,7 @@ def _studies(results: Results) -> Iterator[Section]:
     yield Section("Prediction sets and support", [_sets_and_support(rules)], about, link="Sets and support")
 
     diagrams = [
-        Section(_RULES[rule], [Items([_reliability(rules[rule][name], _SETS[name]) for name in _SETS], abreast=True)])
+        Section(_RULES[rule], [Items(_diagrams(rules[rule]), abreast=True)])
         for rule in ("paper_settings", "tuned", "lda")
     ]
     yield Section("Reliability", diagrams, link="Reliability")
@@ -118,8 +119,8 @@ def _sets_and_support(rules: Results) -> Table:
     return Table(["Datastore", "Label set", *figures], rows)
 
 
-def _reliability(found: Results, title: str) -> Chart:
-    return Chart(title, partial(reliability_diagram, found["reliability"], title))
+def _diagrams(by_label_set: Results) -> list[Chart]:
+    return [Chart(title, partial(reliability_diagram, by_label_set[name])) for name, title in _SETS.items()]
 
 
 def _transfer(by_source: Results) -> Table:

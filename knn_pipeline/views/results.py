@@ -9,9 +9,10 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.files.drafts import write_text
 from knn_pipeline.files.paths import check_target
 from knn_pipeline.views.blocks import View
-from knn_pipeline.views.html import view_html, write_page
+from knn_pipeline.views.html import view_html
 from knn_pipeline.views.terminal import plain, print_json, print_view, steps_text
 
 
@@ -29,11 +30,11 @@ def save_report(result: object, path: str | os.PathLike[str], *, overwrite: bool
 
 
 def save_view(view: View, path: Path) -> None:
-    """Write the page, or for a `.json` file the result."""
+    """Write the page, or for a `.json` file the result, whole or not at all."""
     if path.suffix.lower() == ".json":
-        write_page(to_json(view.result, indent=1, inf_nan_mode="null").decode() + "\n", path)
+        write_text(path, to_json(view.result, indent=1, inf_nan_mode="null").decode() + "\n", "--out")
     else:
-        write_page(view_html(view), path)
+        write_text(path, view_html(view), "--out")
 
 
 def deliver(view: View, *, as_json: bool, out: Path | None = None, notice: str | None = None) -> None:

@@ -39,7 +39,7 @@ def test_an_added_reason_comes_from_stored_passages_and_the_edits_are_averaged(e
         (TEXT, {"add": "prize"}, r"such as \['price'.*'prize' is unknown"),
         (TEXT, {"remove": "nothing"}, "null label"),
         (TEXT, {"remove": "price"}, r"does not hold the reason 'price'.*\['delivery', 'quality'\]"),
-        (TEXT, {"add": "price", "label_set": "mood"}, "Expected label sets"),
+        (TEXT, {"add": "price", "label_set": "mood"}, "Expected label_set="),
         (" ", {"add": "price"}, "empty"),
     ],
 )
@@ -60,5 +60,5 @@ def test_the_verb_gives_the_same_answer_and_finds_the_label_set(reviews_folder):
 
 
 def test_a_reason_of_no_label_set_is_refused_with_those_that_there_are(reviews_folder):
-    with pytest.raises(KnnPipelineError, match=r"one of the label sets \{.*'delivery'.*but got \['delivry'\]"):
+    with pytest.raises(KnnPipelineError, match=r"no label 'delivry'\. The nearest are 'delivery'"):
         load(reviews_folder).what_if(TEXT, remove="delivry")

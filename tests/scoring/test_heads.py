@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from knn_pipeline.models.interface import Predictor
 from knn_pipeline.scoring.heads import Head
 
 ASPECTS = Head("sigmoid", ("food", "service", "noise"))
@@ -46,7 +47,11 @@ def test_a_regression_is_judged_by_distance():
 
 
 def test_generated_text_is_judged_in_any_case():
-    found = Head("generation", ()).predictions(SimpleNamespace(labels=["Yes", "no"], scores=[0.9, 0.6], logits=None))
+    model, answers = (
+        SimpleNamespace(head=Head("generation", ())),
+        SimpleNamespace(labels=["Yes", "no"], scores=[0.9, 0.6]),
+    )
+    found = Predictor.predictions(model, answers)
     assert found.errors([("yes ",), ("yes", "maybe")]).tolist() == [0, 1]
     assert found.uncertainty == pytest.approx([0.1, 0.4])
 

@@ -31,8 +31,9 @@ from knn_pipeline.analysis.audit.perturbing import (
 )
 from knn_pipeline.analysis.audit.voting import Voter
 from knn_pipeline.analysis.results import Bootstrap, Estimate
-from knn_pipeline.analysis.stream import columns_of, read_all
+from knn_pipeline.analysis.stream import read_all
 from knn_pipeline.datastore.building.projections import fit_lda, fit_whitening
+from knn_pipeline.datastore.building.sources import columns_of
 from knn_pipeline.datastore.search.exact import ExactSearch, Neighbors
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import LinearMap
@@ -174,7 +175,7 @@ class _Inputs:
         asked = {"label_sets": [one.name for one in label_sets], "batch_size": batch_size}
         explaining = options_of(PipelineOptions, asked | {"evidence": "passages" if effects else "none"})
         ran = explainer.run(inputs, explaining)
-        self.vectors, self.answers = ran.encoded.vectors, encoder.head.predictions(ran.encoded).names
+        self.vectors, self.answers = ran.encoded.vectors, encoder.predictions(ran.encoded).names
         if effects:
             self.texts = ExplainedTexts(explainer, ran, identity, batch_size, seed)
         if effects and edits:

@@ -16,9 +16,10 @@ from knn_pipeline.analysis.discovery.slices import slices_of, with_slices
 from knn_pipeline.analysis.discovery.space import EmbeddedTable, embed, with_sentences
 from knn_pipeline.analysis.exclusion import record_of
 from knn_pipeline.analysis.results import rate
-from knn_pipeline.analysis.stream import answered, columns_of, open_explainer, read_all
+from knn_pipeline.analysis.stream import answered, open_explainer, read_all
 from knn_pipeline.datastore.building.fitting import embedder_name
 from knn_pipeline.datastore.building.models import load_new_model
+from knn_pipeline.datastore.building.sources import columns_of
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.store import Datastore, as_datastore
 from knn_pipeline.errors import DataError

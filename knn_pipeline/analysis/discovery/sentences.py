@@ -46,7 +46,7 @@ def described(found: Discovery, table: EmbeddedTable, writer: Encoder, seed: int
 
 
 def _answers(model: Encoder, questions: Sequence[TextInput]) -> list[str]:
-    return model.head.predictions(model.predict(questions)).names
+    return model.predictions(model.predict(questions)).names
 
 
 def _texts(inputs: Sequence[TextInput], rows: Ids) -> Sequence[str]:

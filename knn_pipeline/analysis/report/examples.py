@@ -241,7 +241,7 @@ def _classes_of_labels(
     if (namesakes >= 0).all():
         return np.asarray(certain[namesakes])
 
-    said = encoder.head.predictions(encoder.predict([TextInput(name.replace("_", " ")) for name in labels.names]))
+    said = encoder.predictions(encoder.predict([TextInput(name.replace("_", " ")) for name in labels.names]))
     named = np.where(namesakes >= 0, namesakes, [classes[name] for name in said.names])
     answers = np.array([*(classes.get(name, -1) for name in stored.answers.names), -1])[stored.answers.ids[rows]]
     rows, answers = rows[answers >= 0], answers[answers >= 0]

@@ -22,7 +22,7 @@ from knn_pipeline.analysis.report.results import (
     Reason,
 )
 from knn_pipeline.analysis.report.sample import Sample
-from knn_pipeline.analysis.results import Estimate, change, rate, trend
+from knn_pipeline.analysis.results import Estimate, change, rate, share, trend
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.storage.contents import LabelSet
@@ -150,7 +150,7 @@ class Tally:
 
     def summary(self, total: Sums, search: Search) -> LabelSetReport:
         reasons = [self._reason(label, total) for label in range(len(self._names))]
-        stated = _share(self._by_deciding[:, 0].sum(), total.rows, self.sample.overall_design_effect)
+        stated = share(self._by_deciding[:, 0].sum(), total.rows, self.sample.overall_design_effect)
         return LabelSetReport(
             null_label=self.label_set.null_label,
             unexplained=round(total.rows - self._explained),
@@ -182,9 +182,9 @@ class Tally:
         effects = np.array([[own.get(label, 0) for label in labels] for _, own in kept])
         means = (shares @ effects / shares.sum()).tolist() if self._has_effects and shares.any() else None
         examples = [
-            one.model_copy(update={"score": share})
-            for (one, _), share in zip(kept[:EXAMPLES], shares.tolist(), strict=False)
-            if share >= shares[0] / 2 > 0
+            one.model_copy(update={"score": weight})
+            for (one, _), weight in zip(kept[:EXAMPLES], shares.tolist(), strict=False)
+            if weight >= shares[0] / 2 > 0
         ]
         if len(examples) < EXAMPLES and len(labels) == 1:  # The sample of errors holds too few with this reason.
             examples = self._typical[labels[0], True].items()
@@ -195,8 +195,8 @@ class Tally:
             counted_by=cause.hypothesis.counted_by,
             rows=rows,
             errors=errors,
-            error_rate=_share(errors, rows, sample.design_effect(weights, of_errors=True)),
-            other_error_rate=_share(
+            error_rate=share(errors, rows, sample.design_effect(weights, of_errors=True)),
+            other_error_rate=share(
                 total.errors - errors, total.gold_rows - rows, sample.design_effect(1 - weights, of_errors=True)
             ),
             p_value=cause.p_value,
@@ -221,14 +221,14 @@ class Tally:
         return Reason(
             label=self._names[label],
             rows=sums.rows,
-            share=_share(sums.rows, total.rows, sample.overall_design_effect),
+            share=share(sums.rows, total.rows, sample.overall_design_effect),
             gold_rows=sums.gold_rows,
             errors=sums.errors if total.gold_rows else None,
             error_rate=error_rate,
             uncertainty=uncertainty,
             trend=trend(ranked.low - base, ranked.high - base) if ranked else None,
             low_support=self._low_by_reason[label] / sums.rows if self.knows_support and sums.rows > 0 else None,
-            decides=_share(deciding.rows, total.rows, sample.overall_design_effect) if has_effect else None,
+            decides=share(deciding.rows, total.rows, sample.overall_design_effect) if has_effect else None,
             decided_errors=deciding.errors if has_effect and total.gold_rows else None,
             effect=self._effects[label] / sums.rows if has_effect and sums.rows >= _FEWEST_FOR_EFFECT else None,
             typical=self._typical[label, False].items(),
@@ -248,7 +248,7 @@ class Tally:
             errors=round(sums.errors) if sums.gold_rows else None,
             error_rate=sums.error_rate(self.sample.error_design_effect),
             uncertainty=sums.uncertainty(factor),
-            reasons={self._names[label]: _share(presence[label], sums.rows, factor) for label in largest},
+            reasons={self._names[label]: share(presence[label], sums.rows, factor) for label in largest},
             effects={
                 self._names[label]: effects[label] / presence[label]
                 for label in largest
@@ -260,12 +260,12 @@ class Tally:
         if not self.knows_support:
             return None
         low = Sums(*self._low)
-        share = _share(low.rows, total.rows, self.sample.overall_design_effect)
+        found = share(low.rows, total.rows, self.sample.overall_design_effect)
         # The threshold for low support comes from the calibration rows, so the expected 5% has an interval too.
-        gap = change(rate(LOW_SUPPORT * self._calibration_rows, self._calibration_rows), share)
+        gap = change(rate(LOW_SUPPORT * self._calibration_rows, self._calibration_rows), found)
         return Coverage(
             rows=round(low.rows),
-            share=share,
+            share=found,
             expected=LOW_SUPPORT,
             trend=gap.trend,
             error_rate=low.error_rate(self.sample.error_design_effect),
@@ -287,12 +287,6 @@ def _commonest(errors: Sequence[Example], weights: Floats) -> ErrorKind | None:
         return None
     gold, prediction = max(kinds, key=kinds.__getitem__)
     return ErrorKind(gold=gold, prediction=prediction, share=min(kinds[gold, prediction] / weights.sum(), 1))
-
-
-def _share(part: float, rows: float, design_effect: float) -> Estimate:
-    share = rate(part, rows, design_effect)
-    assert share is not None
-    return share
 
 
 def _rank(reason: Reason, by: Ranking) -> tuple[float, float]:

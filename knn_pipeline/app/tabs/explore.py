@@ -16,8 +16,8 @@ from knn_pipeline.app.work.results import NamedReasons, TableResults, write_spre
 from knn_pipeline.app.work.state import Record
 from knn_pipeline.app.work.workspace import Workspace
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.files.drafts import write_text
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.html import write_page
 from knn_pipeline.views.what_if_table import headline, what_if_table_view
 
 COLOURS = 12
@@ -99,7 +99,7 @@ def show_report(work: Workspace) -> Reply:
 
 @action("current")
 def download_report(work: Workspace, **_: object) -> Reply:
-    return Reply(download=work.site.send("report.html", lambda path: write_page(work.explained().report, path)))
+    return Reply(download=work.site.send("report.html", lambda path: write_text(path, work.explained().report)))
 
 
 @action("lock", "current")

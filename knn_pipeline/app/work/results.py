@@ -20,10 +20,11 @@ from knn_pipeline.analysis.discovery.space import (
 from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.report.results import UnexplainedGroup
-from knn_pipeline.analysis.stream import TableStream, answered, columns_of, read_all
+from knn_pipeline.analysis.stream import TableStream, answered, read_all
 from knn_pipeline.app.replies import explain_failure, notices
 from knn_pipeline.app.work.state import ChosenColumns, Record
 from knn_pipeline.app.work.uploads import with_outputs
+from knn_pipeline.datastore.building.sources import columns_of
 from knn_pipeline.datastore.storage.contents import LabelSet
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.explainer import Explainer

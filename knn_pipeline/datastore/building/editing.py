@@ -3,7 +3,6 @@
 Changes also come as a sheet of corrections, which `check` writes, a person fills in, and `edit` applies.
 """
 
-import difflib
 import hashlib
 import json
 import logging
@@ -25,19 +24,20 @@ from knn_pipeline.datastore.building.passages import (
     with_names_changed,
     with_passages_relabelled,
 )
-from knn_pipeline.datastore.building.sources import null_labels_of, overridden, read_rows
+from knn_pipeline.datastore.building.sources import columns_of, null_labels_of, read_rows
 from knn_pipeline.datastore.building.tuning import remeasured
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.datastore.search.index import Index
-from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
+from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet, unknown_label
 from knn_pipeline.datastore.storage.rows import SPANS, Rows, label_cells, model_labelled_column, spans_column
 from knn_pipeline.datastore.voting.row_votes import calibrated
 from knn_pipeline.errors import DataError, DatastoreError, KnnPipelineError
+from knn_pipeline.options import AddOptions
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables.labels import NO_SEPARATOR, LabelMerger, mark
 from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.tables.table import Table
-from knn_pipeline.text import KnownLabels, clean_name, listing
+from knn_pipeline.text import KnownLabels, clean_name
 from knn_pipeline.types import IndexChoice
 
 logger = logging.getLogger(__name__)
@@ -62,29 +62,6 @@ class Edits:
     labels: Mapping[str, Mapping[int, LabelCell]] = field(default_factory=dict)
     names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     remove: Collection[int] = ()
-
-
-def one_label_set(contents: DatastoreContents, name: str | None, holding: Iterable[str] = ()) -> str:
-    """The label set that is named, or the only one, or the only one that has all the labels in `holding`."""
-    if name is not None and name not in contents.label_sets:
-        raise KnnPipelineError(
-            f"Expected label_set= (--label-set) to be one of {list(contents.label_sets)}, and got {name!r}."
-        )
-    sets = contents.choose(name)
-    for label in map(str, holding if len(sets) > 1 else ()):
-        if not (having := [one for one in contents.choose(None) if KnownLabels(one.labels.names).find(label)]):
-            raise _unknown(label, "This datastore", [known for one in sets for known in one.labels.names])
-        sets = [one for one in sets if one in having]
-    if len(sets) != 1:
-        raise KnnPipelineError(
-            f"This datastore has the label sets {list(contents.label_sets)}. Name one with label_set= (--label-set)."
-        )
-    return sets[0].name
-
-
-def _unknown(label: str, where: str, known: Sequence[str]) -> DatastoreError:
-    nearest = difflib.get_close_matches(label, known, n=5, cutoff=0)
-    return DatastoreError(f"{where} has no label {label!r}. The nearest are {listing(nearest)}. Nothing was changed.")
 
 
 def edited(contents: DatastoreContents, edits: Edits, *, measure: bool = True) -> DatastoreContents:
@@ -188,7 +165,7 @@ def _renamed(rows: Rows, name: str, names: Mapping[str, str]) -> tuple[Rows, dic
     stored, changes = KnownLabels(labels.names), {}
     for old, new in names.items():
         if (spelling := stored.find(old)) is None:
-            raise _unknown(str(old), repr(name), labels.names)
+            raise unknown_label(old, repr(name), labels.names)
         if not isinstance(new, str) or not clean_name(new):
             raise KnnPipelineError(f"Expected a new name for the label {old!r}, and got {new!r}.")
         changes[spelling] = new
@@ -248,9 +225,9 @@ def _calibration_rows(before: DatastoreContents, label_set: LabelSet, rows: Rows
     )
 
 
-def read_more(contents: DatastoreContents, data: Data, **given: str | None) -> Rows:
-    """The labelled rows of `data`, read by the datastore's columns unless others are `given`."""
-    columns, required = overridden(contents.info.columns, **given)
+def read_more(contents: DatastoreContents, data: Data, options: AddOptions) -> Rows:
+    """The labelled rows of `data`, read by the datastore's columns unless `options` name others."""
+    columns, required = columns_of(options, contents.info.columns)
     if columns.text_pair and not contents.info.columns.text_pair:
         raise DatastoreError("This datastore holds single texts. Leave out text_pair_column (--text-pair-column).")
     names, stored = list(contents.label_sets), contents.rows
@@ -340,7 +317,7 @@ def read_sheet(data: Data, contents: DatastoreContents, label_set: str | None = 
         elif new[i]:
             if line["label_set"] not in ("", *known):
                 raise DataError(f"{where}: expected a label set from {list(known)}, and got {line['label_set']!r:.80}.")
-            name = one_label_set(contents, line["label_set"] or label_set)
+            name = contents.choose_one(line["label_set"] or label_set).name
             if labels.setdefault(name, {}).setdefault(row_id, new[i]) != new[i]:
                 raise DataError(f"{where}: an earlier line gives the id {row_id} another new label. Keep one of them.")
         elif shown[i] and (name := line["label_set"]) in known:

@@ -158,7 +158,7 @@ class KeyCache:
                     f"The model gave NaN or infinity at {representation} on {inputs[int(finite.argmin())].text!r:.80}. "
                     'Load it in float32, and pass precision="exact" (--precision exact).'
                 )
-        names = self.encoder.head.predictions(encoded).names if predict else None
+        names = self.encoder.predictions(encoded).names if predict else None
         arrays = {str(name): np.ascontiguousarray(keys) for name, keys in encoded.vectors.items()}
         if scores and encoded.logits is not None:
             arrays[str(LOG_ODDS)] = self.encoder.head.all_log_odds(encoded.logits).astype(np.float32)

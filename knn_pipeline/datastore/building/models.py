@@ -177,7 +177,7 @@ def difference_from(contents: DatastoreContents, encoder: Encoder) -> str | None
     chosen = [row for n in range(len(answers.names)) for row in np.flatnonzero(answers.ids == n)[:each]]
     asked = np.array(chosen[:_ROWS_TO_CHECK], np.int64)
     asked = asked[model.fits(rows.inputs(asked))]
-    now = encoder.head.predictions(model.predictor.predict_anew(rows.inputs(asked))).names
+    now = encoder.predictions(model.predictor.predict_anew(rows.inputs(asked))).names
     # One row may be a near tie, which a server decides either way.
     return "answers" if sum(a != answers.names[b] for a, b in zip(now, answers.ids[asked], strict=True)) > 1 else None
 
@@ -256,5 +256,5 @@ def _asked(rows: Rows, encoder: Encoder) -> list[str]:
     names = []
     for answer, stored in enumerate(rows.answers.names):
         inputs = rows.inputs(np.flatnonzero(rows.answers.ids == answer)[:_ROWS_TO_ASK])
-        names.append(mode(encoder.head.predictions(encoder.encode(inputs, [])).names) if inputs else stored)
+        names.append(mode(encoder.predictions(encoder.encode(inputs, [])).names) if inputs else stored)
     return names

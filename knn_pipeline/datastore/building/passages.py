@@ -29,7 +29,7 @@ from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows
 from knn_pipeline.errors import Advised, ModelError
 from knn_pipeline.models.interface import Embeddings, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, OTHER_LANGUAGES, SentenceEncoder, load_embedder
-from knn_pipeline.scoring.vote import Ids, Vectors
+from knn_pipeline.scoring.vote import Ids, Vectors, earlier_equals
 from knn_pipeline.types import Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
@@ -254,12 +254,10 @@ def _sample(label_set: LabelSet, rows: Ids, count: int, preferred: NDArray[np.bo
     """`count` of `rows` at random, those that are `preferred` first, and enough more to show every label."""
     rows = rows[np.lexsort((scrambled(label_set.identity.groups[rows], seed), ~preferred[rows]))]
     places, slots = np.nonzero(label_set.labels.ids[rows] >= 0)
-    labels = label_set.labels.ids[rows][places, slots]
-    order = np.argsort(labels, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    ranks = earlier_equals(label_set.labels.ids[rows][places, slots])
     each = np.clip(2 * MOST_ROWS // len(label_set.labels.names), 2, _ROWS_OF_EACH_LABEL)
     defining = rows[:0] if label_set.labels.defining is None else rows[label_set.labels.defining[rows]]
-    return np.union1d(rows[:count], np.concatenate([rows[places[order[ranks < each]]], defining]))
+    return np.union1d(rows[:count], np.concatenate([rows[places[ranks < each]], defining]))
 
 
 def _whitening(vectors: Vectors) -> LinearMap:

@@ -21,7 +21,7 @@ from knn_pipeline.datastore.voting.row_votes import leave_one_out
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
 from knn_pipeline.scoring.labels import probability_of
-from knn_pipeline.scoring.vote import Floats, Ids
+from knn_pipeline.scoring.vote import Floats, Ids, earlier_equals
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.text import KnownLabels, clean_name, clean_text, listing
 from knn_pipeline.types import BACKGROUND_LABEL, Reasons, TextInput
@@ -141,7 +141,7 @@ def worth_confirming(label_set: LabelSet, count: int) -> tuple[Ids, Floats]:
     rows, shares = _guesses(label_set.passages)
     best, some, reasons = shares.max(axis=1), shares.sum(axis=1), shares.argmax(axis=1)
     order = np.lexsort((doubt := np.abs(best - _LEAST_TO_GUESS), reasons))
-    turns = np.arange(len(order)) - np.searchsorted(reasons[order], reasons[order])
+    turns = earlier_equals(reasons[order])
     order = order[np.lexsort((doubt[order], turns))][:count]
     return rows[order], np.where(some >= _LEAST_TO_GUESS, best, 1 - some)[order]
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -99,10 +100,13 @@ def _either(table: Table, name: str, standard: str) -> str:
     return standard if not table.has(name) and table.has(standard) else name
 
 
-def overridden(columns: Columns, **given: str | None) -> tuple[Columns, list[str]]:
-    """A datastore's columns with the options that are not None, and the names that a table must then have."""
-    changes = {option: value for option, value in given.items() if value is not None}
-    return columns.model_copy(update=changes), [name for option, name in changes.items() if option != "label_separator"]
+def columns_of(options: Mapping[str, Any], usual: Columns | None = None) -> tuple[Columns, list[str]]:
+    """The `usual` columns with those that a verb's options name, and the names that a table must then have."""
+    given = {name: options.get(f"{name}_column") for name in ("text", "text_pair", "group")}
+    named = [name for name in (*given.values(), options.get("gold_column")) if name is not None]
+    given["label_separator"] = options.get("label_separator")
+    changes = {name: value for name, value in given.items() if value is not None}
+    return (usual or Columns()).model_copy(update=changes), named
 
 
 def rows_of_table(

@@ -144,11 +144,7 @@ def datastore_destination(session: Session, repo_id: str) -> Destination:
 
 
 def datastore_commit(
-    contents: DatastoreContents,
-    destination: Destination,
-    *,
-    model: Published | Destination | None,
-    message: str | None = None,
+    contents: DatastoreContents, destination: Destination, *, model: Published | Destination | None
 ) -> Commit:
     """A datastore that names `model`: a checkpoint on the Hub, a repository of the same push, or none."""
     contents, columns = _without_local_embedder(contents), tuple(contents.rows.table.column_names)
@@ -169,7 +165,7 @@ def datastore_commit(
         card = merged(existing, bytes(fresh[CARD].data).decode(), replacing=("configs", "license"))
         return packed.files | fresh | {CARD: Blob(card.encode()), MANIFEST: Blob(manifest.to_bytes())}
 
-    message = message or f"Upload a datastore of {len(contents.rows):,} rows"
+    message = f"Upload a datastore of {len(contents.rows):,} rows"
     return Commit(destination=destination, files=files, stale=FILE_PATTERN, message=message, columns=columns)
 
 
@@ -192,7 +188,6 @@ def push_datastore(
     *,
     encoder: Encoder | None = None,
     model_destination: Destination | None = None,
-    message: str | None = None,
 ) -> Pushed:
     """Publish a datastore. It names the model where that is published first, or else where it is found on the Hub.
 
@@ -204,7 +199,7 @@ def push_datastore(
         with scratch_folder() as scratch:
             return push(
                 model_commit(encoder, contents, model_destination, scratch, datastore_id=destination.id),
-                datastore_commit(contents, destination, model=model_destination, message=message),
+                datastore_commit(contents, destination, model=model_destination),
             )
     named = contents.info.model if encoder is None else encoder.identity
     if found := find_checkpoint(session, named, contents.info.prompt):
@@ -218,7 +213,7 @@ def push_datastore(
             'too, pass publish_model="OWNER/NAME" (--publish-model OWNER/NAME).',
             where,
         )
-    return push(datastore_commit(contents, destination, model=found, message=message))
+    return push(datastore_commit(contents, destination, model=found))
 
 
 def _notice_hidden_model(datastore: Destination, model_id: str, restricted: bool) -> None:
@@ -280,7 +275,6 @@ def model_commit(
     record: dict[str, Any] | None = None,
     after: Destination | None = None,
     remote_code: bool = False,
-    message: str | None = None,
 ) -> Commit:
     """The model, by way of the folder `scratch`. The `record` gets the commit that this push makes to `after`."""
     model = as_transformers(encoder, "Publishing a model")
@@ -314,7 +308,7 @@ def model_commit(
         return {**written, "config.json": config_file(config), CARD: card}
 
     stale = f"(?!{_WEIGHTS.pattern}$)({_STALE})" if kept else _STALE
-    return Commit(destination=destination, files=files, stale=stale, message=message or "Upload the model")
+    return Commit(destination=destination, files=files, stale=stale, message="Upload the model")
 
 
 def _weights_to_keep(encoder: Encoder, destination: Destination) -> list[str]:
@@ -461,13 +455,12 @@ def push_pipeline(
     datastore_id: str | None,
     options: dict[str, Any],
     remote_code: bool,
-    message: str | None,
 ) -> Pushed:
     """Publish a model that names its datastore's commit, and before it the datastore, unless that is `published`."""
     destination, home, first = session.destination(repo_id, "model"), None, []
     if published is None or datastore_id is not None:
         home = datastore_destination(session, datastore_id or f"{destination.id}-datastore")
-        first = [datastore_commit(contents, home, model=destination, message=message)]
+        first = [datastore_commit(contents, home, model=destination)]
         published, restricted = Published(home.id, None), home.is_restricted
     else:
         restricted = session.is_restricted(published.repo_id, "dataset")
@@ -485,7 +478,6 @@ def push_pipeline(
             record=_record(published, options),
             after=home,
             remote_code=remote_code,
-            message=message,
         )
         return push(*first, model)
 

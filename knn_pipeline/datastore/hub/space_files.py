@@ -152,7 +152,7 @@ def _write(files: dict[str, bytes], folder: Path) -> None:
 @with_options
 def push_metric(repo_id: str, **options: Unpack[PushOptions]) -> Pushed:
     """Publish expected calibration error, so that `evaluate.load(repo_id)` loads it without this package."""
-    destination = Session(**options).destination(repo_id, "space", our_file=r"ece_core\.py")
+    destination = Session(options).destination(repo_id, "space", our_file=r"ece_core\.py")
     contents = metric_files(destination.id)
     if destination.sdk == "gradio" and "app.py" in destination.files:  # Programs may call that app, so it stays.
         contents = {name: content for name, content in contents.items() if name.endswith(".py")}

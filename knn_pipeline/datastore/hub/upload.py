@@ -32,6 +32,7 @@ from knn_pipeline.files.blob import Blob
 from knn_pipeline.files.drafts import draft_in, write_errors
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.hub_access import hub_errors, is_hub_id
+from knn_pipeline.options import CommitOptions, PushOptions, options_of
 
 logger = logging.getLogger(__name__)
 
@@ -114,16 +115,16 @@ def log_in(token: str | bool | None) -> dict[str, Any]:
 class Session:
     """A checked login and what the user allows. A dry run needs no login, and then takes every repository for new."""
 
-    def __init__(
-        self, *, token: str | bool | None, private: bool | None, dry_run: bool, overwrite: bool = False
-    ) -> None:
-        self.api = HfApi(token=token, library_name="knn_pipeline")
-        self.private, self.dry_run, self.overwrite = private is not False, dry_run, overwrite
+    def __init__(self, options: PushOptions) -> None:
+        given = options_of(CommitOptions, options)
+        self.api = HfApi(token=given["token"], library_name="knn_pipeline")
+        self.private, self.dry_run = given["private"] is not False, given["dry_run"]
+        self.overwrite, self.message = given["overwrite"], given["commit_message"]
         self.account: dict[str, Any] = {}
         try:
-            self.account = log_in(token)
+            self.account = log_in(given["token"])
         except HubError as error:
-            if not dry_run:
+            if not self.dry_run:
                 raise
             logger.warning("A real push would stop here. %s", error)
 
@@ -265,6 +266,7 @@ class Commit:
     Attributes:
         files: Gives the files, which may name earlier commits of this push. It is called for the checks and again for
             the upload, so it should be quick.
+        message: Used unless the user gave one.
         stale: A pattern for the repository's files that go, unless they are among the new ones.
         sdk: Of a Space.
     """
@@ -395,7 +397,7 @@ def _send(commit: Commit, files: Files) -> Pushed:
                 if ".gitignore" in destination.files:  # The client would leave out what that names, without a word.
                     api.preupload_lfs_files(name, added, repo_type=kind, gitignore_content="# none", free_memory=False)
                 # The parent makes the Hub refuse the commit if someone else has pushed since the checks.
-                message, parent = commit.message, destination.head
+                message, parent = destination.session.message or commit.message, destination.head
                 made = api.create_commit(name, operations, repo_type=kind, commit_message=message, parent_commit=parent)
         except (ValueError, RuntimeError) as error:  # The client wraps a failed upload in these.
             raise HubError(str(error)) from error

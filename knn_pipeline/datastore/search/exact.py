@@ -10,7 +10,7 @@ import torch
 from knn_pipeline.datastore.search.identity import RowIdentity, pair_hashes, scrambled
 from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.matmul import linear
-from knn_pipeline.scoring.vote import Floats, Ids, Vectors
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, earlier_equals
 
 QUERY_BLOCK = 512
 _SPARE_CANDIDATES = 16
@@ -85,14 +85,6 @@ def key_hashes(vectors: Vectors) -> Ids:
     return np.ascontiguousarray(vectors).view(np.int32) @ scrambled(np.arange(vectors.shape[1]))
 
 
-def _earlier_equals(values: Ids | Vectors) -> Ids:
-    """For each value, how many times it occurred before."""
-    order = np.argsort(values, kind="stable")
-    counts = np.empty(len(values), np.int64)
-    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
-    return counts
-
-
 class ExactSearch:
     """Matrix products over centred keys propose candidates, and float64 settles their order.
 
@@ -120,13 +112,13 @@ class ExactSearch:
         Thousands of equal keys would tie for every place, and make `_settle` widen its search to all of them. Ties go
         to the earlier row. So k copies from each group are enough, and twice k in all, whichever group is left out.
         """
-        if _earlier_equals(np.concatenate([chunk[:, 0].copy() for chunk in self.keys.chunks()])).max() < k:
+        if earlier_equals(np.concatenate([chunk[:, 0].copy() for chunk in self.keys.chunks()])).max() < k:
             return None
         copies = groups = np.concatenate([key_hashes(chunk) for chunk in self.keys.chunks()])
         if self._identity is not None:
             copies, groups = pair_hashes(copies, self._identity.plain_forms), self._identity.groups
-        rows = np.flatnonzero(_earlier_equals(pair_hashes(copies, groups)) < k)
-        if len(rows := rows[_earlier_equals(copies[rows]) < 2 * k]) == len(self.keys):
+        rows = np.flatnonzero(earlier_equals(pair_hashes(copies, groups)) < k)
+        if len(rows := rows[earlier_equals(copies[rows]) < 2 * k]) == len(self.keys):
             return None
         return rows, ExactSearch(self.keys.select(rows), self._identity and self._identity[rows], self._device)
 

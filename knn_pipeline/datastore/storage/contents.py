@@ -1,6 +1,7 @@
 """An open datastore. It never changes: adding or tuning makes a new one, so readers need no lock."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,12 @@ from knn_pipeline.datastore.search.keys import StoredKeys
 from knn_pipeline.datastore.storage.manifest import BuildConfig, Quality, RequestedSettings, Settings
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.datastore.storage.rows import Rows
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import DatastoreError, KnnPipelineError
 from knn_pipeline.scoring.conformal import Calibration
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.scoring.vote import Floats, Ids, Vectors, recalibrate
-from knn_pipeline.types import Representation
+from knn_pipeline.text import KnownLabels, listing
+from knn_pipeline.types import Representation, option_name
 
 CPU = torch.device("cpu")
 
@@ -65,7 +67,7 @@ class LabelSet:
     def summary(self) -> dict[str, Any]:
         presence = self.passages and self.passages.presence
         return {
-            "labels": dict(zip(self.labels.names, self.labels.counts.tolist(), strict=True)),
+            "labels": self.labels.counts_by_name,
             "null_label": self.null_label,
             "model_labelled": len(self.labels.labelled) - len(self.labels.confirmed.labelled),
             "settings": self.settings.model_dump(mode="json"),
@@ -104,6 +106,26 @@ class DatastoreContents:
                 "Name one of those in label_sets= (--label-set), or leave it out to get them all.",
             )
         return [self.label_sets[name] for name in dict.fromkeys(names)]
+
+    def choose_one(self, name: str | None, holding: Iterable[object] = ()) -> LabelSet:
+        """The label set that is named, or the only one, or the only one that has all the labels in `holding`."""
+        if name is not None and name not in self.label_sets:
+            expected = f" to be one of {list(self.label_sets)}, and got {name!r}."
+            raise KnnPipelineError(["Expected ", option_name("label_set"), expected])
+        sets = self.choose(name)
+        for label in holding if len(sets) > 1 else ():
+            if not (having := [one for one in self.choose(None) if KnownLabels(one.labels.names).find(label)]):
+                raise unknown_label(label, "This datastore", [known for one in sets for known in one.labels.names])
+            sets = [one for one in sets if one in having]
+        if len(sets) != 1:
+            cause = f"This datastore has the label sets {list(self.label_sets)}."
+            raise KnnPipelineError([cause, " Name one with ", option_name("label_set"), "."])
+        return sets[0]
+
+
+def unknown_label(label: object, where: str, known: Sequence[str]) -> DatastoreError:
+    nearest = difflib.get_close_matches(str(label), known, n=5, cutoff=0)
+    return DatastoreError(f"{where} has no label {str(label)!r:.80}. The nearest are {listing(nearest)}.")
 
 
 def with_model(contents: DatastoreContents, name: str | None, commit: str | None = None) -> DatastoreContents:

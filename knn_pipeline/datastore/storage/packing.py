@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from knn_pipeline.cards import render
+from knn_pipeline.cards import reliability_diagram, render
 from knn_pipeline.datastore.search.identity import RowIdentity, form_hashes, text_hashes
 from knn_pipeline.datastore.search.index import (
     FLAT_TAG,
@@ -39,7 +39,6 @@ from knn_pipeline.datastore.storage.manifest import (
     IndexRecord,
     LabelSetRecord,
     Manifest,
-    Quality,
     damaged,
 )
 from knn_pipeline.datastore.storage.passages import pack_passages, unpack_passages
@@ -65,9 +64,6 @@ _LICENSES = """afl-3.0 agpl-3.0 apache-2.0 bsd-2-clause bsd-3-clause c-uda cc-by
 cc-by-nc-3.0 cc-by-nc-4.0 cc-by-nc-nd-4.0 cc-by-nc-sa-3.0 cc-by-nc-sa-4.0 cc-by-nd-4.0 cc-by-sa-3.0 cc-by-sa-4.0 cc0-1.0
 cdla-permissive-2.0 cdla-sharing-1.0 gfdl gpl-2.0 gpl-3.0 lgpl-3.0 mit mpl-2.0 odbl odc-by openrail pddl unknown
 unlicense"""
-
-# The plot's place and size in the reliability diagram.
-_LEFT, _TOP, _SIDE = 56, 34, 260
 
 
 @dataclass(frozen=True)
@@ -153,7 +149,7 @@ def _pack_label_set(label_set: LabelSet, rows: Rows, index: int, files: _Files) 
         name = files.add("state/calibration", Blob.of_arrays({key: getattr(calibration, key) for key in _CALIBRATION}))
     return LabelSetRecord(
         null_label=label_set.null_label,
-        labels=_counts(labels),
+        labels=labels.counts_by_name,
         rare_labels=tuple(name for name, rare in zip(labels.names, labels.rare, strict=True) if rare),
         conflicting_texts=len(label_set.conflicts),
         model_labelled_rows=int(rows.model_labelled(label_set.name).sum()),
@@ -261,7 +257,7 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
     if not 0 < len(record.labels) <= MAX_LABELS or widest > MAX_LABELS_PER_ROW:
         raise ValueError(f"{name!r} must have 1 to {MAX_LABELS:,} labels, at most {MAX_LABELS_PER_ROW} on a row")
     labels = rows.labels(name)
-    _expect(f"the label counts of {name!r}", record.labels, _counts(labels))
+    _expect(f"the label counts of {name!r}", record.labels, labels.counts_by_name)
     _expect(f"the representations of {name!r}", record.settings.representations, index.representations)
     _expect(f"the projection of {name!r}", record.settings.projection, _kind(index.projection))
     if record.null_label is not None and record.null_label not in record.labels:
@@ -271,24 +267,9 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
         blob, count = files[record.calibration], record.calibration_rows
         calibration = Calibration(**{name: blob.array(name, dtype, count) for name, dtype in _CALIBRATION.items()})
         _expect("the count of unlabelled calibration rows", 0, int((~np.isin(calibration.rows, labels.labelled)).sum()))
-    label_set = LabelSet(
-        name,
-        labels,
-        record.null_label,
-        rows.identity,
-        index,
-        record.requested,
-        record.settings,
-        record.quality,
-        calibration,
-    )
-    if record.passages is None:
-        return label_set
-    return replace(label_set, passages=unpack_passages(record.passages, files, rows, labels, index))
-
-
-def _counts(labels: Labels) -> dict[str, int]:
-    return dict(zip(labels.names, labels.counts.tolist(), strict=True))
+    passages = None if record.passages is None else unpack_passages(record.passages, files, rows, labels, index)
+    fitted = record.requested, record.settings, record.quality, calibration, passages
+    return LabelSet(name, labels, record.null_label, rows.identity, index, *fitted)
 
 
 def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str) -> dict[str, Blob]:
@@ -298,7 +279,7 @@ def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str
     for name, record in manifest.label_sets.items():
         label_set, diagram = contents.label_sets[name], None
         if record.quality is not None:
-            picture = Blob(reliability_diagram(record.quality))
+            picture = Blob(f"{reliability_diagram(record.quality.model_dump(), alone=True)}\n".encode())
             diagram = file_name("card/reliability", "svg", picture)
             files[diagram] = picture
         facts = {"name": name, "record": record, "index": manifest.indexes[record.index], "diagram": diagram}
@@ -346,42 +327,3 @@ def _labels(rows: Rows, labels: Labels) -> list[tuple[str, int, list[str], list[
         texts = ([text for one in rows.inputs(some) for text in one if text] for some in (example, described))
         found.append((labels.names[label], int(labels.counts[label]), next(texts), next(texts)))
     return found
-
-
-def reliability_diagram(quality: Quality) -> bytes:
-    """Accuracy against confidence. Each dot is a bin, and its area grows with the bin's rows.
-
-    The SVG holds only figures and fixed words, and has its own background.
-    """
-    bins = [
-        (*_place(one.confidence, one.accuracy), one.count)
-        for one in quality.reliability
-        if one.count and one.confidence is not None and one.accuracy is not None
-    ]
-    fullest = max((count for _, _, count in bins), default=1)
-    (left, bottom), (right, top) = _place(0, 0), _place(1, 1)
-    parts = ['<rect width="340" height="344" rx="8" fill="#fff"/>']
-    for tick in (0, 0.25, 0.5, 0.75, 1):
-        x, y = _place(tick, tick)
-        parts += [
-            f'<path d="M{left} {y}H{right}M{x} {top}V{bottom}" stroke="#e5e7eb"/>',
-            f'<text x="{x}" y="{bottom + 18}">{tick:.0%}</text>',
-            f'<text x="{left - 8}" y="{y + 4}" text-anchor="end">{tick:.0%}</text>',
-        ]
-    parts += [
-        f'<path d="M{left} {bottom}L{right} {top}" stroke="#6b7280" stroke-dasharray="4 4"/>',
-        f'<polyline points="{" ".join(f"{x},{y}" for x, y, _ in bins)}" fill="none" stroke="#2563eb"/>',
-        *(f'<circle cx="{x}" cy="{y}" r="{2 + 7 * (n / fullest) ** 0.5:.1f}" fill="#2563eb"/>' for x, y, n in bins),
-        f'<text x="{(left + right) / 2}" y="18" font-weight="600">'
-        f"ECE {quality.ece:.3f} on {quality.rows:,} rows</text>",
-        f'<text x="{(left + right) / 2}" y="{bottom + 38}">Confidence in the top label</text>',
-        f'<text transform="translate(14 {(top + bottom) / 2}) rotate(-90)">Top label right</text>',
-    ]
-    return (
-        '<svg xmlns="http://www.w3.org/2000/svg" width="340" height="344" viewBox="0 0 340 344" font-size="11" '
-        f'font-family="sans-serif" text-anchor="middle" fill="#374151">{"".join(parts)}</svg>\n'
-    ).encode()
-
-
-def _place(confidence: float, accuracy: float) -> tuple[float, float]:
-    return round(_LEFT + _SIDE * confidence, 1), round(_TOP + _SIDE * (1 - accuracy), 1)

@@ -242,16 +242,8 @@ def unpack_passages(
     record: PassageRecord, files: Mapping[str, Blob], rows: Rows, labels: Labels, index: Index
 ) -> LabelledPassages:
     """The file may be a stranger's. A `ValueError` says what in it does not fit the manifest or the rows."""
-    arrays, count = files[record.file].arrays(), record.count
+    arrays, array, count = files[record.file].arrays(), files[record.file].array, record.count
     hidden = index.parts[index.representation].dimension
-
-    def array(name: str, dtype: type, *shape: int | None) -> NDArray[Any]:
-        found = arrays[name]
-        fits = all(size in (None, length) for size, length in zip(shape, found.shape, strict=True))
-        if found.dtype != dtype or not fits or not np.isfinite(found).all():
-            raise ValueError(f"the passages' {name} have the wrong type, shape or values")
-        return found
-
     whitening = {
         name: LinearMap(
             array(f"{name}.centre", np.float32, hidden), array(f"{name}.matrix", np.float32, hidden, None), True

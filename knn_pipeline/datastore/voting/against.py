@@ -47,7 +47,7 @@ def opposed_reasons(
     if label_set not in _TABLES:
         of_names = np.full(len(names), -1)
         if len(names) <= _MOST_NAMES and contents.info.columns.text_pair is None and model.head.kind == "softmax":
-            said = model.head.predictions(model.predict([TextInput(name.replace("_", " ")) for name in names]))
+            said = model.predictions(model.predict([TextInput(name.replace("_", " ")) for name in names]))
             of_names = answers.encode(said.names)
         _TABLES[label_set] = _table(label_set, answers, of_names).T & is_reason
     return _TABLES[label_set][answers.encode(predictions)]

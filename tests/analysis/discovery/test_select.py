@@ -62,7 +62,7 @@ def test_what_all_the_groups_cannot_fill_goes_to_uncertain_rows(found, encoder):
     *groups, rest = select(texts, discovery=found, rows=20, precision="exact").targets
     assert all(len(group.rows) == group.matching for group in groups)
     assert (rest.name, len(rest.rows)) == (UNCERTAIN, 20 - sum(group.matching for group in groups))
-    doubt = encoder.head.predictions(encoder.encode([TextInput(text) for text in texts], [])).uncertainty
+    doubt = encoder.predictions(encoder.encode([TextInput(text) for text in texts], [])).uncertainty
     assert set(rest.rows) <= set((-doubt).argsort()[:60].tolist())
 
     (named,) = select(texts, discovery=found, group=1, rows=20, precision="exact").targets
