@@ -77,7 +77,8 @@ class GoldLabels:
     def _values(self, table: Table) -> Sequence[tuple[str, ...] | None]:
         if self.head.kind == "regression":
             return [None] * len(table)
-        return table.answers(self.column, classes=self.head.names or None)
+        several = self.head.kind == "sigmoid" and len(self.head.names) > 1
+        return table.answers(self.column, classes=self.head.names or None, several=several)
 
     def _answer(self, cell: object, values: tuple[str, ...] | None) -> Answer | None:
         head = self.head

@@ -208,13 +208,20 @@ class Table:
         return rows
 
     def answers(
-        self, column: str, *, separator: str | None = None, classes: Sequence[str] | None = None, union: bool = False
+        self,
+        column: str,
+        *,
+        separator: str | None = None,
+        classes: Sequence[str] | None = None,
+        union: bool = False,
+        several: bool = False,
     ) -> list[tuple[str, ...] | None]:
         """Like `labels`, but a row without an answer is None, while an empty list says that no label applies.
 
         Args:
             classes: The names of the positions, if the cells turn out to be lists of zeros and ones.
             union: If False, the majority also decides where each person could choose several labels.
+            several: Whether each person could choose several. Otherwise only an answer with several shows that.
         """
         if separator == "":
             raise DataError("label_separator= (--label-separator) is empty. Give the text that stands between labels.")
@@ -245,7 +252,7 @@ class Table:
             return [labels_of(items_of(answer) or (), separator) for answer in each]
 
         rows = self._convert(name, given, range(len(self)), cells, lists)
-        return self._vetted(name, self._agreed(name, rows, union=union))
+        return self._vetted(name, self._agreed(name, rows, union, several))
 
     def one_hot(self, name: str, labels: Sequence[str]) -> list[list[str]]:
         """Each row's labels, from the zeros and ones in the lists of column `name`, or else in a column per label."""
@@ -253,7 +260,9 @@ class Table:
             return self._convert(name, lambda cell: marked(labels, items_of(cell) or [cell]) if as_text(cell) else [])
         return self._convert(name, lambda *cells: marked(labels, cells), *map(self.values, labels))
 
-    def _agreed(self, name: str, rows: list[list[tuple[str, ...]]], *, union: bool) -> list[tuple[str, ...] | None]:
+    def _agreed(
+        self, name: str, rows: list[list[tuple[str, ...]]], union: bool, several: bool
+    ) -> list[tuple[str, ...] | None]:
         """One answer for each row, from those of its annotators."""
         agreed = [each[0] if each else None for each in rows]
         disputed = [
@@ -261,7 +270,7 @@ class Table:
         ]
         if not disputed:
             return agreed
-        one_choice = all(len(labels) < 2 for each in rows for labels in each)
+        one_choice = not several and all(len(labels) < 2 for each in rows for labels in each)
         for i in disputed:
             if union and not one_choice:
                 agreed[i] = tuple(dict.fromkeys(label for labels in rows[i] for label in labels))

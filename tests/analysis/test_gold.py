@@ -80,3 +80,4 @@ def test_the_majority_of_annotators_is_the_gold():
     assert read(SOFTMAX, [responses("good", "bad", "bad"), responses("good", "bad")]) == [("bad",), None]
     cells = [responses(["food", "noise"], ["food"], []), responses(["food"], []), responses([], [], ["food"])]
     assert read(ASPECTS, [*cells, [{"value": ["food"], "status": "discarded"}]]) == [("food",), None, (), None]
+    assert read(ASPECTS, cells[1:]) == [None, ()]
