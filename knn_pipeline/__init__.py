@@ -4,7 +4,9 @@ Importing the package registers the tasks `knn-explanation` and `self-rationaliz
 in `__all__`, and those of `knn_pipeline.rationales`, are the public interface; other modules may change.
 """
 
+import re
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from knn_pipeline.errors import KnnPipelineError
@@ -43,38 +45,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Each name is imported on first use, so that importing the package does not load torch.
-_EXPORTS = {
-    "Architecture": "models.transformer.architectures",
-    "Datastore": "datastore.store",
-    "Endpoint": "models.endpoint",
-    "ErrorsByReasonCallback": "analysis.callback",
-    "KnnExplanationPipeline": "pipeline",
-    "SentenceClassifier": "models.transformer.sentence_classifier",
-    "TableSource": "tables.source",
-    "audit": "analysis.audit.auditing",
-    "check_datastore": "analysis.report.checking",
-    "compare_models": "analysis.comparison",
-    "compare_reports": "analysis.comparison",
-    "discover": "analysis.discovery.discovering",
-    "ece_metric_path": "datastore.hub.space_files",
-    "evaluate": "analysis.evaluation",
-    "expected_calibration_error": "scoring.ece",
-    "explain_table": "analysis.explain_table",
-    "label_error_types": "corpora.error_types",
-    "load": "pipeline",
-    "push_metric": "datastore.hub.space_files",
-    "push_space": "app.deploy",
-    "register_architecture": "models.transformer.architectures",
-    "report": "analysis.report.reporting",
-    "reproduce": "reproduction.experiment",
-    "save_report": "views.results",
-    "select": "analysis.selection",
-    "serve": "app",
-    "show": "views.explanation",
-    "train_classifier": "training.classifier",
-    "what_if_table": "analysis.what_if_table",
-}
+# The imports above never run, so that importing the package does not load torch. Each is made on its name's first use.
+_EXPORTS = {name: module for module, name in re.findall(r"from (\S+) import \w+ as (\w+)", Path(__file__).read_text())}
 __all__ = ["KnnPipelineError"]
 __all__ += _EXPORTS
 
@@ -84,7 +56,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.rationales")
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    return getattr(import_module(_EXPORTS[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -91,13 +91,13 @@ def _flat(row: Mapping[str, object], prefix: str = "") -> dict[str, object]:
     return flat
 
 
-def read_saved(kind: type[R], path: str | os.PathLike[str], *, opening: str, what: str, advice: str) -> R:
+def read_saved(kind: type[R], path: str | os.PathLike[str], *, opening: str | None, what: str, advice: str) -> R:
     """A page carries its figures between `opening` and `CLOSING`. `what` and `advice` are for the messages."""
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(min(os.fstat(file.fileno()).st_size or _MAX_BYTES, _MAX_BYTES))
         text = raw.decode(json.detect_encoding(raw))  # PowerShell's `>` writes UTF-16.
-        return kind.model_validate_json(text.partition(opening)[2].partition(CLOSING)[0] or text)
+        return kind.model_validate_json((opening and text.partition(opening)[2].partition(CLOSING)[0]) or text)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
     except (ValidationError, UnicodeDecodeError) as error:

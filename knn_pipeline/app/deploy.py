@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack
-
-from pydantic import ValidationError
 
 from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
+from knn_pipeline.analysis.results import read_saved
 from knn_pipeline.app.site import EXAMPLES
 from knn_pipeline.cards import merged, render
 from knn_pipeline.datastore.hub.publishing import datastore_commit, datastore_destination, find_checkpoint, model_commit
@@ -28,7 +26,7 @@ from knn_pipeline.datastore.hub.upload import (
 )
 from knn_pipeline.datastore.storage.manifest import CARD
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
-from knn_pipeline.errors import DataError, HubError
+from knn_pipeline.errors import HubError
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.options import Location, PushSpaceOptions, with_options
 from knn_pipeline.pipeline import explainer_of, load
@@ -173,11 +171,13 @@ def _push_pages(
     store: Datastore | None,
     loading: dict[str, Any],
     examples: Sequence[str | Mapping[str, str]],
-    given: Report | Location | None,
+    figures: Report | Location | None,
     expose: Consent,
 ) -> Pushed:
     """Pages that are computed here, since nothing runs in a static Space. Neither datastore nor model goes up."""
-    figures = given if given is None or isinstance(given, Report) else _read_report(Path(given))
+    if not isinstance(figures, Report | None):
+        advice = "Give the file that `knn-explain report --out report.json` writes, as report= (--report)."
+        figures = read_saved(Report, figures, opening=None, what="report in JSON", advice=advice)
     home = None if store is None else store.published
     private_store = home.repo_id if home and space.session.is_restricted(home.repo_id, "dataset") else None
     _check_consent(space, private_store, "the rows that its pages quote", expose)
@@ -206,13 +206,3 @@ def _push_pages(
     files = {name: Blob(text.encode()) for name, text in texts.items()}
     message, shown = "Publish the report and example explanations", tuple(rows.table.column_names)
     return push(Commit(destination=space, files=lambda _: files, message=message, columns=shown, sdk="static"))
-
-
-def _read_report(path: Path) -> Report:
-    advice = "Give the file that `knn-explain report --out report.json` writes, as report= (--report)."
-    try:
-        return Report.model_validate_json(path.expanduser().read_bytes())
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
-    except ValidationError as error:
-        raise DataError(f"{path} is not a report in JSON. {advice}") from error

@@ -44,7 +44,6 @@ class RationaleScores:
 
     quality: Estimate
     indicative: Estimate
-    simulator_accuracy: Estimate
     names_label: LeakSplit
     reveals_label: LeakSplit
 
@@ -112,7 +111,6 @@ def evaluate(
             name: RationaleScores(
                 quality=bootstrap.mean(gain := simulated[name] - right["i-o"]),
                 indicative=bootstrap.share(alone[name]),
-                simulator_accuracy=bootstrap.share(simulated[name]),
                 names_label=_split(gain, np.array([*map(names_label, examples, texts)]), bootstrap),
                 reveals_label=_split(gain, alone[name] > 0, bootstrap),
             )

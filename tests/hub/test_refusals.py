@@ -36,7 +36,7 @@ def test_static_pages_show_the_users_own_texts_and_report(hub, user, tmp_path):
     hub.create(KEY, {"index.html": b"Welcome to your static Space!", "style.css": b""}, sdk="static")
     assert "is static" in user.command(SPACE, status=2).err
     (tmp_path / "page.html").write_text("<html>")
-    assert "is not a report in JSON" in user.command(f"{SPACE} --static --report page.html", status=2).err
+    assert "holds no report in JSON" in user.command(f"{SPACE} --static --report page.html", status=2).err
     (tmp_path / "inputs.csv").write_text("text\nlate parcel\ncheap price\n")
     push = """
     knn_pipeline.save_report(knn_pipeline.report(TABLE, datastore=STORE), 'report.json')

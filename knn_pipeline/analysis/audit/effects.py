@@ -195,9 +195,6 @@ class Replacement:
         taken_out: When a passage of a stored row without the first reason replaces that reason's passages.
         reworded: When the stored row has the reason.
         beyond_rewording: The difference of those two.
-        rows_with_other_text: Those of `rows` that have as much text beside the first reason's main passage.
-        other_text: On those rows, when as much other text is replaced.
-        beyond_other_text: On those rows, how much more often replacing the first reason's passages changes it.
     """
 
     verdict: Verdict | None
@@ -205,9 +202,6 @@ class Replacement:
     taken_out: Estimate
     reworded: Estimate
     beyond_rewording: Estimate
-    rows_with_other_text: int
-    other_text: Estimate
-    beyond_other_text: Estimate
 
 
 def measure_replacement(changes: Floats, shuffled: Floats, bootstrap: Bootstrap) -> Replacement:
@@ -245,9 +239,6 @@ def measure_replacement(changes: Floats, shuffled: Floats, bootstrap: Bootstrap)
         taken_out=bootstrap.share(taken_out),
         reworded=bootstrap.share(reworded),
         beyond_rewording=checks[1].effect,
-        rows_with_other_text=int(with_other.sum()),
-        other_text=bootstrap.share(other_text),
-        beyond_other_text=checks[0].effect,
     )
 
 

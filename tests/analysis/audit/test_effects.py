@@ -43,7 +43,7 @@ def test_a_true_reason_that_the_model_ignores_fails(audits):
     """With only animals to choose from, the first reason is right about the text, and sits on the idle line."""
     found = audits["animal"]
     assert found.effects.verdict.outcome == "not associated" and found.edits is None
-    assert found.effects.beyond_other_text.high < 0
+    assert found.effects.verdict.checks[0].effect.high < 0
 
 
 @pytest.mark.parametrize("seed", range(3))
