@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests import internals
+
+pytest.register_assert_rewrite("tests.helpers")
+
 _CACHE = os.environ["KNN_PIPELINE_CACHE"] = tempfile.mkdtemp(prefix="knn-pipeline-tests-")
 os.environ["XDG_DATA_HOME"] = str(Path(_CACHE, "data"))
 os.environ["KNN_PIPELINE_EMBEDDER"] = "model"  # A test that wants a sentence encoder names one.
@@ -41,6 +45,14 @@ def bert_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def faulty_model(tmp_path_factory):
+    """The folder of a classifier that is wrong on the reviews of one reason."""
+    from tests.analysis.report.reviews import FAULT, trained
+
+    return trained(tmp_path_factory.mktemp("faulty"), FAULT)
+
+
+@pytest.fixture(scope="session")
 def reviews_folder(bert_folder, tmp_path_factory):
     """A saved datastore of `reviews(150)`, with two label sets and a kept column. Tests must not change it."""
     from knn_pipeline import Datastore
@@ -66,15 +78,29 @@ def reviews_copy(reviews_folder, tmp_path):
 
 
 @pytest.fixture
-def encoded_texts(monkeypatch):
-    """Every text that an encoder is given from now on."""
-    from knn_pipeline.models.transformer.model import TransformersModel
+def override(monkeypatch):
+    """Gives other values, for this test, to the internal names that tests/internals.py lists."""
+    return lambda **values: internals.replace(monkeypatch, **values)
 
-    seen, encode = [], TransformersModel.encode
 
-    def spy(self, inputs, *arguments, **options):
-        seen.extend(one.text for one in inputs)
-        return encode(self, inputs, *arguments, **options)
+@pytest.fixture
+def before_encoding(override):
+    """Takes a function, which from now on is called with the texts whenever a transformers model is to read some."""
 
-    monkeypatch.setattr(TransformersModel, "encode", spy)
+    def watch(function):
+        encode = internals.current("encode")
+
+        def spy(self, inputs, *arguments, **options):
+            function([one.text for one in inputs])
+            return encode(self, inputs, *arguments, **options)
+
+        override(encode=spy)
+
+    return watch
+
+
+@pytest.fixture
+def encoded_texts(before_encoding):
+    """Every text that a transformers model is given from now on."""
+    before_encoding((seen := []).extend)
     return seen

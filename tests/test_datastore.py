@@ -10,8 +10,6 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.datastore.building import key_cache, sources
-from knn_pipeline.models.transformer.model import TransformersModel
 from tests.reviews import FIXED, TOPICS, assert_close, reviews, scores, texts
 from tests.tiny_models import save_tiny, tiny_classifier
 
@@ -58,12 +56,12 @@ def test_texts_and_labels_stay_as_typed(build, tmp_path):
     assert store.manifest["source"] == "rows.tsv"
 
 
-def test_every_form_of_table_gives_the_same_files(build, tmp_path, monkeypatch):
+def test_every_form_of_table_gives_the_same_files(build, tmp_path, override):
     rows = reviews(9)
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     forms = [pandas.DataFrame(rows), datasets.Dataset.from_list(rows), tmp_path / "rows.jsonl"]
     expected = build(rows, keep_columns="number").manifest["files"]
-    monkeypatch.setattr(sources, "_BATCH_ROWS", 4)
+    override(read_rows=4)
     assert [build(form, keep_columns="number").manifest["files"] for form in forms] == [expected] * 3
 
 
@@ -190,18 +188,17 @@ def test_a_model_that_was_trained_further_in_place_is_refused(build, tmp_path):
         store.add(reviews(3, seed=2))
 
 
-def test_an_interrupted_build_resumes(build, monkeypatch, tmp_path, encoded_texts):
-    monkeypatch.setitem(key_cache._PIECE_ROWS, "cpu", 10)
+def test_an_interrupted_build_resumes(build, override, monkeypatch, tmp_path, encoded_texts, before_encoding):
+    override(checkpoint_rows={"cpu": 10})
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path))
-    rows, encode = reviews(50), TransformersModel.encode
+    rows, stops = reviews(50), [KeyboardInterrupt]
 
-    def stop_at_30(*arguments, **options):
-        if len(encoded_texts) >= 30:
-            raise KeyboardInterrupt
-        return encode(*arguments, **options)
+    def stop_once_at_30(_texts):
+        if stops and len(encoded_texts) >= 30:
+            raise stops.pop()
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TransformersModel, "encode", stop_at_30)
+    before_encoding(stop_once_at_30)
+    with pytest.raises(KeyboardInterrupt):
         build(rows, device="cpu")
     build(rows, device="cpu", max_length=99)  # Another recipe takes nothing from the first.
     whole_rows = {row["text"] for row in rows}

@@ -5,14 +5,13 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.datastore.search import index
 from tests.reviews import FIXED, assert_close, reviews, scores, texts
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("projection", ["none", "lda"])
-def test_a_large_grouped_table_is_tuned_indexed_and_measured(bert_folder, tmp_path, monkeypatch, device, projection):
-    monkeypatch.setattr(index, "EXACT_UP_TO_ROWS", 1000)
+def test_a_large_grouped_table_is_tuned_indexed_and_measured(bert_folder, tmp_path, override, device, projection):
+    override(exact_search_up_to_rows=1000)
     rows = [row | {"pair": row["number"] // 2} for row in reviews(9000 if device == "cuda" else 2100, noise=0.1)]
     for row in rows[::3]:
         row["partial"] = row["reason"]

@@ -7,12 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
-import typer.main
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
 from tests import tutorial_data
-from tests.released.interface import verbs
+from tests.released.interface import program, verbs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,7 +53,7 @@ def commands(text):
 
 def parse(words):
     """Parse a command as the program would, without running it."""
-    command = typer.main.get_command(app)
+    command = program()
     while hasattr(command, "commands"):
         command, words = command.commands[words[0]], words[1:]
     command.make_context("knn-explain", words)
@@ -128,7 +126,7 @@ def test_the_reference_lists_every_export():
 
 def test_the_command_page_lists_every_verb():
     page = (ROOT / "docs" / "command.md").read_text(encoding="utf-8")
-    assert [verb for verb in typer.main.get_command(app).commands if f"`{verb}" not in page] == []
+    assert [verb for verb in program().commands if f"`{verb}" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

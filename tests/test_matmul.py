@@ -10,8 +10,8 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 
 
 @pytest.fixture(params=[False, pytest.param(True, marks=needs_onednn)])
-def either_library(request, monkeypatch):
-    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: request.param)
+def either_library(request, override):
+    override(prefers_onednn=lambda: request.param)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 37])
@@ -33,9 +33,9 @@ def test_a_callers_autocast_is_heeded(either_library):
 @pytest.mark.parametrize("gelu", [False, True])
 @pytest.mark.parametrize("with_bias", [True, False])
 def test_a_rounded_layer_and_its_copies_equal_the_plain_one(monkeypatch, prepacked, gelu, with_bias):
-    if prepacked and not matmul._can_prepack():
+    if prepacked and not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         pytest.skip("needs oneDNN's bfloat16")
-    monkeypatch.setattr(matmul, "_can_prepack", lambda: prepacked)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", prepacked)
     torch.manual_seed(0)
     layer = torch.nn.Linear(96, 130, bias=with_bias).requires_grad_(False)
     fast = matmul.RoundedLinear(layer, torch.bfloat16, gelu)

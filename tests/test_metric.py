@@ -3,10 +3,11 @@ from pathlib import Path
 import evaluate
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from knn_pipeline.datastore.hub.space_files import ece_metric_path, metric_files
-from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.scoring.ece import expected_calibration_error
+from knn_pipeline import ece_metric_path, expected_calibration_error
+from tests.scoring.test_ece import binnings, items, seeded
 
 ROWS, IDS = [[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]], [0, 1, 1]
 
@@ -26,7 +27,8 @@ def metric():
         ([0.6, 0.65], [1, 0], 0.525),
         ([0.7, 0.75], [1, 0], 0.525),
         ([0.0], [1], 1.0),
-        ([[1, 0], [0, 1]], [0, 1], 0.0),
+        ([0.95, 1.0], [True, False], 0.475),
+        (np.eye(3), [0, 1, 2], 0.0),
     ],
 )
 def test_known_values(metric, predictions, references, expected):
@@ -52,6 +54,40 @@ def test_bad_input_names_its_cause_and_leaves_the_metric_usable(metric, predicti
     with pytest.raises(ValueError, match=cause):
         metric.compute(predictions=predictions, references=references)
     assert metric.compute(predictions=ROWS, references=IDS)["ece"] == pytest.approx(0.3)
+
+
+def bins(metric, predictions, references, **options):
+    return metric.compute(predictions=predictions, references=references, return_bins=True, **options)["bins"]
+
+
+def test_bins_are_closed_on_the_right(metric):
+    on_the_edges = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
+    assert [row["count"] for row in bins(metric, on_the_edges, [1] * 10)] == [1] * 10
+
+
+def test_the_table_marks_empty_bins(metric):
+    assert bins(metric, [0.75, 1.0], [1, 0], n_bins=2) == [
+        {"lower": 0.0, "upper": 0.5, "count": 0, "confidence": None, "accuracy": None},
+        {"lower": 0.5, "upper": 1.0, "count": 2, "confidence": 0.875, "accuracy": 0.5},
+    ]
+
+
+def test_a_tie_goes_to_the_lowest_label(metric):
+    for label, accuracy in ((0, 1), (1, 0)):
+        (only,) = bins(metric, [[0.5, 0.5]], [label], n_bins=1)
+        assert (only["confidence"], only["accuracy"]) == (0.5, accuracy)
+
+
+@seeded
+@given(items, st.integers(1, 25), binnings)
+def test_the_table_adds_up_to_the_error_which_bounds_the_overall_gap(metric, pairs, n_bins, binning):
+    scores, hits = map(list, zip(*pairs, strict=True))
+    error = expected_calibration_error(scores, hits, n_bins, binning=binning)
+    filled = [row for row in bins(metric, scores, hits, n_bins=n_bins, binning=binning) if row["count"]]
+    assert sum(row["count"] for row in filled) == len(pairs)
+    gaps = sum(row["count"] * abs(row["accuracy"] - row["confidence"]) for row in filled)
+    assert gaps / len(pairs) == pytest.approx(error, abs=1e-12)
+    assert abs(np.mean(scores) - np.mean(hits)) - 1e-12 <= error <= 1
 
 
 def test_items_batches_and_tensors_accumulate(metric):
@@ -82,9 +118,3 @@ def test_the_path_survives_a_damaged_or_unwritable_cache(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path / "file" / "cache"))
     assert Path(ece_metric_path()).read_bytes() == whole
-
-
-@pytest.mark.parametrize("name", ["someone/ece.v2", "someone/app", "someone/ece_core", "a/b/c", "../ece", ""])
-def test_names_that_evaluate_cannot_load_are_refused(name):
-    with pytest.raises(KnnPipelineError, match="Space id"):
-        metric_files(name)

@@ -71,26 +71,14 @@ def test_from_build_to_a_saved_pipeline(kind, tmp_path):
     audited = knn_pipeline.audit(fresh[:8], datastore=store, base_model=base, noise_levels=[1], ratios=[0.2])["reason"]
     assert audited.effects.rows == 8 and (audited.robustness is None) == bool(audited.skipped) == (kind is forest)
     assert ("base_model" in audited.controls) == bool(base)
+    assert kind is not setfit or "random_weights" in audited.controls
+    assert kind is not forest or "RandomForestClassifier" in " ".join(audited.skipped)
 
     explain.save_pretrained(tmp_path / "saved")
     trust = {"trust_pickle": True} if kind is forest else {}  # skops does not vouch for trees
     loaded = pipeline("knn-explanation", model=str(tmp_path / "saved"), model_kwargs=trust)
     for again in (loaded, pickle.loads(pickle.dumps(explain))):
         assert_close(again(TEXT, top_k=None, evidence="words"), result)
-
-
-def test_a_setfit_model_is_audited_beside_its_base_and_random_weights(tmp_path):
-    options, _ = setfit(tmp_path / "model")
-    store = Datastore.build(ROWS, **QUICK, **options)
-    small = {"noise_levels": [1.0], "ratios": [0.2], "base_model": tmp_path / "body"}
-    audit = knn_pipeline.audit(reviews(12, seed=5), datastore=store, **small)["reason"]
-    assert {"random_weights", "base_model"} <= set(audit.controls)
-
-
-def test_the_audit_of_a_head_without_a_gradient_says_what_it_leaves_out(tmp_path):
-    store = Datastore.build(ROWS[:20], **QUICK, **forest(tmp_path / "model")[0])
-    audit = knn_pipeline.audit(reviews(8, seed=5), datastore=store, noise_levels=[1.0], controls=False)["reason"]
-    assert "RandomForestClassifier" in " ".join(audit.skipped)
 
 
 def test_a_model_object_brings_its_tokenizer(tmp_path, bert_folder, reviews_folder):

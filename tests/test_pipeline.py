@@ -9,13 +9,11 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer, pipeline
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.explaining.results import Explanation
-from knn_pipeline.models.transformer.loading import load_model
 from tests.reviews import FIXED, assert_close, plain_vote, reviews, scores, texts
 from tests.tiny_models import SENTENCES, save_tiny, tiny_classifier, tiny_lm
 
@@ -45,7 +43,8 @@ def test_a_result_has_the_promised_shape(explain):
     assert list(result) == ["label", "score", "scores", "truncated", "target", "passages", "words", "explanations"]
     assert list(result["explanations"]) == ["reason", "mood"]
     explanation = result["explanations"]["reason"]
-    assert explanation.keys() == Explanation.__annotations__.keys()
+    answer = {"summary", "because", "despite", "unexplained", "effects", "passages", "beats_chance"}
+    assert explanation.keys() == answer | {"labels", "reasons", "neighbors", "prediction_set", "support", "warnings"}
     assert explanation["neighbors"][0] == {
         "id": 7,
         "text": row["text"],
@@ -119,8 +118,8 @@ def test_company_and_padding_side_change_nothing(family):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 16])
-def test_every_kind_of_collection_keeps_its_order(explain, monkeypatch, batch_size):
-    monkeypatch.setattr("knn_pipeline.pipeline.WINDOW", 10)
+def test_every_kind_of_collection_keeps_its_order(explain, override, batch_size):
+    override(batch_rows=10)
     inputs = [*SENTENCES, SENTENCES[0]]
     table, expected = datasets.Dataset.from_dict({"text": inputs}), [explain(text) for text in inputs]
     forms = [inputs, tuple(inputs), KeyDataset(table, "text"), table["text"]]
@@ -250,7 +249,7 @@ def test_a_lora_adapter_is_part_of_the_model(bert_folder, tmp_path):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
-    tuned = peft.get_peft_model(load_model(bert_folder), config).eval()
+    tuned = peft.get_peft_model(AutoModelForSequenceClassification.from_pretrained(bert_folder), config).eval()
     tuned.save_pretrained(tmp_path / "adapter")
     Datastore.build(reviews(9), model=tmp_path / "adapter", label_columns="reason", out=tmp_path / "store", **FIXED)
     result = knn_pipeline.load(tmp_path / "store")("good")

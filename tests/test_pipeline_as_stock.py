@@ -10,11 +10,10 @@ import pandas
 import peft
 import pytest
 import torch
-from transformers import pipeline
+from transformers import AutoModelForSequenceClassification, pipeline
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.models.transformer.loading import load_model
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import SENTENCES, tiny_classifier, tiny_tokenizer
 
@@ -157,7 +156,7 @@ def train_a_step(model):
 def test_a_model_that_is_changed_afterwards_is_refused(bert_folder, change):
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
-    model = peft.get_peft_model(load_model(bert_folder), config).eval()
+    model = peft.get_peft_model(AutoModelForSequenceClassification.from_pretrained(bert_folder), config).eval()
     model.add_adapter("other", config)
     explain = built(model, tiny_tokenizer())
     before = explain("good")

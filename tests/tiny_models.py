@@ -3,6 +3,7 @@
 Different texts get clearly different vectors, texts that share words lie near each other, and every class occurs.
 """
 
+import copy
 import string
 from pathlib import Path
 
@@ -59,6 +60,7 @@ then now look only come its over think also back after use two how our work firs
 these give day most are was were has had been does did yes very bad great love hate late broke broken fast slow price
 cheap value quality delivery parcel box support helpful service product food movie film terrible awful happy sad dog cat
 man woman text example number sentence answer question review positive negative true false user assistant"""
+_BUILT = {}
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _CHAT_TEMPLATE = (
     "{% for message in messages %}[CLS] {{ message.role }}: {{ message.content }} [SEP] {% endfor %}"
@@ -157,6 +159,14 @@ def _config(family, vocab_size, overrides):
 
 
 def _build(auto_class, family, seed, overrides):
+    """Each model is built once. Every caller gets a copy, and may change it."""
+    key = (auto_class, family, seed, repr(overrides))
+    if key not in _BUILT:
+        _BUILT[key] = _new_model(auto_class, family, seed, copy.deepcopy(overrides))
+    return copy.deepcopy(_BUILT[key]), tiny_tokenizer(family)
+
+
+def _new_model(auto_class, family, seed, overrides):
     tokenizer = tiny_tokenizer(family)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -164,7 +174,7 @@ def _build(auto_class, family, seed, overrides):
     model.config.architectures = [type(model).__name__]
     if not (model.can_generate() and model.config.is_encoder_decoder):  # these heads are tied to the embeddings
         _balance_head(model, tokenizer)
-    return model, tokenizer
+    return model
 
 
 @torch.no_grad()

@@ -6,12 +6,11 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError, evaluate, expected_calibration_error
-from knn_pipeline.analysis import stream
 from tests.reviews import FIXED, TOPICS, reviews, scores
 
 
-def test_the_figures_follow_from_the_pipeline_results(reviews_folder, monkeypatch):
-    monkeypatch.setattr(stream, "WINDOW", 50)
+def test_the_figures_follow_from_the_pipeline_results(reviews_folder, override):
+    override(batch_rows=50)
     stored, rows = reviews(150), reviews(120, seed=4, noise=0.3)
     explain = knn_pipeline.load(reviews_folder)
     results = explain([row["text"] for row in rows])

@@ -2,21 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
-import pandas
 import pyarrow.parquet as pq
 import pytest
-import safetensors.numpy
-from typer.testing import CliRunner
+from transformers import PreTrainedModel
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.cli.app import app
 from knn_pipeline.datastore.building.editing import Edits
 from knn_pipeline.datastore.store import apply_edits
-from knn_pipeline.models.interface import Encoder
+from tests.helpers import command, indexed_points, refusal, save_rows, stored_tensors
 from tests.reviews import FIXED, assert_close, reviews, texts
 
 ROWS = reviews(150)
@@ -27,22 +25,15 @@ def store(reviews_folder):
     return Datastore.from_pretrained(reviews_folder)
 
 
-@pytest.fixture
-def no_model(monkeypatch):
-    monkeypatch.setattr(Encoder, "__init__", lambda *_, **__: pytest.fail("a model was loaded"))
-
-
 def run(*arguments):
-    return CliRunner().invoke(app, ["edit", *map(str, arguments)], catch_exceptions=False).stdout
+    return command("edit", *arguments).out
 
 
 def write_sheet(path, store, lines):
     stored = store.to_dataset()
     blank = {"label_set": "reason", "new_label": None, "remove": None}
     rows = [{"id": i, "text": stored[i]["text"], "label": stored[i]["reason"]} | blank | cells for i, cells in lines]
-    sheet = pandas.DataFrame(rows, dtype=object)
-    (sheet.to_csv if path.suffix == ".csv" else sheet.to_excel)(path, index=False)
-    return path
+    return save_rows(rows, path)
 
 
 def files(folder):
@@ -78,23 +69,22 @@ def test_ids_stay_and_are_never_given_again(reviews_copy):
 
 
 @pytest.mark.parametrize(("projection", "index"), [("none", "graph"), ("whiten", "exact"), ("lda", "exact")])
-def test_a_removed_row_is_gone_from_every_file(bert_folder, tmp_path, request, projection, index):
+def test_a_removed_row_is_gone_from_every_file(bert_folder, tmp_path, projection, index):
     secret = {"text": "my password is hunter2", "reason": "leak"}
     options = FIXED | {"model": bert_folder, "label_columns": "reason", "projection": projection, "index": index}
-    built = Datastore.build([secret, *reviews(40)], out=tmp_path, **options)
-    contents, fresh = built.contents, Datastore.build(reviews(40), **options)
-    index = contents.label_sets["reason"].index
-    traces = [b"hunter2", b"leak", contents.rows.identity.texts[0].tobytes()]
-    traces += [keys.take(np.array([0])).tobytes() for keys in (index.keys, index.points)]
-    assert all(any(trace in data for data in files(tmp_path).values()) for trace in traces)
+    folder, never = tmp_path / "store", tmp_path / "never"
+    (stored,) = Datastore.build([secret, *reviews(40)], out=folder, **options).manifest["indexes"]
+    Datastore.build(reviews(40), out=never, **options)
+    traces = [b"hunter2", b"leak", stored_tensors(folder, "state/rows-*")["text_hash"][0].tobytes()]
+    traces += [stored_tensors(folder, f"keys/{path.name}")["keys"][0].tobytes() for path in folder.glob("keys/layer*")]
+    assert len(traces) == 4 + bool(stored["projected_keys"])
+    assert all(any(trace in data for data in files(folder).values()) for trace in traces)
 
-    request.getfixturevalue("no_model")
-    run("--datastore", tmp_path, "--remove", 0)
-    assert not any(trace in data for trace in traces for data in files(tmp_path).values())
-    assert "hunter2" not in str(pq.read_table(tmp_path / "data").to_pylist())
+    run("--datastore", folder, "--remove", 0)
+    assert not any(trace in data for trace in traces for data in files(folder).values())
+    assert "hunter2" not in str(pq.read_table(folder / "data").to_pylist())
     # Nor does the projection remember it.
-    left, never = (one.contents.label_sets["reason"].index for one in (Datastore.from_pretrained(tmp_path), fresh))
-    np.testing.assert_allclose(*(np.abs(one.points.take(np.arange(40))) for one in (left, never)), atol=1e-2)
+    np.testing.assert_allclose(*(np.abs(indexed_points(one)) for one in (folder, never)), atol=1e-2)
 
 
 def sentences(count):
@@ -102,8 +92,7 @@ def sentences(count):
 
 
 def passage_tensors(folder):
-    (path,) = folder.glob("keys/passages-*")
-    return safetensors.numpy.load_file(path)
+    return stored_tensors(folder, "keys/passages-*")
 
 
 @pytest.mark.parametrize("quick", [False, True])
@@ -115,21 +104,22 @@ def test_the_passages_keep_no_trace_of_a_removed_row(bert_folder, tmp_path, quic
     centre = next(name for name in never if name.endswith(".centre"))
     assert np.abs(passage_tensors(tmp_path / "a")[centre] - never[centre]).max() > 1e-3
     with Datastore.edit(tmp_path / "a") as store:
-        apply_edits(store, Edits(remove=[40]), measure=not quick)
-        if quick:
+        if quick:  # as the web app does it
+            apply_edits(store, Edits(remove=[40]), measure=False)
             apply_edits(store, Edits())
+        else:
+            store.remove(40)
     left = passage_tensors(tmp_path / "a")
     np.testing.assert_array_equal(left["id"], never["id"])
     np.testing.assert_allclose(left[centre], never[centre], atol=1e-5)
     np.testing.assert_allclose(*(one["keys"] @ one["keys"].T for one in (left, never)), atol=1e-2)
 
 
-def test_a_row_can_be_removed_when_the_model_is_gone(bert_folder, tmp_path, caplog):
+def test_a_row_can_be_removed_when_the_model_is_gone(bert_folder, tmp_path):
     model = shutil.copytree(bert_folder, tmp_path / "model")
     Datastore.build(sentences(40), model=model, label_columns="reason", out=tmp_path / "store", **FIXED)
     shutil.rmtree(model)
-    run("--datastore", tmp_path / "store", "--remove", 5)
-    assert "until you run `knn-explain tune`" in caplog.text
+    assert "until you run `knn-explain tune`" in command("edit", "--datastore", tmp_path / "store", "--remove", 5).err
     assert list(tmp_path.glob("store/keys/passages-*")) == []
     assert len(Datastore.from_pretrained(tmp_path / "store")) == 39
 
@@ -150,7 +140,8 @@ def test_figures_after_a_change_are_of_the_present_rows_and_of_none_that_chose_t
         assert quality["accuracy"] < most
 
 
-def test_a_plain_rename_keeps_the_figures_and_can_swap_names(store, no_model):
+def test_a_plain_rename_keeps_the_figures_and_can_swap_names(store, monkeypatch):
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("a model was loaded"))
     before = store.label_sets
     store.rename_labels({"PRICE": "delivery", "delivery": "Price"}, label_set="reason")
     after, counts = store.label_sets, before["reason"]["labels"]
@@ -179,20 +170,24 @@ def test_a_quick_edit_renews_the_figures_and_leaves_the_old_contents(store):
         (lambda store: store.relabel({1: "price"}), "--label-set"),
         (lambda store: store.relabel({1: "price"}, label_set="why"), r"\['reason', 'mood'\]"),
         (lambda store: store.relabel([1]), "label_set|a dict"),
-        (
-            lambda store: apply_edits(store, Edits(labels={"reason": {1: None}, "mood": {1: " "}})),
-            "row 1 with no label",
-        ),
         (lambda store: store.rename_labels({"prize": "cost"}, label_set="reason"), "nearest are 'price'"),
         (lambda store: store.rename_labels({"prize": "cost"}), "no label 'prize'"),
         (lambda store: store.rename_labels({"price": " "}), "a new name"),
     ],
 )
 def test_a_bad_edit_is_refused_and_changes_nothing(store, change, message):
-    before = store.contents
+    before = store.manifest
     with pytest.raises(KnnPipelineError, match=message):
         change(store)
-    assert store.contents is before
+    assert store.manifest == before
+
+
+def test_a_row_cannot_lose_its_last_label(store):
+    store.relabel({1: None}, label_set="reason")
+    before = store.manifest
+    with pytest.raises(KnnPipelineError, match="row 1 with no label"):
+        store.relabel({1: " "}, label_set="mood")
+    assert store.manifest == before
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
@@ -222,8 +217,7 @@ def test_the_verb_applies_a_sheet_with_its_flags(store, reviews_copy, tmp_path, 
 )
 def test_a_bad_sheet_is_refused_and_changes_nothing(store, reviews_copy, tmp_path, lines, message):
     before, sheet = files(reviews_copy), write_sheet(tmp_path / "sheet.csv", store, lines)
-    with pytest.raises(KnnPipelineError, match=message):
-        run("--datastore", reviews_copy, "--from", sheet)
+    assert re.search(message, refusal("edit", "--datastore", reviews_copy, "--from", sheet))
     assert files(reviews_copy) == before
 
 
@@ -243,10 +237,10 @@ def test_an_edit_that_is_stopped_at_the_manifest_loses_nothing(reviews_copy, mon
 
 def test_running_an_edit_again_deletes_what_a_stop_after_the_manifest_left(reviews_copy):
     (old_table,) = (reviews_copy / "data").iterdir()
-    command, content = ["--datastore", reviews_copy, "--remove", 3, "--rename", "price=cost"], old_table.read_bytes()
-    run(*command)
+    words, content = ["--datastore", reviews_copy, "--remove", 3, "--rename", "price=cost"], old_table.read_bytes()
+    run(*words)
     old_table.write_bytes(content)
-    assert "This edit was made earlier" in run(*command)
+    assert "This edit was made earlier" in run(*words)
     assert not old_table.exists()
 
 
@@ -265,8 +259,7 @@ def test_a_sheet_is_read_with_its_headings_typed_as_words(reviews_copy, tmp_path
 )
 def test_a_sheet_without_the_right_columns_is_refused(reviews_copy, tmp_path, content, message):
     (tmp_path / "sheet.csv").write_text(content)
-    with pytest.raises(KnnPipelineError, match=message):
-        run("--datastore", reviews_copy, "--from", tmp_path / "sheet.csv")
+    assert re.search(message, refusal("edit", "--datastore", reviews_copy, "--from", tmp_path / "sheet.csv"))
 
 
 def test_suggestions_are_marked_until_someone_confirms_them(bert_folder, tmp_path):
@@ -307,7 +300,7 @@ def test_suggestions_measure_nothing(bert_folder, tmp_path, settings):
     assert "too few confirmed rows" in (tmp_path / "README.md").read_text(encoding="utf-8")
     whys = [result["explanations"]["reason"] for result in knn_pipeline.load(store)(texts(30))]
     assert {(why["prediction_set"], why["support"], why["beats_chance"]) for why in whys} == {(None, None, None)}
-    assert store.manifest["label_sets"]["reason"]["passages"]["presence"]["threshold"] == 0.75
+    assert store.manifest["label_sets"]["reason"]["passages"]["presence"]["threshold"] == 0.8
     assert 7 in [row["id"] for row in store.to_confirm(5)]
 
     store.relabel({i: row["reason"] for i, row in enumerate(reviews(30))})

@@ -8,7 +8,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore, evaluate
-from knn_pipeline.datastore.building import holdout
+from tests.helpers import calibration_rows
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import tiny_classifier
 
@@ -37,15 +37,14 @@ def near_copies(rows):
 @pytest.mark.parametrize(
     ("method", "options"), [("cross-validation", ONE_PLACE), ("held-out", ONE_PLACE), ("leave-one-out", FIXED)]
 )
-def test_near_copies_do_not_make_random_labels_look_right(build, monkeypatch, method, options):
-    monkeypatch.setattr(holdout, "CROSS_VALIDATE_UP_TO_ROWS", 299 if method == "held-out" else 2_000)
+def test_near_copies_do_not_make_random_labels_look_right(build, override, method, options):
+    override(cross_validate_up_to_rows=299 if method == "held-out" else 2_000)
     rows, fresh = at_random(150, 0), at_random(400, 1)
     store = build(rows + near_copies(rows), **options)
     quality = store.label_sets["reason"]["quality"]
     low, high = quality["intervals"]["accuracy"]
     assert (quality["method"], low < 0.25 < high < 0.6) == (method, True)
-    calibrating = store.contents.label_sets["reason"].calibration.rows
-    assert set(np.bincount(calibrating % 150)) <= {0, 2}
+    assert set(np.bincount(calibration_rows(store) % 150)) - {0} == {2}
 
     results = knn_pipeline.load(store)([row["text"] for row in fresh], evidence="none", max_neighbors=0)
     sets = [result["explanations"]["reason"]["prediction_set"] for result in results]
@@ -53,9 +52,9 @@ def test_near_copies_do_not_make_random_labels_look_right(build, monkeypatch, me
     assert evaluate(near_copies(rows), datastore=store)["reason"]["accuracy"] < 0.4
 
 
-def test_figures_on_random_labels_stay_at_chance(build, monkeypatch):
+def test_figures_on_random_labels_stay_at_chance(build, override):
     """Tuning picks the luckiest of hundreds of settings, and none of that luck may reach the figures."""
-    monkeypatch.setattr(holdout, "CROSS_VALIDATE_UP_TO_ROWS", 100)
+    override(cross_validate_up_to_rows=100)
     choices = [{}, {"projection": "lda"}, {"projection": "whiten", "select_by": "accuracy"}]
     cases = [(60, ONE_PLACE | options) for options in choices] + [(300, options) for options in choices * 2]
     found = [

@@ -2,8 +2,7 @@
 
 import pytest
 
-from knn_pipeline import Datastore
-from knn_pipeline.errors import DataError
+from knn_pipeline import Datastore, KnnPipelineError
 
 
 @pytest.fixture
@@ -34,7 +33,7 @@ def test_no_reason_is_the_null_label_however_it_is_typed(build, null_label):
     ],
 )
 def test_a_separator_that_was_not_named_is_asked_for(build, cells, separator):
-    with pytest.raises(DataError, match=f"--label-separator '{separator}'"):
+    with pytest.raises(KnnPipelineError, match=f"--label-separator '{separator}'"):
         build(cells)
     assert set(build(cells, label_separator=separator)["labels"]) == {"late", "broken"}
     assert set(build(cells, label_separator="none")["labels"]) == set(cells)

@@ -1,8 +1,10 @@
 import json
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from knn_pipeline import Datastore
+from tests.helpers import stored_tensors
 from tests.reviews import FIXED
 
 # Both sentences of every row are alike, so nothing but the spans can say which one holds the label.
@@ -30,9 +32,13 @@ def record(tool, text, label, first):
 
 def held(store):
     """For each row's id, the reasons of its passages."""
-    stored, found = store.contents.label_sets["reason"].passages, {}
-    for row_id, row, shares in zip(stored.encoded.ids, stored.rows, stored.shares, strict=True):
-        found.setdefault(row_id, []).append({0: None, 1: stored.labels.names_of(row)[0]}.get(shares[0].round(6), "?"))
+    with TemporaryDirectory() as folder:
+        store.save_pretrained(folder)
+        passages = stored_tensors(folder, "keys/passages-*")
+    rows, found = store.to_dataset().to_list(), {}
+    reasons = {row.get("row_id", position): row["reason"] for position, row in enumerate(rows)}
+    for row_id, (share,) in zip(passages["id"], passages["shares"], strict=True):
+        found.setdefault(row_id, []).append({0: None, 1: reasons[row_id]}.get(share.round(6), "?"))
     return found
 
 

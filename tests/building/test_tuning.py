@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 import pytest
+from sklearn.preprocessing import normalize
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.datastore.building import fitting, holdout, tuning
+from knn_pipeline.datastore.building import holdout
 from knn_pipeline.datastore.building.tuning import HeldOutVote
-from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.scoring.vote import normalised
+from tests import internals
 from tests.reviews import FIXED, TOPICS, plain_vote, reviews, scores, texts
 
 ONE_PLACE = {"layer": 1, "site": "ffn_input", "pooling": "mean"}
@@ -23,8 +23,8 @@ def build(bert_folder):
 
 
 @pytest.fixture
-def large_from_200_rows(monkeypatch):
-    monkeypatch.setattr(holdout, "CROSS_VALIDATE_UP_TO_ROWS", 200)
+def large_from_200_rows(override):
+    override(cross_validate_up_to_rows=200)
 
 
 def relabelled(rows, positions):
@@ -110,17 +110,17 @@ def test_the_settings_are_the_best_of_the_sweep(build, large_from_200_rows, crit
 
 @pytest.mark.parametrize(("surplus", "weight"), [(1, 1), (2, 0.5), (1 / 2, 2)])
 def test_the_null_weight_undoes_a_surplus_of_null_neighbours(build, large_from_200_rows, monkeypatch, surplus, weight):
-    def held_out(pool, found):
-        draw, count = np.random.default_rng(0), len(pool.labels.names)
-        is_null = np.array(pool.labels.names) == pool.null_label
+    def held_out(_found, labels, _rows, null_label):
+        draw, count = np.random.default_rng(0), len(labels.names)
+        is_null = np.array(labels.names) == null_label
         truth = draw.dirichlet(np.ones(count), 2_000)
         own, voters = (
-            (draw.random((2_000, k, 1)) > normalised(odds).cumsum(axis=1)[:, None]).sum(axis=2, keepdims=True)
+            (draw.random((2_000, k, 1)) > normalize(odds, "l1").cumsum(axis=1)[:, None]).sum(axis=2, keepdims=True)
             for odds, k in ((truth, 1), (truth * np.where(is_null, surplus, 1), 64))
         )
         return HeldOutVote(np.zeros((2_000, 64)), voters, own[:, 0], np.tile(is_null, (2_000, 1)))
 
-    monkeypatch.setattr(tuning, "_held_out", held_out)
+    monkeypatch.setattr(HeldOutVote, "of", held_out)
     store = build(reviews(210), null_label="nothing", k=64, projection="none", **ONE_PLACE)
     assert store.label_sets["reason"]["settings"]["null_weight"] == pytest.approx(weight, rel=0.3)
 
@@ -145,22 +145,19 @@ def test_given_settings_stay_until_they_are_handed_back(build, large_from_200_ro
     assert len(encoded_texts) < 210  # The stored keys serve; only missing predictions are made.
 
 
-def test_a_large_table_compares_representations_on_a_sample(build, large_from_200_rows, monkeypatch):
-    monkeypatch.setattr(fitting, "_SAMPLE_ROWS", (100, 100))
-    calls, encode = [], TransformersModel.encode
+def test_a_large_table_compares_representations_on_a_sample(build, large_from_200_rows, override):
+    calls, encode = [], internals.current("encode")
 
     def spy(self, inputs, representations, **options):
         calls.append((len(inputs), len(representations), options["precision"]))
         return encode(self, inputs, representations, **options | {"precision": "exact"})
 
-    monkeypatch.setattr(TransformersModel, "encode", spy)
+    override(tuning_sample_rows=(100, 100), encode=spy)
     # As on a device whose 16-bit products fail only at some representation that loses.
-    monkeypatch.setattr(
-        TransformersModel, "resolve_precision", lambda _, asked, probe, places: "exact" if len(places) > 5 else asked
-    )
+    override(resolve_precision=lambda _, asked, probe, places: "exact" if len(places) > 5 else asked)
     store = build(reviews(500))
     assert calls[0] == (100, 8, "exact")
-    assert all(places <= 5 and precision == "fast" for _, places, precision in calls[1:])
+    assert len(calls) > 1 and all(places <= 5 and precision == "fast" for _, places, precision in calls[1:])
     assert sum(call[0] for call in calls) == 500
     assert store.label_sets["reason"]["settings"]["pooling"] == "mean"
 

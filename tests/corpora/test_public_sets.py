@@ -4,15 +4,12 @@ import sys
 from collections import Counter
 
 import pytest
-from typer.testing import CliRunner
 
 from benchmarks.goemotions import load_goemotions
-from knn_pipeline import label_error_types
-from knn_pipeline.cli.app import app
+from knn_pipeline import KnnPipelineError, label_error_types
 from knn_pipeline.corpora.acceptability import load_blimp, load_cola
-from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
+from tests.helpers import command, save_rows, saved_columns
 
 needs_errant = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["errant", "en_core_web_sm"])), reason="needs ERRANT and en_core_web_sm"
@@ -27,7 +24,7 @@ def test_blimp_in_the_hubs_layout_becomes_single_sentences(tmp_path):
         "UID": "animate",
     }
     rows = [{**pair, "pair_id": i, "error_type": "NOUN"} for i in (10, 2, 11)]
-    write_table(rows, tmp_path / "animate" / "train-00000-of-00001.parquet")
+    save_rows(rows, tmp_path / "animate" / "train-00000-of-00001.parquet")
     good, bad, *rest = load_blimp(tmp_path, max_pair_id=11).to_pylist()
     assert bad == {
         "text": "Soup ran.",
@@ -41,8 +38,8 @@ def test_blimp_in_the_hubs_layout_becomes_single_sentences(tmp_path):
     }
     assert (good["phenomenon"], good["error_type"], good["twin"]) == ("ACCEPTABLE", "CORRECT", "Soup ran.")
     assert [row["pair_id"] for row in rest] == [10, 10]
-    write_table(rows, tmp_path / "copy.jsonl")
-    with pytest.raises(DataError, match="twice"):
+    save_rows(rows, tmp_path / "copy.jsonl")
+    with pytest.raises(KnnPipelineError, match="twice"):
         load_blimp(tmp_path)
 
 
@@ -54,9 +51,8 @@ def test_the_verb_labels_pairs_and_a_second_run_needs_no_spacy(tmp_path, monkeyp
         "She have bought car.;She has bought a car.\n"
     )
     arguments = [str(path), "--corrected-column", "right", "--delimiter", ";", "--out", str(tmp_path / "out.csv")]
-    result = CliRunner().invoke(app, ["error-types", *arguments, "--json"])
-    assert json.loads(result.stdout)["rows"] == 4
-    types = read_table(tmp_path / "out.csv").texts("error_type")
+    assert json.loads(command("error-types", *arguments, "--json").out)["rows"] == 4
+    types = saved_columns(tmp_path / "out.csv")["error_type"]
     assert types[1:] == ["CORRECT", None, "DET,VERB:SVA"]
     monkeypatch.setitem(sys.modules, "spacy", None)
     assert label_error_types(path, corrected_column="right")["error_type"].to_pylist() == types

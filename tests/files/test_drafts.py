@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline import KnnPipelineError
 from knn_pipeline.files.drafts import check_writable, replacing, write_text
 
 KILLED = """

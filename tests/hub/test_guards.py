@@ -78,16 +78,31 @@ def test_a_space_takes_its_datastore_and_model_along_but_never_the_token(hub, us
     assert (other[0], other[1]["revision"]) == ("bob/store", None)
 
 
-def test_stray_files_of_a_checkout_stay_at_home(tmp_path, monkeypatch):
+def test_stray_files_of_a_checkout_stay_at_home(tmp_path, override):
     wanted = {"example/encoded/files.npz", "example/encoded/manifest.json", "example/rows.csv"}
     package = tmp_path / "knn_pipeline"
     (package / "example/encoded").mkdir(parents=True)
     for name in (*wanted, "credentials.json", "keys.npz", "example/encoded/mine.json", ".hidden.py"):
         (package / name).write_text("x")
-    monkeypatch.setattr(space_files, "_PACKAGE_FOLDER", package)
+    override(package_folder=package)
     files = space_files.space_files("ann/app", {}, model_id="ann/model", existing_card=None)
     sent = {name for name in files if name.startswith("knn_pipeline/") and "/_assets/" not in name}
     assert sent == {f"knn_pipeline/{name}" for name in wanted}
+
+
+def test_a_name_that_evaluate_cannot_load_is_refused(hub, user):
+    code = """
+        def refusal(name):
+            try:
+                knn_pipeline.push_metric(name)
+            except knn_pipeline.KnnPipelineError as error:
+                return str(error)
+
+        [refusal(name) for name in ("ann/ece.v2", "ann/app", "ann/ece_core", "a/b/c", "../ece", "")]
+    """
+    refusals = user.value(code)
+    assert all("Space id" in one for one in refusals[:3]) and all("OWNER/NAME" in one for one in refusals[3:])
+    assert hub.repos == {}
 
 
 def test_a_public_space_over_a_private_datastore_asks(hub, user):

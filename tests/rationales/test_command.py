@@ -1,24 +1,20 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
 from knn_pipeline import KnnPipelineError, rationales
-from knn_pipeline.cli.app import app
 from knn_pipeline.progress import listening
-from knn_pipeline.tables.writer import write_table
+from tests.helpers import command, save_rows
 from tests.rationales import world
 
 
 def run(*words):
-    result = CliRunner().invoke(app, ["rationales", *map(str, words), "--device", "cpu"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+    return command("rationales", *words, "--device", "cpu").out
 
 
 def test_train_generate_evaluate_and_audit(base, models, tmp_path):
     rows, data = world.table("test", 40), tmp_path / "rows.csv"
-    write_table(rows, data)
+    save_rows(rows, data)
     trained = json.loads(
         run("train", data, "--model", base, "--out", tmp_path, "--role", "i-r", "--epochs", 1, "--json")
     )
@@ -40,7 +36,7 @@ def test_train_generate_evaluate_and_audit(base, models, tmp_path):
 
 def test_evaluate_says_why_output_is_unparsable(models, tmp_path, writing):
     writing(["red explanation: first", "blue explanation: first", "explanation: first", "one explanation: first"])
-    write_table(world.table("test", 4), tmp_path / "rows.csv")
+    save_rows(world.table("test", 4), tmp_path / "rows.csv")
     shown = " ".join(run("evaluate", tmp_path / "rows.csv", "--models", models).split())
     assert "joint (I→OR): 2 with a label that is none of the choices, 1 without a label." in shown
     assert "'red explanation: first'" in shown
@@ -53,28 +49,16 @@ def test_reproduce_writes_its_results_and_a_rerun_computes_nothing(base, tmp_pat
             {"question": row["input"], "choices": world.LABELS, "answer": row["label"], "rationale": row["rationale"]}
             for row in world.table("shared", 40, seed=len(split))
         ]
-        write_table(rows, tmp_path / f"cose/v1.0_{split}.jsonl")
+        save_rows(rows, tmp_path / f"cose/v1.0_{split}.jsonl")
     out = tmp_path / "out"
-    command = [
-        "reproduce",
-        tmp_path / "cose",
-        "--model",
-        base,
-        "--out",
-        out,
-        "--epochs",
-        1,
-        "--noise-level",
-        1,
-        "--ratio",
-        0.2,
-    ]
-    shown = run(*command)
+    words = ["reproduce", tmp_path / "cose", "--model", base, "--out", out]
+    words += ["--epochs", 1, "--noise-level", 1, "--ratio", 0.2]
+    shown = run(*words)
     assert "62.0" in shown and "remove and retrain" in shown
     assert {path.name for path in out.glob("*.*")} == {"results.json", "audit.html"}
     first = json.loads((out / "results.json").read_text())
     with listening(lambda work, *_: pytest.fail(f"{work} was done again.")):
-        again = json.loads(run(*command, "--json"))
+        again = json.loads(run(*words, "--json"))
     assert all(again[part] == first[part] for part in ("evaluation", "audit", "comparison"))
 
 

@@ -8,7 +8,7 @@ from knn_pipeline.options import RationaleTrainOptions, options_of
 from knn_pipeline.rationales import examples
 from knn_pipeline.rationales.examples import ROLES, prompt, read_examples, target_text
 from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
+from tests.helpers import save_rows
 
 PAIR = {"premise": "A cat naps.", "hypothesis": "It rests."}
 COSE = examples.Task(dataset="cose", input_columns=("question",), choices_column="choices")
@@ -55,7 +55,7 @@ def test_the_authors_cose_files(tmp_path):
         read_task(tmp_path)
     question = {"stem": "What purrs?", "choices": [{"label": "A", "text": "dog"}, {"label": "B", "text": "cat"}]}
     rows = [{"id": id_, "answerKey": key, "question": question} for id_, key in (("q0", "A"), ("q1", "B"))]
-    write_table(rows, tmp_path / "train_rand_split.jsonl")
+    save_rows(rows, tmp_path / "train_rand_split.jsonl")
     assert read_task(tmp_path)[0].dataset == "cose-v1.11"
     assert (
         read_task(tmp_path)[1]

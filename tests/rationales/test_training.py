@@ -10,8 +10,6 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from knn_pipeline import KnnPipelineError, rationales
 from knn_pipeline.progress import listening
-from knn_pipeline.rationales import models as rationale_models
-from knn_pipeline.training import loop
 from tests.rationales import world
 from tests.tiny_models import save_tiny
 
@@ -46,7 +44,7 @@ def test_the_results_are_ordinary_models_with_cards(models, base):
 
 
 @pytest.mark.parametrize("steps", [3, 4])
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, steps):
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, override, steps):
     base = world.save_base(tmp_path / "base", dropout=0.2)
     whole, taken = train(base, tmp_path / "whole"), []
 
@@ -56,7 +54,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch, s
             raise KeyboardInterrupt
         assert sys.platform != "linux" or str(tmp_path / "cut") not in Path("/proc/self/maps").read_text()
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    override(checkpoint_seconds=0)
     with listening(interrupt_once):
         with pytest.raises(KeyboardInterrupt):
             train(base, tmp_path / "cut")
@@ -127,10 +125,9 @@ def test_mistakes(base, tmp_path):
 
 
 @pytest.mark.parametrize("has_bfloat16", [True, False])
-def test_bfloat16_learns_and_writes_what_float32_does(base, models, tmp_path, monkeypatch, has_bfloat16):
+def test_bfloat16_learns_and_writes_what_float32_does(base, models, tmp_path, monkeypatch, override, has_bfloat16):
     plain = rationales.generate(ROWS, models=models, device="cpu")
-    monkeypatch.setattr(rationale_models, "NARROWEST_IN_BFLOAT16", 1)
-    monkeypatch.setattr(rationale_models, "has_bfloat16", lambda _: has_bfloat16)
+    override(rationales_in_bfloat16_from_width=1, rationales_has_bfloat16=lambda _: has_bfloat16)
     assert rationales.generate(ROWS, models=models, device="cpu") == plain
     found = train(base, tmp_path / "found").losses
     monkeypatch.undo()

@@ -4,6 +4,7 @@ At a release, `python -m tests.released.interface > tests/fixtures/interface/COM
 recorded, so that an unsafe one can be changed.
 """
 
+import functools
 import inspect
 import json
 import re
@@ -51,9 +52,15 @@ def exports():
     return found
 
 
+@functools.cache
+def program():
+    """The command as click sees it, which can parse a line without running it."""
+    return typer.main.get_command(app)
+
+
 def verbs(command=None, path=()):
     """For each verb, its arguments by position and its flags by every spelling, with the kind of each."""
-    command = command or typer.main.get_command(app)
+    command = command or program()
     if hasattr(command, "commands"):
         return {
             verb: flags for name, one in command.commands.items() for verb, flags in verbs(one, (*path, name)).items()

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pandas
 
-from knn_pipeline.cli.app import app
 from tests.analysis.report.reviews import FAULT, reviews, trained
+from tests.helpers import command
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
@@ -22,21 +22,17 @@ def write(commit):
     trained(Path("model"), FAULT)
     pandas.DataFrame(reviews(480, seed=1)).to_csv("stored.csv", index=False)
     pandas.DataFrame(reviews(180, seed=2)).to_csv("inputs.csv", index=False)
-    run("build stored.csv --model model --label-column reason --out store")
+    command("build stored.csv --model model --label-column reason --out store")
     commands = {
         "reports": "report inputs.csv --datastore store --gold-column gold --slice-column shop",
         "discoveries": "discover inputs.csv --model model --gold-column gold",
     }
-    for kind, command in commands.items():
+    for kind, line in commands.items():
         (FIXTURES / kind).mkdir(exist_ok=True)
         for suffix in ("html", "json"):
-            run(f"{command} --out {kind}.{suffix}")
+            command(f"{line} --out {kind}.{suffix}")
             saved = Path(f"{kind}.{suffix}").read_bytes().replace(bytes(Path.cwd()) + b"/", b"")
             (FIXTURES / kind / f"{commit}.{suffix}.gz").write_bytes(gzip.compress(saved, mtime=0))
-
-
-def run(command):
-    assert not app(command.split(), standalone_mode=False), command
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import knn_pipeline
 from knn_pipeline.analysis.comparison import _read
 from knn_pipeline.analysis.discovery.results import Discovery
-from tests.analysis.report.reviews import FAULT, reviews, trained
+from tests.analysis.report.reviews import FAULT, reviews
 from tests.released.pages import FIXTURES
 
 READERS = {"reports": _read, "discoveries": Discovery.read}
@@ -40,11 +41,13 @@ def test_every_saved_value_is_read(saved, tmp_path):
     assert {place: now.get(place, "lost") for place in before} == before
 
 
-def test_a_saved_discovery_still_selects_rows_of_its_group(tmp_path, monkeypatch):
+def test_a_saved_discovery_still_selects_rows_of_its_group(faulty_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    trained(tmp_path / "model", FAULT)
+    shutil.copytree(faulty_model, "model")
     pool = reviews(120, seed=5)
-    for saved in sorted((FIXTURES / "discoveries").glob("*.gz")):
+    discoveries = [path for path in SAVED if path.parent.name == "discoveries"]
+    assert discoveries
+    for saved in discoveries:
         found = unzipped(saved, tmp_path)
         selection = knn_pipeline.select(pool, discovery=found, group=1, rows=10, exclude=reviews(180, seed=2))
         assert Counter(pool[row]["reason"] for row in selection.rows) == {FAULT: 10}

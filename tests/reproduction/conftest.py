@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from knn_pipeline.tables.writer import write_table
+from tests.helpers import save_rows
 from tests.tiny_models import save_tiny
 
 NOUNS = ["dog", "cat", "book", "man", "car", "film", "house", "tree", "girl", "road", "bird", "song"]
@@ -26,7 +26,7 @@ def sources(tmp_path_factory):
         ]
         if paradigm == "agreement_1":
             pairs[1]["sentence_bad"] = "The mothers of Cheryl does bake."
-        write_table(pairs, folder / "blimp" / f"{paradigm}.jsonl")
+        save_rows(pairs, folder / "blimp" / f"{paradigm}.jsonl")
     (folder / "cola").mkdir()
     for name in ("in_domain_train", "in_domain_dev", "out_of_domain_dev"):
         lines = [f"src\t{i % 2}\t\tWe {'like' if i % 2 else 'likes'} {noun}s!\n" for i, noun in enumerate(NOUNS)]

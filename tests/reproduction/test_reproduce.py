@@ -4,27 +4,19 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from knn_pipeline import Datastore, reproduce
-from knn_pipeline.cli.app import app
-from knn_pipeline.errors import KnnPipelineError, ModelError
-from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline import Datastore, KnnPipelineError, reproduce
 from knn_pipeline.models.transformer.precision import has_bfloat16
 from knn_pipeline.progress import listening
 from knn_pipeline.reproduction.experiment import STORES
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.types import Representation, TextInput
+from tests.helpers import command, saved_columns
 from tests.tiny_models import save_tiny
 
 
 def run(out, *flags, **sources):
     options = [part for name, path in sources.items() for part in (f"--{name.replace('_', '-')}", str(path))]
-    result = CliRunner().invoke(
-        app, ["reproduce", "--out", str(out), "--quick", *options, *flags], catch_exceptions=False
-    )
-    assert result.exit_code == 0, result.output
-    return result.stdout
+    return command("reproduce", "--out", out, "--quick", *options, *flags).out
 
 
 def fix_settings(patch):
@@ -55,9 +47,9 @@ def test_a_run_leaves_its_results_and_no_vectors(finished, sources):
     out, results, printed = finished
     assert all(f"{figures['ece']:.4f}" in printed for figures in results["rules"]["paper_rule"].values())
     assert (out / "report.html").read_text("utf-8").count("<svg") == 9 + 8
-    assert len(read_table(out / "grid.csv")) == 3 * 4 * 2 * 8 * 7
+    assert len(pd.read_csv(out / "grid.csv")) == 3 * 4 * 2 * 8 * 7
     assert not (out / "stages" / "vectors").exists()
-    held_out = set(read_table(out / "held-out.csv").texts("text"))
+    held_out = set(saved_columns(out / "held-out.csv")["text"])
     for name, projection in {"tuned": "none", "whitened": "whiten", "lda": "lda", "paper-layer4": "none"}.items():
         store = Datastore.from_pretrained(out / "datastores" / name)
         stored = store.to_dataset()
@@ -70,25 +62,25 @@ def test_a_run_leaves_its_results_and_no_vectors(finished, sources):
 def test_the_papers_settings_by_brute_force(finished, sources):
     out, results, _ = finished
     stored = Datastore.from_pretrained(out / "datastores" / "tuned").to_dataset()[:]
-    held_out, place = read_table(out / "held-out.csv"), Representation(4, "ffn_output", "first")
-    encoder = TransformersModel.load(sources["model"])
+    held_out = saved_columns(out / "held-out.csv")
+    model, tokenizer = AutoModel.from_pretrained(sources["model"]), AutoTokenizer.from_pretrained(sources["model"])
     keys, queries = (
-        encoder.encode([TextInput(text) for text in texts], [place]).vectors[place].astype(float)
-        for texts in (stored["text"], held_out.texts("text"))
+        model(**tokenizer(texts, padding=True, return_tensors="pt")).last_hidden_state[:, 0].detach().double().numpy()
+        for texts in (stored["text"], held_out["text"])
     )
-    voters = read_table(stored).labels("paradigm")
+    voters = stored["paradigm"]
     briers = []
-    for query, truth in zip(queries, held_out.texts("paradigm"), strict=True):
+    for query, truth in zip(queries, held_out["paradigm"], strict=True):
         distances, votes = ((keys - query) ** 2).sum(axis=1), {truth: 0.0}
         for row in np.argsort(distances)[:16]:
-            votes[voters[row][0]] = votes.get(voters[row][0], 0) + np.exp(distances.min() - distances[row])
+            votes[voters[row]] = votes.get(voters[row], 0) + np.exp(distances.min() - distances[row])
         briers.append(sum((weight / sum(votes.values()) - (label == truth)) ** 2 for label, weight in votes.items()))
         if len(briers) == 4:  # the first case study
             shares = {label: weight / sum(votes.values()) for label, weight in votes.items() if weight}
             (case,) = results["rules"]["paper_settings"]["paradigm"]["cases"].values()
             assert case == pytest.approx({label: shares[label] for label in case}, abs=0.05)
     # The grid may have encoded in 16 bits.
-    close = pytest.approx(np.mean(briers), abs=0.03 if has_bfloat16(encoder.device) else 1e-3)
+    close = pytest.approx(np.mean(briers), abs=0.03 if has_bfloat16(model.device) else 1e-3)
     assert results["rules"]["paper_settings"]["paradigm"]["brier"] == close
     assert [point["brier"] for point in results["ablations"]["k"]["paradigm"] if point["value"] == 16] == [close]
 
@@ -127,10 +119,10 @@ def test_an_interrupted_run_redoes_only_the_missing_stage(finished, sources, tmp
 
 
 def test_a_run_encodes_each_stored_sentence_once_even_if_it_is_interrupted(
-    sources, tmp_path, monkeypatch, encoded_texts
+    sources, tmp_path, monkeypatch, override, encoded_texts
 ):
     fix_settings(monkeypatch)
-    monkeypatch.setattr(TransformersModel, "resolve_precision", lambda *_: "exact")
+    override(resolve_precision=lambda *_: "exact")
     with listening(interrupt_the_grid), pytest.raises(Interrupted):
         reproduce(tmp_path, quick=True, device="cpu", **sources)
     reproduce(tmp_path, quick=True, device="cpu", **sources)
@@ -153,7 +145,7 @@ def test_starting_afresh_deletes_only_a_runs_own_files(finished, sources, tmp_pa
 
 def test_a_model_without_the_papers_layers_is_refused(sources, tmp_path):
     save_tiny(tmp_path / "shallow")
-    with pytest.raises(ModelError, match="4 layers or more"):
+    with pytest.raises(KnnPipelineError, match="4 layers or more"):
         reproduce(tmp_path / "run", **sources | {"model": tmp_path / "shallow"})
 
 
@@ -162,4 +154,4 @@ def test_without_a_model_one_is_trained(sources, tmp_path, monkeypatch):
     fix_settings(monkeypatch)
     printed = run(tmp_path, "--json", base_model=sources["model"], cola=sources["cola"], blimp=sources["blimp"])
     assert json.loads(printed)["model"]["id"] == str(tmp_path / "model")
-    assert set(TransformersModel.load(tmp_path / "model").head.names) == {"acceptable", "unacceptable"}
+    assert set(AutoConfig.from_pretrained(tmp_path / "model").id2label.values()) == {"acceptable", "unacceptable"}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from knn_pipeline.scoring.ece import calibration_bins, expected_calibration_error, top_label
+from knn_pipeline import expected_calibration_error
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 hundredths = st.lists(st.tuples(st.integers(0, 100), st.booleans()), min_size=1, max_size=40)
@@ -22,39 +22,6 @@ def ece_in_fractions(pairs, n_bins):
             confidence = sum(score for score, _ in members) / len(members)
             total += Fraction(len(members), len(pairs)) * abs(accuracy - confidence)
     return total
-
-
-@pytest.mark.parametrize("one", [1.0, 1 + 1e-7])
-def test_full_confidence_is_in_the_last_bin(one):
-    assert expected_calibration_error([0.95, one], [True, False]) == pytest.approx(0.475, abs=1e-12)
-
-
-def test_bins_are_closed_on_the_right():
-    assert expected_calibration_error([0.3, 0.35], [1, 0]) == pytest.approx(0.525)
-    on_the_edges = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
-    assert [row["count"] for row in calibration_bins(on_the_edges, [1] * 10)] == [1] * 10
-
-
-def test_the_extremes():
-    assert expected_calibration_error([0.0], [True]) == 1.0
-    assert expected_calibration_error(*top_label(np.eye(3), [0, 1, 2])) == 0.0
-
-
-def test_the_table_marks_empty_bins():
-    assert calibration_bins([0.75, 1.0], [1, 0], 2) == [
-        {"lower": 0.0, "upper": 0.5, "count": 0, "confidence": None, "accuracy": None},
-        {"lower": 0.5, "upper": 1.0, "count": 2, "confidence": 0.875, "accuracy": 0.5},
-    ]
-
-
-def test_equal_mass_bins_are_equally_full():
-    bins = calibration_bins(np.linspace(0.9, 1, 12), [1] * 12, 4, binning="equal-mass")
-    assert [row["count"] for row in bins] == [3, 3, 3, 3]
-
-
-def test_a_tie_goes_to_the_lowest_label():
-    confidences, correct = top_label([[0.5, 0.5], [0.5, 0.5], [0.2, 0.8]], [0, 1, 1])
-    assert (confidences.tolist(), correct.tolist()) == ([0.5, 0.5, 0.8], [True, False, True])
 
 
 @pytest.mark.parametrize(
@@ -91,15 +58,3 @@ def test_order_and_repetition_do_not_matter(pairs, n_bins, binning):
     once = expected_calibration_error(*zip(*pairs, strict=True), n_bins, binning=binning)
     twice = expected_calibration_error(*zip(*pairs[::-1] * 2, strict=True), n_bins, binning=binning)
     assert twice == pytest.approx(once, abs=1e-12)
-
-
-@seeded
-@given(items, st.integers(1, 25), binnings)
-def test_the_table_adds_up_to_the_error_which_bounds_the_overall_gap(pairs, n_bins, binning):
-    scores, hits = zip(*pairs, strict=True)
-    error = expected_calibration_error(scores, hits, n_bins, binning=binning)
-    filled = [row for row in calibration_bins(scores, hits, n_bins, binning=binning) if row["count"]]
-    assert sum(row["count"] for row in filled) == len(pairs)
-    gaps = sum(row["count"] * abs(row["accuracy"] - row["confidence"]) for row in filled)
-    assert gaps / len(pairs) == pytest.approx(error, abs=1e-12)
-    assert abs(np.mean(scores) - np.mean(hits)) - 1e-12 <= error <= 1

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 from knn_pipeline import KnnPipelineError
-from knn_pipeline.datastore.search import index as graph_module
 from knn_pipeline.datastore.search import index as index_module
-from knn_pipeline.datastore.search import keys as keys_module
 from knn_pipeline.datastore.search.exact import ExactSearch
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.index import Index, LinearMap, Searcher, flat_index
@@ -136,8 +134,8 @@ def test_the_graph_finds_what_it_recorded_and_gives_exact_distances(graph):
 
 
 @pytest.mark.parametrize("every", [3, 50], ids=["through the graph", "so sparse that it is exact"])
-def test_only_labelled_rows_are_found(graph, monkeypatch, every):
-    monkeypatch.setattr(index_module, "EXACT_UP_TO_ROWS", 100)
+def test_only_labelled_rows_are_found(graph, override, every):
+    override(exact_search_up_to_rows=100)
     (keys, index), queries, labelled = graph, cloud(200, 2) + 1000, np.arange(3000) % every == 0
     found = searcher(index, np.flatnonzero(labelled)).search(queries, 16)
     assert labelled[found.rows].all()
@@ -180,15 +178,15 @@ def test_on_cuda_a_graph_store_is_searched_exactly(graph):
     assert_equals_brute_force(found, brute_force(keys, queries, 128, labelled))
 
 
-def test_auto_chooses_by_size(monkeypatch):
-    monkeypatch.setattr(index_module, "EXACT_UP_TO_ROWS", 200)
+def test_auto_chooses_by_size(override):
+    override(exact_search_up_to_rows=200)
     assert index_of(cloud(200, 1), "auto").graph is None
     assert index_of(cloud(201, 1), "auto").graph.recall >= 0.99
 
 
 @pytest.mark.parametrize("choice", ["exact", "graph"])
-def test_an_extended_projected_index_finds_old_and_new_rows(monkeypatch, choice):
-    monkeypatch.setattr(keys_module, "SHARD_ROWS", 128)
+def test_an_extended_projected_index_finds_old_and_new_rows(override, choice):
+    override(shard_rows=128)
     keys, queries, projection = cloud(700, 1), cloud(50, 2), LinearMap(cloud(1, 3)[0], cloud(24, 4, width=5))
     first = index_of(keys[:300], choice, projection)
     grown = first.extended({WHERE: first.keys.extended(Keys([keys[300:]]))}, choice, 16)
@@ -206,16 +204,16 @@ def test_the_flat_file_is_the_one_that_faiss_writes():
 
 
 @pytest.mark.parametrize(("narrowest_up_to", "breadth"), [(3000, 64), (300, 192), (1, 512)])
-def test_a_larger_graph_is_searched_more_broadly_however_easy_its_own_rows_are(monkeypatch, narrowest_up_to, breadth):
-    monkeypatch.setattr(graph_module, "_NARROWEST_UP_TO_ROWS", narrowest_up_to)
+def test_a_larger_graph_is_searched_more_broadly_however_easy_its_own_rows_are(override, narrowest_up_to, breadth):
+    override(narrowest_graph_up_to_rows=narrowest_up_to)
     assert index_of(cloud(3000, 1)).graph.breadth == breadth
 
 
-def test_on_macos_faiss_is_not_imported_unless_asked_for(monkeypatch, caplog):
-    monkeypatch.setattr(index_module, "EXACT_UP_TO_ROWS", 100)
+def test_on_macos_faiss_is_not_imported_unless_asked_for(monkeypatch, override, caplog):
+    override(exact_search_up_to_rows=100)
     monkeypatch.delenv("KNN_PIPELINE_NO_FAISS", raising=False)
-    monkeypatch.setattr(graph_module, "sys", SimpleNamespace(platform="darwin"))
-    assert (graph_module.load_faiss(), index_of(cloud(200, 1), "auto").graph) == (None, None)
+    monkeypatch.setattr(index_module, "sys", SimpleNamespace(platform="darwin"))
+    assert (index_module.load_faiss(), index_of(cloud(200, 1), "auto").graph) == (None, None)
     assert "KNN_PIPELINE_NO_FAISS=0" in caplog.text
     with pytest.raises(KnnPipelineError, match="On macOS"):
         index_of(cloud(200, 1), "graph")

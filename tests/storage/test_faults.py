@@ -14,8 +14,6 @@ import torch
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.datastore.building import key_cache
-from knn_pipeline.models.transformer.model import TransformersModel
 from tests.reviews import FIXED, reviews, texts
 
 pytestmark = [
@@ -199,15 +197,12 @@ def test_a_reader_goes_on_after_its_files_are_replaced(build, old, tmp_path, ind
     assert reader(texts(3)) == expected
 
 
-def test_a_killed_build_resumes(build, tmp_path, monkeypatch, encoded_texts):
-    monkeypatch.setitem(key_cache._PIECE_ROWS, "cpu", 3)
+def test_a_killed_build_resumes(build, tmp_path, monkeypatch, override, encoded_texts, before_encoding):
+    override(checkpoint_rows={"cpu": 3})
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path / "cache"))
-    encode = TransformersModel.encode
 
     def build_until_killed():
-        TransformersModel.encode = lambda *given, **options: (
-            kill() if len(encoded_texts) >= 6 else encode(*given, **options)
-        )
+        before_encoding(lambda _texts: len(encoded_texts) >= 6 and kill())
         build(reviews(9), out=tmp_path / "store")
 
     assert finish(start(build_until_killed)) == -signal.SIGKILL

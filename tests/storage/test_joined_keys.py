@@ -3,13 +3,13 @@
 import re
 import shutil
 
-import numpy as np
 import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.types import TextInput
+from tests.helpers import projected
 from tests.reviews import brute_force, reviews, texts
 from tests.storage.released import JOINED, joining
 
@@ -28,6 +28,18 @@ def neighbors(store, text):
     return knn_pipeline.load(store)(text, max_neighbors=8, evidence="none")["explanations"]["reason"]["neighbors"]
 
 
+@torch.no_grad()
+def plain_keys(model_folder, texts):
+    """The mean of what enters the second layer's feed-forward part, beside the first token after the first layer."""
+    model, tokenizer, keys = AutoModel.from_pretrained(model_folder), AutoTokenizer.from_pretrained(model_folder), []
+    entering = []
+    model.encoder.layer[1].intermediate.register_forward_pre_hook(lambda _, given: entering.append(given[0][0]))
+    for text in texts:
+        states = model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True).hidden_states
+        keys.append(torch.cat([entering[-1].mean(dim=0), states[1][0, 0]]))
+    return torch.stack(keys).numpy()
+
+
 def test_after_adding_and_removing_the_neighbours_are_those_of_brute_force(folder, bert_folder, tmp_path):
     more, (text,) = reviews(5, seed=2), texts(1)
     with Datastore.edit(shutil.copytree(folder, tmp_path / "store")) as store:
@@ -36,11 +48,8 @@ def test_after_adding_and_removing_the_neighbours_are_those_of_brute_force(folde
     store = Datastore.from_pretrained(tmp_path / "store")
     assert list(store.manifest["keys"]) == list(map(str, JOINED))
 
-    inputs = [TextInput(one) for one in (text, *(row["text"] for row in ROWS[1:] + more))]
-    vectors = TransformersModel.load(bert_folder).encode(inputs, JOINED).vectors
-    whiten = store.contents.label_sets["reason"].index.projection
-    points = (np.hstack([vectors[one] for one in JOINED]) - whiten.centre) @ whiten.matrix
-    points /= np.linalg.norm(points, axis=1, keepdims=True)
+    assert store.manifest["indexes"][0]["unit_length"]
+    points = projected(tmp_path / "store", plain_keys(bert_folder, [text, *(row["text"] for row in ROWS[1:] + more)]))
     (rows,), (distances,) = brute_force(points[1:], points[:1], 8)
     found = neighbors(store, text)
     assert [one["id"] for one in found] == (rows + 1).tolist()

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from knn_pipeline import Datastore, load
-from knn_pipeline.datastore.storage.manifest import FORMAT_VERSION
 from tests.reviews import assert_close
 from tests.storage.released import FIXTURES, INPUTS, formula_model
 
+FORMAT_VERSION = len(list(FIXTURES.glob("format-*")))
 VERSIONS = range(1, FORMAT_VERSION + 1)
 WITH_PAIRS = [FIXTURES / f"format-{version}" / kind for version in VERSIONS for kind in ("exact", "graph")]
 # An older datastore gets today's answer. Its vote on the whole text stays as it was.
@@ -29,6 +29,10 @@ def assert_includes(found, expected):
             assert_includes(one, other)
     else:
         assert_close(found, expected, 1e-3)
+
+
+def test_the_format_that_is_written_now_has_its_fixtures(reviews_folder):
+    assert Datastore.from_pretrained(reviews_folder).manifest["format_version"] == FORMAT_VERSION
 
 
 @pytest.mark.parametrize(

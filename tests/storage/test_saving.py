@@ -12,9 +12,6 @@ from hypothesis import strategies as st
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.datastore.search import keys
-from knn_pipeline.datastore.storage import packing
-from knn_pipeline.files import blob
 from tests.reviews import FIXED, assert_close, reviews, texts
 from tests.tiny_models import tiny_classifier
 
@@ -55,10 +52,8 @@ def test_a_new_process_gives_identical_output(bert_folder, tmp_path):
     assert json.loads(printed) == [knn_pipeline.load(store)(texts(4)), False]
 
 
-def test_other_libraries_read_a_sharded_datastore(model, tmp_path, monkeypatch):
-    for module in (keys, packing):
-        monkeypatch.setattr(module, "SHARD_ROWS", 2)
-    monkeypatch.setattr(blob, "_KEEP_IN_MEMORY_BYTES", 100)
+def test_other_libraries_read_a_sharded_datastore(model, tmp_path, override):
+    override(shard_rows=2, in_memory_up_to_bytes=100)
     rows, folder = reviews(23), tmp_path / "store"
     store = Datastore.build(rows[:20], **model | FIXED, label_columns="reason")
     store.add(rows[20:])
@@ -103,9 +98,9 @@ def test_not_even_overwrite_replaces_a_file_of_the_user(reviews_folder, tmp_path
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
 
 
-def test_a_cache_that_cannot_be_written_is_named(model, tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_is_named(model, tmp_path, monkeypatch, override):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path / "file"))
-    monkeypatch.setattr(blob, "_KEEP_IN_MEMORY_BYTES", 100)
+    override(in_memory_up_to_bytes=100)
     with pytest.raises(KnnPipelineError, match=r"Cannot write .*KNN_PIPELINE_CACHE"):
         Datastore.build(reviews(4), **model | UNUSUAL)

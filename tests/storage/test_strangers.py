@@ -12,10 +12,6 @@ import safetensors.numpy
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.datastore.storage import folder as folder_module
-from knn_pipeline.datastore.storage import manifest as manifest_module
-from knn_pipeline.datastore.storage import packing
-from knn_pipeline.errors import DatastoreError
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny
 
@@ -43,7 +39,7 @@ def rewrite(folder, path=None, value=None):
 
 
 def assert_refused(folder, message):
-    with pytest.raises(DatastoreError, match=message):
+    with pytest.raises(KnnPipelineError, match=message):
         Datastore.from_pretrained(folder)
 
 
@@ -139,10 +135,10 @@ def test_a_manifest_that_is_no_json_object_is_refused(tmp_path, content):
     assert_refused(tmp_path, "manifest.json")
 
 
-def test_limits_on_sizes_hold(reviews_folder, monkeypatch):
-    monkeypatch.setattr(packing, "MAX_DECOMPRESSED_BYTES", 100)
+def test_limits_on_sizes_hold(reviews_folder, override):
+    override(most_unpacked_bytes=100)
     assert_refused(reviews_folder, "unpacks to")
-    monkeypatch.setattr(manifest_module, "MAX_MANIFEST_BYTES", 100)
+    override(most_manifest_bytes=100)
     assert_refused(reviews_folder, "larger than the limit")
 
 
@@ -158,15 +154,15 @@ def test_links_and_pipes_do_not_lead_out_of_the_folder(reviews_copy, tmp_path):
     (reviews_copy / "keys").rename(tmp_path / "keys")
     (reviews_copy / "keys").symlink_to(tmp_path / "keys")
     assert_refused(reviews_copy, "inside the datastore's folder")
-    with pytest.raises(DatastoreError, match="is a link"):
+    with pytest.raises(KnnPipelineError, match="is a link"):
         store.save_pretrained(reviews_copy, overwrite=True)
     (reviews_copy / "manifest.json").unlink()
     os.mkfifo(reviews_copy / "manifest.json")
     assert_refused(reviews_copy, "found no manifest.json")
 
 
-def test_a_file_that_passed_once_is_hashed_again_after_it_changes(reviews_copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module, "_RECEIPT_FROM_BYTES", 0)
+def test_a_file_that_passed_once_is_hashed_again_after_it_changes(reviews_copy, tmp_path, monkeypatch, override):
+    override(remember_hashes_from_bytes=0)
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path / "cache"))
     files = Datastore.from_pretrained(reviews_copy).manifest["files"]
     assert len(list((tmp_path / "cache" / "verified").iterdir())) == len(files)

@@ -5,11 +5,10 @@ import json
 import pyarrow as pa
 import pytest
 
-from knn_pipeline import limits
+from knn_pipeline import TableSource, limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.labels import LabelMerger
 from knn_pipeline.tables.reader import iter_table, read_table
-from knn_pipeline.tables.source import TableSource
 from knn_pipeline.tables.writer import write_table
 
 

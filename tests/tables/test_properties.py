@@ -7,10 +7,10 @@ import unicodedata
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from knn_pipeline import TableSource
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.labels import LabelMerger
 from knn_pipeline.tables.reader import iter_table, read_table
-from knn_pipeline.tables.source import TableSource
 from knn_pipeline.tables.writer import write_table
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

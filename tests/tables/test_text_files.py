@@ -7,10 +7,9 @@ import tracemalloc
 
 import pytest
 
-from knn_pipeline import limits
+from knn_pipeline import TableSource, limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.reader import iter_table, read_table
-from knn_pipeline.tables.source import TableSource
 
 CLEAN = 'text,label\nThe café was cold,food\n"Late, again",delivery\nDon’t buy it,quality\n'
 ROWS = [("The café was cold", "food"), ("Late, again", "delivery"), ("Don’t buy it", "quality")]

@@ -7,9 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from knn_pipeline import TableSource
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.reader import iter_table, read_table
-from knn_pipeline.tables.source import TableSource
 from knn_pipeline.text import clean_text
 
 COLUMNS = {"text": ["a", "b", None], "label": ["NA", None, "007"]}

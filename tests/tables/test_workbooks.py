@@ -3,10 +3,9 @@ import datetime
 import openpyxl
 import pytest
 
-from knn_pipeline import limits
+from knn_pipeline import TableSource, limits
 from knn_pipeline.errors import DataError
 from knn_pipeline.tables.reader import preview_table, read_table
-from knn_pipeline.tables.source import TableSource
 from knn_pipeline.tables.writer import write_table
 
 

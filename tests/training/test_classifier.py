@@ -9,15 +9,10 @@ import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from transformers import pipeline
-from typer.testing import CliRunner
 
-from knn_pipeline import train_classifier
-from knn_pipeline.cli.app import app
-from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
-from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline import KnnPipelineError, train_classifier
 from knn_pipeline.progress import listening
-from knn_pipeline.tables.writer import write_table
-from knn_pipeline.training import classifier, loop
+from tests.helpers import command, refusal, save_rows
 from tests.tiny_models import save_tiny, tiny_classifier
 
 MOODS = {"good": "positive", "bad": "negative", "late": "007"}
@@ -49,7 +44,7 @@ def test_it_learns_and_saves_an_ordinary_model(base, tmp_path, device):
     result = train_classifier(TRAIN, model=base, out=tmp_path / "out", eval_data=rows, **options)
     classify = pipeline("text-classification", model=result.folder, device="cpu")
     assert [said["label"] for said in classify([row["text"] for row in rows])] == [row["label"] for row in HELD_OUT]
-    assert result.labels == TransformersModel.load(result.folder).head.names == ("007", "negative", "positive")
+    assert result.labels == tuple(classify.model.config.id2label.values()) == ("007", "negative", "positive")
     assert (result.accuracy, result.majority_accuracy) == (11 / 12, 5 / 12)
     assert result.matthews_correlation == pytest.approx((11 * 12 - 48) / ((144 - 48) * (144 - 50)) ** 0.5)
     card = ModelCard.load(tmp_path / "out" / "README.md")
@@ -59,7 +54,7 @@ def test_it_learns_and_saves_an_ordinary_model(base, tmp_path, device):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, override):
     base = shutil.copytree(base, tmp_path / "base")
     weights = {  # The Hub's BERT has these older names, which `save_pretrained` restores.
         name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): weight.clone()
@@ -75,7 +70,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypa
         if done and len(steps) == 5:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    override(checkpoint_seconds=0)
     with listening(interrupt_once), pytest.raises(KeyboardInterrupt):
         train_classifier(TRAIN, out=tmp_path / "resumed", **options)
     assert not (tmp_path / "resumed").exists()
@@ -87,8 +82,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(base, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
-def test_language_models_become_classifiers_of_pairs(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(classifier, "has_bfloat16", lambda device: True)
+def test_language_models_become_classifiers_of_pairs(tmp_path, family, override):
+    override(classifier_has_bfloat16=lambda device: True)
     rows, held_out = ([row | {"second": "why?"} for row in side] for side in (TRAIN, HELD_OUT))
     base = save_tiny(tmp_path / "base", family, lm=True)
     result = train_classifier(
@@ -105,35 +100,35 @@ def test_a_head_with_the_same_labels_keeps_its_order(tmp_path):
 
 
 def test_the_command_and_overwriting(base, tmp_path):
-    write_table([*TRAIN, {"text": "no label", "label": None}], tmp_path / "train.csv")
+    save_rows([*TRAIN, {"text": "no label", "label": None}], tmp_path / "train.csv")
     data, out = str(tmp_path / "train.csv"), tmp_path / "out"
-    command = ["train", data, "--model", str(base), "--out", str(out), "--epochs", "1", "--device", "cpu"]
-    first = json.loads(CliRunner().invoke(app, [*command, "--json"], catch_exceptions=False).stdout)
+    words = ["train", data, "--model", str(base), "--out", str(out), "--epochs", "1", "--device", "cpu"]
+    first = json.loads(command(*words, "--json").out)
     assert (first["train_rows"], first["accuracy"]) == (36, None)
     (out / "notes.txt").write_text("mine")
-    assert "--overwrite" in str(CliRunner().invoke(app, command).exception)
-    write_table([*HELD_OUT, *(row | {"text": row["text"].upper()} for row in TRAIN)], dev := tmp_path / "dev.csv")
-    assert "Matthews" in CliRunner().invoke(app, [*command, "--overwrite", "--eval-data", str(dev)]).stdout
+    assert "--overwrite" in refusal(*words)
+    save_rows([*HELD_OUT, *(row | {"text": row["text"].upper()} for row in TRAIN)], dev := tmp_path / "dev.csv")
+    assert "Matthews" in command(*words, "--overwrite", "--eval-data", dev).out
     assert json.loads((out / "training.json").read_text())["eval_rows"] == len(HELD_OUT)
     assert (out / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
-    ("changes", "error", "message"),
+    ("changes", "message"),
     [
-        ({"data": TRAIN[:1]}, DataError, "two or more labels"),
-        ({"data": [{"text": "a", "label": ["x", "y"]}]}, DataError, "expected one label"),
-        ({"eval_data": [{"text": "a", "label": "new"}]}, DataError, "no training row"),
-        ({"eval_data": TRAIN[:5]}, DataError, "not trained on"),
-        ({"label_column": "class"}, DataError, "class"),
-        ({"epochs": 0}, KnnPipelineError, "--epochs"),
-        ({"learning_rate": float("nan")}, KnnPipelineError, "--learning-rate"),
-        ({"learning_rate": 1e30}, KnnPipelineError, "diverged"),
-        ({"model": "./absent"}, ModelError, "no folder"),
+        ({"data": TRAIN[:1]}, "two or more labels"),
+        ({"data": [{"text": "a", "label": ["x", "y"]}]}, "expected one label"),
+        ({"eval_data": [{"text": "a", "label": "new"}]}, "no training row"),
+        ({"eval_data": TRAIN[:5]}, "not trained on"),
+        ({"label_column": "class"}, "class"),
+        ({"epochs": 0}, "--epochs"),
+        ({"learning_rate": float("nan")}, "--learning-rate"),
+        ({"learning_rate": 1e30}, "diverged"),
+        ({"model": "./absent"}, "no folder"),
     ],
 )
-def test_mistakes_are_refused_and_leave_nothing(base, tmp_path, changes, error, message):
-    with pytest.raises(error, match=message):
+def test_mistakes_are_refused_and_leave_nothing(base, tmp_path, changes, message):
+    with pytest.raises(KnnPipelineError, match=message):
         train_classifier(**QUICK | {"data": TRAIN, "model": base, "out": tmp_path / "out"} | changes)
     assert not list(tmp_path.iterdir())
 

@@ -38,3 +38,8 @@ def page_of(result):
     with TemporaryDirectory() as folder:
         knn_pipeline.save_report(result, Path(folder, "page.html"))
         return Path(folder, "page.html").read_text(encoding="utf-8")
+
+
+def text_of(result):
+    """What a reader of that page sees."""
+    return Page(page_of(result)).text

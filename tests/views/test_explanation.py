@@ -3,10 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.types import TextInput
-from knn_pipeline.views.explanation import explanation_blocks, show
-from knn_pipeline.views.html import blocks_html
+from knn_pipeline import KnnPipelineError, show
 from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert
 
 
@@ -27,8 +24,19 @@ def result(word="late", **changes):
     return said | rest | {"explanations": {"reason": explanation | changes}}
 
 
+def in_a_notebook(*arguments):
+    """What `show` gives a notebook to display."""
+    bundles = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "ipykernel", SimpleNamespace())
+        patch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=lambda data, raw: bundles.append(data)))
+        show(*arguments)
+    (bundle,) = bundles
+    return bundle["text/html"]
+
+
 def explanation_html(text, one):
-    return blocks_html(explanation_blocks(text, one))
+    return in_a_notebook(one, text)
 
 
 @pytest.fixture(params=["terminal", "html"])
@@ -43,7 +51,7 @@ def shown(request, capsys):
 
 
 def test_shows_prediction_distribution_and_neighbours_in_that_order(shown):
-    text = shown(TextInput("Slow post", "Really slow"), result())
+    text = shown({"text": "Slow post", "text_pair": "Really slow"}, result())
     parts = ["Slow post", "Really slow", "NEGATIVE", "75%", "(1 more)", "set: late, fine", "0.62", "came late", "fix"]
     places = [text.index(part) for part in parts]
     assert places == sorted(places)
@@ -70,14 +78,10 @@ def test_users_text_stays_text(shown):
     assert "\x1b" not in text
 
 
-def test_show_draws_html_in_a_notebook_and_text_elsewhere(monkeypatch, capsys):
+def test_show_draws_html_in_a_notebook_and_text_elsewhere(capsys):
     show([result(), result("broken")], ["one", "two"])
     assert "It came broken" in capsys.readouterr().out
-    bundles = []
-    monkeypatch.setitem(sys.modules, "ipykernel", SimpleNamespace())
-    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=lambda data, raw: bundles.append(data)))
-    show(result())
-    assert "It came late" in Page(bundles[0]["text/html"]).text
+    assert "It came late" in Page(in_a_notebook(result())).text
     assert capsys.readouterr().out == ""
 
 

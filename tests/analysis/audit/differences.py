@@ -1,8 +1,14 @@
 """Attributions the slow way."""
 
+from functools import partial
+
 import torch
 
-from knn_pipeline.analysis.audit.perturbing import intercepted
+
+def nudged(nudges, calls, _module, _inputs, clean):
+    """Only the first look-up is changed. A later one is a decoder's."""
+    calls.append(clean)
+    return clean + nudges if len(calls) == 1 else clean
 
 
 @torch.no_grad()
@@ -13,6 +19,6 @@ def finite_difference_norms(embeddings, batch, score, step):
     copies = {name: column.expand(len(nudges), -1) for name, column in batch.items()}
     sides = []
     for sign in (1, -1):
-        with intercepted(embeddings, lambda clean, sign=sign: clean + sign * nudges):
+        with embeddings.register_forward_hook(partial(nudged, sign * nudges, [])):
             sides.append(torch.as_tensor(score(copies)))
     return ((sides[0] - sides[1]) / (2 * step)).reshape(width, size).abs().sum(dim=1).numpy()

@@ -1,18 +1,15 @@
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import KnnPipelineError
 from knn_pipeline.analysis.audit.effects import _of_equal_length
-from knn_pipeline.cli.app import app
 from knn_pipeline.cutting import split
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.tables.writer import write_table
 from knn_pipeline.types import TextInput
 from tests.analysis.audit import classifier
 from tests.analysis.audit.lines import build, edits, rows
+from tests.helpers import command, save_rows
 from tests.views.hostile import page_of
 
 QUICK = {"noise_levels": [1.0], "ratios": [0.2], "device": "cpu"}
@@ -103,11 +100,11 @@ def test_edits_that_change_nothing_are_left_out_with_a_warning(store, caplog):
     assert found["reason"].edits.edits == 3 and "the same as the text: 3." in caplog.text
 
 
-def test_without_gradients_the_effects_are_still_tested(store, audits, monkeypatch):
+def test_without_gradients_the_effects_are_still_tested(store, audits, override):
     def refuse(*_, **__):
         raise ModelError("This model's prediction has no gradient.")
 
-    monkeypatch.setattr(TransformersModel, "forward", refuse)
+    override(forward=refuse)
     found = knn_pipeline.audit(rows(120, 1), datastore=store, label_sets=["reason"], **QUICK)
     assert (found["reason"].robustness, found["reason"].effects) == (None, audits["reason"].effects)
     assert "were not run. This model&#39;s prediction has no gradient." in page_of(found)
@@ -117,10 +114,10 @@ def test_without_gradients_the_effects_are_still_tested(store, audits, monkeypat
 
 def test_the_command_and_the_page(store, tmp_path):
     store.save_pretrained(tmp_path / "store")
-    write_table([{"text": row["text"]} for row in rows(40, 2)], tmp_path / "rows.csv")
-    write_table(edits(rows(40, 2)), tmp_path / "edits.csv")
-    command = ["audit", tmp_path / "rows.csv", "--datastore", tmp_path / "store", "--edits", tmp_path / "edits.csv"]
-    command += ["--label-set", "reason", "--no-controls", "--noise-level", 1, "--ratio", 0.2, "--device", "cpu"]
-    shown = CliRunner().invoke(app, [*map(str, command), "--out", str(tmp_path / "a.html")], catch_exceptions=False)
-    assert "Edits by people: associated" in shown.stdout and "Replacing the first reason" in shown.stdout
+    save_rows([{"text": row["text"]} for row in rows(40, 2)], tmp_path / "rows.csv")
+    save_rows(edits(rows(40, 2)), tmp_path / "edits.csv")
+    words = ["audit", tmp_path / "rows.csv", "--datastore", tmp_path / "store", "--edits", tmp_path / "edits.csv"]
+    words += ["--label-set", "reason", "--no-controls", "--noise-level", 1, "--ratio", 0.2, "--device", "cpu"]
+    shown = command(*words, "--out", tmp_path / "a.html").out
+    assert "Edits by people: associated" in shown and "Replacing the first reason" in shown
     assert "Of 80 edits" in (tmp_path / "a.html").read_text()

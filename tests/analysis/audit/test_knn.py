@@ -5,14 +5,12 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.cli.app import app
-from knn_pipeline.tables.writer import write_table
 from tests.analysis.audit import classifier
 from tests.analysis.audit.world import ANIMALS, COLOURS
+from tests.helpers import command, refusal, save_rows
 from tests.tiny_models import SENTENCES, save_tiny, tiny_classifier, tiny_lm
 
 SMALL = {"noise_levels": [1.0], "ratios": [0.2], "device": "cpu"}
@@ -126,7 +124,7 @@ def test_other_architectures_are_audited_and_left_unchanged(family):
     quiet, loud = found.robustness.curve
     assert quiet.prediction_changed.value == quiet.explanation_changed.value == 0
     assert loud.prediction_changed.value > 0 < loud.explanation_changed.value
-    assert all(max(one.prediction_scores) == max(one.explanation_scores) == 1 for one in found.heat_maps)
+    assert {(max(one.prediction_scores), max(one.explanation_scores)) for one in found.heat_maps} == {(1, 1)}
     assert all(torch.equal(old, new) and new.grad is None for old, new in zip(before, model.parameters(), strict=True))
 
 
@@ -169,20 +167,18 @@ def test_the_page_states_the_rule_and_keeps_text_as_text(audits, tmp_path):
 
 def test_the_command(store, tmp_path):
     store.save_pretrained(tmp_path / "store")
-    write_table(rows := classifier.rows(40, 5), tmp_path / "rows.csv")
+    save_rows(rows := classifier.rows(40, 5), tmp_path / "rows.csv")
     page = tmp_path / "audit.html"
-    command = ["audit", str(tmp_path / "rows.csv"), "--datastore", str(tmp_path / "store"), "--label-set", "colour"]
-    command += ["--noise-level", "1", "--ratio", "0.2", "--device", "cpu"]
-    printed = json.loads(
-        CliRunner().invoke(app, [*command, "--json", "--out", str(page)], catch_exceptions=False).stdout
-    )
+    words = ["audit", str(tmp_path / "rows.csv"), "--datastore", str(tmp_path / "store"), "--label-set", "colour"]
+    words += ["--noise-level", "1", "--ratio", "0.2", "--device", "cpu"]
+    printed = json.loads(command(*words, "--json", "--out", page).out)
     expected = knn_pipeline.audit(rows, datastore=store, label_sets=["colour"], **SMALL)
     assert printed == json.loads(json.dumps({"colour": asdict(expected["colour"])}))
     assert set(printed["colour"]["controls"]) == {"shuffled_labels", "random_weights", "tfidf"}
     assert "Robustness equivalence" in page.read_text()
-    assert "--overwrite" in str(CliRunner().invoke(app, [*command, "--out", str(page)]).exception)
+    assert "--overwrite" in refusal(*words, "--out", page)
     verdict = f"Robustness equivalence: {expected['colour'].robustness.verdict.outcome}\n"
-    assert verdict in CliRunner().invoke(app, [*command, "--no-controls"]).stdout
+    assert verdict in command(*words, "--no-controls").out
 
 
 @pytest.mark.cuda

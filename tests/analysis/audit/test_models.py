@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 import knn_pipeline
 from knn_pipeline.analysis.audit.association import heat_maps
@@ -23,6 +23,10 @@ from tests.tiny_models import SENTENCES, tiny_classifier
 QUICK = {"controls": False, "noise_levels": [0.5, 1.0], "ratios": [0.1, 0.2], "device": "cpu"}
 
 
+def loaded(folder):
+    return AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+
+
 def test_what_counts_as_a_changed_prediction():
     clean, other = np.array([[3.0, 1], [3, 1], [-1, -3]]), np.array([[3.0, -1], [1, 1.2], [-1.2, -3]])
     assert changed(Head("softmax", ("a", "b")), clean, other).tolist() == [0, 1, 0]
@@ -35,13 +39,13 @@ def test_what_counts_as_a_changed_prediction():
 )
 def test_other_heads_tell_the_two_label_sets_apart(model_folder, problem, outputs):
     """The colour logits lie near 0 and 1, so less 0.5 they serve as independent decisions."""
-    encoder = TransformersModel.load(model_folder, device="cpu")
-    config = copy.deepcopy(encoder.model.config)
+    trained, tokenizer = loaded(model_folder)
+    config = copy.deepcopy(trained.config)
     config.num_labels, config.problem_type = outputs, problem
-    model, weights = type(encoder.model)(config).eval(), encoder.model.state_dict()
+    model, weights = type(trained)(config).eval(), trained.state_dict()
     head = {"classifier.weight": weights["classifier.weight"], "classifier.bias": weights["classifier.bias"] - 0.5}
     model.load_state_dict(weights | {name: value[:outputs] for name, value in head.items()})
-    store = classifier.datastore(model, 0, tokenizer=encoder.tokenizer)
+    store = classifier.datastore(model, 0, tokenizer=tokenizer)
     found = knn_pipeline.audit(classifier.rows(200, 2), datastore=store, effects=False, **QUICK)
     assert found["colour"].robustness.verdict.outcome == found["colour"].importance.verdict.outcome == "associated"
     assert "associated" not in (found["animal"].robustness.verdict.outcome, found["animal"].importance.verdict.outcome)
@@ -50,7 +54,7 @@ def test_other_heads_tell_the_two_label_sets_apart(model_folder, problem, output
     else:
         assert found["colour"].agreement.low > found["colour"].commonest_answer.high
 
-    store, table = lines.build(lines.rows(200, 0), model, "reason", tokenizer=encoder.tokenizer), lines.rows(120, 1)
+    store, table = lines.build(lines.rows(200, 0), model, "reason", tokenizer=tokenizer), lines.rows(120, 1)
     found = knn_pipeline.audit(table, datastore=store, edits=lines.edits(table), **QUICK | {"ratios": [0.2]})["reason"]
     assert found.effects.verdict.outcome == found.edits.verdict.outcome == "associated"
 
@@ -59,10 +63,10 @@ def test_inference_mode_changes_nothing(model_folder, store):
     rows = classifier.rows(10, 2)
     expected = knn_pipeline.audit(rows, datastore=store, **QUICK)
     with torch.inference_mode():
-        encoder = TransformersModel.load(model_folder, device="cpu")
-        model = copy.deepcopy(encoder.model)
+        trained, tokenizer = loaded(model_folder)
+        model = copy.deepcopy(trained)
         assert all(weight.is_inference() for weight in model.parameters())
-        made_inside = classifier.datastore(model, 0, tokenizer=encoder.tokenizer)
+        made_inside = classifier.datastore(model, 0, tokenizer=tokenizer)
         for one in (store, made_inside):
             assert knn_pipeline.audit(rows, datastore=one, **QUICK) == expected
 

@@ -1,12 +1,7 @@
 import pytest
 
 import knn_pipeline
-from tests.analysis.report.reviews import FAULT, reviews, trained
-
-
-@pytest.fixture(scope="package")
-def faulty_model(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("faulty"), FAULT)
+from tests.analysis.report.reviews import reviews, trained
 
 
 @pytest.fixture(scope="package")
@@ -27,6 +22,12 @@ def build(faulty_model):
 @pytest.fixture(scope="package")
 def store(build):
     return build(reviews(480, seed=1))
+
+
+@pytest.fixture(scope="package")
+def by_shop(build):
+    """A datastore whose labels have nothing to do with its texts."""
+    return build(reviews(90, seed=1), label_columns="shop")
 
 
 @pytest.fixture(scope="package")

@@ -1,14 +1,12 @@
 import random
 
 import numpy as np
+import pandas
 import pytest
-from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
 from tests.analysis.report.reviews import WORDS, reviews
+from tests.helpers import command, indexed_points, save_rows, saved_columns
 from tests.reviews import brute_force, plain_vote
 
 
@@ -48,13 +46,13 @@ def test_conflicts_confusable_labels_and_rare_labels(build):
 
 
 @pytest.mark.parametrize("index", ["exact", "graph"])
-def test_the_check_finds_what_explaining_each_row_alone_does(build, index):
+def test_the_check_finds_what_explaining_each_row_alone_does(build, index, tmp_path):
     rows, draw = reviews(200, seed=2), random.Random(0)
     for row in rows[::10]:
         row["reason"] = draw.choice(list(WORDS))
-    store = build(rows, index=index, null_label="late", temperature=None)
+    store = build(rows, index=index, null_label="late", temperature=None, out=tmp_path)
     settings, expected, right = store.label_sets["reason"]["settings"], {}, []
-    keys = store.contents.label_sets["reason"].index.points.take(np.arange(200))
+    keys = indexed_points(tmp_path)
     for i, (found, distances) in enumerate(
         zip(*brute_force(keys, keys, settings["k"], ~np.eye(200, dtype=bool)), strict=True)
     ):
@@ -89,15 +87,15 @@ def test_the_sheet_goes_to_edit(build, suffix, tmp_path, monkeypatch):
     rows[7]["reason"] = "fun"
     build([*rows, {**rows[2], "text": rows[2]["text"] + "!"}], out="store")
 
-    def run(command):
-        return CliRunner().invoke(app, command, catch_exceptions=False).stdout.splitlines()[-1].split("knn-explain")[-1]
+    def run(line):
+        return command(line).out.splitlines()[-1].split("knn-explain")[-1]
 
     assert run("check --datastore store") == " check --datastore store --sheet corrections.xlsx"
     apply = run(f"check --datastore store --sheet sheet.{suffix}")
-    lines = {int(line["id"]): line for line in read_table(f"sheet.{suffix}").arrow.to_pylist()}
+    lines = {int(line["id"]): line for line in pandas.DataFrame(saved_columns(f"sheet.{suffix}")).to_dict("records")}
     assert (lines[7]["suggested"], lines[90]["problem"]) == ("broken", "near-copy of row 2")
     lines[7]["new_label"], lines[90]["remove"] = "broken", "x"
-    write_table(list(lines.values()), f"sheet.{suffix}", overwrite=True)
+    save_rows(list(lines.values()), f"sheet.{suffix}")
     run(apply)
     store = knn_pipeline.Datastore.from_pretrained("store")
     assert store.label_sets["reason"]["labels"] == dict.fromkeys(WORDS, 15)

@@ -6,20 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.stats import binomtest
-from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
-from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables.writer import write_table
+from knn_pipeline import KnnPipelineError
 from tests.analysis.report.reviews import FAULT, reviews
-from tests.views.hostile import Page, page_of
+from tests.helpers import command, refusal, save_rows
+from tests.views.hostile import Page, page_of, text_of
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "reports"
-
-
-def compare(*arguments):
-    return CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_a_comparison_finds_what_grew_from_objects_pages_and_json(found, store, tmp_path):
@@ -53,7 +47,7 @@ def test_what_cannot_be_compared_is_refused(found, tmp_path):
         (tmp_path / "gone", "Cannot read"),
         (renamed, "common"),
     ]:
-        with pytest.raises(DataError, match=message):
+        with pytest.raises(KnnPipelineError, match=message):
             knn_pipeline.compare_reports(found, other)
 
 
@@ -63,7 +57,7 @@ def test_two_models_are_compared_by_reason_and_the_datastore_stays(faulty_model,
     assert (result.paired.rows, result.paired.mended, result.paired.broke) == (180, 30, 0)
     assert (result.trend, result.worse, result.after.model) == ("lower", False, sound_model)
     assert {inputs[one.row - 1]["reason"] for one in result.mended} == {FAULT}
-    assert f"Better on “{FAULT}”." in Page(page_of(result)).text
+    assert f"Better on “{FAULT}”." in text_of(result)
     assert store.manifest == knn_pipeline.Datastore.from_pretrained(tmp_path / "store").manifest
 
 
@@ -74,21 +68,18 @@ def test_a_second_round_picks_new_rows_and_keeps_the_first_rounds_file(found):
 
 
 def test_the_gate_needs_no_datastore(faulty_model, sound_model, inputs, tmp_path):
-    write_table(inputs, tmp_path / "rows.csv")
+    save_rows(inputs, tmp_path / "rows.csv")
     gate = ["--data", tmp_path / "rows.csv", "--gold-column", "gold", "--fail-if-worse"]
-    worse = compare(sound_model, faulty_model, *gate, "--out", tmp_path / "page.html")
-    assert (worse.exit_code, worse.stdout.split()[0]) == (1, "Worse:")
+    worse = command("compare", sound_model, faulty_model, *gate, "--out", tmp_path / "page.html", status=1)
+    assert worse.out.split()[0] == "Worse:"
     assert "0 were mended and 30 broke" in Page((tmp_path / "page.html").read_text(encoding="utf-8")).text
-    assert "knn-explain discover" in worse.stdout
-    better = compare(faulty_model, sound_model, *gate, "--json")
-    assert (better.exit_code, json.loads(better.stdout)["paired"]["mended"]) == (0, 30)
-    with pytest.raises(KnnPipelineError, match="--gold-column"):
-        compare(faulty_model, sound_model, *gate[:2])
-    with pytest.raises(DataError, match="none of the model's labels"):
-        compare(faulty_model, sound_model, *gate[:2], "--gold-column", "shop")
-    with pytest.raises(KnnPipelineError, match="--data"):
-        compare(faulty_model, sound_model)
-    assert compare("a.html", "b.html", "--gold-column", "gold").exit_code == 2
+    assert "knn-explain discover" in worse.out
+    both = ["compare", faulty_model, sound_model]
+    assert json.loads(command(*both, *gate, "--json").out)["paired"]["mended"] == 30
+    assert "--gold-column" in refusal(*both, *gate[:2])
+    assert "none of the model's labels" in refusal(*both, *gate[:2], "--gold-column", "shop")
+    assert "--data" in refusal(*both)
+    assert "--data" in refusal("compare a.html b.html --gold-column gold")
 
 
 @pytest.mark.parametrize("name", ["34616fe.html", "34616fe.json"])
@@ -98,8 +89,8 @@ def test_a_report_of_the_first_release_still_compares(found, name, tmp_path, cap
     assert (result.error_rate.before, result.paired, result.verdict_from) == (0.5, None, "error_rate")
     assert (result.trend, result.worse) == ("lower", False)
     assert "earlier release" in caplog.text and "--evidence" in caplog.text
-    assert "independent samples" in Page(page_of(result)).text
-    assert all(reason.share.difference for reason in result.label_sets["reason"].reasons)
+    assert "independent samples" in text_of(result)
+    assert [bool(reason.share.difference) for reason in result.label_sets["reason"].reasons] == [True] * 6
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +111,7 @@ def test_the_paired_test_is_mcnemars_and_sees_what_unrelated_samples_hide(with_e
     assert result.error_rate.trend is None
     close = knn_pipeline.compare_reports(with_errors(range(60)), with_errors(range(2, 66)))
     assert close.worse is False and "<h1>No clear change" in page_of(close)
-    assert "which chance could explain" in Page(page_of(close)).text
+    assert "which chance could explain" in text_of(close)
 
 
 @pytest.mark.parametrize(("mended", "overall"), [(15, "No clear change"), (75, "Better")])
@@ -128,12 +119,11 @@ def test_a_reason_that_got_worse_fails_the_gate_whatever_the_whole_did(with_erro
     late, others = np.arange(0, 90, 6), np.flatnonzero(np.arange(90) % 6)
     for name, wrong in (("before", others[:mended]), ("after", late)):
         knn_pipeline.save_report(with_errors(wrong), tmp_path / f"{name}.json")
-    result = compare(tmp_path / "before.json", tmp_path / "after.json", "--fail-if-worse")
-    assert (result.exit_code, result.stdout.splitlines()[0]) == (1, f"{overall} overall, but worse on “late”")
-    assert "--reason late" in result.stdout
-    assert (
-        compare(tmp_path / "before.json", tmp_path / "after.json", "--fail-if-worse", "--overall-only").exit_code == 0
-    )
+    gate = ["compare", tmp_path / "before.json", tmp_path / "after.json", "--fail-if-worse"]
+    printed = command(*gate, status=1).out
+    assert printed.splitlines()[0] == f"{overall} overall, but worse on “late”"
+    assert "--reason late" in printed
+    command(*gate, "--overall-only", status=0)
 
 
 def test_a_reason_that_got_worse_fails_the_gate_on_other_rows_too(found, store):
@@ -167,5 +157,5 @@ def test_rows_are_paired_by_their_text_in_any_order(found, store, inputs):
 
 
 def test_damaged_outcomes_are_refused(found, with_errors):
-    with pytest.raises(DataError, match="damaged"):
+    with pytest.raises(KnnPipelineError, match="damaged"):
         knn_pipeline.compare_reports(found, with_errors([], units="AAAA"))

@@ -15,7 +15,7 @@ from knn_pipeline.options import PipelineOptions, options_of
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.types import TextInput
 from tests.analysis.report.reviews import FAULT, GOLD, WORDS, reviews
-from tests.views.hostile import Page, page_of
+from tests.views.hostile import text_of
 
 OTHER = {"good": "bad", "bad": "good"}
 
@@ -65,14 +65,14 @@ def test_a_planted_combination_is_found_and_neither_reason_alone_comes_first(sto
         [{"text": t, "gold": OTHER[s] if w else s} for t, s, w in zip(texts, said, wrong, strict=True)], store
     )
     assert [sorted(finding.labels) for finding in result.findings] == [["late", "tasty"]]
-    assert "rows with both “" in Page(page_of(result)).text
+    assert "rows with both “" in text_of(result)
     assert " + " in result.next_command
 
 
 def test_errors_tagged_at_random_name_no_cause(random_store, inputs):
     result = quick(inputs, random_store)
     assert (result.errors, result.findings) == (30, [])
-    assert "Nothing found. The errors differ from other rows, but" in Page(page_of(result)).text
+    assert "Nothing found. The errors differ from other rows, but" in text_of(result)
     assert result.label_sets["reason"].indistinct
     assert result.next_command.startswith("knn-explain discover")
 
@@ -110,9 +110,9 @@ def test_random_errors_stored_with_a_background_give_a_finding_in_at_most_5_of_1
     assert named <= 5
 
 
-def test_without_gold_random_tags_decide_nothing(build, inputs):
-    result = knn_pipeline.report(inputs[:20], datastore=build(reviews(90, seed=1), label_columns="shop"), check_rows=0)
-    assert "No reason is named" in Page(page_of(result)).text
+def test_without_gold_random_tags_decide_nothing(by_shop, inputs):
+    result = knn_pipeline.report(inputs[:20], datastore=by_shop, check_rows=0)
+    assert "No reason is named" in text_of(result)
     assert [reason.decides for reason in result.label_sets["shop"].reasons] == [None, None]
 
 
@@ -125,9 +125,8 @@ def test_copies_of_one_error_are_no_evidence(store, inputs):
 
 def test_rows_that_tuned_the_datastore_are_not_tested(build):
     store = build(rows := reviews(180, seed=1), k="auto")
-    (label_set,) = Explainer.open(store).contents.choose(None)
     result = quick(rows, store)
-    assert result.label_sets["reason"].tested_rows == len(label_set.calibration.rows) < 90
+    assert result.label_sets["reason"].tested_rows == store.manifest["label_sets"]["reason"]["calibration_rows"] < 90
     assert [finding.labels for finding in result.findings] == [[FAULT]]
 
 

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import knn_pipeline
-from knn_pipeline.errors import DataError, ModelError
-from knn_pipeline.tables.reader import read_table
+from knn_pipeline import KnnPipelineError
 from tests.analysis.report.reviews import WORDS, reviews
+from tests.helpers import saved_columns
 from tests.views.hostile import page_of
 
 KNOWN = [reason for reason in WORDS if reason != "fun"]
@@ -64,13 +64,13 @@ def test_a_missing_reason_is_one_group_and_is_offered_for_labelling(lacking, inp
     missing = {row["text"] for row in inputs if row["reason"] == "fun"}
     assert len(missing) / 2 < group.rows <= len(missing) and set(group.passages) <= missing
     assert f"One is “{group.passages[0]}”" in page_of(report) and group.passages[1] in page_of(report)
-    todo = read_table(tmp_path / "todo.csv")
-    assert set(todo.texts("text")[:6]) <= missing and "no known reason" in todo.texts("selected_for")[0]
+    todo = saved_columns(tmp_path / "todo.csv")
+    assert set(todo["text"][:6]) <= missing and "no known reason" in todo["selected_for"][0]
 
 
-def test_there_is_no_group_where_no_reason_is_missing_or_labels_are_random(found, build, inputs):
+def test_there_is_no_group_where_no_reason_is_missing_or_labels_are_random(found, by_shop, inputs):
     assert found.label_sets["reason"].unexplained_groups == []
-    assert quick(inputs, build(reviews(90, seed=1), label_columns="shop")).label_sets["shop"].unexplained_groups == []
+    assert quick(inputs, by_shop).label_sets["shop"].unexplained_groups == []
 
 
 def test_a_target_and_a_threshold_decide_what_is_predicted_and_wrong(two_outputs, inputs, tmp_path):
@@ -83,9 +83,9 @@ def test_a_target_and_a_threshold_decide_what_is_predicted_and_wrong(two_outputs
     assert (report.target, report.predicted, report.errors) == ("bad", 30, (flagged != gold).sum())
     assert {one.prediction: one.rows for one in report.label_sets["reason"].predictions} == {"bad": 30, "not bad": 150}
     assert "The output “bad” is predicted for 30 rows" in page_of(report)
-    with pytest.raises(DataError, match="same output"):
+    with pytest.raises(KnnPipelineError, match="same output"):
         knn_pipeline.compare_reports(report, quick(inputs[:6], two_outputs))
-    with pytest.raises(ModelError, match="'bad', 'good'"):
+    with pytest.raises(KnnPipelineError, match="'bad', 'good'"):
         quick(inputs, two_outputs, target="ugly")
 
     done = knn_pipeline.explain_table(inputs, tmp_path / "out.parquet", datastore=two_outputs, **options)

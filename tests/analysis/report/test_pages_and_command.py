@@ -4,38 +4,38 @@ import re
 import shutil
 
 import pytest
-from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
-from knn_pipeline.errors import KnnPipelineError
-from knn_pipeline.tables.writer import write_table
-from knn_pipeline.views.html import MAX_PAGE_BYTES
-from knn_pipeline.views.results import view_of
-from knn_pipeline.views.terminal import print_view
 from tests.analysis.report.reviews import FAULT, reviews
-from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert, page_of
+from tests.helpers import command, refusal, save_rows
+from tests.views.hostile import HOSTILE, MARKUP, Page, assert_inert, page_of, text_of
 
 
 def run(*arguments):
-    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+    return command(*arguments).out
 
 
 @pytest.fixture(scope="module")
-def hostile(build):
-    """A report in which every text, label, column name and slice value holds markup."""
+def hostile_folder(build, tmp_path_factory):
+    """A datastore and a table in which every text, label, column name and slice value holds markup."""
+    folder = tmp_path_factory.mktemp("hostile")
     rows = [{"text": row["text"] + HOSTILE, HOSTILE: row["reason"] + HOSTILE} for row in reviews(120, seed=1)]
-    store = build([*rows, {**rows[0], HOSTILE: rows[1][HOSTILE]}], label_columns=[HOSTILE])
+    build([*rows, {**rows[0], HOSTILE: rows[1][HOSTILE]}], label_columns=[HOSTILE], out=folder / "store")
     inputs = [{**row, "text": HOSTILE + row["text"], HOSTILE: HOSTILE} for row in reviews(12, seed=2)]
-    return knn_pipeline.report(inputs, datastore=store, gold_column="gold", slice_columns=[HOSTILE])
+    save_rows(inputs, folder / "rows.jsonl")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def hostile(hostile_folder):
+    options = {"gold_column": "gold", "slice_columns": [HOSTILE]}
+    return knn_pipeline.report(hostile_folder / "rows.jsonl", datastore=hostile_folder / "store", **options)
 
 
 def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store.save_pretrained("store")
-    write_table([{**row, "gold": {"bad": "a=1", "good": "b"}[row["gold"]]} for row in inputs], "rows.csv")
+    save_rows([{**row, "gold": {"bad": "a=1", "good": "b"}[row["gold"]]} for row in inputs], "rows.csv")
     gold = ["--gold-column", "gold", "--label-map", "a=1=bad", "--label-map", "b=good", "--precision", "exact"]
     printed = run("report", "rows.csv", "--datastore", "store", *gold, "--out", "a.html", "--slice-column", "shop")
     page = Page((tmp_path / "a.html").read_text(encoding="utf-8"))
@@ -48,34 +48,36 @@ def test_the_three_verbs(store, inputs, found, tmp_path, monkeypatch):
     (tmp_path / "b.json").write_text(run("report", "rows.csv", "--datastore", "store", "--json"), encoding="utf-8")
     assert "No reason's share changed" in run("compare", "a.html", "b.json", "--out", "c.html")
     assert json.loads(run("check", "--datastore", "store", "--json"))["label_sets"]["reason"]["checked"] == 480
-    with pytest.raises(KnnPipelineError, match="--overwrite"):
-        run("report", "missing.csv", "--datastore", "store", "--out", "a.html")
-    with pytest.raises(KnnPipelineError, match=r"\.html or \.json"):
-        run("report", "rows.csv", "--datastore", "store", "--out", "page.csv")
-    refused = CliRunner().invoke(app, ["report", "rows.csv", "--datastore", "store", "--label-map", "bad"])
-    assert (refused.exit_code, "GOLD=LABEL" in refused.output) == (2, True)
+    assert "--overwrite" in refusal("report missing.csv --datastore store --out a.html")
+    assert ".html or .json" in refusal("report rows.csv --datastore store --out page.csv")
+    assert "GOLD=LABEL" in refusal("report rows.csv --datastore store --label-map bad")
 
 
 def test_without_gold_the_page_says_what_it_shows(build, inputs):
     store = build(reviews(30, seed=1), null_label="fun")
-    text = Page(page_of(knn_pipeline.report(inputs[:12], datastore=store))).text
+    text = text_of(knn_pipeline.report(inputs[:12], datastore=store))
     assert "shows how common each reason is, but not the errors" in text
     assert "Error rate" not in text and "--background" not in text
 
 
-def test_users_text_stays_text(hostile, capsys):
+def test_users_text_stays_text(hostile, hostile_folder, monkeypatch):
+    monkeypatch.chdir(hostile_folder)
     count = len(base64.b64decode(hostile.outcomes.wrong))
     right = hostile.outcomes.model_copy(update={"wrong": base64.b64encode(bytes(count)).decode()})
-    comparison = knn_pipeline.compare_reports(hostile.model_copy(update={"outcomes": right}), hostile)
-    assert comparison.broke
-    for result in (hostile, hostile.check, comparison):
-        before, _, rest = page_of(result).partition('<script type="application/json" id="figures">')
+    knn_pipeline.save_report(hostile.model_copy(update={"outcomes": right}), "before.json")
+    assert knn_pipeline.compare_reports("before.json", hostile).broke
+    for verb, *words in [
+        ["report", "rows.jsonl", "--datastore", "store", "--gold-column", "gold", "--slice-column", HOSTILE],
+        ["check", "--datastore", "store"],
+        ["compare", "before.json", "report.html"],
+    ]:
+        printed = command(verb, *words, "--out", f"{verb}.html")
+        assert "[red]r[/red]" in printed.out and "\x1b" not in printed.out + printed.err
+        page = (hostile_folder / f"{verb}.html").read_text(encoding="utf-8")
+        before, _, rest = page.partition('<script type="application/json" id="figures">')
         figures, _, after = rest.partition("</script>")
         assert MARKUP in assert_inert(before + after).text
         assert "<" not in figures
-        print_view(view_of(result))
-        printed = capsys.readouterr().out
-        assert "[red]r[/red]" in printed and "\x1b" not in printed
 
 
 def test_a_page_with_many_labels_and_long_texts_stays_small(found):
@@ -89,7 +91,7 @@ def test_a_page_with_many_labels_and_long_texts_stays_small(found):
     ]
     large = part.model_copy(update={"reasons": reasons, "predictions": [], "cells": part.cells[:1]})
     page = page_of(found.model_copy(update={"label_sets": {"reason": large}}))
-    assert len(page.encode()) < MAX_PAGE_BYTES
+    assert len(page.encode()) < 5_000_000
     assert "Most typical errors" in page
 
 

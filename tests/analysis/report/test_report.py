@@ -7,13 +7,9 @@ import pytest
 from scipy.stats import binomtest
 
 import knn_pipeline
-from knn_pipeline.analysis import stream
-from knn_pipeline.analysis.report import gaps, sample, tally
-from knn_pipeline.analysis.results import change, rate
-from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
+from knn_pipeline import KnnPipelineError
 from tests.analysis.report.reviews import FAULT, reviews
+from tests.helpers import save_rows, saved_columns
 from tests.tiny_models import save_tiny
 
 
@@ -74,20 +70,27 @@ def test_figures_equal_plain_sums_of_the_pipelines_results(found, plain):
         assert {name: share.value for name, share in group.reasons.items()} == pytest.approx(dict(expected), abs=1e-4)
 
 
-def test_the_size_of_a_batch_does_not_matter(found, store, inputs, monkeypatch):
-    monkeypatch.setattr(stream, "WINDOW", 25)
+def test_the_size_of_a_batch_does_not_matter(found, store, inputs, override):
+    override(batch_rows=25)
     again = quick(inputs, store, gold_column="gold", slice_columns="shop").tables()
-    for name, table in found.tables().items():
-        if name in ("reasons", "cells", "slices", "examples"):
-            pair = [frame.drop(columns=["neighbors", "passages"], errors="ignore") for frame in (again[name], table)]
-            pd.testing.assert_frame_equal(*pair, atol=1e-3)
+    for name in ("reasons", "cells", "slices", "examples"):
+        pair = [one[name].drop(columns=["neighbors", "passages"], errors="ignore") for one in (again, found.tables())]
+        pd.testing.assert_frame_equal(*pair, atol=1e-3)
 
 
-def test_intervals_are_wilsons_and_newcombes():
-    expected = binomtest(7, 30).proportion_ci(method="wilson")
-    assert (rate(7, 30).low, rate(7, 30).high) == pytest.approx(tuple(expected))
-    difference = change(rate(48, 80), rate(56, 70)).difference  # Newcombe (1998), table II, example (a)
-    assert (difference.low, difference.high) == pytest.approx((0.0524, 0.3339), abs=1e-4)
+def test_intervals_are_wilsons_and_newcombes(store, inputs):
+    def with_errors(errors, rows):
+        """These rows, of which the model gets none wrong, with the other class as gold in the first ones."""
+        other = {"good": "bad", "bad": "good"}
+        table = [row | {"gold": other[row["gold"]]} for row in rows[:errors]] + rows[errors:]
+        return quick(table, store, gold_column="gold", evidence="none", review_rows=0)
+
+    sound = [row for row in inputs if row["reason"] != FAULT]
+    before, after = with_errors(48, sound[:80]), with_errors(56, sound[80:])
+    expected = binomtest(48, 80).proportion_ci(method="wilson")
+    assert (before.error_rate.low, before.error_rate.high) == pytest.approx(tuple(expected))
+    difference = knn_pipeline.compare_reports(before, after).error_rate.difference
+    assert (difference.low, difference.high) == pytest.approx((0.0524, 0.3339), abs=1e-4)  # Newcombe (1998), II (a)
 
 
 def test_without_gold_reasons_are_ranked_by_uncertainty(store, inputs):
@@ -125,7 +128,10 @@ def test_own_rows_do_not_vote_and_blank_rows_are_counted(store):
     rows = [{"text": None}, *reviews(12, seed=1)]
     result = quick(rows, store)
     assert (result.rows, result.own_rows, result.rows_without_text) == (12, 12, 1)
-    for example in (example for reason in result.label_sets["reason"].reasons for example in reason.typical):
+    examples = [example for reason in result.label_sets["reason"].reasons for example in reason.typical]
+    assert examples
+    for example in examples:
+        assert example.neighbors
         assert rows[example.row - 1]["text"] == example.text
         assert example.text not in [neighbor.text for neighbor in example.neighbors]
 
@@ -141,15 +147,15 @@ def test_uncovered_inputs_are_grouped_and_can_be_labelled_and_added(build, found
     assert sum(group.rows for group in coverage.groups) == coverage.rows >= 55
     assert all(len({example.text[0].isdigit() for example in group.examples}) == 1 for group in coverage.groups)
 
-    todo = read_table(tmp_path / "todo.csv")
-    texts = todo.texts("review")
-    assert todo.column_names == ["review", "reason", "selected_for"]
-    assert (todo.labels("reason"), result.to_label_rows) == ([()] * 10, 10)
+    todo = saved_columns(tmp_path / "todo.csv")
+    texts = todo["review"]
+    assert list(todo) == ["review", "reason", "selected_for"]
+    assert (todo["reason"], result.to_label_rows) == ([None] * 10, 10)
     assert any(text[0].isdigit() for text in texts) and any(text[0] in "!?;" for text in texts)
-    write_table([{"review": text, "reason": "noise"} for text in texts[:8]], tmp_path / "done.csv")
+    save_rows([{"review": text, "reason": "noise"} for text in texts[:8]], tmp_path / "done.csv")
     store.add(tmp_path / "done.csv")
     assert store.label_sets["reason"]["labels"]["noise"] == 8
-    with pytest.raises(DataError, match="--overwrite"):
+    with pytest.raises(KnnPipelineError, match="--overwrite"):
         quick(strange, store, **options)
 
 
@@ -165,11 +171,8 @@ def test_a_language_models_generated_answers_are_judged_as_text(build, inputs, t
     assert quick(rows, store, gold_column="gold").error_rate.value == 0.5
 
 
-def test_memory_does_not_grow_with_the_table(store, monkeypatch):
-    monkeypatch.setattr(stream, "WINDOW", 100)
-    monkeypatch.setattr(tally, "MAX_GROUPS", 20)
-    monkeypatch.setattr(sample, "SAMPLE_ROWS", 100)
-    monkeypatch.setattr(gaps, "SAMPLE_ROWS", 20)
+def test_memory_does_not_grow_with_the_table(store, override):
+    override(batch_rows=100, most_slices=20, report_sample_rows=100, uncovered_sample_rows=20)
 
     def peak(count):
         tracemalloc.start()

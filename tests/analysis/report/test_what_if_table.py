@@ -2,14 +2,11 @@ import json
 import random
 
 import pytest
-from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
-from knn_pipeline.errors import DataError, KnnPipelineError
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
+from knn_pipeline import KnnPipelineError
 from tests.analysis.report.reviews import WORDS, reviews
+from tests.helpers import command, refusal, save_rows, saved_columns
 from tests.tiny_models import save_tiny_embedder
 from tests.views.hostile import page_of
 
@@ -41,10 +38,10 @@ def harmless():
 
 def test_a_shortcut_matters_and_the_written_rows_give_the_same_count(options, harmless, tmp_path):
     result = knn_pipeline.what_if_table(harmless, add="fun", output=tmp_path / "edited.csv", **options)
-    written = read_table(tmp_path / "edited.csv")
-    assert written.texts("gold") == [row["gold"] for row in harmless]
-    assert all(row["text"] in text for row, text in zip(harmless, written.texts("text"), strict=True))
-    pairs = zip(flags_pets([row["text"] for row in harmless]), flags_pets(written.texts("text")), strict=True)
+    written = saved_columns(tmp_path / "edited.csv")
+    assert written["gold"] == [row["gold"] for row in harmless]
+    assert all(row["text"] in text for row, text in zip(harmless, written["text"], strict=True))
+    pairs = zip(flags_pets([row["text"] for row in harmless]), flags_pets(written["text"]), strict=True)
     assert result.changed.value == pytest.approx(sum(before != after for before, after in pairs) / 90)
     assert result.matters and result.changed.low > 0.7 > 0.4 > result.control.high and result.control_reason is None
     assert result.score_changes["flagged"] == pytest.approx(0.8 * result.changed.value, abs=1e-4)
@@ -62,32 +59,31 @@ def test_removing_edits_only_the_rows_that_hold_the_reason(store, tmp_path):
     rows += reviews(10, seed=6, reasons=["broken", "late"])
     result = knn_pipeline.what_if_table(rows, datastore=store, remove="broken", output=tmp_path / "edited.csv")
     assert (result.rows, result.skipped) == (40, 10)
-    left = zip(read_table(tmp_path / "edited.csv").texts("text"), rows[:40], strict=True)
+    left = zip(saved_columns(tmp_path / "edited.csv")["text"], rows[:40], strict=True)
     assert all(row["text"].split(". ")[1].endswith(text[1:]) for text, row in left)
 
 
 @pytest.mark.parametrize(
-    ("edit", "error", "message"),
+    ("edit", "message"),
     [
-        ({}, KnnPipelineError, "Name a reason"),
-        ({"add": "fnu"}, KnnPipelineError, r"such as \['fun'"),
-        ({"remove": "fun"}, DataError, "in which 'fun' is stated.* has 0"),
-        ({"add": "fun", "max_rows": 3}, DataError, "6 or more rows"),
+        ({}, "Name a reason"),
+        ({"add": "fnu"}, r"such as \['fun'"),
+        ({"remove": "fun"}, "in which 'fun' is stated.* has 0"),
+        ({"add": "fun", "max_rows": 3}, "6 or more rows"),
     ],
 )
-def test_a_test_that_could_not_fail_is_refused(options, harmless, tmp_path, edit, error, message):
-    with pytest.raises(error, match=message):
+def test_a_test_that_could_not_fail_is_refused(options, harmless, tmp_path, edit, message):
+    with pytest.raises(KnnPipelineError, match=message):
         knn_pipeline.what_if_table(harmless, output=tmp_path / "edited.csv", **edit, **options)
     assert not list(tmp_path.iterdir())
 
 
 def test_the_command_fails_if_it_matters(store, tmp_path):
     store.save_pretrained(tmp_path / "store")
-    write_table(reviews(60, seed=3, reasons=["tasty"]), tmp_path / "rows.csv")
+    save_rows(reviews(60, seed=3, reasons=["tasty"]), tmp_path / "rows.csv")
     words = ["what-if", "--input", str(tmp_path / "rows.csv"), "--datastore", str(tmp_path / "store")]
-    runs = [CliRunner().invoke(app, [*words, "--add", one, "--fail-if-it-matters", "--json"]) for one in WORDS]
-    answers = [json.loads(run.stdout) for run in runs]
-    assert [run.exit_code for run in runs] == [int(answer["matters"]) for answer in answers]
-    assert {run.exit_code for run in runs} == {0, 1} and answers[0]["control_reason"] in WORDS
-    refused = CliRunner().invoke(app, ["what-if", "a text", "--add", "fun", "--fail-if-it-matters"])
-    assert "go with --input" in str(refused.exception)
+    runs = [command(*words, "--add", one, "--fail-if-it-matters", "--json", status=None) for one in WORDS]
+    answers = [json.loads(run.out) for run in runs]
+    assert [run.status for run in runs] == [int(answer["matters"]) for answer in answers]
+    assert {run.status for run in runs} == {0, 1} and answers[0]["control_reason"] in WORDS
+    assert "go with --input" in refusal("what-if 'a text' --add fun --fail-if-it-matters")
