@@ -1,5 +1,6 @@
 """What a user does around the package: run its command, save a table, and open the files that it wrote."""
 
+import csv
 import io
 import json
 import logging
@@ -24,22 +25,24 @@ class Printed(NamedTuple):
     status: int
 
 
-def command(*words, status=0):
+def command(*words, status=0, encoding="utf-8"):
     """Run `knn-explain` in this process, and check its exit status unless that is None. One string is a whole line."""
     words = shlex.split(words[0]) if len(words) == 1 else [str(word) for word in words]
-    out, err, logger = io.StringIO(), io.StringIO(), logging.getLogger("knn_pipeline")
+    streams = [io.TextIOWrapper(io.BytesIO(), encoding, newline="", write_through=True) for _ in range(2)]
+    logger = logging.getLogger("knn_pipeline")
     with (
         mock.patch("sys.argv", ["knn-explain", *words]),
         mock.patch.dict(os.environ),  # The command changes these two, as if it had the process to itself.
         mock.patch.object(logger, "level", logger.level),
-        redirect_stdout(out),
-        redirect_stderr(err),
+        redirect_stdout(streams[0]),
+        redirect_stderr(streams[1]),
         pytest.raises(SystemExit) as stop,
     ):
         runpy.run_module("knn_pipeline", run_name="__main__")
     logger.setLevel(logger.level)  # This clears the loggers' memory of the command's level.
-    assert status in (None, stop.value.code), err.getvalue() or out.getvalue()
-    return Printed(out.getvalue(), err.getvalue(), stop.value.code)
+    out, err = (stream.buffer.getvalue().decode(encoding) for stream in streams)
+    assert status in (None, stop.value.code), err or out
+    return Printed(out, err, stop.value.code)
 
 
 def refusal(*words):
@@ -60,10 +63,11 @@ def save_rows(rows, path):
 
 
 def saved_columns(path):
-    """A table as a dict of lists. The cells of a .csv or .xlsx file are text, and a blank one is None."""
+    """A table as a dict of lists. The cells of a .csv, .tsv or .xlsx file are text, and a blank one is None."""
     as_text = {"dtype": str, "keep_default_na": False, "na_values": [""]}
     frame = {
         ".csv": lambda: pandas.read_csv(path, **as_text),
+        ".tsv": lambda: pandas.read_csv(path, sep="\t", quoting=csv.QUOTE_NONE, **as_text),
         ".xlsx": lambda: pandas.read_excel(path, **as_text),
         ".parquet": lambda: pandas.read_parquet(path),
         ".jsonl": lambda: pandas.read_json(path, lines=True, dtype=False),
@@ -87,10 +91,8 @@ def calibration_rows(store, label_set="reason"):
 def indexed_points(folder):
     """The vectors among which a saved datastore with one kind of key searches, worked out as docs/format.md says."""
     manifest = json.loads(Path(folder, "manifest.json").read_text(encoding="utf-8"))
-    keys = [
-        np.vstack([stored_tensors(folder, name)["keys"] for name in shards]) for shards in manifest["keys"].values()
-    ]
-    return projected(folder, np.hstack(keys))
+    layers = [[stored_tensors(folder, name)["keys"] for name in shards] for shards in manifest["keys"].values()]
+    return projected(folder, np.hstack([np.vstack(shards) for shards in layers]))
 
 
 def projected(folder, keys):

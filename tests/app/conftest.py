@@ -1,6 +1,7 @@
 import csv
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.tiny_models import save_tiny
 # What a page would run, render or fill in if it took text for anything else.
 HOSTILE = '<script>window.ran=1</script><img src=x onerror="window.ran=1"> **bold** [link](#x) {{7*7}} ${7*7} @children'
 TEXT = "The parcel delivery was late and slow. The box broke with broken quality."
+SPACE = Path(__file__).parents[2] / "space"
 MISLABELLED = "late parcel slow delivery"
 
 

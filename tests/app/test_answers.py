@@ -12,14 +12,11 @@ import pytest
 import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.app.replies import in_page_terms, notices
-from knn_pipeline.app.tabs.explain import changed_words
 from knn_pipeline.errors import Advised, DataError
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.types import TextInput
-from knn_pipeline.views.explanation import WARNINGS
 from knn_pipeline.views.text import percent
 from tests.app.conftest import HOSTILE, TEXT, write_csv
 from tests.app.visitors import Guest, words
+from tests.helpers import saved_columns
 from tests.models.test_endpoint import chat, endpoint, judge, server  # noqa: F401
 from tests.reviews import FIXED, reviews, texts
 from tests.tiny_models import save_tiny, save_tiny_embedder
@@ -59,7 +56,7 @@ def test_the_sliders_change_the_vote_of_their_own_label_set(guest, pipeline):
 
 
 def test_low_support_is_said_in_words(guest):
-    assert WARNINGS["low_support"] in answer(guest, "?")
+    assert "unlike the stored examples, so these reasons may not apply" in answer(guest, "?")
 
 
 def test_texts_labels_and_fields_stay_text(guest, tmp_path):
@@ -81,9 +78,9 @@ def test_compare_draws_only_the_reasons_that_an_answer_states(guest, pipeline):
     assert any(one["because"] or one["despite"] for one in answers)
 
 
-def test_the_words_that_differ_are_marked():
-    pieces = changed_words(TextInput("The mothers does bake."), TextInput("The mothers do bake."))
-    assert pieces == [("The mothers ", "both"), ("does ", "a"), ("do ", "b"), ("bake.", "both")]
+def test_the_words_that_differ_are_marked(guest):
+    shown = guest.do("compare", a="The mothers does bake.", b="The mothers do bake.").regions["comparison"]
+    assert "The mothers <mark>does </mark>bake." in shown and "The mothers <mark>do </mark>bake." in shown
 
 
 def test_quality_leads_with_words_and_then_gives_the_manifests_figures(guest, store):
@@ -162,8 +159,8 @@ def test_a_multi_label_table_is_judged_by_its_columns_of_zeros_and_ones(start, t
     said = [result["target"]["predicted"] for result in pipeline(texts(5), target="spam")]
     wrong = [None if spam == "" else one != spam for one, (_, spam) in zip(said, marks, strict=True)]
     assert [row.wrong for row in guest.explain_rows().rows] == wrong
-    written = read_table(guest.do("download_table", suffix="csv").download)
-    assert written.texts("knn_prediction") == ["spam" if one else "not spam" for one in said]
+    written = saved_columns(guest.do("download_table", suffix="csv").download)
+    assert written["knn_prediction"] == ["spam" if one else "not spam" for one in said]
     for threshold, prediction in ((0.999, "not spam"), (0.001, "spam")):
         guest.do("choose_columns", text="text", gold=None, target="spam", threshold=threshold)
         assert {row.prediction for row in guest.explain_rows().rows} == {prediction}

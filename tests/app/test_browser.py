@@ -16,9 +16,9 @@ from gradio_client import Client
 import knn_pipeline
 from knn_pipeline import Datastore
 from knn_pipeline.progress import progress
-from knn_pipeline.tables.reader import read_table
 from tests.app.conftest import HOSTILE, MISLABELLED, TEXT, free_port, write_csv
 from tests.app.visitors import labels_by_text, unzipped
+from tests.helpers import saved_columns
 from tests.reviews import FIXED, reviews, texts
 from tests.tiny_models import save_tiny
 
@@ -177,8 +177,8 @@ def test_from_a_spreadsheet_to_a_finding_and_a_corrected_datastore(visit, app, p
     expect(page.get_by_label("Text holds")).to_have_value("")
     press(page, "Read the report")
     expect(page.frame_locator("#report iframe").locator("h1")).to_contain_text("120 rows")
-    written = read_table(download(page, "Download the table", tmp_path))
-    assert written.texts("id") == [row["id"] for row in table_rows] and written.has("knn_reason_why")
+    written = saved_columns(download(page, "Download the table", tmp_path))
+    assert written["id"] == [row["id"] for row in table_rows] and "knn_reason_why" in written
 
     go(page, "Label")
     expect(page.locator("#estimate")).to_contain_text("of 101 stored rows")

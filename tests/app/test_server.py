@@ -5,13 +5,11 @@ import pytest
 import yaml
 from gradio_client import Client
 from gradio_client.exceptions import AppError
-from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import KnnPipelineError, limits
-from knn_pipeline.cli.app import app as command
-from knn_pipeline.files.paths import asset_folder
-from tests.app.conftest import TEXT, free_port
+from tests.app.conftest import SPACE, TEXT, free_port
+from tests.helpers import command
 from tests.tiny_models import SENTENCES
 
 VARIABLES = ["KNN_DATASTORE", "KNN_DATASTORE_REVISION", "KNN_MODEL", "KNN_ALLOW_BUILD"]
@@ -28,7 +26,7 @@ def calls(monkeypatch):
     seen = []
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("knn_pipeline.app.serve", lambda store, **options: seen.append({"store": store} | options))
+    monkeypatch.setitem(vars(knn_pipeline), "serve", lambda store, **options: seen.append({"store": store} | options))
     return seen
 
 
@@ -109,15 +107,16 @@ def test_a_model_without_a_datastore_is_refused(model):
         knn_pipeline.serve(model=model)
 
 
-def test_the_command_serves_on_loopback_with_building_on(calls):
-    assert CliRunner().invoke(command, ["serve", "--port", "8123"], env={"KNN_DATASTORE": "a/b"}).exit_code == 0
+def test_the_command_serves_on_loopback_with_building_on(calls, monkeypatch):
+    monkeypatch.setenv("KNN_DATASTORE", "a/b")
+    command("serve --port 8123")
     (call,) = calls
     assert (call["store"], call["host"], call["port"], call["allow_build"]) == ("a/b", "127.0.0.1", 8123, True)
     assert (call["allow_edit"], call["workspace"], call["auth"]) == (False, None, None)
 
 
 def test_the_space_builds_only_if_its_owner_says_so(calls, monkeypatch):
-    script = str(asset_folder("space") / "app.py")
+    script = str(SPACE / "app.py")
     runpy.run_path(script, run_name="__main__")
     for name, value in zip(VARIABLES, ["a/b", "v1", "a/model", "1"], strict=True):
         monkeypatch.setenv(name, value)
@@ -129,9 +128,8 @@ def test_the_space_builds_only_if_its_owner_says_so(calls, monkeypatch):
 
 
 def test_the_spaces_card_and_requirements_agree():
-    folder = asset_folder("space")
-    card = yaml.safe_load((folder / "README.md").read_text(encoding="utf-8").split("---")[1])
-    assert f"gradio=={card['sdk_version']}" in (folder / "requirements.txt").read_text().split()
-    assert (folder / card["app_file"]).is_file()
+    card = yaml.safe_load((SPACE / "README.md").read_text(encoding="utf-8").split("---")[1])
+    assert f"gradio=={card['sdk_version']}" in (SPACE / "requirements.txt").read_text().split()
+    assert (SPACE / card["app_file"]).is_file()
     assert card["python_version"] == "3.11"
     assert len(card["short_description"]) <= 60  # the Hub's limit

@@ -14,8 +14,7 @@ from gradio_client.exceptions import AppError
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError
-from knn_pipeline.files.paths import asset_folder
-from tests.app.conftest import TEXT, free_port
+from tests.app.conftest import SPACE, TEXT, free_port
 from tests.app.visitors import Browser, Guest
 
 
@@ -67,7 +66,7 @@ def test_the_spaces_script_keeps_work_for_its_owner_only_on_their_own_machine(
     variables = {"KNN_DATASTORE": str(folder), "KNN_ALLOW_BUILD": "1"} | ({"SPACE_ID": "ann/app"} if on_a_space else {})
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    runpy.run_path(str(asset_folder("space") / "app.py"), run_name="__main__")
+    runpy.run_path(str(SPACE / "app.py"), run_name="__main__")
     assert seen == [not on_a_space] and data_home.exists() != on_a_space
 
 

@@ -14,13 +14,12 @@ from knn_pipeline.app.site import SAMPLE_TABLE
 from knn_pipeline.app.tabs.explore import Filter, matching
 from knn_pipeline.datastore.search.identity import plain_form
 from knn_pipeline.example import REVIEWS
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
 from knn_pipeline.views.report import finding_details
-from knn_pipeline.views.what_if_table import headline
 from tests.app.conftest import write_csv
 from tests.app.visitors import Guest, labels_by_text, words
+from tests.helpers import save_rows, saved_columns
 from tests.tiny_models import save_tiny_embedder
+from tests.views.hostile import text_of
 
 TEXTS = ["Late, and the box was broken.", "I love it.", "Cheap, fast, and good value.", "It broke after two days."]
 
@@ -105,26 +104,26 @@ def test_the_users_own_cells_come_back_as_they_were(guest, pipeline, tmp_path):
     guest.upload(workbook(tmp_path / "in.xlsx", Sheet=rows)).explain_rows()
     written = Path(guest.do("download_table", suffix="xlsx").download)
     assert [row[:3] for row in openpyxl.load_workbook(written).active.values] == rows
-    assert read_table(written).texts("knn_prediction") == [*(one["label"] for one in pipeline(TEXTS)), None]
+    assert saved_columns(written)["knn_prediction"] == [*(one["label"] for one in pipeline(TEXTS)), None]
 
 
 def test_the_download_has_a_few_plain_columns_unless_every_detail_is_asked_for(guest, store, table, tmp_path):
     results = guest.upload(table).explain_rows()
-    plain = read_table(download := Path(guest.do("download_table", suffix="csv").download))
+    plain = saved_columns(download := Path(guest.do("download_table", suffix="csv").download))
     of_sets = [f"knn_{name}_{part}" for name in ("reason", "mood") for part in ("deciding", "against", "why", "notes")]
-    assert plain.column_names == ["id", "review", "truth", "why", "knn_prediction", *of_sets, "knn_score"]
-    assert plain.texts("knn_reason_deciding") == [row.reasons["reason"].first for row in results.rows]
-    assert any(plain.texts("knn_reason_deciding"))
-    assert not any((cell or "").startswith(("[", "{")) for name in of_sets for cell in plain.texts(name))
+    assert list(plain) == ["id", "review", "truth", "why", "knn_prediction", *of_sets, "knn_score"]
+    assert plain["knn_reason_deciding"] == [row.reasons["reason"].first for row in results.rows]
+    assert any(plain["knn_reason_deciding"])
+    assert not any((cell or "").startswith(("[", "{")) for name in of_sets for cell in plain[name])
     again = Guest(guest.server).upload(download)
     again.do("choose_columns", text="review", gold=None)
     again.explain_rows()
-    assert read_table(again.do("download_table", suffix="parquet").download).has("knn2_reason_deciding")
+    assert "knn2_reason_deciding" in saved_columns(again.do("download_table", suffix="parquet").download)
 
-    detailed = read_table(guest.do("download_table", suffix="csv", detailed=True).download)
+    detailed = saved_columns(guest.do("download_table", suffix="csv", detailed=True).download)
     knn_pipeline.explain_table(table, tmp_path / "library.csv", datastore=store, text_column="review")
-    assert detailed.column_names == read_table(tmp_path / "library.csv").column_names
-    assert all(detailed.texts(name) == plain.texts(name) for name in ("knn_prediction", "knn_reason_why"))
+    assert list(detailed) == list(saved_columns(tmp_path / "library.csv"))
+    assert all(detailed[name] == plain[name] for name in ("knn_prediction", "knn_reason_why"))
 
 
 def test_explore_tells_a_finding_without_the_reports_terms(guest, store, table):
@@ -160,7 +159,8 @@ def test_results_are_the_librarys_from_one_pass_of_the_model(guest, store, table
 def test_the_tables_what_if_is_the_librarys(guest, store, table):
     guest.upload(table).explain_rows()
     found = knn_pipeline.what_if_table(table, datastore=store, add="quality", text_column="review")
-    assert headline(found) in words(guest.do("what_if_rows", remove=None, add="quality").regions["what-if-rows"])
+    figures = re.search(r"Adding “quality” changes .* Edits of like size .*?\)\.", text_of(found))[0]
+    assert figures in words(guest.do("what_if_rows", remove=None, add="quality").regions["what-if-rows"])
 
 
 def test_names_alone_explain_a_table_and_their_guesses_can_be_confirmed(guest, table, tmp_path, monkeypatch):
@@ -233,11 +233,11 @@ def test_the_sample_is_offered_with_the_example_and_is_not_stored_in_it(start):
     guest.do("use_sample")
     with SAMPLE_TABLE.open(encoding="utf-8") as file:
         assert chosen_texts(guest) == [row["review"] for row in csv.DictReader(file)]
-    assert not {*map(plain_form, chosen_texts(guest))} & {*map(plain_form, read_table(REVIEWS).texts("text"))}
+    assert not {*map(plain_form, chosen_texts(guest))} & {*map(plain_form, saved_columns(REVIEWS)["text"])}
 
 
 def test_the_separator_of_the_chosen_column_is_detected(guest, tmp_path):
     cells = {"It came late and broken.": "late;broken", "It came late.": "late", "It came broken.": "broken"}
-    write_table([{"text": text, "Tags / notes": cell} for text, cell in cells.items()], tmp_path / "in.csv")
+    save_rows([{"text": text, "Tags / notes": cell} for text, cell in cells.items()], tmp_path / "in.csv")
     guest.upload(tmp_path / "in.csv").do("use_reasons", column="Tags / notes", separator=None, null_label="", anew=True)
     assert set(guest.datastore().label_sets["Tags / notes"]["labels"]) == {"late", "broken"}

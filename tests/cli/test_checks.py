@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
+from tests.helpers import command
 from tests.released.interface import verbs
 
 STORE = Path(__file__).parents[1] / "fixtures" / "format-1" / "exact"
@@ -31,11 +30,11 @@ def rows(tmp_path, monkeypatch):
         *(f"{unseen} --datastore STORE --gold-column any" for unseen in ("owner/rows", "-", ".")),
     ],
 )
-def test_what_is_right_or_cannot_be_seen_passes_in_silence(rows, caplog, monkeypatch, line):
+def test_what_is_right_or_cannot_be_seen_passes_in_silence(rows, monkeypatch, line):
     monkeypatch.setitem(vars(knn_pipeline), "report", lambda *data, **options: sys.exit(7))
     words = [str(STORE) if word == "STORE" else word for word in line.split()]
-    assert CliRunner().invoke(app, ["report", *words, "--to-label", "new/out.csv"]).exit_code == 7
-    assert not caplog.text and not Path("new").exists()
+    assert command("report", *words, "--to-label", "new/out.csv", status=7).err == ""
+    assert not Path("new").exists()
 
 
 MISTAKES = {
@@ -95,8 +94,8 @@ def test_every_verb_tells_a_mistake_before_it_imports_torch(rows):
     )
     assert [verb for verb in verbs() if not any(line.startswith(f"{verb} ") for line in MISTAKES)] == []
     lines = [line.replace("STORE", shlex.quote(str(STORE))) for line in MISTAKES]
-    command = [sys.executable, "-P", Path(__file__).with_name("without_torch.py"), json.dumps(lines)]
-    done = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    words = [sys.executable, "-P", Path(__file__).with_name("without_torch.py"), json.dumps(lines)]
+    done = subprocess.run(words, capture_output=True, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     endings = zip(MISTAKES.items(), json.loads(done.stdout).values(), strict=True)
     assert {line: (status, told) for (line, cause), (status, told) in endings if status != 2 or cause not in told} == {}
     assert sorted(path.name for path in Path().iterdir()) == ["ids.csv", "long.csv", "other.csv", "rows.csv"]

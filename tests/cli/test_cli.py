@@ -1,6 +1,5 @@
 """The verbs `build`, `add`, `tune`, `evaluate` and `explain`, through the command's own entry point."""
 
-import io
 import json
 import logging
 import shlex
@@ -12,7 +11,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import Datastore
-from knn_pipeline.cli import main
+from tests.helpers import command, save_rows
 from tests.released.interface import verbs
 from tests.reviews import assert_close, reviews
 
@@ -20,25 +19,12 @@ FIXED_FLAGS = "--layer 1 --site ffn_input --pooling mean --precision exact"
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path, bert_folder, reviews_folder):
+def run(monkeypatch, tmp_path, bert_folder, reviews_folder):
     """Runs a command line in a folder that holds `rows.csv`. MODEL and STORE stand for the shared ones."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    pandas.DataFrame(reviews(24, seed=6)).to_csv("rows.csv", index=False)
-    names, logger = {"MODEL": str(bert_folder), "STORE": str(reviews_folder)}, logging.getLogger("knn_pipeline")
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["knn-explain", *(names.get(word, word) for word in shlex.split(line))])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed.err
-        return printed
-
-    level = logger.level
-    yield run
-    logger.setLevel(level)
+    save_rows(reviews(24, seed=6), "rows.csv")
+    names = {"MODEL": bert_folder, "STORE": reviews_folder}
+    return lambda line, **options: command(*(names.get(word, word) for word in shlex.split(line)), **options)
 
 
 def test_build_add_and_tune(run, tmp_path):
@@ -115,7 +101,7 @@ def test_a_mistake_gets_a_short_message_and_status_2_and_writes_nothing(run, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
 
 
-def test_every_help_and_the_usual_verbs_print_to_a_windows_code_page(run, monkeypatch):
+def test_every_help_and_the_usual_verbs_print_to_a_windows_code_page(run):
     names = {"delivery": "配達 🚚", "price": "цена", "quality": "quality", "nothing": "nothing"}
     rows = [row | {"text": f"{row['text']} 説明.", "reason": names[row["reason"]]} for row in reviews(120, noise=0.2)]
     pandas.DataFrame(rows).to_csv("表.csv", index=False)
@@ -135,13 +121,9 @@ def test_every_help_and_the_usual_verbs_print_to_a_windows_code_page(run, monkey
         "explain 説明 --datastore 店 --json",
     ]
     for line in lines:
-        out, err = (io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True) for _ in range(2))
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "stdout", out)
-            patch.setattr(sys, "stderr", err)
-            run(line)
-        assert out.buffer.getvalue(), line
-    neighbor = json.loads(out.buffer.getvalue())["explanations"]["reason"]["neighbors"][0]
+        printed = run(line, encoding="cp1252")
+        assert printed.out, line
+    neighbor = json.loads(printed.out)["explanations"]["reason"]["neighbors"][0]
     assert neighbor["text"].endswith("説明.")
 
 
@@ -159,8 +141,8 @@ def test_a_world_size_without_a_launcher_is_one_process(run, monkeypatch):
 
 
 def test_help_imports_none_of_the_heavy_libraries():
-    command = [sys.executable, "-X", "importtime", "-m", "knn_pipeline", "build", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    words = [sys.executable, "-X", "importtime", "-m", "knn_pipeline", "build", "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "datasets", "faiss", "numpy", "pyarrow"}

@@ -9,10 +9,9 @@ import sys
 
 import pandas
 import pytest
-from typer.testing import CliRunner
 
 from knn_pipeline import Datastore
-from knn_pipeline.cli.app import app
+from tests.helpers import command
 from tests.reviews import assert_close, reviews
 
 # One launch runs every verb, since starting the processes takes longer than the verbs do.
@@ -20,7 +19,7 @@ SCRIPT = """
 import json, os, pathlib, sys
 from knn_pipeline.cli.app import app
 from knn_pipeline.models.transformer.runner import Runner
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline import KnnPipelineError
 
 run, done = Runner.run, {}
 def counted(self, rows, *arguments, **options):
@@ -68,7 +67,7 @@ def work(bert_folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for name, arguments in commands(bert_folder, "alone").items():
-            assert (CliRunner().invoke(app, arguments).exit_code == 0) == (name != "mistake"), name
+            command(*arguments, status=2 if name == "mistake" else 0)
     return folder
 
 

@@ -3,10 +3,9 @@
 import contextlib
 import io
 import json
+import runpy
 import shlex
 import sys
-
-from knn_pipeline.cli import main
 
 
 class NoTorch:
@@ -19,7 +18,7 @@ def ending(line):
     sys.argv = ["knn-explain", *shlex.split(line)]
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         try:
-            main()
+            runpy.run_module("knn_pipeline", run_name="__main__")
         except SystemExit as stop:
             return stop.code, " ".join(printed.getvalue().replace("│", " ").split())
 

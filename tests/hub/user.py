@@ -90,7 +90,7 @@ class User:
     def command(self, line, *, typing=None, **options):
         """Run `knn-explain`. With `typing`, it is at a terminal where that is typed."""
         words = [os.fspath(self.variables.get(word, word)) for word in shlex.split(line)]
-        code = "import sys; from knn_pipeline.cli import main; sys.argv = WORDS; main()"
+        code = "import runpy, sys; sys.argv = WORDS; runpy.run_module('knn_pipeline', run_name='__main__')"
         keyboard, terminal = os.openpty()
         try:
             os.write(keyboard, f"{typing}\n".encode())
