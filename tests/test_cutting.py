@@ -2,13 +2,32 @@ import random
 
 import pytest
 
-from knn_pipeline.cutting import alone, replaced, split, without, words
+from knn_pipeline import Datastore, load
+from knn_pipeline.cutting import alone, replaced, split, without
 from knn_pipeline.types import TextInput
+from tests.reviews import reviews
+from tests.tiny_models import save_tiny_embedder
 
 
-def passages(text, pair=None, *, at_commas=True):
-    one = TextInput(text, pair)
-    return [span.of(one) for span in split(one, at_commas=at_commas)]
+def indifferent(texts):
+    return [0.5] * len(texts)
+
+
+def passages(explain, text):
+    return [text[one["start"] : one["end"]] for one in explain(text)["passages"]]
+
+
+@pytest.fixture(scope="module")
+def no_reasons():
+    return load(model=indifferent)
+
+
+@pytest.fixture(scope="module")
+def several_reasons(tmp_path_factory):
+    """Texts are cut at commas too where the stored rows have several labels."""
+    rows = [row | {"reason": [row["reason"], row["mood"]]} for row in reviews(8)]
+    embedder = save_tiny_embedder(tmp_path_factory.mktemp("embedder"))
+    return load(Datastore.build(rows, model=indifferent, label_columns="reason", embedder=embedder, k=2))
 
 
 @pytest.mark.parametrize(
@@ -65,17 +84,17 @@ def passages(text, pair=None, *, at_commas=True):
         pytest.param("It came" + "\n" * 900_000 + "|It broke", id="900,000 newlines"),
     ],
 )
-def test_a_text_is_cut_where_a_reader_would_cut_it(marked):
+def test_a_text_is_cut_where_a_reader_would_cut_it(several_reasons, marked):
     expected = [part.strip() for part in marked.split("|")]
-    assert passages(marked.replace("|", "")) == expected
+    assert passages(several_reasons, marked.replace("|", "")) == expected
 
 
-def test_commas_cut_only_when_asked():
-    assert passages("Great food, terrible service.", at_commas=False) == ["Great food, terrible service."]
+def test_commas_cut_only_for_several_labels(no_reasons):
+    assert passages(no_reasons, "Great food, terrible service.") == ["Great food, terrible service."]
 
 
-def test_a_run_of_words_without_punctuation_is_cut_evenly():
-    assert [len(part.split()) for part in passages("word " * 90)] == [30, 30, 30]
+def test_a_run_of_words_without_punctuation_is_cut_evenly(several_reasons):
+    assert [len(part.split()) for part in passages(several_reasons, "word " * 90)] == [30, 30, 30]
 
 
 def test_any_text_is_covered_once():
@@ -113,18 +132,10 @@ def test_any_text_is_covered_once():
             assert without(one, spans, [position])[1 - span.field] in (one[1 - span.field], None)
 
 
-def test_words_are_whole_in_every_script():
-    one = TextInput("Didn't fit, cafe\u0301 किताब 坏了 👍🏽!")
-    (passage,) = split(one, at_commas=False)
-    assert [word.of(one) for word in words(one, passage)] == [
-        "Didn't",
-        "fit",
-        "cafe\u0301",
-        "किताब",
-        "坏",
-        "了",
-        "👍🏽",
-    ]
+def test_words_are_whole_in_every_script(no_reasons):
+    text = "Didn't fit, cafe\u0301 किताब 坏了 👍🏽!"
+    words = [text[one["start"] : one["end"]] for one in no_reasons(text, evidence="words")["words"]]
+    assert words == ["Didn't", "fit", "cafe\u0301", "किताब", "坏", "了", "👍🏽"]
 
 
 def test_what_is_left_reads_as_a_text():

@@ -6,16 +6,23 @@ import numpy as np
 import pytest
 import torch
 
+from knn_pipeline import Datastore, check_datastore
 from knn_pipeline.datastore.search.exact import ExactSearch
-from knn_pipeline.datastore.search.identity import RowIdentity, plain_form
+from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.search.keys import Keys
 from knn_pipeline.types import TextInput
-from tests.reviews import brute_force
+from tests.reviews import FIXED, brute_force
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
+def near_copies(texts, model):
+    rows = [*({"text": text, "reason": "a"} for text in texts), {"text": "Another text", "reason": "b"}]
+    store = Datastore.build(rows, model=model, label_columns="reason", **FIXED)
+    return [copies.ids for copies in check_datastore(store).label_sets["reason"].near_copies]
+
+
+def test_spaces_case_punctuation_accents_and_markup_make_no_other_text(bert_folder):
+    texts = [
+        "The café's late",
         "The café's late ",
         "THE CAFÉ'S LATE",
         "The cafe\u0301\u2019s late",
@@ -23,15 +30,13 @@ from tests.reviews import brute_force
         "The\u00a0café's\u200b  late\n",
         "The caf&eacute;&#39;s<br />late",
         "\uff34he café's late",
-    ],
-)
-def test_spaces_case_punctuation_accents_and_markup_make_no_other_text(other):
-    assert plain_form(other) == plain_form("The café's late")
+    ]
+    assert near_copies(texts, bert_folder) == [list(range(8))]
 
 
-def test_numbers_emoji_vowel_signs_and_bare_punctuation_do():
+def test_numbers_emoji_vowel_signs_and_bare_punctuation_do(bert_folder):
     texts = ["1.5 stars", "15 stars", "5 stars", "ok 👍", "ok 👎", "ok", "?", "!", "कल", "काल", "かき", "かぎ"]
-    assert len(set(map(plain_form, texts))) == len(texts)
+    assert near_copies([*texts, "OK"], bert_folder) == [[5, 12]]
 
 
 def test_a_chain_of_near_copies_and_groups_is_one_unit():
