@@ -165,9 +165,15 @@ def with_options(function: Callable[P, T]) -> Callable[P, T]:
         for one in declared
     ]
     vars(checked)["__signature__"] = signature.replace(parameters=[*own, *added])
-    lines = (textwrap.fill(f"    {one.name}: {one.option.help}", 116, subsequent_indent=" " * 8) for one in declared)
-    checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Keyword Args:", *lines])
+    checked.__doc__ = documented(function, group)
     return checked
+
+
+def documented(function: Callable[..., object], group: type) -> str:
+    """Its docstring, with the help of the group's options."""
+    helps = (f"    {name}: {one.option.help}" for name, one in keywords(group).items())
+    lines = (textwrap.fill(text, 116, subsequent_indent=" " * 8) for text in helps)
+    return "\n".join([inspect.getdoc(function) or "", "", "Keyword Args:", *lines])
 
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -412,13 +418,9 @@ class WhatIfOptions(LabelSet, Targeting, total=False):
     precision: Annotated[Precision, replace(_PRECISION, default="exact")]
 
 
-class OverTable(StoredColumns, GroupColumn, Seed, Overwrite, total=False):
+class WhatIfTableOptions(WhatIfOptions, StoredColumns, GroupColumn, Seed, Overwrite, StoredModel, total=False):
     max_rows: Annotated[int | None, Option("Edit a sample of this many rows of the table.", least=1)]
     output: Annotated[Location | None, _output("A table to write the edited rows to, for instance to train on.")]
-
-
-class WhatIfTableOptions(WhatIfOptions, OverTable, StoredModel):
-    pass
 
 
 class EvaluateOptions(
@@ -613,7 +615,14 @@ class ServeOptions(Loading, total=False):
     ]
 
 
-# Publishing.
+# Publishing and fetching.
+
+
+class Fetching(TypedDict, total=False):
+    revision: Annotated[str | None, _REVISION]
+    token: Annotated[str | bool | None, Option("A token that can read it. By default that of `hf auth login`.")]
+    cache_dir: Annotated[Location | None, Option("Where downloads are kept. By default the Hugging Face cache.")]
+    local_files_only: Annotated[bool, Option("Use only what is in that cache.", False)]
 
 
 class PushOptions(TypedDict, total=False):

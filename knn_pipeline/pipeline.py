@@ -19,12 +19,7 @@ from knn_pipeline.datastore.building.models import check_asking, configured, loa
 from knn_pipeline.datastore.hub.publishing import open_saved, push_pipeline, save_pipeline, saved_with
 from knn_pipeline.datastore.hub.upload import Pushed, Session
 from knn_pipeline.datastore.storage.manifest import Columns
-from knn_pipeline.datastore.store import (
-    Datastore,
-    as_datastore,
-    attach_encoder,
-    encoder_for,
-)
+from knn_pipeline.datastore.store import Datastore, as_datastore, attach_encoder, encoder_for
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.example import example_datastore, example_for
 from knn_pipeline.explaining.explainer import WINDOW, Explainer
@@ -39,10 +34,12 @@ from knn_pipeline.models.transformer.tokens import Truncation
 from knn_pipeline.options import (
     Asking,
     CommitOptions,
+    Fetching,
     Location,
     LongTexts,
     PipelineOptions,
     WhatIfOptions,
+    documented,
     keywords,
     options_of,
     prompt_of,
@@ -66,21 +63,8 @@ class KnnExplanationPipeline(transformers.Pipeline):
     """Predicts as `text-classification` does, and says which of the datastore's reasons made the model decide.
 
     Call it on a text, on `{"text": ..., "text_pair": ...}`, or on many of either. Options given to `pipeline(...)`
-    hold for every call, and a call's own override them:
-
-    - `evidence`: "passages" weighs the text's passages, "words" its words too, and "none" runs the model only once.
-    - `target`, `threshold`: the output to explain, and the score from which a sigmoid output counts as predicted.
-    - `answer`: for a model that generates, the answer to explain in place of its own.
-    - `max_passes`: the most model calls for one input.
-    - `k`, `temperature`: other values than the stored ones get the plain formula, and no `prediction_set`.
-    - `max_neighbors`: how many of the k voters are listed (5). With 0 the result holds no stored text.
-    - `label_sets`: which label sets to explain by (all).
-    - `coverage`: how often `prediction_set` should hold the right label (0.9).
-    - `precision`: "exact", or "fast" for 16-bit products where the device has them.
-    - `batch_size`: the most inputs in one forward pass. By default batches are filled by their tokens.
-    - `top_k`, `function_to_apply`: as in `text-classification`. With `top_k`, the result lists its `scores`.
-    - `max_length`, `truncation`, `padding`: as for a tokenizer. By default inputs are cut as the stored rows were.
-    - `long_text`: "max" or "mean" reads all of a longer text, in overlapping windows of `max_length`.
+    hold for every call, and a call's own override them. They are the keywords below, and a tokenizer's `truncation`
+    and `padding`. Another `k` or `temperature` than the stored one gets the plain formula, and no `prediction_set`.
 
     Args:
         model: A transformers model or pipeline, a function of a list of texts, a scikit-learn estimator or an
@@ -117,7 +101,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         else:  # The base class would move the model to a device, and so needs a torch module.
             super().__init__(cast(Any, SimpleNamespace(device=torch.device("cpu"), to=lambda device: None)), **options)
             self.model = cast(Any, model)
-        hub_options: dict[str, Any] = {"revision": datastore_revision, "token": datastore_token, "cache_dir": cache_dir}
+        hub_options: Fetching = {"revision": datastore_revision, "token": datastore_token, "cache_dir": cache_dir}
         hub_options["local_files_only"] = local_files_only
         if reasons is not None and datastore is not None:
             raise KnnPipelineError("Give reasons= or datastore=, and not both. A datastore has its own reasons.")
@@ -126,7 +110,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
         if reasons is not None:
             datastore = Datastore.from_reasons(reasons, model=self._new_encoder(None), embedder=embedder)
         if datastore is None and has_weights and (saved := saved_with(self.model, token=datastore_token)):
-            contents, location, published = open_saved(saved, self.model, **hub_options)
+            contents, location, published = open_saved(saved, self.model, hub_options)
             datastore = Datastore(contents, location=location, published=published)
             self._forward_params: dict[str, Any] = self._sanitize_parameters(**saved.options)[1] | self._forward_params
         store = None if datastore is None else as_datastore(datastore, **hub_options)
@@ -355,6 +339,9 @@ class KnnExplanationPipeline(transformers.Pipeline):
             while window := list(islice(inputs, WINDOW)):
                 yield from self._explain(window, of_call)
                 advance(len(window))
+
+
+KnnExplanationPipeline.__doc__ = documented(KnnExplanationPipeline, PipelineOptions)
 
 
 def _truncation(given: Mapping[str, Any]) -> Truncation | None:

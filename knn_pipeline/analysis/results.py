@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ConfigDict, ValidationError
 from pydantic.dataclasses import dataclass
 
-from knn_pipeline.datastore.storage.manifest import Columns
+from knn_pipeline.datastore.storage import manifest
 from knn_pipeline.errors import DataError
 from knn_pipeline.scoring.quality import RESAMPLES, mean_interval, mean_of
 from knn_pipeline.scoring.vote import Floats, Ids
@@ -35,9 +35,7 @@ Samples = Floats
 """A statistic along the last axis: first on the rows as they are, then on each resample."""
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class Record(manifest.Record):
     def to_dict(self) -> dict[str, Any]:
         """All figures as plain values: what `--json` prints."""
         return self.model_dump(mode="json")
@@ -118,7 +116,7 @@ def table_name(name: str) -> str:
     return "DATA" if name.startswith("the ") or name == "standard input" or not Path(name).suffix else name
 
 
-def column_flags(columns: Columns) -> dict[str, str | list[str]]:
+def column_flags(columns: manifest.Columns) -> dict[str, str | list[str]]:
     """What another command needs to read a table alike."""
     flags = {"text_column": None if columns.text == "text" else columns.text, "text_pair_column": columns.text_pair}
     return {name: value for name, value in flags.items() if value}

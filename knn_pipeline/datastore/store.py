@@ -33,6 +33,7 @@ from knn_pipeline.models.sentence_encoder import load_embedder
 from knn_pipeline.options import (
     AddOptions,
     BuildOptions,
+    Fetching,
     Location,
     PushDatastoreOptions,
     ReasonsOptions,
@@ -225,26 +226,13 @@ class Datastore:
         cache.discard_checkpoints()
 
     @classmethod
-    def from_pretrained(
-        cls,
-        folder_or_id: Location,
-        *,
-        revision: str | None = None,
-        token: str | bool | None = None,
-        cache_dir: Location | None = None,
-        local_files_only: bool = False,
-    ) -> Self:
+    @with_options
+    def from_pretrained(cls, folder_or_id: Location, **options: Unpack[Fetching]) -> Self:
         """Open a folder, or download a dataset repository of the Hub. No model is loaded and no code is run."""
         if _is_hub_id(folder_or_id):
-            contents, published = download(
-                str(folder_or_id),
-                revision=revision,
-                token=token,
-                cache_dir=cache_dir,
-                local_files_only=local_files_only,
-            )
+            contents, published = download(str(folder_or_id), options)
             return cls(contents, location=str(folder_or_id), published=published)
-        if revision is not None:
+        if options["revision"] is not None:
             raise DatastoreError(f"revision= is for the Hub, but {folder_or_id} is a local path. Leave it out.")
         folder = Path(folder_or_id).expanduser()
         contents, manifest = read_folder(folder)

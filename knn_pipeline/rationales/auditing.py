@@ -143,7 +143,7 @@ class Retrainer:
     def write(self, occluded: PaddedTokens, ranking: int, ratio: float) -> Written:
         """What a model writes for these occluded inputs, once trained on rows that were occluded in the same way."""
         (sources, targets, scores), tuning = self._ranked, self._tuning
-        sources = sources.occluded(self._joint.vocabulary, scores[ranking], ratio)
+        sources = sources.occluded(self._joint.tokenizer, scores[ranking], ratio)
         key = digest(tuning.base, tuning.options, *(one.columns["input_ids"] for one in (sources, targets, occluded)))
         work = self._folder / f"retraining-{key}"
 
@@ -248,7 +248,7 @@ def audit(
         """The damage is the loss of label accuracy and of rationale quality."""
         lost = []
         for ranking, ratio in product(range(len(scores)), ratios):
-            other = read(write(sources.occluded(joint.vocabulary, scores[ranking], ratio), ranking, ratio))
+            other = read(write(sources.occluded(joint.tokenizer, scores[ranking], ratio), ranking, ratio))
             lost.append(damage(1.0 * (clean.labels == gold) - (other.labels == gold), other))
         return measure_importance(np.reshape(lost, (len(scores), len(ratios), 2, -1)), None, ratios, bootstrap)
 
@@ -273,7 +273,7 @@ def audit(
         quality_curve=tuple(curve),
         importance=retrained or at_inference,
         importance_at_inference=at_inference if retrained else None,
-        heat_maps=heat_maps(scores[:2], sources, joint.vocabulary, shown),
+        heat_maps=heat_maps(scores[:2], sources, joint.tokenizer, shown),
         unparsable=unparsable(clean.answers),
     )
 

@@ -27,7 +27,6 @@ from knn_pipeline.files.drafts import check_writable, replacing
 from knn_pipeline.files.paths import cache_folder
 from knn_pipeline.models.transformer.loading import choose_device, load_tokenizer, loading_errors
 from knn_pipeline.models.transformer.precision import has_bfloat16
-from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.options import Generating, Location, Role, System
 from knn_pipeline.rationales.examples import (
     ROLES,
@@ -87,10 +86,6 @@ class RationaleModel:
     @property
     def embeddings(self) -> torch.nn.Module:
         return cast(torch.nn.Module, self.network.get_encoder().get_input_embeddings())
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer)
 
     @property
     def rows_per_batch(self) -> int:

@@ -2,10 +2,9 @@
 
 import io
 import json
-import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -159,7 +158,8 @@ def _line(text: Inline, style: str = "") -> Text:
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
     """Print strict JSON (NaN becomes null), never wrapped or coloured. With `indent=None`, a line of JSON Lines."""
-    text = json.dumps(_json_ready(value), indent=indent, ensure_ascii=console.options.ascii_only, allow_nan=False)
+    finite = json.loads(json.dumps(value, default=_as_json), parse_constant=lambda _: None)
+    text = json.dumps(finite, indent=indent, ensure_ascii=console.options.ascii_only, allow_nan=False)
     text = CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
     # Many readers of JSON Lines split at these two as well.
     print(text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029"), flush=True)
@@ -170,13 +170,6 @@ def _encodable(text: str) -> str:
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def _json_ready(value: object) -> object:
-    if hasattr(value, "tolist"):  # a NumPy array or scalar
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _json_ready(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_ready(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)  # a kept column may hold dates
+def _as_json(value: object) -> object:
+    """A NumPy array or scalar as its values, and anything else as text: a kept column may hold dates."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

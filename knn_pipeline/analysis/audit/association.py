@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from knn_pipeline.analysis.audit.perturbing import RANKINGS, PaddedTokens, Ranking, Scores
 from knn_pipeline.analysis.results import Bootstrap, Estimate, Samples, estimate
-from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.scoring.vote import Floats
 
 # Percentile intervals from fewer independent inputs than this are too narrow to trust.
@@ -233,13 +233,16 @@ class HeatMap:
 
 
 def heat_maps(
-    scores: Sequence[Scores], tokens: PaddedTokens, vocabulary: Vocabulary, outputs: Sequence[tuple[str, str]]
+    scores: Sequence[Scores],
+    tokens: PaddedTokens,
+    tokenizer: PreTrainedTokenizerBase,
+    outputs: Sequence[tuple[str, str]],
 ) -> tuple[HeatMap, ...]:
     """Evenly spaced rows, so that none is picked for its looks. The prediction comes first in each pair."""
     maps = []
     for row in np.unique(np.linspace(0, len(tokens) - 1, HEAT_MAPS).astype(int)).tolist():
         content, scaled = tokens.content[row], []
-        pieces = _whole_characters(tokens.columns["input_ids"][row].numpy()[content].tolist(), vocabulary)
+        pieces = _whole_characters(tokens.columns["input_ids"][row].numpy()[content].tolist(), tokenizer)
         for ranking in scores:
             values = np.array([ranking[row, content][where].max() for _, where in pieces], np.float64)
             scaled.append(tuple((values / (values.max(initial=0) or 1)).round(3).tolist()))
@@ -248,11 +251,11 @@ def heat_maps(
     return tuple(maps)
 
 
-def _whole_characters(ids: list[int], vocabulary: Vocabulary) -> list[tuple[str, slice]]:
+def _whole_characters(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, slice]]:
     """The shortest runs of tokens that end on a whole character. What truncation left of a last one is dropped."""
     pieces, start = [], 0
     for end in range(1, len(ids) + 1):
-        text = vocabulary.decode(ids[start:end])
+        text = str(tokenizer.decode(ids[start:end]))
         if not text.endswith(_INCOMPLETE) or (end == len(ids) and (text := text.rstrip(_INCOMPLETE))):
             pieces.append((text.strip(), slice(start, end)))
             start = end

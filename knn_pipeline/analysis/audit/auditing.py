@@ -231,7 +231,7 @@ class _Auditor:
         if inputs.model:
             own, chance, scores = self._test_labels(inputs.model, voter)
             outputs = list(zip(inputs.answers, [labels.names[top] for top in votes.argmax(axis=1)], strict=True))
-            maps = heat_maps((inputs.scores[0], scores), inputs.tokens, inputs.model.vocabulary, outputs)
+            maps = heat_maps((inputs.scores[0], scores), inputs.tokens, inputs.model.encoder.tokenizer, outputs)
         if inputs.texts:
             edited = inputs.edited if inputs.edited and label_set.name in inputs.edited[0].reasons else None
             self._effects = EffectTests(label_set.name, inputs.texts, edited, voter, self.sample, inputs.bootstrap)
@@ -277,7 +277,7 @@ class _Auditor:
         inputs, model, settings = self._inputs, self._inputs.model, self._inputs.settings
         assert model is not None
         voters, keys = (voter, voter.shuffled(settings.seed)), self._keys(reader, reader.vectors(inputs.tokens))
-        clean, hide = voter.find(keys), partial(inputs.tokens.occluded, model.vocabulary)
+        clean, hide = voter.find(keys), partial(inputs.tokens.occluded, model.encoder.tokenizer)
 
         def changes(tokens: PaddedTokens, noise: Noise | None = None) -> list[Floats]:
             """For each input, whether its prediction changed, and its top label under true and shuffled labels."""

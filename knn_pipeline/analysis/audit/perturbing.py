@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from sklearn.feature_extraction.text import TfidfVectorizer
+from transformers import PreTrainedTokenizerBase
 
 from knn_pipeline.errors import KnnPipelineError, ModelError
 from knn_pipeline.models.interface import Embeddings
+from knn_pipeline.models.transformer.loading import without_wrapper
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.runner import batch_tokens
 from knn_pipeline.models.transformer.tokens import TokenBatch
-from knn_pipeline.models.transformer.variants import Vocabulary, token_embeddings
 from knn_pipeline.options import Perturbing
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.heads import Head
@@ -122,13 +123,21 @@ class PaddedTokens:
         """A ranking that knows nothing: the baseline of every occlusion."""
         return np.random.default_rng([seed, 1]).random(self.content.shape, dtype=np.float32)
 
-    def occluded(self, vocabulary: Vocabulary, scores: Scores, ratio: float) -> Self:
+    def occluded(self, tokenizer: PreTrainedTokenizerBase, scores: Scores, ratio: float) -> Self:
         """A copy in which the best `ratio` of each row's content tokens are hidden: rounded, but at least one."""
         counts = np.maximum(1, np.floor(ratio * self.content.sum(axis=1) + 0.5))
         order = np.argsort(np.where(self.content, -scores, np.inf), axis=1, kind="stable")
         hidden = torch.from_numpy(self.content & (np.argsort(order, axis=1) < counts[:, None]))
-        input_ids = self.columns["input_ids"].masked_fill(hidden, vocabulary.mask_id)
+        input_ids = self.columns["input_ids"].masked_fill(hidden, _mask_id(tokenizer))
         return replace(self, columns={**self.columns, "input_ids": input_ids})
+
+
+def _mask_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """What takes a hidden token's place: the mask token or, failing that, another special token."""
+    for name in ("mask", "unk", "pad", "eos"):
+        if (token_id := getattr(tokenizer, f"{name}_token_id", None)) is not None:
+            return int(token_id)
+    raise ModelError("Occlusion needs a mask, unknown, padding or end token, but the tokenizer has none. Give it one.")
 
 
 @contextmanager
@@ -225,7 +234,7 @@ class ModelReader:
         predicts: bool = True,
     ) -> None:
         self.encoder, self.representations, self.batch_size = encoder, representations, batch_size
-        self.embeddings, self.vocabulary = token_embeddings(encoder), Vocabulary.of(encoder)
+        self.embeddings = without_wrapper(encoder.model).get_input_embeddings()
         self._rms, self._predicts = embedding_rms(self.embeddings), predicts
         self._outputs: dict[Hashable, Outputs] = {}
         self._vectors: dict[Hashable, dict[Representation, Vectors]] = {}

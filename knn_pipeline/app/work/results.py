@@ -10,13 +10,7 @@ from pydantic import Field
 
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.labelling import next_rows
-from knn_pipeline.analysis.discovery.space import (
-    EmbeddedTable,
-    Embedding,
-    map_of,
-    representations_of,
-    with_sentences,
-)
+from knn_pipeline.analysis.discovery.space import EmbeddedTable, Embedding, map_of, representations_of, with_sentences
 from knn_pipeline.analysis.explain_table import explain_rows, free_names
 from knn_pipeline.analysis.report.reporting import Reporter
 from knn_pipeline.analysis.report.results import UnexplainedGroup

@@ -9,7 +9,6 @@ So a name counts only once that checkpoint has been loaded and its fingerprint c
 
 import json
 import logging
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -59,6 +58,7 @@ from knn_pipeline.models.transformer.saving import (
     read_record,
     write_model,
 )
+from knn_pipeline.options import Fetching
 from knn_pipeline.types import ModelIdentity, Prompt
 
 logger = logging.getLogger(__name__)
@@ -80,15 +80,7 @@ _OR_NAME_ONE = 'Pass datastore="STORE" to use one of your choosing.'
 _DATASTORE_FOLDER = "datastore"
 
 
-def download(
-    repo_id: str,
-    *,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    local_files_only: bool = False,
-    in_model: str | None = None,
-) -> tuple[DatastoreContents, Published]:
+def download(repo_id: str, options: Fetching, in_model: str | None = None) -> tuple[DatastoreContents, Published]:
     """Open a published datastore. Where the Hub fails, the last whole download of that revision serves, with a notice.
 
     `snapshot_download` would move the cache's revision before its files have arrived, and fall back without a word.
@@ -96,12 +88,11 @@ def download(
     Args:
         in_model: The datastore's folder in the model repository `repo_id`. By default it is a dataset repository.
     """
-    cache, api = (
-        Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve(),
-        HfApi(token=token, library_name="knn_pipeline"),
-    )
+    cache = Path(options["cache_dir"] or constants.HF_HUB_CACHE).expanduser().resolve()
+    api, local_files_only = HfApi(token=options["token"], library_name="knn_pipeline"), options["local_files_only"]
+    revision = str(options["revision"] or constants.DEFAULT_REVISION)
     kind, prefix = ("model", f"{in_model}/") if in_model else ("dataset", "")
-    root, revision = cache / f"{kind}s--{repo_id.replace('/', '--')}", str(revision or constants.DEFAULT_REVISION)
+    root = cache / repo_folder_name(repo_id=repo_id, repo_type=kind)
     what, commit = f"the datastore {repo_id!r}" + ("" if in_model else ", which is not a local folder"), None
 
     def get(name: str) -> Path:
@@ -424,17 +415,17 @@ def saved_with(model: PreTrainedModel, *, token: str | bool | None = None) -> Sa
 
 
 def open_saved(
-    saved: SavedPipeline, model: PreTrainedModel, *, revision: str | None, **hub_options: Any
+    saved: SavedPipeline, model: PreTrainedModel, options: Fetching
 ) -> tuple[DatastoreContents, str | None, Published | None]:
     """The recorded datastore, the folder or Hub id that holds it, and its version if that is a dataset's."""
     if saved.repo_id:
-        contents, published = download(saved.repo_id, revision=revision or saved.revision, **hub_options)
+        contents, published = download(saved.repo_id, options | {"revision": options["revision"] or saved.revision})
         return contents, saved.repo_id, published
-    if revision is not None:
+    if options["revision"] is not None:
         raise DatastoreError("datastore_revision= is for the Hub, but this model carries its datastore. Leave it out.")
     name, commit = origin_of(model)
     if name and not Path(name).is_dir():
-        return download(name, revision=commit, in_model=saved.folder, **hub_options)[0], None, None
+        return download(name, options | {"revision": commit}, in_model=saved.folder)[0], None, None
     folder = name and (Path(name) / str(saved.folder)).resolve()
     if not name or not folder or not folder.is_relative_to(name) or not folder.is_dir():
         raise DatastoreError(

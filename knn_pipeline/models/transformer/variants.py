@@ -1,50 +1,17 @@
-"""What the audit needs of a transformers model's insides: its vocabulary, its embeddings, and altered copies of it."""
+"""Altered copies of a transformers model, which the audit uses for its gradients and as controls."""
 
 import copy
 import os
-from dataclasses import dataclass
 from itertools import chain
-from typing import Self
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from knn_pipeline.errors import ModelError
 from knn_pipeline.models.transformer.loading import load_tokenizer, loading_errors, without_load_report, without_wrapper
 from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.transformer.sentence_classifier import SentenceClassifier
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """A tokenizer, as far as it is needed to hide, count and show tokens."""
-
-    tokenizer: PreTrainedTokenizerBase
-
-    @classmethod
-    def of(cls, encoder: TransformersModel) -> Self:
-        return cls(encoder.tokenizer)
-
-    def __len__(self) -> int:
-        return len(self.tokenizer)
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids))
-
-    @property
-    def mask_id(self) -> int:
-        """What takes a hidden token's place: the mask token or, failing that, another special token."""
-        for name in ("mask", "unk", "pad", "eos"):
-            if (token_id := getattr(self.tokenizer, f"{name}_token_id", None)) is not None:
-                return int(token_id)
-        raise ModelError(
-            "Occlusion needs a mask, unknown, padding or end token, but the tokenizer has none. Give it one."
-        )
-
-
-def token_embeddings(encoder: TransformersModel) -> torch.nn.Module:
-    return without_wrapper(encoder.model).get_input_embeddings()
 
 
 def differentiable(encoder: TransformersModel) -> TransformersModel:

@@ -13,7 +13,6 @@ import knn_pipeline
 from knn_pipeline.analysis.audit.association import heat_maps
 from knn_pipeline.analysis.audit.perturbing import ModelReader, PaddedTokens, changed
 from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.models.transformer.variants import Vocabulary
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.types import Representation, TextInput
 from tests.analysis.audit import classifier, lines
@@ -78,7 +77,7 @@ def test_heat_maps_show_whole_characters():
     ids = tokenizer("a😀é好😀", return_tensors="pt")["input_ids"][:, :-1]  # cut in the middle of the last character
     scores = np.array([[1, 0, 4, 0, 0, 2, 0, 0, 0, 3, 9, 9, 9]], np.float32)
     tokens = PaddedTokens({"input_ids": ids}, np.ones(ids.shape, bool), np.ones(1, bool))
-    [found] = heat_maps([scores, scores], tokens, Vocabulary(tokenizer), [("", "")])
+    [found] = heat_maps([scores, scores], tokens, tokenizer, [("", "")])
     assert (found.tokens, found.prediction_scores) == (("a", "😀", "é", "好"), (0.25, 1, 0.5, 0.75))
 
 
@@ -87,7 +86,7 @@ def test_hidden_tokens_are_content_and_at_least_one(ratio, hidden):
     scores = np.array([[9.0, 1, 4, 3, 2, 9], [9, 1, 2, 9, 9, 9], [9, 9, 9, 9, 9, 9]])
     content = np.array([[0, 1, 1, 1, 1, 0], [0, 1, 1, 0, 0, 0], [0] * 6], bool)
     tokens = PaddedTokens({"input_ids": torch.zeros(3, 6)}, content, np.zeros(3, bool))
-    found = tokens.occluded(Vocabulary(word_tokenizer("$A")), scores, ratio).columns["input_ids"]
+    found = tokens.occluded(word_tokenizer("$A"), scores, ratio).columns["input_ids"]
     assert [np.flatnonzero(row).tolist() for row in found] == hidden
 
 
@@ -95,7 +94,7 @@ def test_remembered_and_shortened_passes_equal_the_models_own():
     model, tokenizer = tiny_classifier()
     encoder, wanted = TransformersModel(model.eval(), tokenizer), Representation(1, "ffn_output", "mean")
     tokens = PaddedTokens.of(encoder, [TextInput(text) for text in SENTENCES])
-    hidden = tokens.occluded(Vocabulary(tokenizer), tokens.random_scores(0), 0.5)
+    hidden = tokens.occluded(tokenizer, tokens.random_scores(0), 0.5)
     hidden.columns["input_ids"][1::2] = tokens.columns["input_ids"][1::2]
     reader, control = ModelReader(encoder, [wanted], None), ModelReader(encoder, [wanted], 4, predicts=False)
     for asked in (tokens, hidden):
