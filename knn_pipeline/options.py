@@ -474,10 +474,7 @@ class BuildOptions(ReasonsOptions, Settings, total=False):
     keep_columns: Annotated[
         str | Sequence[str], _column("Columns to store as well, which come back in each neighbour's fields.", ())
     ]
-    null_label: Annotated[
-        PerSet[str],
-        Option("The label that means 'no reason', for rows with nothing to explain."),
-    ]
+    null_label: Annotated[PerSet[str], Option("The label that means 'no reason', for rows with nothing to explain.")]
     select_by: Annotated[Criterion, _SELECT_BY]
 
 

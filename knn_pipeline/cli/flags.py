@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import pkgutil
 import re
 import sys
@@ -14,7 +15,7 @@ import typer
 
 import knn_pipeline
 from knn_pipeline.cli.checks import check_first
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.errors import DataError, KnnPipelineError
 from knn_pipeline.options import Keyword, Location, Option, keywords, options_of
 
 if TYPE_CHECKING:
@@ -94,9 +95,39 @@ class Naming:
     ]
 
     def __call__(self) -> "Reasons | None":
-        from knn_pipeline.tables.reasons import read_reasons
+        return None if self.file is None and not self.reasons else _read_reasons(self.file, self.reasons or ())
 
-        return None if self.file is None and not self.reasons else read_reasons(self.file, self.reasons or ())
+
+def _read_reasons(file: Location | None, typed: Sequence[str]) -> dict[str, Any]:
+    """From each name to its description or its examples. `typed`, like a text file's lines, is NAME[=DESCRIPTION]."""
+    from knn_pipeline.tables.reader import read_table
+
+    found, path = dict[str, Any](), None if file is None else Path(file).expanduser()
+    if path is not None and path.suffix.lower() not in ("", ".txt", ".json"):
+        table = read_table(path)
+        names = table.texts("reason" if table.has("reason") and not table.has("name") else "name")
+        columns = [table.texts(one) if table.has(one) else [None] * len(table) for one in ("description", "example")]
+        for name, description, example in zip(names, *columns, strict=True):
+            if name or description or example:
+                found.setdefault(name or "", []).extend(filter(None, (description, example)))
+        if not table.has("example"):
+            found = {name: " ".join(texts) for name, texts in found.items()}
+    elif path is not None:
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            listed = json.loads(text) if path.suffix.lower() == ".json" else text.splitlines()
+        except (OSError, ValueError) as error:
+            raise DataError(f"Expected reasons in {file}, as UTF-8 text, but could not read it: {error}") from None
+        if isinstance(listed, dict):
+            found = listed
+        elif isinstance(listed, list) and all(isinstance(line, str) for line in listed):
+            typed = [*filter(str.strip, listed), *typed]
+        else:
+            raise DataError(f"Expected {file} to hold a list of names, or an object from names to descriptions.")
+    for name, _, description in (line.partition("=") for line in typed):
+        earlier, new = found.get(name := name.strip()) or "", description.strip()
+        found[name] = [*earlier, new] if isinstance(earlier, list) else f"{earlier} {new}".strip()
+    return found
 
 
 def with_flags(verb: Callable[..., None]) -> Callable[..., None]:

@@ -20,7 +20,7 @@ from knn_pipeline.options import (
     StoredVersion,
     options_of,
 )
-from knn_pipeline.views.terminal import print_json
+from knn_pipeline.views.terminal import console, plain, print_json
 from knn_pipeline.views.text import visible
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 Repo = Annotated[str, Option("The repository to create or update, as OWNER/NAME.")]
 Served = Annotated[str, Option("A folder or Hub id. By default the built-in example.", envvar="KNN_DATASTORE")]
 Login = Annotated[str, Option("Ask for this user's login.", metavar="NAME:PASSWORD", envvar="KNN_AUTH")]
+_MOST_FILES = 30
 
 
 class CommitFlags(StoredVersion, CommitOptions):
@@ -139,9 +140,29 @@ def _ask(question: str) -> bool:
 
 
 def _show(pushed: "Pushed", as_json: bool) -> None:
-    from knn_pipeline.views.pushed import print_pushed
+    """What a push did. In the terminal, the last line is the URL."""
+    from knn_pipeline.datastore.hub.upload import visibility
 
     if as_json:
         print_json(asdict(pushed))
-    else:
-        print_pushed(pushed)
+        return
+    for one in (*pushed.along, pushed):
+        verb, removed = ("Pushed", "removed") if one.commit else ("Would push", "to remove")
+        size = f"{len(one.files):,} files, {sum(one.files.values()) / 1e6:,.1f} MB"
+        stale = f"; {len(one.deleted):,} old files {removed}" if one.deleted else ""
+        lines = [f"{verb} the {visibility(one)} {one.repo_type} {one.repo_id} ({size}{stale})"]
+        if one.commit is None:
+            lines += _listed(list(one.files))
+        if one.commit is None or one.repo_type == "model":  # Someone else may have put a model's old files there.
+            lines += _listed([f"{removed}: {name}" for name in one.deleted])
+        if one.columns:
+            lines.append(f"Columns that its readers can see: {', '.join(one.columns)}")
+        if one.secret:
+            lines.append(f"Secret to set: {one.secret}")
+        for line in (*lines, one.url):
+            console.print(plain(line), soft_wrap=True)
+
+
+def _listed(names: list[str]) -> list[str]:
+    more = [f"and {len(names) - _MOST_FILES:,} more"] if len(names) > _MOST_FILES else []
+    return [f"  {name}" for name in (*names[:_MOST_FILES], *more)]

@@ -147,11 +147,7 @@ class Explainer:
         return self.results(self.run(inputs, options), options) if inputs else []
 
     def run(
-        self,
-        inputs: Sequence[TextInput],
-        options: PipelineOptions,
-        *,
-        also: Sequence[Representation] = (),
+        self, inputs: Sequence[TextInput], options: PipelineOptions, *, also: Sequence[Representation] = ()
     ) -> ModelPass:
         """Run the model on the inputs and on their passages.
 

@@ -32,7 +32,7 @@ from knn_pipeline.views.blocks import (
     View,
 )
 from knn_pipeline.views.check import check_blocks, check_summary
-from knn_pipeline.views.effects import side_of
+from knn_pipeline.views.explanation import side_of
 from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, text_of, with_interval
 from knn_pipeline.views.text import count, listed, number, p_value, percent, quoted, share, shorten
 

@@ -18,7 +18,6 @@ PRELOADED = [
     "knn_pipeline.app.deploy",
     "knn_pipeline.cli.app",
     "knn_pipeline.pipeline",
-    "knn_pipeline.views.pushed",
 ]
 PRELUDE = """
 import knn_pipeline

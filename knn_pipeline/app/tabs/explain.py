@@ -16,7 +16,7 @@ from knn_pipeline.explaining.what_if import what_if as edit_and_predict
 from knn_pipeline.limits import MAX_K
 from knn_pipeline.options import PipelineOptions, Target, options_of
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.effects import reason_bars, segments
+from knn_pipeline.views.explanation import reason_bars, segments
 
 
 def draw(

@@ -25,7 +25,7 @@ from knn_pipeline.pipeline import load
 from knn_pipeline.tables.labels import labels_of, likely_separator
 from knn_pipeline.text import KnownLabels, clean_name, clean_text
 from knn_pipeline.types import TextInput
-from knn_pipeline.views.effects import segments
+from knn_pipeline.views.explanation import segments
 from knn_pipeline.views.text import count, quoted
 
 # The keys that give reasons. S, U, N and M are left out, as they stand for Skip, Undo, New and Multiple.

@@ -67,12 +67,7 @@ class TableBatch:
 
 
 def read_batches(
-    data: Data,
-    columns: Columns,
-    *,
-    required: Sequence[str] = (),
-    optional: Sequence[str] = (),
-    batch_rows: int = 8_192,
+    data: Data, columns: Columns, *, required: Sequence[str] = (), optional: Sequence[str] = (), batch_rows: int = 8_192
 ) -> Iterator[TableBatch]:
     """Read inputs by `columns`, and report the rows without text once all are read.
 

@@ -7,8 +7,7 @@ from scipy import sparse
 from scipy.stats import fisher_exact
 
 import knn_pipeline
-from knn_pipeline.analysis.report.findings import ErrorTest, search
-from knn_pipeline.analysis.report.sample import Sample
+from knn_pipeline.analysis.report.findings import ErrorTest, Sample, search
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.options import PipelineOptions, options_of
