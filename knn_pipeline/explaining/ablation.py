@@ -174,6 +174,10 @@ def _effects(
     found = yield [one, *(without(one, spans, [j]) for j in tested), *empty]
     whole, lost = found[0], np.zeros(count)
     lost[tested] = np.nan_to_num(whole - found[1 : 1 + len(tested)])
+    # Where most passages alone give the target and the whole text does not, one of the untested stands against it.
+    if calls > 0 and count > SHORT and whole < 0 < np.median(scores) and (against := scores.argmin()) not in tested:
+        (rest,), calls = (yield [without(one, spans, [int(against)])]), calls - 1
+        lost[against] = np.nan_to_num(whole - rest)
     pushes = np.nan_to_num(scores - (found[1 + len(tested) :] if count <= SHORT else 0))
     # A mild complaint among harsh ones lowers L a little by diluting them. It does not count against them.
     lost = np.where(lost < 0, np.minimum(lost + _DILUTION * np.maximum(pushes, 0), 0), lost)

@@ -71,7 +71,7 @@ def guardrail(texts):
 
 
 def with_sentences(first, second=""):
-    return " ".join([*SENTENCES[:2], first, *SENTENCES[2:8], second])
+    return " ".join([*SENTENCES[:2], first, *SENTENCES[2:10], second, *SENTENCES[10:]])
 
 
 def strongest(result, text):
