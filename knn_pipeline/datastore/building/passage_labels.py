@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from scipy.special import bdtrc, expit
+from scipy.special import bdtr, bdtrc, expit
 
 from knn_pipeline.datastore.building.tuning import distance_scale
 from knn_pipeline.datastore.search.exact import ExactSearch
@@ -198,8 +198,13 @@ def _calibrated(known: _Claims, unknown: _Claims, label_set: LabelSet) -> Presen
     weights = minimize(loss, np.array(_USUAL_WEIGHTS), jac=True, bounds=_BOUNDS).x.round(4)
     beats_chance = _beats_chance(known, label_set)
     threshold = _threshold(known, unknown, weights) if beats_chance else None
-    if label_set.labels.guessed is not None and len(known.asked) < _FEW_ROWS:
-        weights, threshold = np.array(_OF_NAMES.weights), None if beats_chance is False else _OF_NAMES.threshold
+    if label_set.labels.guessed is not None and beats_chance is not False:
+        # People confirm the most doubtful guesses first, so their rows understate how right statements are.
+        presence, is_true = known.surest(usual := np.array(_OF_NAMES.weights))
+        claims = is_true[presence >= (_OF_NAMES.threshold or 1)]
+        is_refuted = bdtr(claims.sum(), len(claims), PRECISION) < _SIGNIFICANCE
+        if len(known.asked) < _FEW_ROWS or (threshold is None and not is_refuted):
+            weights, threshold = usual, _OF_NAMES.threshold
     (presence, is_true), (blaming, is_fair) = known.surest(weights), unknown.surest(weights)
     stated, least = is_true[presence >= (threshold or np.inf)], threshold or np.inf
     with_reason = np.count_nonzero(label_set.labels.ids[known.asked, 0] != label_set.null)
