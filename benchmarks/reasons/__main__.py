@@ -6,6 +6,7 @@ was stopped goes on quickly. The texts in this folder are model-written.
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 from benchmarks.reasons import long_texts, unknown
@@ -17,6 +18,7 @@ PARTS = {
     "banking": unknown.banking,
     "one-complaint": long_texts.one_complaint,
     "search": long_texts.search,
+    "deciding": partial(long_texts.search, deciding=True),
     "contracts": long_texts.contracts,
     "chinese": long_texts.chinese,
 }

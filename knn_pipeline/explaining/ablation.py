@@ -29,8 +29,8 @@ USUAL_PASSES = 1_000
 MOST_WORDS = 48
 SHORT = 4  # passages
 # In a longer text so many passages are left out in turn. Where some have a known reason, up to so many of those are,
-# and so many others.
-_TESTED, _MOST_KNOWN, _RIVALS = 4, 8, 2
+# and one other.
+_TESTED, _MOST_KNOWN = 4, 8
 # More are left out while the texts without them come to no more characters than this in all.
 _CHEAP_CHARACTERS = 4_000
 # A removal is large if it changes L by this share of the range of the passages alone. Under the second, it
@@ -164,7 +164,7 @@ def _effects(
     tested = tested[np.sort(np.unique(tested, return_index=True)[1])]
     if count > SHORT:
         cheap = _CHEAP_CHARACTERS // (len(one.text) + len(one.text_pair or ""))
-        least = min(int(is_known.sum()), _MOST_KNOWN) + _RIVALS if is_known.any() else _TESTED
+        least = min(int(is_known.sum()), _MOST_KNOWN) + 1 if is_known.any() else _TESTED
         tested = tested[: max(cheap, least)]
     # Without its only passage a field is empty, and without one of two it is the other alone. Those have run already.
     if any(len(list(own)) > 2 for _, own in groupby(spans, lambda span: span.field)):
