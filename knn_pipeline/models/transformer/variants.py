@@ -34,14 +34,14 @@ def before_fine_tuning(encoder: TransformersModel, base_model: str | os.PathLike
         settings = type(inner.config).get_config_dict(name)[0]
         if (kind := settings.get("model_type")) != inner.config.model_type:
             raise _not_the_base(name, f"it is of the type {kind}, not {inner.config.model_type}")
-        base = type(inner).from_pretrained(name)
+        # A zero-shot classifier is recognised by its labels, and the head must have an output for each.
+        labels = {"id2label": inner.config.id2label, "label2id": inner.config.label2id}
+        base = type(inner).from_pretrained(name, **labels, ignore_mismatched_sizes=True)
     for field in ("hidden_size", "num_hidden_layers", "vocab_size"):
         if (theirs := getattr(base.config, field)) != (ours := getattr(inner.config, field)):
             raise _not_the_base(name, f"its {field} is {theirs}, not {ours}")
     if not load_tokenizer(name).get_vocab().items() <= encoder.tokenizer.get_vocab().items():
         raise _not_the_base(name, "its tokenizer has another vocabulary")
-    # A zero-shot classifier is recognised by its labels.
-    base.config.id2label, base.config.label2id = inner.config.id2label, inner.config.label2id
     return _like(encoder, base)
 
 
