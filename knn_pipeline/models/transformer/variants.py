@@ -35,8 +35,8 @@ def before_fine_tuning(encoder: TransformersModel, base_model: str | os.PathLike
         if (kind := settings.get("model_type")) != inner.config.model_type:
             raise _not_the_base(name, f"it is of the type {kind}, not {inner.config.model_type}")
         # A zero-shot classifier is recognised by its labels, and the head must have an output for each.
-        labels = {"id2label": inner.config.id2label, "label2id": inner.config.label2id}
-        base = type(inner).from_pretrained(name, **labels, ignore_mismatched_sizes=True)
+        names, numbers = inner.config.id2label, inner.config.label2id
+        base = type(inner).from_pretrained(name, id2label=names, label2id=numbers, ignore_mismatched_sizes=True)
     for field in ("hidden_size", "num_hidden_layers", "vocab_size"):
         if (theirs := getattr(base.config, field)) != (ours := getattr(inner.config, field)):
             raise _not_the_base(name, f"its {field} is {theirs}, not {ours}")
