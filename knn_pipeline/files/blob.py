@@ -84,12 +84,12 @@ class Blob:
             for name, entry in header.items()
         }
 
-    def array(self, name: str, dtype: type, *shape: int | None) -> NDArray[Any]:
+    def array(self, name: str, dtype: type, *shape: int | None, whose: str = "the") -> NDArray[Any]:
         """One of a stranger's `arrays`, which must be finite and have this type and shape. None allows any length."""
         found = self.arrays()[name]
         fits = all(size in (None, length) for size, length in zip(shape, found.shape, strict=True))
         if found.dtype != dtype or not fits or not np.isfinite(found).all():
-            raise ValueError(f"the tensor {name!r} has the wrong type, shape or values")
+            raise ValueError(f"{whose} tensor {name!r} has the wrong type, shape or values")
         return found
 
     def write(self, path: Path) -> None:

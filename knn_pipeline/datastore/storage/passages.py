@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -242,8 +242,8 @@ def unpack_passages(
     record: PassageRecord, files: Mapping[str, Blob], rows: Rows, labels: Labels, index: Index
 ) -> LabelledPassages:
     """The file may be a stranger's. A `ValueError` says what in it does not fit the manifest or the rows."""
-    arrays, array, count = files[record.file].arrays(), files[record.file].array, record.count
-    hidden = index.parts[index.representation].dimension
+    arrays, array = files[record.file].arrays(), partial(files[record.file].array, whose="the passages'")
+    count, hidden = record.count, index.parts[index.representation].dimension
     whitening = {
         name: LinearMap(
             array(f"{name}.centre", np.float32, hidden), array(f"{name}.matrix", np.float32, hidden, None), True
