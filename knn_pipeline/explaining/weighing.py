@@ -23,8 +23,9 @@ _TO_OPPOSE, _TO_OPPOSE_AS_USUAL = 0.15, 0.01
 _FAR_MORE = 2.0
 # Every further reason is one more chance to be wrong, so it has to be at least this likely.
 _SURE_TOO = 0.7
-_SURE_OF_A_SLIP = 0.85  # for a reason that usually goes with another answer
+_VERY_SURE = 0.85  # for a reason that usually goes with another answer, or is named though it counted little
 _NEGLIGIBLE = 0.05  # In a long text, leaving out any passage at all can move the log-odds by this share.
+_AGAINST_ALONE = 0.1  # a passage's tone for the target, from 0 to 1
 _CLEAR_LEAD = 2.5  # of a passage's reason over the next one
 _SINGLED_OUT = 0.4  # of the target's log-odds
 _LEANING_WEIGHT = 3.5
@@ -105,7 +106,7 @@ class Weighing:
     def because(self) -> list[list[int]]:
         """Each input's reasons that decided, strongest first. This is the one definition that every view uses."""
         found = list[list[int]]()
-        for i, counted in enumerate(self._stated_effects * (~self.opposed | (self.presence >= _SURE_OF_A_SLIP))):
+        for i, counted in enumerate(self._stated_effects * (~self.opposed | (self.presence >= _VERY_SURE))):
             largest = self.ablation.effects[self.ablation.cut.places(i)].max(initial=0)
             reasons = np.flatnonzero((counted > self._noise[i]) & (counted >= _TO_DECIDE * largest) & self.predicted[i])
             if not len(reasons):
@@ -161,11 +162,12 @@ class Weighing:
         return np.asarray((reasons >= 0) & self.opposed[cells] & (self.presence[cells] >= 0.5) & self.predicted)
 
     def idle(self, i: int) -> list[int]:
-        """The reasons that input i surely holds, though they counted too little for `because` or `despite`."""
-        held = self.passage_reasons[self.ablation.cut.places(i)]
-        held = np.setdiff1d(held, [-1, *self.because[i], *self.despite[i]])
+        """The reasons for the target that input i surely holds, and that counted too little to be in the answer."""
+        places = self.ablation.cut.places(i)
+        held = np.setdiff1d(self.passage_reasons[places], [-1, *self.because[i], *self.despite[i]])
+        fits = ~self.opposed[i, held] if self._leanings is None else (self._leanings[places][:1, held] >= 0).all(axis=0)
         is_small = self._stated_effects[i, held] < _TO_DECIDE * self._scales[i]
-        return list(held[self._sure[i, held] & is_small][:_MOST_REASONS].tolist())
+        return list(held[fits & is_small & (self.presence[i, held] >= _VERY_SURE)][:_MOST_REASONS].tolist())
 
     def holding(self, i: int, reason: int) -> list[int]:
         """Input i's passage that likeliest holds the reason, then others of its field that are mostly about it."""
@@ -203,9 +205,23 @@ class Weighing:
 
     @cached_property
     def _stated_effects(self) -> Floats:
-        """(n, labels): the summed effects of the passages that have each as their reason."""
-        stated = self.passage_reasons[:, None] == np.arange(self.opposed.shape[1])
-        return self._per_input(stated * self.ablation.effects[:, None])
+        """(n, labels): the summed effects of the passages that have each as their reason.
+
+        In "the food was good but nothing else was", the praise counts for NEGATIVE only since the complaint leans on
+        it. So a passage is no cause if both its reason and the model's score for it alone go against the target.
+        """
+        stated, effects = self.passage_reasons[:, None] == np.arange(self.opposed.shape[1]), self.ablation.effects
+        if self._leanings is not None:
+            tones = self.votes.stored.encoded.parts(self.votes.keys)[1]
+            alone = tones[np.arange(len(tones)), self.targets.outputs[self.ablation.cut.owners]]
+            stated &= ~((self._leanings < 0) & ((alone < _AGAINST_ALONE) & (effects > 0))[:, None])
+        return self._per_input(stated * effects[:, None])
+
+    @cached_property
+    def _leanings(self) -> Floats | None:
+        """(passages, labels): how much more than usual each reason speaks for the target of the passage's input."""
+        leanings = self.votes.stored.leanings
+        return None if leanings is None else leanings[self.targets.outputs[self.ablation.cut.owners]]
 
     @cached_property
     def _shares(self) -> Floats:
@@ -213,12 +229,12 @@ class Weighing:
 
         In "we came for lunch and the waiter was rude" the rude waiter, and not the lunch, made the passage count.
         """
-        votes, leanings = self.votes.probabilities.copy(), self.votes.stored.leanings
+        votes = self.votes.probabilities.copy()
         if self.null is not None:
             votes[:, self.null] = 0
-        if leanings is None:
+        if self._leanings is None:
             return votes
-        pushes = np.sign(self.ablation.effects)[:, None] * leanings[self.targets.outputs[self.ablation.cut.owners]]
+        pushes = np.sign(self.ablation.effects)[:, None] * self._leanings
         return np.asarray(
             normalised(votes * np.exp(_LEANING_WEIGHT * self._several * pushes)) * votes.sum(axis=1, keepdims=True)
         )

@@ -15,6 +15,7 @@ from knn_pipeline.explaining.predictions import Targets
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
 from knn_pipeline.options import PipelineOptions, Targeting, options_of
+from knn_pipeline.text import listing
 from knn_pipeline.types import Precision, Span, TextInput, option_name
 
 EDITS = 5
@@ -97,7 +98,7 @@ def reason_id(label_set: LabelSet, name: object) -> int:
     nearest = difflib.get_close_matches(str(name), reasons, n=12, cutoff=0)
     kind = "the null label, which stands for having no reason" if name == label_set.null_label else "unknown"
     raise KnnPipelineError(
-        f"Expected one of the reasons of {label_set.name!r}, such as {nearest}, but {name!r:.80} is {kind}."
+        f"Expected one of the reasons of {label_set.name!r}, such as {listing(nearest)}, but {name!r:.80} is {kind}."
     )
 
 
@@ -106,7 +107,9 @@ def _holding(label_set: LabelSet, weighing: Weighing, reason: int) -> list[int]:
     votes, names = weighing.votes.probabilities, label_set.labels.names
     if votes[:, reason].max() < LEAST_VOTE:
         held = [names[c] for c in np.flatnonzero(votes.max(axis=0) >= LEAST_VOTE) if c != weighing.null]
-        advice = f"It seems to hold {held}: remove one of those" if held else "It seems to hold no reason: add one"
+        advice = (
+            f"It seems to hold {listing(held)}: remove one of those" if held else "It seems to hold no reason: add one"
+        )
         raise KnnPipelineError(
             f"The text does not hold the reason {names[reason]!r}, so none can be removed. {advice}."
         )

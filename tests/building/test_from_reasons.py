@@ -2,6 +2,7 @@ import json
 
 import pandas
 import pytest
+from scipy.special import expit
 from transformers import pipeline
 from typer.testing import CliRunner
 
@@ -240,3 +241,19 @@ def test_names_help_a_small_table_and_codes_and_random_labels_do_no_harm(monkeyp
         assert sum(one["effects"][0]["label"] == reason for one, reason in found) >= 24
         assert sum(bool(set(one["because"]) - {reason}) for one, reason in found) <= 2
     assert not any(one["because"] for one in answers(stored.reason.sample(frac=1, random_state=1).to_numpy()))
+
+
+@pytest.mark.slow
+def test_praise_that_only_sharpens_a_complaint_is_not_its_cause(monkeypatch):
+    def model(texts):
+        odds = [
+            -6 * ("good" in text) + ("nothing else" in text.lower()) * (16 if "good" in text else 2) for text in texts
+        ]
+        return [{"bad": expit(one), "fine": expit(-one)} for one in odds]
+
+    monkeypatch.delenv("KNN_PIPELINE_EMBEDDER")
+    result = load(model=model, reasons=NAMES)("It was very good value but nothing else was.")
+    praise = why(result)["passages"][0]
+    assert (result["label"], praise["reason"], why(result)["because"]) == ("bad", "good value", []) and praise[
+        "effect"
+    ] > 5

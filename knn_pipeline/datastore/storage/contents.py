@@ -102,7 +102,7 @@ class DatastoreContents:
         unknown = [name for name in names if name not in self.label_sets]
         if unknown or not names:
             raise KnnPipelineError(
-                f"Expected label sets from {list(self.label_sets)}, and got {unknown}.",
+                f"Expected label sets from {listing(list(self.label_sets))}, and got {unknown}.",
                 "Name one of those in label_sets= (--label-set), or leave it out to get them all.",
             )
         return [self.label_sets[name] for name in dict.fromkeys(names)]
@@ -110,7 +110,7 @@ class DatastoreContents:
     def choose_one(self, name: str | None, holding: Iterable[object] = ()) -> LabelSet:
         """The label set that is named, or the only one, or the only one that has all the labels in `holding`."""
         if name is not None and name not in self.label_sets:
-            expected = f" to be one of {list(self.label_sets)}, and got {name!r}."
+            expected = f" to be one of {listing(list(self.label_sets))}, and got {name!r}."
             raise KnnPipelineError(["Expected ", option_name("label_set"), expected])
         sets = self.choose(name)
         for label in holding if len(sets) > 1 else ():
@@ -118,7 +118,7 @@ class DatastoreContents:
                 raise unknown_label(label, "This datastore", [known for one in sets for known in one.labels.names])
             sets = [one for one in sets if one in having]
         if len(sets) != 1:
-            cause = f"This datastore has the label sets {list(self.label_sets)}."
+            cause = f"This datastore has the label sets {listing(list(self.label_sets))}."
             raise KnnPipelineError([cause, " Name one with ", option_name("label_set"), "."])
         return sets[0]
 

@@ -67,7 +67,7 @@ def test_removing_edits_only_the_rows_that_hold_the_reason(store, tmp_path):
     ("edit", "message"),
     [
         ({}, "Name a reason"),
-        ({"add": "fnu"}, r"such as \['fun'"),
+        ({"add": "fnu"}, r"such as 'fun'"),
         ({"remove": "fun"}, "in which 'fun' is stated.* has 0"),
         ({"add": "fun", "max_rows": 3}, "6 or more rows"),
     ],
