@@ -48,6 +48,16 @@ def figures(results: list[dict], held: list[set[str]]) -> dict[str, object]:
     return {name: mean(values, np.arange(len(values))) if values else None for name, values in shares.items()}
 
 
+def without_names(rows: pd.DataFrame, model) -> Datastore:
+    """Built from codes in place of the labels, which get their names back afterwards."""
+    lists = rows.reason.map(lambda cell: [cell] if isinstance(cell, str) else cell)
+    codes = {name: f"c{i}" for i, name in enumerate(sorted(set(lists.sum())))}
+    coded = rows[["text"]].assign(reason=[[codes[name] for name in cell] for cell in lists])
+    store = Datastore.build(coded, model=model, label_columns="reason")
+    store.rename_labels({code: name for name, code in codes.items()})
+    return store
+
+
 def on_cebab(data: Path):
     """All decisive edits, and a random sample for the first reason."""
     train, texts, edits = cebab.read(data / "cebab", "dev")
@@ -77,10 +87,11 @@ def on_cebab(data: Path):
     names = list(renamed)
     yield "names", measured(Datastore.from_reasons(names, model=EXAMPLE_MODEL))
     yield "descriptions", measured(Datastore.from_reasons(dict(CEBAB.values()), model=EXAMPLE_MODEL))
-    rows, store = train[["text", "reason"]][:50], Datastore.from_reasons(names, model=EXAMPLE_MODEL)
-    store.add(rows)
-    yield "names and 50 rows", measured(store)
-    yield "50 rows", measured(Datastore.build(rows, model=EXAMPLE_MODEL, label_columns="reason"))
+    for count in (50, 200):
+        rows, store = train[["text", "reason"]][:count], Datastore.from_reasons(names, model=EXAMPLE_MODEL)
+        store.add(rows)
+        yield f"names and {count} rows", measured(store)
+        yield f"{count} rows and no names", measured(without_names(rows, EXAMPLE_MODEL))
 
 
 def on_example(data: Path):
@@ -91,17 +102,15 @@ def on_example(data: Path):
     texts = texts[texts.reason != "no reason"]
     names, held = sorted(set(texts.reason)), [{reason} for reason in texts.reason]
     three = train[train.reason.isin(names)].sample(frac=1, random_state=0).groupby("reason").head(3)
-    examples, codes = three.groupby("reason").text.agg(list).to_dict(), {f"c{i}": one for i, one in enumerate(names)}
-    coded = Datastore.from_reasons({code: examples[name] for code, name in codes.items()}, model=EXAMPLE_MODEL)
-    coded.rename_labels(codes)
+    examples = three.groupby("reason").text.agg(list).to_dict()
     for title, store in {
         "names": Datastore.from_reasons(names, model=EXAMPLE_MODEL),
         "names and texts": Datastore.from_reasons(
             names, model=EXAMPLE_MODEL, data=train.sample(UNLABELLED, random_state=0)
         ),
         "names and 3 examples each": Datastore.from_reasons(examples, model=EXAMPLE_MODEL),
-        "meaningless names and 3 examples each": coded,
         "3 rows each": Datastore.build(three, model=EXAMPLE_MODEL, label_columns="reason"),
+        "3 rows each and no names": without_names(three, EXAMPLE_MODEL),
     }.items():
         yield title, figures(answers(store, texts.text), held)
 
@@ -127,7 +136,7 @@ def on_banking(data: Path):
         sources = [train[train.text.str.contains(row["text"][1:-1], regex=False)] for row in offered]
         store.relabel({row["id"]: own.reason.iloc[0] for row, own in zip(offered, sources, strict=True) if len(own)})
         yield f"names, texts and {count} corrections", measured(store)
-        yield f"{count} rows", measured(Datastore.build(train[:count], model=model, label_columns="reason"))
+        yield f"{count} rows and no names", measured(without_names(train[:count], model))
 
 
 def beside_nli(data: Path):

@@ -38,7 +38,7 @@ def test_an_added_reason_comes_from_stored_passages_and_the_edits_are_averaged(e
         (TEXT, {}, "Name a reason"),
         (TEXT, {"add": "prize"}, r"such as 'price'.*'prize' is unknown"),
         (TEXT, {"remove": "nothing"}, "null label"),
-        (TEXT, {"remove": "price"}, r"does not hold the reason 'price'.*\['delivery', 'quality'\]"),
+        (TEXT, {"remove": "price"}, r"does not hold the reason 'price'.*'delivery', 'quality'"),
         (TEXT, {"add": "price", "label_set": "mood"}, "Expected label_set="),
         (" ", {"add": "price"}, "empty"),
     ],
