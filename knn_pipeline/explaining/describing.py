@@ -47,6 +47,9 @@ def describe(
         "few_neighbors": (rows >= 0).sum(axis=1) < (options["k"] or label_set.settings.k),
         "against_prediction": against,
     }
+    if weighing is not None and labels.defining is not None and weighing.votes.stored.by_prototypes:
+        # The reasons come from their names, so it does not matter how few rows there are to vote.
+        del flags["rare_label"], flags["few_neighbors"]
     passages = None if weighing is None else describe_passages(contents, label_set, weighing, most)
     if passages is not None and votes.support is not None:
         # Passages are compared mostly along the directions that tell labels apart, where foreign text looks ordinary.
@@ -87,7 +90,7 @@ def _summary(
     if weighing is not None and (place := weighing.unexplained_passages[i]) >= 0:
         cut, presence = weighing.ablation.cut, weighing.passage_presence[place]
         quote = cut.spans[i][place - cut.starts[i]].of(cut.inputs[i])
-        likely = np.flatnonzero((presence >= _LIKELY) & (weighing.beats_chance is not False))
+        likely = np.flatnonzero((presence >= _LIKELY) & weighing.fitting(i) & (weighing.beats_chance is not False))
         guess = " or ".join(label_set.labels.names[c] for c in likely[np.argsort(-presence[likely])][:2]) or None
     part = "the end of the text" if weighing and weighing.ablation.cut.unread[i] else "all of the text"
     unread = part if truncated else None

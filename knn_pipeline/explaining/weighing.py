@@ -161,11 +161,17 @@ class Weighing:
         cells = np.arange(len(reasons)), reasons
         return np.asarray((reasons >= 0) & self.opposed[cells] & (self.presence[cells] >= 0.5) & self.predicted)
 
+    def fitting(self, i: int) -> NDArray[np.bool_]:
+        """(labels,): whether each reason usually speaks for input i's target, or at least not against it."""
+        if self._leanings is None:
+            return ~self.opposed[i]
+        return np.asarray((self._leanings[self.ablation.cut.places(i)][:1] >= 0).all(axis=0))
+
     def idle(self, i: int) -> list[int]:
         """The reasons for the target that input i surely holds, and that counted too little to be in the answer."""
         places = self.ablation.cut.places(i)
         held = np.setdiff1d(self.passage_reasons[places], [-1, *self.because[i], *self.despite[i]])
-        fits = ~self.opposed[i, held] if self._leanings is None else (self._leanings[places][:1, held] >= 0).all(axis=0)
+        fits = self.fitting(i)[held]
         is_small = self._stated_effects[i, held] < _TO_DECIDE * self._scales[i]
         return list(held[fits & is_small & (self.presence[i, held] >= _VERY_SURE)][:_MOST_REASONS].tolist())
 

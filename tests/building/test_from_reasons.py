@@ -56,6 +56,10 @@ def test_guesses_measure_nothing_and_the_card_says_what_they_are(start, tmp_path
     assert "model-labelled" in (tmp_path / "store" / "README.md").read_text()
 
 
+def test_names_alone_are_not_warned_of_as_too_few_rows(start):
+    assert not {"rare_label", "few_neighbors"} & set(why(load(start())("It came late."))["warnings"])
+
+
 def test_a_saved_datastore_answers_alike(start, tmp_path):
     texts, store = [row["text"] for row in TEXTS[:5]], start(data=TEXTS, out=tmp_path / "store")
     assert load(tmp_path / "store")(texts) == load(store)(texts)
@@ -208,6 +212,13 @@ def test_names_state_clear_reasons_and_invent_none(real, with_data, caplog):
     explain = load(real(NAMES, data=data if with_data else None))
     assert [why(result)["because"] for result in explain(CLEAR + OTHER)] == [*([name] for name in NAMES), *[[]] * 4]
     assert ("Reword or describe them: 'good value'." in caplog.text) == with_data
+
+
+@pytest.mark.slow
+def test_praise_is_not_offered_as_the_possible_reason_of_a_complaint(real):
+    explain = load(real(["dirty room", "rude staff", "great location", "good breakfast"]))
+    found = why(explain("Breakfast was cold and the coffee undrinkable."))
+    assert found["effects"][0]["label"] == "good breakfast" and "good breakfast" not in found["summary"]
 
 
 @pytest.mark.slow
