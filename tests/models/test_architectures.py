@@ -7,10 +7,9 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from knn_pipeline import Architecture, matmul, register_architecture
-from knn_pipeline.errors import ModelError
-from knn_pipeline.models.transformer import architectures
+from knn_pipeline import Architecture, KnnPipelineError, register_architecture
 from knn_pipeline.types import Representation
+from tests import internals
 from tests.models.reference import (
     INPUTS,
     assert_vectors_close,
@@ -43,7 +42,7 @@ def assert_matches_reference(model, tokenizer, layers=2):
 
 
 def test_every_row_of_the_table_is_tested():
-    assert set(architectures._TABLE) == set(CLASSIFIER_FAMILIES)
+    assert set(internals.current("architectures")) == set(CLASSIFIER_FAMILIES)
 
 
 @pytest.mark.parametrize("family", CLASSIFIER_FAMILIES)
@@ -104,9 +103,8 @@ def test_forward_is_differentiable_through_the_input_embeddings(family):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("family", PACKED)
-def test_products_by_onednn_give_the_same(family, monkeypatch):
-    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: True)
-    monkeypatch.setattr(matmul, "_FEWEST_WEIGHTS", 0)
+def test_products_by_onednn_give_the_same(family, override):
+    override(prefers_onednn=lambda: True, onednn_from_weights=0)
     assert_matches_reference(*tiny_classifier(family, num_labels=3))
 
 
@@ -161,13 +159,13 @@ def test_a_decoder_whose_padding_token_is_its_end_token():
     )
 
 
-def test_a_registered_architecture_is_padded_and_an_unknown_one_is_traced(monkeypatch):
-    monkeypatch.setattr(architectures, "_TABLE", dict(architectures._TABLE))
+def test_a_registered_architecture_is_padded_and_an_unknown_one_is_traced(override):
+    override(architectures=dict(internals.current("architectures")))
     model, tokenizer = tiny_classifier("ernie")
     assert_matches_reference(model, tokenizer)
     traced = encoder_for(model, tokenizer)
     register_architecture("ernie", Architecture(blocks="encoder.layer.*", ffn="mlp"))
-    with pytest.raises(ModelError, match=r"do not fit.*mlp"):
+    with pytest.raises(KnnPipelineError, match=r"do not fit.*mlp"):
         encoder_for(model, tokenizer)
     register_architecture("ernie", Architecture(blocks="encoder.layer.*", ffn="intermediate"))
     assert_matches_reference(model, tokenizer)
@@ -176,8 +174,8 @@ def test_a_registered_architecture_is_padded_and_an_unknown_one_is_traced(monkey
     assert traced.site_paths == registered.site_paths
 
 
-def test_a_registered_shortcut_that_is_wrong_is_not_taken(monkeypatch):
-    monkeypatch.setattr(architectures, "_TABLE", dict(architectures._TABLE))
+def test_a_registered_shortcut_that_is_wrong_is_not_taken(override):
+    override(architectures=dict(internals.current("architectures")))
     row = Architecture(blocks="layers.*", ffn="mlp", position_wise=True)  # but this head reads every token
     register_architecture("modernbert", row)
     assert_matches_reference(*tiny_classifier("modernbert", classifier_pooling="mean"))

@@ -11,7 +11,6 @@ from scipy.special import softmax
 from transformers import ByT5Tokenizer, pipeline
 
 from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
-from knn_pipeline.models.transformer import precision
 from knn_pipeline.types import Prompt, Representation, TextInput
 from tests.models.reference import (
     INPUTS,
@@ -233,16 +232,16 @@ def test_fast_redoes_near_ties_exactly(bfloat16_cpu):
     assert shifts[0] < 1e-4 < np.median(shifts)
 
 
-def test_fast_redoes_overflows_exactly(monkeypatch):
-    monkeypatch.setattr(precision, "fast_dtype", lambda model: torch.float16)
+def test_fast_redoes_overflows_exactly(override):
+    override(fast_dtype=lambda model: torch.float16)
     model, tokenizer = tiny_classifier()
     model.bert.encoder.layer[0].intermediate.dense.weight.data *= 1e5
     encoder = encoder_for(model, tokenizer)
     assert_vectors_close(encoder.encode(TEXTS, ALL, precision="fast").vectors, encoder.encode(TEXTS, ALL).vectors)
 
 
-def test_fast_is_exact_where_the_device_has_no_fast_arithmetic(encoder, monkeypatch):
-    monkeypatch.setattr(precision, "has_bfloat16", lambda device: False)
+def test_fast_is_exact_where_the_device_has_no_fast_arithmetic(encoder, override):
+    override(has_bfloat16=lambda device: False)
     assert encoder.resolve_precision("fast", TEXTS, ALL) == "exact"
     assert encoder.encode(TEXTS, [], precision="fast").scores == encoder.encode(TEXTS, []).scores
 

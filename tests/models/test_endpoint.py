@@ -10,13 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import transformers
-from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import Datastore, Endpoint, KnnPipelineError, load
-from knn_pipeline.cli.app import app
 from knn_pipeline.errors import EndpointError
 from knn_pipeline.types import TextInput
+from tests.helpers import command
 from tests.models.test_functions import CAUSE, EFFECTS, TEXT, effects, top_passage
 from tests.reviews import assert_close, reviews
 from tests.tiny_models import save_tiny, save_tiny_embedder
@@ -212,11 +211,12 @@ def test_a_datastore_holds_the_prompt_and_neither_address_nor_key(server, tmp_pa
     folder, embedder = tmp_path / "store", save_tiny_embedder(tmp_path / "embedder")
     Datastore.build(reviews(40), model=endpoint(server), label_columns="reason", embedder=embedder, out=folder)
     words = ["explain", TEXT, "--datastore", str(folder), "--model", server.url, "--endpoint-model", "judge", "--json"]
-    assert json.loads(CliRunner().invoke(app, words).stdout)["label"] == "yes"
+    printed = command(*words)
+    assert json.loads(printed.out)["label"] == "yes"
     assert {one["key"] for one in server.seen} == {f"Bearer {KEY}"}
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert not any(b"127.0.0.1" in path.read_bytes() for path in folder.rglob("*") if path.is_file())
-    assert KEY not in caplog.text + repr(endpoint(server))
+    assert KEY not in caplog.text + printed.err + repr(endpoint(server))
     with pytest.raises(KnnPipelineError, match="prompts differ"):
         load(folder, model=endpoint(server, prompt="Good? {text}"))
     server.reply = lambda text: judge(text if "." in text else "")  # alike on every probe

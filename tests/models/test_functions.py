@@ -16,15 +16,14 @@ from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
-from typer.testing import CliRunner
 
 import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError, load
-from knn_pipeline.cli.app import app
 from knn_pipeline.models.interface import Encoded, Predictor
-from knn_pipeline.pipeline import explainer_of
 from knn_pipeline.scoring.heads import Head
-from knn_pipeline.types import ModelIdentity, TextInput
+from knn_pipeline.types import ModelIdentity, Prompt, TextInput
+from tests.helpers import command, refusal
+from tests.models.reference import encoder_for
 from tests.reviews import assert_close, reviews
 from tests.tiny_models import save_tiny, save_tiny_embedder, tiny_lm
 
@@ -96,7 +95,7 @@ def test_every_form_of_answer_gives_finite_effects(answer, label):
 @pytest.mark.parametrize("answer", [{"yes": 1, "no": 0}, {"yes": 0.9, "no": 0.1}, 0.9, "yes"])
 def test_a_model_that_ignores_the_text_has_no_effects(answer):
     found = load(model=lambda texts: [answer] * len(texts))([TEXT, CAUSE, TEXT * 3])
-    assert not any(effect for result in found for effect in effects(result))
+    assert {effect for result in found for effect in effects(result)} == {0}
 
 
 def test_a_label_that_no_probe_showed_is_explained():
@@ -263,10 +262,9 @@ def test_the_command_imports_a_function(tmp_path, monkeypatch):
     (tmp_path / "my_rules.py").write_text("def rule(texts):\n    return ['late' in text for text in texts]\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    ran = CliRunner().invoke(app, ["explain", TEXT, "--model", "my_rules:rule", "--json"])
-    assert top_passage(json.loads(ran.stdout)) == CAUSE
-    assert CAUSE in CliRunner().invoke(app, ["explain", TEXT, "--model", "my_rules:rule"]).stdout
-    assert "Cannot import" in str(CliRunner().invoke(app, ["explain", TEXT, "--model", "my_rules:no"]).exception)
+    assert top_passage(json.loads(command("explain", TEXT, "--model", "my_rules:rule", "--json").out)) == CAUSE
+    assert CAUSE in command("explain", TEXT, "--model", "my_rules:rule").out
+    assert "Cannot import" in refusal("explain", TEXT, "--model", "my_rules:no")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "t5"])
@@ -283,8 +281,9 @@ def test_a_generated_answer_is_scored_as_by_plain_passes(family, tmp_path):
         with torch.no_grad():
             return -model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss.item() * len(answer)
 
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(template="Review: {text} Answer:", max_new_tokens=3))
     texts = [TEXT, "The box is blue.", "The box is blue. We have a dog.", "", CAUSE, TEXT]
-    found = explainer_of(explain).encoder.log_odds(list(map(TextInput, texts)), np.array(["very late parcel"] * 6))
+    found = encoder.log_odds(list(map(TextInput, texts)), np.array(["very late parcel"] * 6))
     assert found == pytest.approx(list(map(plain, texts)), abs=1e-3)
     result = explain(TEXT, answer="very late parcel")
     assert np.count_nonzero(effects(result)) == 3
@@ -301,7 +300,8 @@ def test_a_causal_model_runs_a_common_beginning_once():
     model, tokenizer = tiny_lm("llama")
     counts = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel()))
-    encoder = explainer_of(load(model=model, tokenizer=tokenizer, prompt="the " * 50 + "{text} answer")).encoder
+    encoder = encoder_for(model, tokenizer, prompt=Prompt(template="the " * 50 + "{text} answer"))
+    encoder.predict([TextInput("good")])  # The first call also makes trial passes.
     counts.clear()
     encoder.log_odds([TextInput("good"), TextInput("bad"), TextInput("late")], np.array(["yes"] * 3))
     assert counts == [52, 2, 2]

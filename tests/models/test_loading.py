@@ -216,11 +216,11 @@ def test_an_unreadable_fingerprint_is_an_error(text):
 
 @pytest.mark.parametrize("saved", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("native", "dtype"), [(False, None), (False, "auto"), (True, None)])
-def test_16_bits_are_widened_only_where_they_would_be_emulated(tmp_path, monkeypatch, caplog, saved, native, dtype):
+def test_16_bits_are_widened_only_where_they_would_be_emulated(tmp_path, override, caplog, saved, native, dtype):
     model, tokenizer = tiny_classifier()
     expected = getattr(torch, saved if native or dtype else "float32")
     for part in (model.to(getattr(torch, saved)), tokenizer):
         part.save_pretrained(tmp_path)
-    monkeypatch.setattr(f"knn_pipeline.models.transformer.precision.has_{saved}", lambda device: native)
+    override(**{f"has_{saved}": lambda device: native})
     assert encoder_for(tmp_path, device="cpu", dtype=dtype).model.dtype == expected
     assert ("widened to float32" in caplog.text) == (expected == torch.float32)

@@ -151,10 +151,10 @@ def test_a_setfit_model_as_an_object_and_as_a_folder(body, tmp_path, kind):
         assert encoder.head.names == ("a", "b", "c")
 
 
-def test_a_pickle_is_opened_only_for_a_model_that_the_user_trusts(body, tmp_path, monkeypatch):
+def test_a_pickle_is_opened_only_for_a_model_that_the_user_trusts(body, tmp_path, monkeypatch, override):
     SetFitModel(body, fitted(LogisticRegression(), body, TWO)).save_pretrained(tmp_path / "model")
     opened, load = [], joblib.load
-    monkeypatch.setattr("knn_pipeline.models.transformer.sentence_classifier._TRUSTED_HEADS", set())
+    override(trusted_heads=set())
     monkeypatch.setattr(joblib, "load", lambda path: opened.append(path) or load(path))
     for value in ("", "1", "owner/name", str(tmp_path)):
         monkeypatch.setenv("KNN_PIPELINE_TRUST_PICKLE", value)

@@ -10,7 +10,7 @@ from benchmarks.speed.__main__ import PARTS, main
 from benchmarks.speed.timing import Race, race
 from knn_pipeline import Datastore
 from knn_pipeline.corpora.acceptability import load_blimp
-from knn_pipeline.tables.writer import write_table
+from tests.helpers import save_rows
 from tests.tiny_models import save_tiny
 
 
@@ -37,7 +37,7 @@ def test_every_part_runs(tmp_path, bfloat16_cpu):
         for good, bad in (("is", "are"), ("was", "were"))
         for i, (a, b) in enumerate(phrases)
     ]
-    write_table(pairs, tmp_path / "blimp.jsonl")
+    save_rows(pairs, tmp_path / "blimp.jsonl")
     rows = [row for row in load_blimp(tmp_path / "blimp.jsonl").to_pylist() if row["pair_id"] >= 5]
     settings = {"layer": 2, "site": "ffn_input", "k": 16, "temperature": 1.0, "index": "graph"}
     model = save_tiny(tmp_path / "model")
