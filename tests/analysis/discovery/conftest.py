@@ -1,13 +1,13 @@
 import pytest
 
 from knn_pipeline import discover
-from knn_pipeline.models.transformer.model import TransformersModel
 from tests.analysis.discovery.planting import planted
+from tests.models.reference import encoder_for
 
 
 @pytest.fixture(scope="package")
 def encoder(bert_folder):
-    return TransformersModel.load(bert_folder)
+    return encoder_for(bert_folder)
 
 
 @pytest.fixture(scope="package")

@@ -6,28 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from knn_pipeline import Datastore, KnnPipelineError, discover
-from knn_pipeline.analysis import stream
 from knn_pipeline.analysis.discovery import space
 from knn_pipeline.analysis.discovery.discovering import find_groups
 from knn_pipeline.analysis.discovery.labelling import first_rows, next_rows
 from knn_pipeline.analysis.discovery.results import Discovery
 from knn_pipeline.analysis.discovery.space import embed
 from knn_pipeline.analysis.stream import read_all
-from knn_pipeline.cli.app import app
 from knn_pipeline.datastore.search.keys import joined_vectors
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.voting.row_votes import vote
-from knn_pipeline.models.transformer.model import TransformersModel
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.tables.writer import write_table
-from knn_pipeline.views.discovery import headline
 from tests.analysis.discovery.planting import clusters
+from tests.helpers import command, refusal, save_rows, saved_columns
+from tests.models.reference import encoder_for
 from tests.reviews import FIXED, TOPICS
 from tests.tiny_models import tiny_classifier
-from tests.views.hostile import page_of
+from tests.views.hostile import page_of, text_of
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +45,8 @@ def test_positions_count_blank_rows_and_the_tables_order_changes_nothing(found, 
     assert {table[i]["text"] for i in again.groups[0].rows} == {rows[i]["text"] for i in found.groups[0].rows}
 
 
-def test_windows_give_the_points_of_one_plain_pass(encoder, rows, seen, monkeypatch):
-    monkeypatch.setattr(stream, "WINDOW", 32)
-    monkeypatch.setattr(space, "_FITTING_ROWS", 128)
+def test_windows_give_the_points_of_one_plain_pass(encoder, rows, seen, override):
+    override(batch_rows=32, discovery_fitting_rows=128)
     representations = space.representations_of(encoder)
     embedded = embed(encoder, read_all(rows, Columns()), {})
     plain = encoder.encode(seen.inputs, representations)
@@ -68,7 +62,7 @@ def test_near_copies_of_an_error_are_no_group(encoder, rows):
     copies = [error | {"text": error["text"].upper() + " " * count} for count in range(40)]
     found = discover(plain + copies, model=encoder, gold_column="gold", precision="exact")
     assert (found.groups, found.independent_rows, found.rows) == ([], len(plain), len(plain) + 40)
-    assert headline(found).startswith("No group stands out")
+    assert "No group stands out" in text_of(found)
 
 
 def test_without_gold_it_groups_by_uncertainty_and_says_so(seen, rows):
@@ -82,16 +76,16 @@ def test_without_gold_it_groups_by_uncertainty_and_says_so(seen, rows):
 
 
 def test_the_sheet_builds_as_it_is(found, rows, sheet, encoder):
-    table, topic = read_table(sheet), {row["text"]: row["reason"] for row in rows}
-    cells = list(zip(table.texts("text"), table.texts("suggested_reason"), strict=True))
-    assert len(set(cells)) == found.to_label_rows == 60 and set(table.texts("reason")) == {None}
+    table, topic = saved_columns(sheet), {row["text"]: row["reason"] for row in rows}
+    cells = list(zip(table["text"], table["suggested_reason"], strict=True))
+    assert len(set(cells)) == found.to_label_rows == 60 and set(table["reason"]) == {None}
     assert {topic[text] for text, suggestion in cells if suggestion == found.groups[0].name} == {"price"}
     assert {topic[text] for text, _ in cells} == set(TOPICS)
 
     store = Datastore.build(sheet, model=encoder, **FIXED)
     assert store.label_sets["reason"]["null_label"] == "no reason"
     assert store.label_sets["reason"]["labels"] == Counter(suggestion for _, suggestion in cells if suggestion)
-    assert store.contents.rows.model_labelled("reason").all()
+    assert store.label_sets["reason"]["model_labelled"] == len(store)
 
 
 def test_the_next_rows_to_label_are_those_that_the_datastore_lacks(encoder, seen, rows):
@@ -131,7 +125,7 @@ def test_bad_input_is_refused_and_writes_nothing(encoder, rows, tmp_path, change
 
 
 def test_a_regression_is_grouped_by_its_misses_and_needs_gold(rows, seen):
-    encoder = TransformersModel(*tiny_classifier(num_labels=1, problem_type="regression"))
+    encoder = encoder_for(*tiny_classifier(num_labels=1, problem_type="regression"))
     values = encoder.encode(seen.inputs, []).logits[:, 0].tolist()
     table = [row | {"gold": value + 2 * row["wrong"]} for row, value in zip(rows, values, strict=True)]
     found = discover(table, model=encoder, gold_column="gold", tolerance=1, precision="exact")
@@ -154,25 +148,23 @@ def test_the_page_keeps_text_as_text_and_reads_back(found, tmp_path):
 
 def test_each_command_names_the_next_and_that_runs(bert_folder, rows, tmp_path, monkeypatch):
     def run(*words):
-        result = CliRunner().invoke(app, [*words, "--precision", "exact"], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result
+        return command(*words, "--precision", "exact")
 
     monkeypatch.chdir(tmp_path)
-    write_table(rows[:300], "my test.csv")
-    write_table(rows[250:], "POOL.csv")
+    save_rows(rows[:300], "my test.csv")
+    save_rows(rows[250:], "POOL.csv")
     first = run(
         "discover", "my test.csv", "--model", str(bert_folder), "--gold-column", "gold", "--out", "g.html", "--json"
     )
-    assert {"name", "words", "rows", "error_rate"} <= json.loads(first.stdout)["groups"][0].keys()
-    (command,) = [line for line in first.stderr.splitlines() if "knn-explain select" in line]
-    second = run(*shlex.split(command.replace("POOL", "POOL.csv"))[1:], "--rows", "10")
-    assert "knn-explain compare" in second.stdout and "--datastore" not in second.stdout
-    picked = read_table("selected.csv")
-    assert set(picked.texts("reason")) == {"price"} and min(map(int, picked.texts("number"))) >= 300
+    assert {"name", "words", "rows", "error_rate"} <= json.loads(first.out)["groups"][0].keys()
+    (advised,) = [line for line in first.err.splitlines() if "knn-explain select" in line]
+    second = run(*shlex.split(advised.replace("POOL", "POOL.csv"))[1:], "--rows", "10")
+    assert "knn-explain compare" in second.out and "--datastore" not in second.out
+    picked = saved_columns("selected.csv")
+    assert set(picked["reason"]) == {"price"} and min(map(int, picked["number"])) >= 300
 
-    clash = CliRunner().invoke(app, ["discover", "POOL.csv", "--model", "m", "--to-label", "POOL.csv", "--overwrite"])
-    assert clash.exit_code == 2 and len(read_table("POOL.csv")) == 150
+    assert "same file" in refusal("discover POOL.csv --model m --to-label POOL.csv --overwrite")
+    assert len(saved_columns("POOL.csv")["text"]) == 150
 
 
 def test_the_first_rows_cover_predictions_that_the_hidden_space_does_not_tell_apart(seen):

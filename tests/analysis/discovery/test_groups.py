@@ -18,8 +18,8 @@ def groups_of(points, flagged):
 
 
 @pytest.mark.parametrize("most_others", [10_000, 300])
-def test_separate_faults_are_separate_groups_with_their_right_answers_also_off_the_sample(monkeypatch, most_others):
-    monkeypatch.setattr(regions, "_MOST_OTHERS", most_others)
+def test_separate_faults_are_separate_groups_with_their_right_answers_also_off_the_sample(override, most_others):
+    override(discovery_other_rows=most_others)
     points, kinds = clusters(20, 40)
     flagged = np.random.default_rng(1).random(len(kinds)) < np.where(kinds < 3, 0.7, 0.05)
     groups = groups_of(points, flagged)
@@ -72,8 +72,8 @@ def test_a_varied_pick_takes_one_of_each_kind_and_copes_with_equal_points():
     assert len(set(varied(points[[0] * 20], np.arange(20), 5))) == 5
 
 
-def test_the_map_keeps_kinds_together_also_off_its_sample(monkeypatch):
-    monkeypatch.setattr("knn_pipeline.analysis.discovery.space._LANDMARKS", 60)
+def test_the_map_keeps_kinds_together_also_off_its_sample(override):
+    override(discovery_map_rows=60)
     points, kinds = clusters(4, 30, spread=0.3)
     places = map_of(points)
     centres = np.array([places[kinds == kind].mean(axis=0) for kind in range(4)])

@@ -3,17 +3,18 @@
 import random
 
 import numpy as np
+import pandas
 import pytest
 
 import knn_pipeline
-from knn_pipeline.errors import DataError
-from knn_pipeline.tables.reader import read_table
-from knn_pipeline.views import discovery, report
+from knn_pipeline import KnnPipelineError
+from knn_pipeline.views import report
 from tests.analysis.discovery.planting import planted
+from tests.helpers import saved_columns
 from tests.models.test_endpoint import chat, server  # noqa: F401
 from tests.reviews import FIXED, TOPICS, reviews
 from tests.tiny_models import save_tiny_embedder
-from tests.views.hostile import page_of
+from tests.views.hostile import page_of, text_of
 
 EDITS = {
     "in capitals": str.upper,
@@ -56,7 +57,7 @@ def test_a_property_is_one_group_under_its_own_name(discover, name):
 def test_a_column_is_tested_only_if_it_is_named_and_never_the_gold_one(discover):
     assert discover(table()).groups == []
     assert [(one.name, len(one.rows)) for one in discover(table(), slice_columns="shop").groups] == [("shop = B", 43)]
-    with pytest.raises(DataError, match="gold column cannot"):
+    with pytest.raises(KnnPipelineError, match="gold column cannot"):
         discover(table(), slice_columns="Gold")
 
 
@@ -70,10 +71,10 @@ def test_nothing_found_leads_on(discover, tmp_path):
     rows = table(high=0.08)
     found = discover(rows, to_label=tmp_path / "sheet.csv", to_label_rows=24)
     assert found.groups == [] and found.candidates and all(one.p_value > 0.05 for one in found.candidates)
-    assert f"from a size of about {found.detectable_rows}." in discovery.headline(found)
+    assert f"from a size of about {found.detectable_rows}." in text_of(found)
     assert 8 <= found.detectable_rows < 20 and "Unproven candidates" in page_of(found)
-    sheet = read_table(tmp_path / "sheet.csv")
-    assert sheet.texts("gold")[:16] == ["bad"] * 16 and "whole_text" not in sheet.column_names
+    sheet = saved_columns(tmp_path / "sheet.csv")
+    assert sheet["gold"][:16] == ["bad"] * 16 and "whole_text" not in list(sheet)
 
 
 def reads_one_sentence(texts):
@@ -105,11 +106,14 @@ def test_errors_that_share_only_their_deciding_passage_are_a_group(discover):
 def test_without_a_group_the_sheet_has_the_deciding_passages_of_long_texts_and_builds(discover, encoder, tmp_path):
     rows = [row | {"text": row["text"] + " The the the the." * 3} for row in long_table(None)]
     found = discover(rows, model=reads_one_sentence, evidence="passages", to_label=tmp_path / "sheet.csv")
-    sheet = read_table(tmp_path / "sheet.csv")
-    assert found.groups == [] and all(text.endswith("zero.") and len(text) < 100 for text in sheet.texts("text"))
-    assert sheet.texts("whole_text") == [rows[int(position)]["text"] for position in sheet.texts("position")]
-    assert sheet.texts("gold") == sorted(sheet.texts("gold"))
-    filled = [row | {"reason": rows[int(row["position"])]["decides"]} for row in sheet.arrow.to_pylist()]
+    sheet = saved_columns(tmp_path / "sheet.csv")
+    assert found.groups == [] and all(text.endswith("zero.") and len(text) < 100 for text in sheet["text"])
+    assert sheet["whole_text"] == [rows[int(position)]["text"] for position in sheet["position"]]
+    assert sheet["gold"] == sorted(sheet["gold"])
+    filled = [
+        row | {"reason": rows[int(row["position"])]["decides"]}
+        for row in pandas.DataFrame(sheet, dtype=object).to_dict("records")
+    ]
     assert list(knn_pipeline.Datastore.build(filled, model=encoder, **FIXED).label_sets) == ["reason"]
 
 

@@ -1,14 +1,15 @@
+import json
 from collections import Counter
 
 import pytest
 
 from knn_pipeline import Datastore, KnnPipelineError, select
 from knn_pipeline.analysis.exclusion import TextSet, repeats
-from knn_pipeline.analysis.selection import UNCERTAIN
-from knn_pipeline.tables.reader import read_table
 from knn_pipeline.types import TextInput
+from tests.helpers import saved_columns
 from tests.reviews import FIXED, reviews
 
+UNCERTAIN = "(the model is unsure)"
 POOL = reviews(240, seed=7)
 
 
@@ -24,7 +25,7 @@ def by_reason(reviews_folder):
 def test_rows_cover_the_reason_and_keep_their_columns(by_reason, tmp_path):
     selection = by_reason(reason="Price", rows=20, out=tmp_path / "rows.jsonl")
     assert topics(selection) == {"price": 20}
-    written = read_table(tmp_path / "rows.jsonl").arrow.to_pylist()
+    written = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text(encoding="utf-8").splitlines()]
     assert written == [POOL[row] | {"selected_for": "price"} for row in selection.rows]
 
 
@@ -143,7 +144,9 @@ def test_without_a_record_of_that_table_it_must_be_named(
     found, from_sheet, sheet, rows, encoder, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("KNN_PIPELINE_CACHE", str(tmp_path))
-    unmarked = Datastore.build(read_table(sheet).arrow.drop_columns("source_table"), model=encoder, **FIXED)
+    unmarked = Datastore.build(
+        {name: cells for name, cells in saved_columns(sheet).items() if name != "source_table"}, model=encoder, **FIXED
+    )
     earlier = found.model_copy(update={"text_hashes": None})
     for route in ({"discovery": earlier}, {"datastore": from_sheet}, {"datastore": unmarked}):
         for other in (None, ["some other table"]):
