@@ -4,13 +4,11 @@ import pandas
 import pytest
 from scipy.special import expit
 from transformers import pipeline
-from typer.testing import CliRunner
 
-from knn_pipeline import Datastore, check_datastore, load
-from knn_pipeline.cli.app import app
-from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline import Datastore, KnnPipelineError, check_datastore, load
 from knn_pipeline.example import REVIEWS
 from knn_pipeline.registration import EXAMPLE_MODEL
+from tests.helpers import command
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny, save_tiny_embedder
 
@@ -168,8 +166,7 @@ def test_the_command_takes_reasons_from_flags_and_files(bert_folder, embedder, t
     flags = ["--model", bert_folder, "--embedder", embedder, "--reasons", tmp_path / name, "--reason", "value=Cheap."]
 
     def run(*arguments):
-        result = CliRunner().invoke(app, [*map(str, (*arguments, *flags)), "--json"], catch_exceptions=False)
-        return json.loads(result.stdout)
+        return json.loads(command(*arguments, *flags, "--json").out)
 
     assert run("build", "--out", tmp_path / "s")["label_sets"]["reason"]["labels"] == {
         "broke": 1,
@@ -183,8 +180,7 @@ def test_the_sheet_of_check_offers_guesses_and_edit_confirms_them(start, tmp_pat
     store, sheet = start(data=TEXTS, out=tmp_path / "store"), tmp_path / "sheet.csv"
 
     def run(*arguments):
-        arguments = [*map(str, arguments), "--datastore", str(tmp_path / "store")]
-        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+        return command(*arguments, "--datastore", tmp_path / "store").out
 
     run("check", "--sheet", sheet)
     lines = pandas.read_csv(sheet)

@@ -10,14 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from transformers import pipeline
-from typer.testing import CliRunner
 
 import knn_pipeline
-from knn_pipeline.cli.app import app
 from knn_pipeline.example import REVIEWS, build_example, example_datastore
 from knn_pipeline.example.compact import read_compact, write_compact
 from knn_pipeline.registration import EXAMPLE_MODEL
-from knn_pipeline.tables.reader import read_table
+from tests.helpers import command, saved_columns
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +64,8 @@ def test_it_needs_no_argument_and_predicts_as_text_classification_does(explain):
     assert (result["label"], result["score"]) == (plain["label"], pytest.approx(plain["score"], abs=1e-5))
     assert result["explanations"]["reason"]["effects"][0]["label"] == "late delivery"
 
-    printed = CliRunner().invoke(app, ["explain", text, "--json", "--device", "cpu"])
-    assert json.loads(printed.stdout) == result
+    printed = command("explain", text, "--json", "--device", "cpu")
+    assert json.loads(printed.out) == result
 
 
 @pytest.mark.parametrize(
@@ -87,7 +85,7 @@ def test_it_needs_no_argument_and_predicts_as_text_classification_does(explain):
 def test_it_names_the_reason_that_decided(explain, text, answer):
     result = explain(text)
     assert result["explanations"]["reason"]["summary"] == answer + "."
-    assert answer in " ".join(CliRunner().invoke(app, ["explain", text, "--device", "cpu"]).stdout.split())
+    assert answer in " ".join(command("explain", text, "--device", "cpu").out.split())
 
 
 BACKGROUND = (Path(__file__).parents[2] / "benchmarks" / "reasons" / "background.txt").read_text().splitlines()
@@ -153,7 +151,7 @@ def test_the_shipped_example_answers_as_a_new_build_does(explain, built):
     shipped, advice = explain.datastore.contents, "run `make example`"
     assert shipped.rows.table.equals(built.contents.rows.table), advice
     assert shipped.info == built.contents.info, advice
-    texts = read_table(Path(__file__).with_name("held_out_reviews.tsv")).texts("text")
+    texts = saved_columns(Path(__file__).with_name("held_out_reviews.tsv"))["text"]
     answers = [
         [result["explanations"]["reason"] for result in one(texts)] for one in (explain, knn_pipeline.load(built))
     ]
@@ -188,7 +186,7 @@ def test_it_can_be_changed_and_saved_like_any_datastore(tmp_path):
 @pytest.mark.parametrize("name", ["held_out.tsv", "held_out_reviews.tsv"])
 def test_it_names_the_reason_of_most_held_out_rows(explain, name):
     held_out = Path(__file__).with_name(name)
-    assert not set(read_table(held_out).texts("text")) & set(read_table(REVIEWS).texts("text"))
+    assert not set(saved_columns(held_out)["text"]) & set(saved_columns(REVIEWS)["text"])
     figures = knn_pipeline.evaluate(held_out, datastore=explain.datastore)["reason"]
     print(figures)
     assert figures["effects"]["first_reason_accuracy"] > 0.88

@@ -6,8 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from knn_pipeline import Datastore, load
-from knn_pipeline.errors import ModelError
+from knn_pipeline import Datastore, KnnPipelineError, load
 from tests.explaining.conftest import build, long_reviews, sentence
 from tests.reviews import reviews
 from tests.tiny_models import save_tiny_embedder, tiny_classifier
@@ -80,7 +79,7 @@ def test_an_output_that_is_not_predicted_has_no_reason():
     assert result["target"] == {"label": "LABEL_1", "score": result["target"]["score"], "predicted": False}
     assert why(result)["because"] == [] and why(result)["summary"].startswith("Not LABEL_1 (")
     assert explain(text, target="LABEL_1", threshold=1e-9)["target"]["predicted"]
-    with pytest.raises(ModelError, match=r"target=.*LABEL_2"):
+    with pytest.raises(KnnPipelineError, match=r"target=.*LABEL_2"):
         explain(text, target="threat")
 
 
@@ -137,12 +136,12 @@ def test_a_sentence_encoder_that_has_changed_is_refused(embedder, tmp_path):
     manifest["embedder"]["id"] = save_tiny_embedder(tmp_path / "other", "roberta")
     (tmp_path / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
     explain = load(store)
-    with pytest.raises(ModelError, match=r"sentence encoder .* has changed"):
+    with pytest.raises(KnnPipelineError, match=r"sentence encoder .* has changed"):
         load(tmp_path, model=explain.model, tokenizer=explain.tokenizer)("It broke.")
 
 
-def test_a_default_encoder_that_cannot_be_loaded_stops_the_build(monkeypatch, tmp_path):
+def test_a_default_encoder_that_cannot_be_loaded_stops_the_build(monkeypatch, override, tmp_path):
     monkeypatch.delenv("KNN_PIPELINE_EMBEDDER")
-    monkeypatch.setattr("knn_pipeline.datastore.building.passages.DEFAULT_EMBEDDER", str(tmp_path))
-    with pytest.raises(ModelError, match=r"(?s)sentence encoder, which cannot be loaded.*embedder='model'"):
+    override(default_embedder=str(tmp_path))
+    with pytest.raises(KnnPipelineError, match=r"(?s)sentence encoder, which cannot be loaded.*embedder='model'"):
         build(long_reviews(30))

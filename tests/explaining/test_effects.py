@@ -6,10 +6,8 @@ import pytest
 import torch
 
 import knn_pipeline
-from knn_pipeline import Datastore, load
-from knn_pipeline.errors import DatastoreError
+from knn_pipeline import Datastore, KnnPipelineError, load
 from knn_pipeline.explaining.ablation import ADDED_WEIGHT
-from knn_pipeline.explaining.wording import voting_text
 from tests.explaining.conftest import build, long_reviews
 from tests.reviews import TOPICS, assert_close, reviews
 from tests.storage.released import FIXTURES, formula_model
@@ -21,6 +19,10 @@ TEXT = " ".join(SENTENCES)
 
 def why(result):
     return result["explanations"]["reason"]
+
+
+def voting_text(neighbor):
+    return neighbor["text"][neighbor["passage"]["start"] : neighbor["passage"]["end"]]
 
 
 def parts(text, spans):
@@ -253,7 +255,7 @@ def test_passages_that_do_not_fit_the_manifest_are_refused(explain, tmp_path):
     manifest = json.loads((tmp_path / "manifest.json").read_text(encoding="utf-8"))
     manifest["label_sets"]["reason"]["passages"]["count"] += 1
     (tmp_path / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
-    with pytest.raises(DatastoreError, match=r"damaged.*passages"):
+    with pytest.raises(KnnPipelineError, match=r"damaged.*passages"):
         Datastore.from_pretrained(tmp_path)
 
 

@@ -2,10 +2,9 @@ import json
 
 import pytest
 from transformers import pipeline
-from typer.testing import CliRunner
 
 from knn_pipeline import KnnPipelineError, load
-from knn_pipeline.cli.app import app
+from tests.helpers import command
 from tests.reviews import TOPICS
 
 TEXT = "Late parcel slow delivery. Broke box broken quality."
@@ -49,12 +48,12 @@ def test_what_cannot_be_done_is_said(explain, text, change, message):
 
 
 def test_the_verb_gives_the_same_answer_and_finds_the_label_set(reviews_folder):
-    command = ["what-if", "late parcel slow delivery. cheap price value year.", "--datastore", str(reviews_folder)]
-    command += ["--remove", "delivery", "--add", "quality"]
-    expected = load(reviews_folder).what_if(command[1], remove="delivery", add="quality")
-    assert json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout) == expected
+    words = ["what-if", "late parcel slow delivery. cheap price value year.", "--datastore", str(reviews_folder)]
+    words += ["--remove", "delivery", "--add", "quality"]
+    expected = load(reviews_folder).what_if(words[1], remove="delivery", add="quality")
+    assert json.loads(command(*words, "--json").out) == expected
     assert "late" not in expected["edits"][0]["text"]
-    printed = CliRunner().invoke(app, command).stdout
+    printed = command(*words).out
     printed = " ".join(printed.split())  # A narrow terminal wraps the texts.
     assert expected["edits"][0]["text"] in printed and f"{expected['after']['LABEL_0']:.3f}" in printed
 
