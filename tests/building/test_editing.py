@@ -168,7 +168,7 @@ def test_a_quick_edit_renews_the_figures_and_leaves_the_old_contents(store):
         (lambda store: store.remove(range(150)), "every row"),
         (lambda store: store.remove(range(149)), "fewer than two"),
         (lambda store: store.relabel({1: "price"}), "--label-set"),
-        (lambda store: store.relabel({1: "price"}, label_set="why"), r"\['reason', 'mood'\]"),
+        (lambda store: store.relabel({1: "price"}, label_set="why"), "one of 'reason', 'mood', and got 'why'"),
         (lambda store: store.relabel([1]), "label_set|a dict"),
         (lambda store: store.rename_labels({"prize": "cost"}, label_set="reason"), "nearest are 'price'"),
         (lambda store: store.rename_labels({"prize": "cost"}), "no label 'prize'"),
