@@ -207,6 +207,12 @@ def test_names_state_clear_reasons_and_invent_none(real, with_data, caplog):
     data = [{"text": text} for text in ("My order took a month to come.", "It snapped at once.", *OTHER)]
     explain = load(real(NAMES, data=data if with_data else None))
     assert [why(result)["because"] for result in explain(CLEAR + OTHER)] == [*([name] for name in NAMES), *[[]] * 4]
+    if with_data:  # A few labels that contradict the names do not undo them.
+        store = explain.datastore
+        store.relabel(
+            {row["id"]: NAMES[i % 3] for i, row in enumerate(store.to_confirm(99)) if row["text"] in OTHER[:3]}
+        )
+        assert [why(result)["because"] for result in explain(CLEAR)] == [[name] for name in NAMES]
     assert ("Reword or describe them: 'good value'." in caplog.text) == with_data
 
 

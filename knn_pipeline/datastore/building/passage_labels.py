@@ -244,11 +244,12 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
     labels = label_set.labels
     reasons, bags = _marked(passages, rows, np.where(labels.ids[rows] == label_set.null, -1, labels.ids[rows]), labels)
     probe, shares = np.empty((passages.keys.shape[1], 0), np.float32), label_shares(reasons)
-    by_prototypes = passages.usual_tone is not None and needs_prototypes(labels)
-    if not by_prototypes and len(labels.names) <= _MOST_LABELS_FOR_A_PROBE:
-        shares[~(read := ~labels.unlabelled[rows])] = 0
-        probe, shares[read] = _infer_labels(passages.keys[read], bags[read], reasons[read], len(labels.names))
-    found = LabelledPassages(
+    by_prototypes, read = passages.usual_tone is not None and needs_prototypes(labels), ~labels.unlabelled[rows]
+    if len(labels.names) <= _MOST_LABELS_FOR_A_PROBE:
+        fitted, shares[read] = _infer_labels(passages.keys[read], bags[read], reasons[read], len(labels.names))
+        if not by_prototypes:
+            probe, shares[~read] = fitted, 0
+    return LabelledPassages(
         encoded=passages,
         rows=rows,
         labels=labels,
@@ -256,10 +257,9 @@ def inferred(passages: Passages, rows: Ids, label_set: LabelSet) -> LabelledPass
         probe=probe,
         k=K,
         temperature=0.25,
-        presence=PresenceModel(weights=_USUAL_WEIGHTS),
+        presence=PresenceModel(weights=_USUAL_WEIGHTS) if labels.defining is None else _OF_NAMES,
         distances=np.empty(0),
     )
-    return _by_prototypes(found, bags, reasons) if by_prototypes else found
 
 
 def needs_prototypes(labels: Labels) -> bool:
@@ -284,22 +284,6 @@ def _marked(passages: Passages, rows: Ids, reasons: Ids, labels: Labels) -> tupl
         if (holds.any(axis=0) | (reasons[own[0]] < 0)).all():
             reasons[own], bags[own] = np.where(holds, reasons[own], -1), -1 - own
     return reasons, bags
-
-
-def _by_prototypes(stored: LabelledPassages, bags: Ids, reasons: Ids) -> LabelledPassages:
-    """Each reason of a confirmed row goes to the passages of that row which are nearest to its prototype."""
-    row_of = np.unique(bags, return_inverse=True)[1]
-    divided = (np.bincount(row_of)[row_of] > 1) & ~stored.labels.unlabelled[stored.rows]
-    if stored.labels.defining is not None:
-        divided &= ~stored.labels.defining[stored.rows]
-    if divided.any():
-        sure = replace(stored, shares=stored.shares * ~divided[:, None])
-        odds = np.exp(np.take_along_axis(sure.closeness(stored.encoded.keys), reasons, axis=1)) * (reasons >= 0)
-        np.maximum.at(best := np.full((row_of.max() + 1, odds.shape[1]), 1e-300), row_of, odds)
-        shares = odds / best[row_of]
-        shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1)
-        stored = replace(stored, shares=np.where(divided[:, None], shares, stored.shares))
-    return stored if stored.labels.defining is None else replace(stored, presence=_OF_NAMES)
 
 
 def _infer_labels(keys: Vectors, rows: Ids, reasons: Ids, n_labels: int) -> tuple[Vectors, Floats]:

@@ -21,9 +21,9 @@ from knn_pipeline.scoring.vote import Floats, Ids, Vectors, sum_by_label
 _CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0
 # Of a name's vector from sentences, beside each row that defines the reason: without a description, and with one.
 _NAME_WEIGHT, _DESCRIBED_NAME_WEIGHT = 2.0, 0.5
-# A name counts fully if its reason's confirmed passages are nearer to it than the others are by the second of these
-# cosines, and not at all under the first. So a code such as "c7" does no harm.
-_MEANINGLESS, _MEANINGFUL = 0.03, 0.13
+# Beside confirmed passages, a name counts fully if some stored passage is this near to it, and hardly at all under the
+# first cosine. So a code such as "c7" does no harm. Labels have no say in it, since the confirmed ones are the hardest.
+_MEANINGLESS, _MEANINGFUL = 0.2, 0.35
 _ROUNDS, _LEAST_TO_JOIN, _FEW_PASSAGES = 3, 0.3, 2
 # With few texts, the mean is drawn towards that of the stock sentences, as if by so many more.
 _CENTRING, _PASSAGES_TO_CENTRE, _STOCK_WEIGHT = 0.7, 50, 8
@@ -43,16 +43,6 @@ _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
 
 def unit(vectors: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
-
-
-def _meaning(cosines: Floats, held: Floats) -> Floats:
-    """(labels,): how much each name counts, by the (n, labels) cosines and confirmed shares of the stored passages."""
-    counts, elsewhere = held.sum(axis=0), held.sum(axis=1, keepdims=True) - held
-    if np.count_nonzero(counts) < 2:
-        return np.ones(len(counts))
-    leads = (held * (cosines - (elsewhere * cosines).sum(axis=0) / elsewhere.sum(axis=0))).sum(axis=0)
-    leads = (leads + _FEW_PASSAGES * leads.sum() / counts.sum()) / (counts + _FEW_PASSAGES)
-    return np.where(counts > 0, np.interp(leads, (_MEANINGLESS, _MEANINGFUL), (0.01, 1)), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,13 +88,15 @@ class Prototypes:
         unlabelled, count = labels.unlabelled[rows], len(labels.names)
         guessed = defining | unlabelled
         held = sum_by_label(np.ones((len(rows), 1)), labels.ids[rows, None], shares[:, None], count)
-        named, known = held * defining[:, None], held * ~guessed[:, None] * _CONFIRMED_WEIGHT
+        named, known = (held > 0) * defining[:, None], held * ~guessed[:, None] * _CONFIRMED_WEIGHT
         usual = (_STOCK_WEIGHT * others.mean(axis=0) + embeddings.sum(axis=0)) / (_STOCK_WEIGHT + len(embeddings))
         mean = _CENTRING * (embeddings.mean(axis=0) if unlabelled.sum() >= _PASSAGES_TO_CENTRE else usual).astype(float)
         topics, written = unit(embeddings - mean), unit(names - mean) * names.any(axis=1, keepdims=True)
         written *= np.where(named.sum(axis=0) > 1, _DESCRIBED_NAME_WEIGHT, _NAME_WEIGHT)[:, None]
         written = unit(named.T @ topics + written)
-        meaning = _meaning(topics @ written.T, known / _CONFIRMED_WEIGHT)
+        nearest = (topics[~defining] @ written.T).max(axis=0, initial=-1)
+        meaning = np.interp(nearest, (_MEANINGLESS, _MEANINGFUL), (0.01, 1))
+        meaning = np.where(known.any(axis=0), np.maximum(meaning, np.median(meaning)), 1)  # Codes come as a set.
         anchors, weights = meaning[:, None] * written + known.T @ topics, meaning * named + known
         # A confirmed row in which no passage holds a reason gets the id `count`, which stands for none.
         confirmed = np.flatnonzero(~guessed & ((held.max(axis=1) >= 0.5) | ~np.isin(rows, rows[held.any(axis=1)])))
