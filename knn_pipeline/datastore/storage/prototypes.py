@@ -38,7 +38,7 @@ _NEAR_A_NAME, _NEAR_SENTENCES = 0.25, 0.35
 _STILL_A_CANDIDATE = 6.0  # So many temperatures short of near, a reason keeps half of its share.
 # "It came fast" is near "late delivery", so a passage to which the model gives the other answer is never sure. That
 # holds among a few answers, and where the reason's is not just what the model says of any text, as "not spam" is.
-_OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 1.5, 3, 0.05
+_OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 2.0, 3, 0.05
 
 
 def unit(vectors: NDArray[Any]) -> NDArray[Any]:
