@@ -97,7 +97,10 @@ def _overview(found: Discovery, groups: Sequence[Group]) -> Table:
     whole = Meter(found.rate.value, (found.rate.low, found.rate.high), "muted")
     rows.insert(0, [Span("The whole table", "muted"), found.rows, figure(found.rate), whole, ""])
     rate = "Error rate" if found.grouped_by == "errors" else "Uncertain"
-    caption = "A group is named by a phrase of its texts, or by what its rows share. Rates have their 95% intervals."
+    caption = (
+        "A group is named by a phrase of its texts, or by what its rows share. Rates have their 95% intervals, "
+        "and leave out repeated texts and some rows at a group's edge."
+    )
     return Table(["Group", "Rows", rate, "", "Typical row"], rows, caption, most=_MOST_GROUPS + 1)
 
 
