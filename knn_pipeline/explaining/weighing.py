@@ -164,7 +164,7 @@ class Weighing:
     def fitting(self, i: int) -> NDArray[np.bool_]:
         """(labels,): whether each reason usually speaks for input i's target, or at least not against it."""
         if self._leanings is None:
-            return ~self.opposed[i]
+            return np.asarray(~self.opposed[i])
         return np.asarray((self._leanings[self.ablation.cut.places(i)][:1] >= 0).all(axis=0))
 
     def idle(self, i: int) -> list[int]:
