@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 from knn_pipeline.errors import KnnPipelineError
 from knn_pipeline.explaining.ablation import SHORT
-from knn_pipeline.explaining.results import FIELDS, Explanation, Neighbor, Part, Passage, Result, WhatIf, Word
+from knn_pipeline.explaining.results import FIELDS, Explanation, Neighbor, Part, Passage, Result, Target, WhatIf, Word
 from knn_pipeline.explaining.wording import NO_REASONS, passage_example, summary_pieces
 from knn_pipeline.types import TextInput
 from knn_pipeline.views.blocks import Blocks, Inline, Mark, Meter, Note, Paragraph, Section, Span, Table, Tone
@@ -172,16 +172,21 @@ def explanation_blocks(given: Input | None, result: Result, *, neighbors: int = 
     if isinstance(given, Mapping):
         given = TextInput(str(given["text"]), given.get("text_pair"))
     one = None if given is None else TextInput(*given) if isinstance(given, tuple) else TextInput(given)
-    score = "" if result["score"] is None else f" ({result['score']:.3f})"  # A regression's is no percentage.
     words = ", ".join(telling_words(one, result.get("words") or ())) if one else ""
     why: Blocks = [_why(name, one, result, neighbors) for name in result["explanations"]]
     return [
         *(Paragraph(Span(_cut(text), "bold")) for text in one or () if text is not None),
-        Paragraph([Span("Prediction: ", "muted"), Span(result["label"], "bold"), score]),
+        _output("Prediction", result),
+        _output("Explained", result["target"]) if result["target"]["label"] != result["label"] else None,
         Note(TRUNCATED, "warn") if result["truncated"] else None,
         Paragraph([Span("Words that count most: ", "muted"), words]) if words else None,
         *(why or [_passages(one, result, None), Paragraph(NO_REASONS, "small")]),
     ]
+
+
+def _output(title: str, output: Result | Target) -> Paragraph:
+    score = "" if output["score"] is None else f" ({output['score']:.3f})"  # A regression's is no percentage.
+    return Paragraph([Span(f"{title}: ", "muted"), Span(output["label"], "bold"), score])
 
 
 def _why(name: str, one: TextInput | None, result: Result, neighbors: int) -> Section:

@@ -58,6 +58,12 @@ def test_shows_prediction_distribution_and_neighbours_in_that_order(shown):
     assert "blank" not in text
 
 
+def test_a_target_other_than_the_prediction_is_shown_with_its_score(shown):
+    other = {"target": {"label": "threat", "score": 0.125, "predicted": False}}
+    assert "Explained: threat (0.125)" in " ".join(shown("text", result() | other).split())
+    assert "Explained" not in shown("text", result())
+
+
 def test_bars_are_as_long_as_their_scores(capsys):
     show(result(), "text")
     assert [line.count("█") for line in capsys.readouterr().out.splitlines() if "█" in line] == [7, 2]
