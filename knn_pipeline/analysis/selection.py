@@ -218,7 +218,11 @@ def select(
     """
     reasons, groups = _names(options["reason"]), _names(options["group"])
     rows, label_set = options["rows"], options["label_set"]
-    _check_route(datastore, discovery, by_reason=bool(reasons or label_set), by_group=bool(groups))
+    if (datastore is None) == (discovery is None) or (groups if discovery is None else reasons or label_set):
+        raise KnnPipelineError(
+            f"Say what the rows should cover, in one of two ways: {option_name('datastore')} with "
+            f"{option_name('reason')}, or {option_name('discovery')} with {option_name('group')}."
+        )
     writer = None if out is None else TableWriter(out, overwrite=options["overwrite"])
 
     store = None if datastore is None else as_datastore(datastore)
@@ -331,14 +335,6 @@ def _nothing_left(pool: Table, sources: Sequence[Source]) -> DataError:
 def _apportion(weights: Sequence[float], count: int) -> list[int]:
     """Whole numbers in proportion to `weights` that sum to `count`."""
     return [int(size) for size in np.diff(np.rint(np.cumsum([0, *weights]) / sum(weights) * count))]
-
-
-def _check_route(datastore: object, discovery: object, *, by_reason: bool, by_group: bool) -> None:
-    if (datastore is None) == (discovery is None) or (by_group if discovery is None else by_reason):
-        raise KnnPipelineError(
-            f"Say what the rows should cover, in one of two ways: {option_name('datastore')} with "
-            f"{option_name('reason')}, or {option_name('discovery')} with {option_name('group')}."
-        )
 
 
 def _names(names: str | int | Sequence[str | int]) -> list[str]:

@@ -21,7 +21,7 @@ from starlette.routing import Route
 
 from knn_pipeline import limits
 from knn_pipeline.app.replies import for_caller, is_visitors_fault
-from knn_pipeline.app.site import Website
+from knn_pipeline.app.site import Website, length_of
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError
 from knn_pipeline.options import PipelineOptions, keywords, options_of
 from knn_pipeline.types import TextInput
@@ -118,7 +118,8 @@ class Service:
             self._site, [(one, None) if isinstance(one, str) else (one.text, one.text_pair) for one in given]
         )
         options = (question.parameters or Parameters()).model_dump(exclude_none=True)
-        if options_of(PipelineOptions, options)["evidence"] == "words" and _length(inputs) > limits.MAX_APP_CHARACTERS:
+        evidence = options_of(PipelineOptions, options)["evidence"]
+        if evidence == "words" and length_of(*inputs) > limits.MAX_APP_CHARACTERS:
             raise DataError(f"To weigh words, a batch may have {limits.MAX_APP_CHARACTERS:,} characters. Split it.")
         queued = [one for waiting in self._waiting for one in waiting.inputs]
         if len(self._waiting) >= limits.MAX_APP_QUEUE or not _fits(queued, batches=4):
@@ -217,17 +218,13 @@ def _batch(site: Website, given: list[tuple[str, str | None]]) -> list[TextInput
             inputs.append(site.checked(text, pair))
         except DataError as error:
             raise DataError(Advised.of(error, f"Input {position}: ")) from None
-    if (total := _length(inputs)) > _BATCH_CHARACTERS:
+    if (total := length_of(*inputs)) > _BATCH_CHARACTERS:
         raise DataError(f"A batch may have {_BATCH_CHARACTERS:,} characters, and this one has {total:,}. Split it.")
     return inputs
 
 
 def _fits(inputs: list[TextInput], batches: int = 1) -> bool:
-    return len(inputs) <= batches * _BATCH_INPUTS and _length(inputs) <= batches * _BATCH_CHARACTERS
-
-
-def _length(inputs: list[TextInput]) -> int:
-    return sum(len(part or "") for one in inputs for part in one)
+    return len(inputs) <= batches * _BATCH_INPUTS and length_of(*inputs) <= batches * _BATCH_CHARACTERS
 
 
 @contextmanager

@@ -86,7 +86,7 @@ class Website:
         if self.is_example and explainer.contents.info.source == self.served.contents.info.source:
             return [TextInput(text) for text in EXAMPLES]
         rows = explainer.contents.rows
-        return [one for one in rows.inputs(rows.spread(len(EXAMPLES))) if _length(one) <= limits.MAX_APP_CHARACTERS]
+        return [one for one in rows.inputs(rows.spread(len(EXAMPLES))) if length_of(one) <= limits.MAX_APP_CHARACTERS]
 
     def receive(self, path: str, target: Path) -> None:
         """The browser names the file, so nothing but an upload is read."""
@@ -105,10 +105,10 @@ class Website:
         one = self.pipeline.preprocess({"text": "" if text is None else text, "text_pair": text_pair})
         if not one.text.strip():
             raise DataError("There is no text to explain. Type one first.")
-        if _length(one) > limits.MAX_APP_CHARACTERS:
+        if length_of(one) > limits.MAX_APP_CHARACTERS:
             raise DataError(
                 f"An input may have {limits.MAX_APP_CHARACTERS:,} characters here, and this one has "
-                f"{_length(one):,}. Shorten it."
+                f"{length_of(one):,}. Shorten it."
             )
         return one
 
@@ -121,5 +121,5 @@ def _digest(contents: DatastoreContents) -> str:
     return digest.hexdigest()[:16]
 
 
-def _length(one: TextInput) -> int:
-    return len(one.text) + len(one.text_pair or "")
+def length_of(*inputs: TextInput) -> int:
+    return sum(len(part or "") for one in inputs for part in one)

@@ -19,14 +19,12 @@ def _launchable(verb: Callable[..., None]) -> Callable[..., None]:
     """Under `torchrun` or `accelerate launch`, the first process runs the verb and all share its forward passes."""
 
     @functools.wraps(verb)
-    def launched(*arguments: object, **options: object) -> None:
-        program = functools.partial(verb, *arguments, **options)
+    def launched(**options: object) -> None:
         if os.environ.get("WORLD_SIZE", "1") == "1":  # A lone process checks its arguments before it imports torch.
-            program()
-            return
+            return verb(**options)
         from knn_pipeline.models.processes import spread
 
-        spread(program)
+        return spread(functools.partial(verb, **options))
 
     return launched
 

@@ -159,9 +159,8 @@ def robustness_section(
 ) -> Section:
     """`names` are what the audit calls the prediction and the explanation."""
     lines = [banded(name, test.curve, "level", f"{side}_changed") for name, side in zip(names, RANKINGS, strict=False)]
-    lines += (
-        [banded("shuffled labels", shuffled.curve, "level", "explanation_changed", dashed=True)] if shuffled else []
-    )
+    if shuffled:
+        lines.append(banded("shuffled labels", shuffled.curve, "level", "explanation_changed", dashed=True))
     chart = line_chart("What changes under noise", lines, NOISE_AXIS, log_x=True)
     what = "Noise is added to the token embeddings. Does the {1} change on the inputs whose {0} does?".format(*names)
     return verdict_section(_TESTS["robustness"][0], test, what, [chart, *more])

@@ -138,7 +138,6 @@ class Chart(Block):
 
     title: Inline
     draw: Callable[[], Markup]
-    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,6 @@ class Section(Block):
 
     Attributes:
         about: How to read the section. Only a page has room for it.
-        aside: What stands beside the title.
         style: A "part" holds all the sections on one label set.
         folded: True or False for a section that the reader can fold, and None for one that is always open.
         link: Its name in the page's navigation, for a section at the top level.
@@ -171,7 +169,6 @@ class Section(Block):
     title: Inline
     blocks: Blocks = ()
     about: Inline = ""
-    aside: Inline = ""
     style: Literal["", "card", "part"] = ""
     folded: bool | None = None
     link: str = ""

@@ -23,18 +23,13 @@ from knn_pipeline.views.text import count, share
 
 def check_view(check: Check) -> View:
     several = len(check.label_sets) > 1
+    parts = [Section(name, check_blocks(part), link=name if several else "") for name, part in check.label_sets.items()]
     return View(
         result=check,
         kind="knn-explain check",
         title="Checking the datastore's labels",
         lead=[facts({"Datastore": check.datastore})],
-        blocks=[
-            *(
-                Section(name, check_blocks(part), link=name if several else "")
-                for name, part in check.label_sets.items()
-            ),
-            Steps([Step(_next_step(check), check.next_command)]) if check.next_command else None,
-        ],
+        blocks=[*parts, Steps([Step(_next_step(check), check.next_command)]) if check.next_command else None],
     )
 
 

@@ -152,11 +152,8 @@ def _quote(row: Row, *, is_error: bool) -> Quote:
     about: list[Inline] = ["predicted ", Span(shorten(row.prediction, 80), "bad" if is_error else "")]
     if row.flagged and row.gold is not None:
         about += [", but the answer is ", Span(shorten(row.gold, 80), "good")]
-    return Quote(
-        text_of(row.text, row.text_pair),
-        about,
-        [("decided by", Span(shorten(row.passage, 200)))] if row.passage else [],
-    )
+    decided = [("decided by", Span(shorten(row.passage, 200)))] if row.passage else []
+    return Quote(text_of(row.text, row.text_pair), about, decided)
 
 
 def _how_to_read(found: Discovery) -> Section:

@@ -341,7 +341,7 @@ def headline(report: Report, *, gold: str = "a gold label") -> str:
             f"{share(report.error_rate.value)} of all. The usual error is {group.mistake}."
         )
     if report.findings:
-        return _finding_sentence(report, report.findings[0]) + _further(report.findings[1:])
+        return _findings_sentences(report)
     if report.errors == 0:
         return f"The model is right on every row that has {gold}."
     return f"Nothing found. {_why_nothing(report, gold)}{_next_reason(report)}" if report.errors else _commonest(report)
@@ -416,16 +416,14 @@ def _subject(found: Finding) -> str:
     return f"rows with {'both' if len(found.labels) > 1 else 'the reason'} {quoted(found.labels)}"
 
 
-def _further(findings: Sequence[Finding]) -> str:
-    names = [" with ".join(f"“{label}”" for label in one.labels) for one in findings]
-    return f" Errors are also more common with {listed(names)}." if names else ""
-
-
-def _finding_sentence(report: Report, found: Finding) -> str:
+def _findings_sentences(report: Report) -> str:
+    found, *others = report.findings
+    names = [" with ".join(f"“{label}”" for label in one.labels) for one in others]
+    further = f" Errors are also more common with {listed(names)}." if names else ""
     return (
         f"Errors are more common in {_subject(found)}: the model is wrong on {share(found.error_rate.value)} of them, "
         f"and on {share(found.other_error_rate.value)} of the others. These rows account for about "
-        f"{found.errors:,.0f} of the {count(report.errors or 0, 'error')}."
+        f"{found.errors:,.0f} of the {count(report.errors or 0, 'error')}.{further}"
     )
 
 

@@ -92,11 +92,10 @@ def _parts(blocks: Blocks) -> Iterator[RenderableType | None]:
                 shown = block.unfolded or (most and min(most, _ROWS)) or len(block.blocks)
                 yield from _parts(block.blocks[:shown])
                 yield from _more(len(block.blocks) - shown)
-            case Section(title=title, aside=aside):
+            case Section(title=title):
                 if title:
                     yield None
-                    weight = "bold underline" if block.style == "part" else "bold"
-                    yield _line(title, weight) + _line(["  ", aside] if aside else "")
+                    yield _line(title, "bold underline" if block.style == "part" else "bold")
                 yield from _parts(block.blocks)
 
 

@@ -55,8 +55,8 @@ def everything(text):
         Tiles([(line, text)]),
         Table([text, ""], [[line, Meter(0.5, (0.4, 0.6))]], text),
         Table([text], [[line]], details=[[Quote(line, line, [(text, line)])]]),
-        Chart(line, Markup, text),
-        Section(line, [Items([Quote(line, line)] * 2, unfolded=1)], line, line, folded=True, link=text, anchor=text),
+        Chart(line, Markup),
+        Section(line, [Items([Quote(line, line)] * 2, unfolded=1)], line, folded=True, link=text, anchor=text),
         Steps([Step(text, text)]),
     ]
     return View(result={}, title=text, kind=text, lead=[line], footer=text, blocks=blocks)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +26,6 @@ _SHARE_OF_ERRORS, _SHORT_CHARACTERS = 2 / 3, 200
 _SHORTLIST = 4
 # Each prediction has a random direction of this length. One dimension apiece would be too many for generated text.
 _MARK_LENGTH, _MARK_DIMENSIONS = 0.7, 32
-
-
-class ToLabel(NamedTuple):
-    position: int
-    why: str
 
 
 def first_rows(table: EmbeddedTable, groups: Sequence[Group], count: int, *, seed: int = 0) -> dict[int, str | None]:
@@ -65,25 +60,19 @@ def _with_predictions(table: EmbeddedTable) -> Vectors:
 
 
 def next_rows(
-    table: EmbeddedTable,
-    doubt: Floats,
-    strangeness: Floats,
-    count: int,
-    *,
-    leave_out: Sequence[int] = (),
-    seed: int = 0,
-) -> list[ToLabel]:
-    """Varied rows that a datastore explains badly. Errors count for more.
+    table: EmbeddedTable, doubt: Floats, strangeness: Floats, count: int, leave_out: list[int]
+) -> list[tuple[int, str]]:
+    """Varied rows that a datastore explains badly, each with why it is worth a label. Errors count for more.
 
     Args:
         doubt: For each row, 1 less the largest share of its vote.
         strangeness: 1 less its support, or 0 where the datastore cannot tell that.
-        leave_out: Positions in the table that are labelled or were skipped. Their near-copies go with them.
+        leave_out: The rows that are labelled or were skipped. Their near-copies go with them.
     """
     worth = doubt + strangeness / 2 + (table.errors == 1) / 2
     forms = table.identity.plain_forms
-    rows = table.distinct[~np.isin(forms[table.distinct], forms[table.rows_at(leave_out)])]
-    rows = varied(table.points, rows[np.argsort(-worth[rows], kind="stable")[: _SHORTLIST * count]], count, seed=seed)
+    rows = table.distinct[~np.isin(forms[table.distinct], forms[leave_out])]
+    rows = varied(table.points, rows[np.argsort(-worth[rows], kind="stable")[: _SHORTLIST * count]], count)
 
     def why(row: int) -> str:
         if strangeness[row] > 1 - LOW_SUPPORT:
@@ -92,7 +81,7 @@ def next_rows(
             return "the model is wrong here"
         return "several reasons could fit" if doubt[row] > 0.3 else "stands for many rows like it"
 
-    return [ToLabel(int(table.positions[row]), why(row)) for row in rows[np.argsort(-worth[rows], kind="stable")]]
+    return [(row, why(row)) for row in rows[np.argsort(-worth[rows], kind="stable")].tolist()]
 
 
 def sheet(table: EmbeddedTable, found: Discovery, encoder: Encoder, options: Mapping[str, Any]) -> pa.Table:

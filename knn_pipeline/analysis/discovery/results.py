@@ -10,7 +10,6 @@ from knn_pipeline.analysis.results import Estimate, Record, read_saved
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.types import LongText, Prompt
 
-GroupedBy = Literal["errors", "uncertainty"]
 GroupKind = Literal["similar", "passage", "property", "prediction", "column", "reason"]
 # The rows of these kinds are similar in their whole texts, or in the passages that decided.
 REGIONS = ("similar", "passage")
@@ -138,7 +137,7 @@ class Discovery(Record):
 
     kind: Literal["discovery"] = "discovery"
     groups: list[Group]
-    grouped_by: GroupedBy
+    grouped_by: Literal["errors", "uncertainty"]
     data: str
     rows: int
     independent_rows: int

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,10 +27,10 @@ from knn_pipeline.models.paired import Paired
 from knn_pipeline.models.sentence_encoder import SentenceEncoder, load_embedder
 from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Floats, Ids, Vectors
+from knn_pipeline.tables.grid import batches
 from knn_pipeline.types import Pooling, Representation, TextInput
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 # Groups are found by their mean, which works best with stronger whitening and fewer dimensions than a datastore uses.
 WHITENING_POWER, DIMENSIONS = 1 / 3, 128
@@ -207,11 +207,12 @@ def with_sentences(table: EmbeddedTable, encoder: Encoder, embedder: str | None 
     cut = [row for row, passage in enumerate(table.passages) if passage != table.inputs[row]]
     passages = [table.passages[row] for row in cut]
     with progress("Embedding the texts"):
-        keys = (joined_vectors(encoder.embed(some, layers, precision="fast"), layers) for some in _parts(passages))
+        parts = filter(None, batches(passages, _FITTING_ROWS))
+        keys = (joined_vectors(encoder.embed(some, layers, precision="fast"), layers) for some in parts)
         points = np.concatenate([table.points, *map(table.projection, keys)])
         if sentences is not None:
             texts = ["\n".join(filter(None, one)) for one in (*table.inputs, *passages)]
-            vectors = np.concatenate([sentences.sentences(some, "fast") for some in _parts(texts)])
+            vectors = np.concatenate([sentences.sentences(some, "fast") for some in batches(texts, _FITTING_ROWS)])
             sample = np.argsort(scrambled(table.identity.texts), kind="stable")[:_FITTING_ROWS]
             vectors = _SENTENCE_WEIGHT * fit_whitening(vectors[sample], power=_SENTENCE_POWER)(vectors)
             points = np.hstack([points, vectors]) / np.float32(np.hypot(1, _SENTENCE_WEIGHT))
@@ -234,10 +235,6 @@ def _sentence_encoder(encoder: Encoder, name: str | None, inputs: Sequence[TextI
         "Comparing the rows by %s too. To keep to the model's layers, pass embedder='model'.", sentences.identity.id
     )
     return sentences
-
-
-def _parts(items: list[T]) -> list[list[T]]:
-    return [items[start : start + _FITTING_ROWS] for start in range(0, len(items), _FITTING_ROWS)]
 
 
 def representations_of(encoder: Encoder) -> list[Representation]:
@@ -269,7 +266,7 @@ def varied(points: Vectors, rows: Ids, count: int, *, seed: int = 0) -> Ids:
     return np.asarray(rows[np.concatenate([order[central], order[~central]])[:count]])
 
 
-def map_of(points: Vectors, *, seed: int = 0) -> Floats:
+def map_of(points: Vectors) -> Floats:
     """(n, 2) places between 0 and 1, where similar rows lie together. Distances between far rows mean little.
 
     A sample is laid out by t-SNE, and every other row goes among the nearest rows of that sample.
@@ -279,12 +276,12 @@ def map_of(points: Vectors, *, seed: int = 0) -> Floats:
     from sklearn.preprocessing import normalize
 
     # Beyond the first √n principal components, the points would scatter a small table's map.
-    draw, points = np.random.default_rng(seed), normalize(points[:, : max(8, round(len(points) ** 0.5))])
+    draw, points = np.random.default_rng(0), normalize(points[:, : max(8, round(len(points) ** 0.5))])
     landmarks = draw.permutation(len(points))[:_LANDMARKS]
     if min(len(points), points.shape[1]) < 2 or not np.ptp(points[landmarks], axis=0).any():
         return np.full((len(points), 2), 0.5)
     with progress("Drawing the map"):
-        layout = TSNE(perplexity=min(25, len(landmarks) / 4), max_iter=500, angle=0.8, random_state=seed)
+        layout = TSNE(perplexity=min(25, len(landmarks) / 4), max_iter=500, angle=0.8, random_state=0)
         places = np.empty((len(points), 2))
         places[landmarks] = layout.fit_transform(points[landmarks])
         if len(others := np.setdiff1d(np.arange(len(points)), landmarks)):

@@ -34,12 +34,10 @@ def draw(work: Workspace, names: str = "") -> str:
         return fragment("data", "empty", site=work.site, typed=names)
     (found, notices), forms, cells = work.read(upload), "", {}
     if (table := found.table) is not None:
-        top = table.slice(0, min(len(table), _PREVIEW_ROWS))
+        top = table.slice(0, _PREVIEW_ROWS)
         cells = {name: top.shown(name) for name in table.column_names[:_PREVIEW_COLUMNS]}
-        reasons, answers = (
-            uploads.likely_reasons(table, work.site.served),
-            uploads.with_outputs(table, work.site.served),
-        )
+        reasons = uploads.likely_reasons(table, work.site.served)
+        answers = uploads.with_outputs(table, work.site.served)
         unmatched = _unmatched(work, answers, work.columns.gold)
         forms = fragment("data", "forms", work=work, answers=answers, unmatched=unmatched, reasons=reasons, typed=names)
     notes = [(in_page_terms(found.problem), "bad")] if found.problem else []
@@ -66,16 +64,9 @@ def use_sample(work: Workspace) -> Reply:
 
 
 @action("lock")
-def read_as(
-    work: Workspace,
-    sheet: str | None = None,
-    header_row: Annotated[int, Field(ge=0)] | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-) -> Reply:
-    reading = ReadOptions(sheet=sheet, header_row=header_row, delimiter=delimiter, encoding=encoding)
+def read_as(work: Workspace, **reading: Any) -> Reply:
     shown = work.state.refused or work.upload
-    _take(work, Upload(file=shown.file, name=shown.name, reading=reading))
+    _take(work, Upload(file=shown.file, name=shown.name, reading=ReadOptions(**reading)))
     return Reply()
 
 

@@ -51,12 +51,9 @@ def verdict(label_set: LabelSet, check: LabelSetCheck) -> Assessment:
     if interval[0] <= measured.baseline.accuracy:
         return Assessment("none", [], [])
     behind = check.accuracy - _WEAK_BY
-    weak = [
-        one for one in check.labels if one.rows < RARE_BELOW or (one.accuracy is not None and one.accuracy < behind)
-    ]
-    weak = sorted((one for one in weak if one.label != label_set.null_label), key=lambda one: one.accuracy or 0)[
-        :_NAMED
-    ]
+    reasons = sorted((one for one in check.labels if one.label != label_set.null_label), key=lambda x: x.accuracy or 0)
+    weak = [one for one in reasons if one.rows < RARE_BELOW or (one.accuracy is not None and one.accuracy < behind)]
+    weak = weak[:_NAMED]
     confused = [(pair.first, pair.second) for pair in check.confusions[:2]]
     confused = confused or [(one.label, one.taken_for) for one in weak if one.taken_for and one.rows >= RARE_BELOW][:1]
     if (statements := label_set.summary()["statements"]) is None:

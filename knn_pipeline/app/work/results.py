@@ -169,27 +169,22 @@ def explain_upload(
         groups_by_errors=found is not None and found.grouped_by == "errors",
         base_rate=found.rate.value if found else None,
         no_groups=no_groups,
-        to_label={one.name: _to_label(one, embedded, results, seen, place_of) for one in stream.label_sets},
+        to_label={one.name: _to_label(one, embedded, results, seen) for one in stream.label_sets},
         notices=messages,
         unexplained={name: one.unexplained_groups for name, one in summary.label_sets.items()},
     )
 
 
 def _to_label(
-    label_set: LabelSet,
-    table: EmbeddedTable,
-    results: list[Result],
-    seen: Collection[TextInput],
-    place_of: dict[int, int],
+    label_set: LabelSet, table: EmbeddedTable, results: list[Result], seen: Collection[TextInput]
 ) -> list[tuple[int, str]]:
     stored = set(label_set.identity.texts[label_set.labels.confirmed.labelled].tolist())
-    rows = zip(place_of, table.inputs, table.identity.texts.tolist(), strict=True)
-    leave_out = [position for position, one, text in rows if one in seen or text in stored]
+    rows = enumerate(zip(table.inputs, table.identity.texts.tolist(), strict=True))
+    leave_out = [place for place, (one, text) in rows if one in seen or text in stored]
     votes = [result["explanations"][label_set.name] for result in results]
     doubt = np.array([1 - one["labels"][0]["score"] for one in votes])
     strangeness = np.array([0 if one["support"] is None else 1 - one["support"] for one in votes])
-    chosen = next_rows(table, doubt, strangeness, _ROWS_TO_LABEL, leave_out=leave_out)
-    return [(place_of[one.position], one.why) for one in chosen]
+    return next_rows(table, doubt, strangeness, _ROWS_TO_LABEL, leave_out)
 
 
 def write_spreadsheet(table: Table, path: Path, *, datastore: Explainer, **columns: str | None) -> None:

@@ -22,7 +22,7 @@ class ReadOptions(Record):
     """The options for reading a file. What is None is detected, and a `header_row` of 0 means that there is none."""
 
     sheet: str | None = None
-    header_row: int | None = None
+    header_row: Annotated[int, Field(ge=0)] | None = None
     delimiter: str | None = None
     encoding: str | None = None
 

@@ -51,7 +51,7 @@ def likely_columns(table: Table, served: Explainer) -> ChosenColumns:
 
     Where several columns hold those and no name tells which is the truth, the visitor has to choose.
     """
-    sample, stored = table.slice(0, min(len(table), _SAMPLE_ROWS)), served.contents.info.columns
+    sample, stored = table.slice(0, _SAMPLE_ROWS), served.contents.info.columns
     names = [name for name in table.column_names if not name.startswith("knn_")] or table.column_names
     prose = {
         name: [text for cell in sample.shown(name) if (text := _LINK.sub("", cell or "").strip())] for name in names

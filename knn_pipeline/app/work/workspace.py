@@ -50,8 +50,6 @@ _SWEEP_SECONDS = 300
 _KEPT_IN_MEMORY = 4
 _FOLDER = re.compile(r"(owner|user|browser)-[0-9a-f]{32}")
 
-Kind = Literal["owner", "user", "browser"]
-
 
 class Workspace:
     """Hold `lock` from reading `state` until changing it. `seen` is the `version` of the page that asks for that."""
@@ -264,7 +262,7 @@ class Workspace:
 class Visitor(NamedTuple):
     """The server's owner on its own machine, a user who has logged in, or a browser with its secret as `name`."""
 
-    kind: Kind
+    kind: Literal["owner", "user", "browser"]
     name: str = ""
 
 
