@@ -239,8 +239,15 @@ class KnnExplanationPipeline(transformers.Pipeline):
         return dict(json.loads(json.dumps(options, default=lambda v: v.tolist() if hasattr(v, "tolist") else list(v))))
 
     def preprocess(self, one: object, **_: object) -> TextInput:  # type: ignore[override]
+        """An input with its texts as typed. A row may have the columns that the datastore was built from."""
         columns = Columns() if self.datastore is None else self.datastore.contents.info.columns
-        return text_input(one, columns.text, columns.text_pair)
+        text, pair = _of_row(one, columns.text, columns.text_pair) if isinstance(one, Mapping) else (one, None)
+        if isinstance(one, TextInput):
+            text, pair = one
+        pair = None if isinstance(pair, float) and math.isnan(pair) else pair  # how pandas gives an empty cell
+        if not isinstance(text, str) or not isinstance(pair, str | None):
+            raise DataError(f'Expected a text, or {{"text": ..., "text_pair": ...}} with texts, and got {one!r:.100}.')
+        return TextInput(clean_text(text), clean_text(pair) if pair else None)
 
     def _forward(self, one: TextInput, **options: Any) -> Result:  # type: ignore[override]
         return self._explain([one], options)[0]
@@ -280,18 +287,15 @@ class KnnExplanationPipeline(transformers.Pipeline):
         return options_of(PipelineOptions, given)
 
     def _new_encoder(self, store: Datastore | None) -> Encoder:
+        # A model that has no weights of its own gets a sentence encoder, which must be told where to run.
+        place: dict[str, Any] = {"device": self.device} if gives_only_scores(self.model) else {}
         if store is not None:
-            where = {**self._place, **store.hub_options}
+            where = {**place, **store.hub_options}
             return load_encoder(self.model, earlier=store.contents.info, tokenizer=self.tokenizer, **where)
         asking = dict(self._forward_params)
         if isinstance(labels := asking.get("candidate_labels"), str):
             asking["candidate_labels"] = [label.strip() for label in labels.split(",")]
-        return as_encoder(self.model, tokenizer=self.tokenizer, prompt=prompt_of(asking), **self._place)
-
-    @property
-    def _place(self) -> dict[str, Any]:
-        """Where a sentence encoder runs for a model that has no weights of its own."""
-        return {"device": self.device} if gives_only_scores(self.model) else {}
+        return as_encoder(self.model, tokenizer=self.tokenizer, prompt=prompt_of(asking), **place)
 
     def _join(self, store: Datastore | None, encoder: Encoder) -> None:
         if store is not None:
@@ -424,17 +428,6 @@ def many(inputs: Any) -> Iterable[object]:
         if hasattr(inputs, method):
             return list(getattr(inputs, method)())
     return cast(Iterable[object], inputs)
-
-
-def text_input(one: object, text_column: str, pair_column: str | None) -> TextInput:
-    """An input with its texts as typed. A row may have the columns that the datastore was built from."""
-    text, pair = _of_row(one, text_column, pair_column) if isinstance(one, Mapping) else (one, None)
-    if isinstance(one, TextInput):
-        text, pair = one
-    pair = None if isinstance(pair, float) and math.isnan(pair) else pair  # how pandas gives an empty cell
-    if not isinstance(text, str) or not isinstance(pair, str | None):
-        raise DataError(f'Expected a text, or {{"text": ..., "text_pair": ...}} with texts, and got {one!r:.100}.')
-    return TextInput(clean_text(text), clean_text(pair) if pair else None)
 
 
 def _of_row(row: Mapping[str, object], text_column: str, pair_column: str | None) -> tuple[object, object]:

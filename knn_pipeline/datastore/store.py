@@ -165,9 +165,8 @@ class Datastore:
         """
         more = read_more(self.contents, data, options)
         encoder = encoder_for(self, **options_of(StoredModel, options))
-        cache = KeyCache.of_datastore(
-            self.contents, appended(self.contents.rows, more, list(self.contents.label_sets)), encoder
-        )
+        rows = appended(self.contents.rows, more, list(self.contents.label_sets))
+        cache = KeyCache.of_datastore(self.contents, encoder).for_rows(rows)
         self._replace(extended(self.contents, cache))
         cache.discard_checkpoints()
 
@@ -220,7 +219,7 @@ class Datastore:
         requests = merge_requests(earlier, **options_of(Settings, options))
         encoder = encoder_for(self, **options_of(StoredModel, options))
         old, info = self.contents, info.model_copy(update={"classes": encoder.head.names or None})
-        cache, null_labels = KeyCache.of_datastore(old, old.rows, encoder), null_labels_of(old.rows, list(earlier), old)
+        cache, null_labels = KeyCache.of_datastore(old, encoder), null_labels_of(old.rows, list(earlier), old)
         contents, self._sweep, _ = fitting.fit(cache, info, requests, null_labels, before=old)
         self._replace(contents)
         cache.discard_checkpoints()
@@ -387,7 +386,7 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
             error,
         )
         return
-    cache = KeyCache.of_datastore(store.contents, store.contents.rows, encoder)
+    cache = KeyCache.of_datastore(store.contents, encoder)
     embedder = None if after.info.embedder is None else load_embedder(after.info.embedder, encoder.device)
     store._replace(with_passages(store.contents, cache, embedder, before))
     cache.discard_checkpoints()
@@ -411,9 +410,8 @@ def _restored(
     kind: type[Datastore], manifest: bytes, files: dict[str, bytes], location: str | None, published: Published | None
 ) -> Datastore:
     blobs = {name: Blob(data) for name, data in files.items()}
-    return kind(
-        unpack(parse_manifest(manifest, "in memory"), blobs, "in memory"), location=location, published=published
-    )
+    contents = unpack(parse_manifest(manifest, "in memory"), blobs, "in memory")
+    return kind(contents, location=location, published=published)
 
 
 def _is_hub_id(location: object) -> bool:

@@ -263,10 +263,8 @@ def sheet_row(
 ) -> dict[str, str | int | None]:
     """One line of the sheet, with `new_label` and `remove` left for a person."""
     position = contents.rows.positions(np.array([row_id]))
-    labels, separator = (
-        contents.label_sets[label_set].labels.names_of(position[0]),
-        contents.info.columns.label_separator,
-    )
+    labels = contents.label_sets[label_set].labels.names_of(position[0])
+    separator = contents.info.columns.label_separator
     is_list = len(labels) > 1 and separator in (None, NO_SEPARATOR)
     return {
         "id": row_id,

@@ -47,7 +47,7 @@ from knn_pipeline.datastore.building.tuning import (
     remeasured,
 )
 from knn_pipeline.datastore.search.index import Index
-from knn_pipeline.datastore.search.keys import StoredKeys
+from knn_pipeline.datastore.search.keys import Keys, StoredKeys
 from knn_pipeline.datastore.storage.contents import CPU, DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import BuildConfig, Columns, Quality, RequestedSettings, Settings
 from knn_pipeline.datastore.storage.rows import Rows
@@ -299,16 +299,12 @@ def refit(contents: DatastoreContents, names: Collection[str], *, reuse_indexes:
     """Fit, calibrate and measure these label sets again on the keys that they have. No model is needed."""
     rows, info, keys, plans = contents.rows, contents.info, contents.stored_keys, []
     labels = {name: label_set.labels for name, label_set in contents.label_sets.items()}
+
+    def keys_of(name: Representation, some: Ids) -> Keys:
+        return keys[name].select(some)
+
     for old in contents.choose(list(names)):
-        pool = TuningRows(
-            old.name,
-            old.labels.labelled,
-            labels,
-            rows.identity,
-            lambda name, some: keys[name].select(some),
-            CPU,
-            old.null_label,
-        )
+        pool = TuningRows(old.name, old.labels.labelled, labels, rows.identity, keys_of, CPU, old.null_label)
         space = KeySpace.of(old.settings)
         plans.append(plan := _Fitting(Sweep(old.requested, info.select_by, space.representations), pool, info.seed))
         is_usable = space.fitted_to in (None, *plan.pool.projection_targets())

@@ -46,9 +46,9 @@ class KeyCache:
         self._checkpoints: list[tuple[Ids, Path]] = []
 
     @classmethod
-    def of_datastore(cls, contents: DatastoreContents, rows: Rows, encoder: Encoder) -> "KeyCache":
-        """A cache for `rows` that knows the keys which `contents` holds."""
-        cache = cls(rows, encoder, contents.info.precision)
+    def of_datastore(cls, contents: DatastoreContents, encoder: Encoder) -> "KeyCache":
+        """A cache for the rows of `contents` that knows the keys which it holds."""
+        cache = cls(contents.rows, encoder, contents.info.precision)
         cache._keys = {name: [(contents.rows.identity.texts, keys)] for name, keys in contents.stored_keys.items()}
         return cache
 

@@ -97,7 +97,9 @@ def configured(
     if isinstance(model, Paired):  # An endpoint's own prompt is a part of that model.
         model = replace(model, embedder_name=model.embedder_name or info.row_embedder)
         prompt = prompt or model.prompt
-    prompt = prompt or (info.prompt if _can_be_asked(model, info.prompt) else None) or model.prompt
+    is_zero_shot = info.prompt is not None and info.prompt.hypothesis_template is not None
+    can_be_asked = model.is_nli if is_zero_shot else model.is_language_model
+    prompt = prompt or (info.prompt if can_be_asked else None) or model.prompt
     same_units = isinstance(model, Paired) == (info.row_embedder is not None)  # tokens or words
     if max_length is None and (same_units or long_text != "truncate"):
         with suppress(ModelError):  # A new model may take fewer tokens than the old one did.
@@ -130,12 +132,6 @@ def recorded(encoder: Encoder) -> dict[str, object]:
         "sites": dict(encoder.site_paths),
         "classes": encoder.head.names or None,
     }
-
-
-def _can_be_asked(encoder: Encoder, prompt: Prompt | None) -> bool:
-    if prompt is None or prompt.hypothesis_template is None:
-        return encoder.is_language_model
-    return encoder.is_nli
 
 
 def own_model(info: BuildConfig, known: Encoder | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -200,7 +196,7 @@ def check_model(contents: DatastoreContents, encoder: Encoder, location: str | N
             f"To rebuild it for this model: knn-explain build {shlex.quote(store)} "
             f"--model {shlex.quote(given.id or 'MODEL')} --out NEW_STORE"
         )
-    if not _can_be_asked(encoder, prompt := contents.info.prompt) and prompt and prompt.hypothesis_template:
+    if (prompt := contents.info.prompt) and prompt.hypothesis_template and not encoder.is_nli:
         raise ModelError(
             "This datastore is a zero-shot classifier's, but no label in the model's config is entailment."
         )
@@ -235,9 +231,7 @@ def with_present_answers(contents: DatastoreContents, encoder: Encoder) -> Datas
         )
     else:
         known = np.flatnonzero(rows.answers.ids >= 0)
-        distinct = Answers(tuple(dict.fromkeys(names)), answers.ids)
-        distinct.ids[known] = distinct.encode(names)[rows.answers.ids[known]]
-        answers = distinct
+        answers = Answers(tuple(names), answers.ids).updated(known, [names[i] for i in rows.answers.ids[known]])
     info = contents.info.model_copy(update={"classes": head.names})
     return replace(contents, info=info, rows=replace(rows, answers=answers))
 

@@ -107,9 +107,8 @@ def download(repo_id: str, options: Fetching, in_model: str | None = None) -> tu
     with hub_errors(what), suppress(DatastoreError):  # The Hub may have mended a damaged manifest by now.
         if isinstance(path := try_to_load_from_cache(repo_id, prefix + MANIFEST, cache, revision, kind), str):
             listed = read_manifest(folder := Path(path).parent, repo_id)[0].files
-            commit = (
-                Path(path).parents[prefix.count("/")].name if all((folder / one).is_file() for one in listed) else None
-            )
+            if all((folder / one).is_file() for one in listed):
+                commit = Path(path).parents[prefix.count("/")].name
     if commit is None and local_files_only:
         raise HubError(f"Cannot access {what}: the cache does not have it, and local_files_only=True. Leave that out.")
     if commit is None or not (commit == revision or local_files_only or constants.HF_HUB_OFFLINE):
@@ -214,21 +213,21 @@ def _notice_hidden_model(datastore: Destination, model_id: str, restricted: bool
         )
 
 
-def model_card(
+def _model_card(
     model: TransformersModel,
     contents: DatastoreContents,
-    *,
-    existing: str | None,
-    location: str,
+    place: Path | Destination,
     datastore_id: str | None,
     record: dict[str, Any] | None,
-    remote_code: bool = False,
+    remote_code: bool,
 ) -> Blob:
-    """The `existing` card, or else that of the folder that the model came from, with a section on the datastore.
+    """The card at `place`, or else that of the folder that the model came from, with a section on the datastore.
 
     The section holds figures and names of label sets, and none of the rows: the datastore may be the more private.
     """
     origin, metadata = card_facts(model)
+    existing = read_card(place / CARD) if isinstance(place, Path) else place.card()
+    location = place.resolve().name if isinstance(place, Path) else place.id
     if existing is None and origin and not is_hub_id(origin):
         existing = _without_local_paths(read_card(Path(origin) / CARD))
     fresh = render(
@@ -271,22 +270,10 @@ def model_commit(
     model = as_transformers(encoder, "Publishing a model")
     check_can_save(model, destination.id, remote_code=remote_code)
     kept = _weights_to_keep(encoder, destination)
-    card = model_card(
-        model,
-        contents,
-        existing=destination.card(),
-        location=destination.id,
-        datastore_id=datastore_id,
-        record=record,
-        remote_code=remote_code,
-    )
+    card = _model_card(model, contents, destination, datastore_id, record, remote_code)
     write_model(model, scratch, record=record, remote_code=remote_code)
     session = destination.session
-    if (
-        has_adapter(model)
-        and session.user
-        and not _loads_as(encoder.identity, str(scratch), encoder.prompt, token=session.api.token)
-    ):
+    if has_adapter(model) and session.user and not _loads_as(session, encoder.identity, str(scratch), encoder.prompt):
         raise ModelError(f"The model under this adapter is not the checkpoint that the adapter names. {MERGE_ADVICE}")
     written = {path.relative_to(scratch).as_posix(): path for path in sorted(scratch.rglob("*")) if path.is_file()}
     if kept:
@@ -315,7 +302,7 @@ def _weights_to_keep(encoder: Encoder, destination: Destination) -> list[str]:
     _download(session, destination.id, head, sorted(destination.files))
     # transformers would load a local folder of the same name in place of the repository.
     name = str(_snapshots(destination.id) / head) if Path(destination.id).is_dir() else destination.id
-    if not _loads_as(encoder.identity, name, encoder.prompt, revision=head, token=session.api.token):
+    if not _loads_as(session, encoder.identity, name, encoder.prompt, revision=head):
         raise HubError(
             f"The model {destination.id} holds other weights ({weights[0]!r}), which this push would replace. Nothing "
             "was pushed. Choose another name, or pass overwrite=True (--overwrite)."
@@ -336,7 +323,7 @@ def find_checkpoint(session: Session, model: ModelIdentity, prompt: Prompt | Non
     _download(session, model.id, str(info.sha), [sibling.rfilename for sibling in info.siblings or ()])
     for commit in dict.fromkeys([info.sha, *sorted(path.name for path in _snapshots(model.id).glob("*"))]):
         cached_only = commit != info.sha  # At most one checkpoint is downloaded.
-        found = _loads_as(model, model.id, prompt, revision=commit, token=session.api.token, cached_only=cached_only)
+        found = _loads_as(session, model, model.id, prompt, revision=commit, cached_only=cached_only)
         if found and (not cached_only or session.info(model.id, "model", commit)):
             return Published(model.id, commit)
     return None
@@ -356,11 +343,11 @@ def _download(session: Session, name: str, commit: str, files: list[str]) -> Non
 
 
 def _loads_as(
+    session: Session,
     model: ModelIdentity,
     name: str,
     prompt: Prompt | None,
     *,
-    token: str | bool | None,
     revision: str | None = None,
     cached_only: bool = False,
 ) -> bool:
@@ -372,7 +359,7 @@ def _loads_as(
             prompt=prompt,
             device="cpu",
             dtype="auto",
-            token=token,
+            token=session.api.token,
             local_files_only=cached_only,
         )
     except Exception as error:  # A repository may hold anything, and each loader fails in its own way.
@@ -489,15 +476,7 @@ def save_pipeline(
     model = as_transformers(encoder, "Saving a pipeline")
     check_can_save(model, folder, remote_code=remote_code)
     record = _record(published, options)
-    card = model_card(
-        model,
-        contents,
-        existing=read_card(folder / CARD),
-        location=folder.resolve().name,
-        datastore_id=record.get("repo_id"),
-        record=record,
-        remote_code=remote_code,
-    )
+    card = _model_card(model, contents, folder, record.get("repo_id"), record, remote_code)
     if published is None:
         write_folder(with_model(contents, FOLDER_ABOVE), folder / _DATASTORE_FOLDER, overwrite=True)
     write_model(model, folder, record=record, remote_code=remote_code, **model_options)

@@ -45,11 +45,9 @@ def space_files(
         CARD: card,
     }
     files = {name: Blob(text.encode()) for name, text in texts.items()} | _tree(_PACKAGE_FOLDER, PACKAGE)
-    return (
-        files
-        | _tree(asset_folder("hub_cards"), f"{PACKAGE}/_assets/hub_cards")
-        | _tree(source, f"{PACKAGE}/_assets/space")
-    )
+    for assets in ("hub_cards", "space"):
+        files |= _tree(asset_folder(assets), f"{PACKAGE}/_assets/{assets}")
+    return files
 
 
 def space_metadata() -> dict[str, object]:

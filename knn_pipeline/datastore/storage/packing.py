@@ -72,14 +72,10 @@ class Packed:
     files: dict[str, Blob]
 
 
-def file_name(stem: str, suffix: str, blob: Blob) -> str:
-    """Names carry a hash of their content, so a save never rewrites a file that the old manifest lists."""
-    return f"{stem}-{blob.sha256[:16]}.{suffix}"
-
-
 class _Files(dict[str, Blob]):
     def add(self, stem: str, blob: Blob, suffix: str = "safetensors") -> str:
-        name = file_name(stem, suffix, blob)
+        """Names carry a hash of their content, so a save never rewrites a file that the old manifest lists."""
+        name = f"{stem}-{blob.sha256[:16]}.{suffix}"
         self[name] = blob
         return name
 
@@ -274,14 +270,12 @@ def _label_set(name: str, record: LabelSetRecord, rows: Rows, index: Index, file
 
 def card_files(contents: DatastoreContents, manifest: Manifest, *, location: str) -> dict[str, Blob]:
     """The card and its pictures, by path. `location` is the folder's name or the Hub id that its examples load."""
-    files: dict[str, Blob] = {}
-    label_sets = []
+    files, label_sets = _Files(), []
     for name, record in manifest.label_sets.items():
         label_set, diagram = contents.label_sets[name], None
         if record.quality is not None:
             picture = Blob(f"{reliability_diagram(record.quality.model_dump(), alone=True)}\n".encode())
-            diagram = file_name("card/reliability", "svg", picture)
-            files[diagram] = picture
+            diagram = files.add("card/reliability", picture, "svg")
         facts = {"name": name, "record": record, "index": manifest.indexes[record.index], "diagram": diagram}
         facts |= {"from_names": label_set.labels.defining is not None, "has_spans": label_set.labels.spans is not None}
         label_sets.append(
