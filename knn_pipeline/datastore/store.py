@@ -29,7 +29,7 @@ from knn_pipeline.files.drafts import check_writable
 from knn_pipeline.hub_access import is_hub_id
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.models.processes import spread
-from knn_pipeline.models.sentence_encoder import load_embedder
+from knn_pipeline.models.sentence_encoder import SentenceEncoder, load_embedder
 from knn_pipeline.options import (
     AddOptions,
     BuildOptions,
@@ -165,6 +165,7 @@ class Datastore:
         """
         more = read_more(self.contents, data, options)
         encoder = encoder_for(self, **options_of(StoredModel, options))
+        embedder_for(self, encoder)
         rows = appended(self.contents.rows, more, list(self.contents.label_sets))
         cache = KeyCache.of_datastore(self.contents, encoder).for_rows(rows)
         self._replace(extended(self.contents, cache))
@@ -218,6 +219,8 @@ class Datastore:
         earlier = {name: label_set.requested for name, label_set in self.contents.label_sets.items()}
         requests = merge_requests(earlier, **options_of(Settings, options))
         encoder = encoder_for(self, **options_of(StoredModel, options))
+        if options["embedder"] is None:
+            embedder_for(self, encoder)
         old, info = self.contents, info.model_copy(update={"classes": encoder.head.names or None})
         cache, null_labels = KeyCache.of_datastore(old, encoder), null_labels_of(old.rows, list(earlier), old)
         contents, self._sweep, _ = fitting.fit(cache, info, requests, null_labels, before=old)
@@ -367,6 +370,12 @@ def attach_encoder(store: Datastore, encoder: Encoder) -> None:
     store.contents, store._encoder = with_present_answers(store.contents, encoder), encoder
 
 
+def embedder_for(store: Datastore, encoder: Encoder) -> SentenceEncoder | None:
+    """The datastore's sentence encoder, fetched as its model was. Whatever loads it afterwards gets this copy."""
+    record = store.contents.info.embedder
+    return None if record is None else load_embedder(record, encoder.device, **store.hub_options)
+
+
 def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None:
     """Several changes at once, with one fit. `edited` says what leaving out the fit means.
 
@@ -378,7 +387,7 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
     if not any(before.label_sets[name].passages for name in bare):
         return
     try:
-        encoder = encoder_for(store)
+        embedder = embedder_for(store, encoder := encoder_for(store))
     except KnnPipelineError as error:
         logger.warning(
             "The edit is made, but the stored passages had to be dropped, and encoding them again needs the model. "
@@ -387,7 +396,6 @@ def apply_edits(store: Datastore, edits: Edits, *, measure: bool = True) -> None
         )
         return
     cache = KeyCache.of_datastore(store.contents, encoder)
-    embedder = None if after.info.embedder is None else load_embedder(after.info.embedder, encoder.device)
     store._replace(with_passages(store.contents, cache, embedder, before))
     cache.discard_checkpoints()
 

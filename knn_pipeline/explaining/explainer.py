@@ -16,7 +16,7 @@ from knn_pipeline.datastore.building.passages import voters_of
 from knn_pipeline.datastore.search.identity import RowIdentity
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.passages import layer_keys, sentence_keys
-from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
+from knn_pipeline.datastore.store import Datastore, as_datastore, embedder_for, encoder_for
 from knn_pipeline.datastore.voting.against import opposed_reasons
 from knn_pipeline.datastore.voting.passage_votes import vote_on_passages
 from knn_pipeline.datastore.voting.row_votes import Votes, vote
@@ -27,7 +27,7 @@ from knn_pipeline.explaining.predictions import Targets, predictions
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Embeddings, Encoded, Encoder, allowing_refusals
-from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, load_embedder
+from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES
 from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Location, PipelineOptions, StoredModel
 from knn_pipeline.scoring.vote import Floats, Ids, Vectors
@@ -238,15 +238,16 @@ class Explainer:
         ]
 
     def _sentence_keys(self, cut: CutInputs, calls: ModelCalls, precision: Precision) -> Vectors:
-        record = self.contents.info.embedder
-        assert record is not None
-        embedder = load_embedder(record, self.encoder.device, **self.store.hub_options)
+        embedder = embedder_for(self.store, self.encoder)
+        assert embedder is not None
         fields = (span.field for spans in cut.spans for span in spans)
         texts = [one[field] or "" for one, field in zip(cut.alone, fields, strict=True)]
         sample = TextInput(" ".join(texts[:_PASSAGES_FOR_LANGUAGE]))
         if not self._told_of_language and len(sample.text) > _LETTERS_FOR_LANGUAGE and not embedder.can_read([sample]):
             self._told_of_language = True
-            logger.warning("%s cannot read these texts, and so finds no reason. %s", record.id, OTHER_LANGUAGES)
+            logger.warning(
+                "%s cannot read these texts, and so finds no reason. %s", embedder.identity.id, OTHER_LANGUAGES
+            )
         return sentence_keys(
             embedder.sentences(texts, precision), self.encoder.head.all_log_odds(calls.logits(cut.alone))
         )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -61,8 +62,8 @@ class SentenceEncoder(TransformersModel):
 def load_embedder(name: str | ModelIdentity, device: torch.device, **hub: Any) -> SentenceEncoder:
     """By its Hub id or folder, or by a datastore's record of it. All datastores in a process share one copy."""
     if isinstance(name, str):
-        return _load(name, None, device, **hub)
-    embedder = _load(name.id or "", name.commit, device, **hub)
+        return _load(_Source(name, None, hub), device)
+    embedder = _load(_Source(name.id or "", name.commit, hub), device)
     if what := difference(name, embedder.identity):
         raise ModelError(
             f"The sentence encoder {name.id} has changed since the datastore was built: its {what} differ. Put the old "
@@ -71,10 +72,19 @@ def load_embedder(name: str | ModelIdentity, device: torch.device, **hub: Any) -
     return embedder
 
 
+@dataclass(frozen=True)
+class _Source:
+    """Two that differ only in how they are fetched are the same model."""
+
+    name: str
+    revision: str | None
+    hub: dict[str, Any] = field(compare=False)
+
+
 @lru_cache(maxsize=3)
-def _load(name: str, revision: str | None, device: torch.device, **hub: Any) -> SentenceEncoder:
-    name = str(Path(name).expanduser()) if name.startswith("~/") else name
-    options = {"revision": revision, **hub}
+def _load(source: _Source, device: torch.device) -> SentenceEncoder:
+    name = str(Path(source.name).expanduser()) if source.name.startswith("~/") else source.name
+    options = {"revision": source.revision, **source.hub}
     with loading_errors(name, "embedder"), without_load_report(), torch.random.fork_rng(devices=[]):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             name, **options, dtype="float32", trust_remote_code=False, output_loading_info=True

@@ -319,7 +319,7 @@ class ModelSet:
 
     def __init__(self, sources: ModelSources, options: Generating, cache: Location | None = None) -> None:
         self.device, self._batch_size = choose_device(options["device"]), options["batch_size"]
-        self.cache = None if cache is None else Path(cache)
+        self.cache = None if cache is None else Path(cache).expanduser()
         if self.cache:
             check_writable(self.cache, "--cache")
         self._places: dict[Role, str] = {}

@@ -59,7 +59,7 @@ def reproduce(
             f"Expected esnli, cose, cose-v1.11 or a folder with all splits of one, but got {str(data)[:200]!r}. For "
             "other data, use `rationales train`, `evaluate` and `audit`."
         )
-    seed, folder = (training or TrainingOptions()).seed, Path(out)
+    seed, folder = (training or TrainingOptions()).seed, Path(out).expanduser()
     settings, overwrite = AuditSettings.of(options, seed), options["overwrite"]
     ratios = settings.ratios if options["retrain_ratios"] is None else options["retrain_ratios"]
     taken, models = [name for name in ("results.json", "audit.html") if (folder / name).exists()], folder / "models"

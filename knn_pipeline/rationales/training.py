@@ -106,9 +106,9 @@ def train(
     task, examples = read_task(data, keywords)
     base = str(Path(model).resolve()) if Path(model).is_dir() else os.fspath(model)
     tuning = FineTuning.of(base, data, examples, task, options, validation)
-    device, folders = choose_device(keywords["device"]), {role: Path(out, role) for role in roles}
+    device, folders = choose_device(keywords["device"]), {role: Path(out, role).expanduser() for role in roles}
     finished = {role: _finished(folder, tuning.key, overwrite) for role, folder in folders.items()}
-    check_writable(Path(out), "--out")
+    check_writable(Path(out).expanduser(), "--out")
     records = {role: finished[role] or tuning.train(role, folder, device) for role, folder in folders.items()}
     return [
         _SUMMARY.validate_python({**records[role], "folder": str(folder), "reused": bool(finished[role])})

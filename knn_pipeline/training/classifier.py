@@ -77,7 +77,7 @@ def train_classifier(
     """
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"Training needs a checkpoint's Hub id or folder as model=, and got a {type(model).__name__}.")
-    started, folder, base = time.monotonic(), Path(out).resolve(), os.fspath(model)
+    started, folder, base = time.monotonic(), Path(out).expanduser().resolve(), os.fspath(model)
     recipe = {name: value for name, value in options.items() if name in _RECIPE}
     _check_folder(folder, options["overwrite"])
     place, merger = choose_device(options["device"]), LabelMerger(options["label_column"])

@@ -2,11 +2,14 @@
 
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from knn_pipeline import Datastore, KnnPipelineError, load
+from knn_pipeline.models import sentence_encoder
 from tests.explaining.conftest import build, long_reviews, sentence
 from tests.reviews import reviews
 from tests.tiny_models import save_tiny_embedder, tiny_classifier
@@ -145,3 +148,13 @@ def test_a_default_encoder_that_cannot_be_loaded_stops_the_build(monkeypatch, ov
     override(default_embedder=str(tmp_path))
     with pytest.raises(KnnPipelineError, match=r"(?s)sentence encoder, which cannot be loaded.*embedder='model'"):
         build(long_reviews(30))
+
+
+def test_add_fetches_the_sentence_encoder_as_the_model_was_fetched(embedder):
+    store = build(long_reviews(30), embedder=embedder)
+    load(store, local_files_only=True)
+    sentence_encoder._load.cache_clear()
+    loader = AutoModelForSequenceClassification
+    with mock.patch.object(loader, "from_pretrained", wraps=loader.from_pretrained) as fetch:
+        store.add([{"text": "Dog cat quality broke.", "reason": "quality"}])
+    assert [call.kwargs["local_files_only"] for call in fetch.call_args_list] == [True]
