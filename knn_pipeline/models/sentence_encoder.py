@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -59,11 +59,14 @@ class SentenceEncoder(TransformersModel):
         return unknown <= _MOST_UNKNOWN_TOKENS * len(tokens) and not spelled_out
 
 
+_LOADED: WeakValueDictionary[tuple[str | None, str, torch.device], SentenceEncoder] = WeakValueDictionary()
+
+
 def load_embedder(name: str | ModelIdentity, device: torch.device, **hub: Any) -> SentenceEncoder:
     """By its Hub id or folder, or by a datastore's record of it. All datastores in a process share one copy."""
     if isinstance(name, str):
-        return _load(_Source(name, None, hub), device)
-    embedder = _load(_Source(name.id or "", name.commit, hub), device)
+        return _load(name, None, device, **hub)
+    embedder = _LOADED.get((name.id, name.fingerprint, device)) or _load(name.id or "", name.commit, device, **hub)
     if what := difference(name, embedder.identity):
         raise ModelError(
             f"The sentence encoder {name.id} has changed since the datastore was built: its {what} differ. Put the old "
@@ -72,19 +75,10 @@ def load_embedder(name: str | ModelIdentity, device: torch.device, **hub: Any) -
     return embedder
 
 
-@dataclass(frozen=True)
-class _Source:
-    """Two that differ only in how they are fetched are the same model."""
-
-    name: str
-    revision: str | None
-    hub: dict[str, Any] = field(compare=False)
-
-
 @lru_cache(maxsize=3)
-def _load(source: _Source, device: torch.device) -> SentenceEncoder:
-    name = str(Path(source.name).expanduser()) if source.name.startswith("~/") else source.name
-    options = {"revision": source.revision, **source.hub}
+def _load(name: str, revision: str | None, device: torch.device, **hub: Any) -> SentenceEncoder:
+    name = str(Path(name).expanduser()) if name.startswith("~/") else name
+    options = {"revision": revision, **hub}
     with loading_errors(name, "embedder"), without_load_report(), torch.random.fork_rng(devices=[]):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             name, **options, dtype="float32", trust_remote_code=False, output_loading_info=True
@@ -99,4 +93,5 @@ def _load(source: _Source, device: torch.device) -> SentenceEncoder:
     config = json.loads(Path(settings).read_bytes()) if settings else {}
     modes = [config.get("pooling_mode"), *(key.removeprefix("pooling_mode_") for key, on in config.items() if on)]
     embedder.pooling = next((_POOLINGS[mode] for mode in modes if isinstance(mode, str) and mode in _POOLINGS), "mean")
+    _LOADED[embedder.identity.id, embedder.identity.fingerprint, device] = embedder
     return embedder

@@ -154,7 +154,9 @@ def test_add_fetches_the_sentence_encoder_as_the_model_was_fetched(embedder):
     store = build(long_reviews(30), embedder=embedder)
     load(store, local_files_only=True)
     sentence_encoder._load.cache_clear()
+    sentence_encoder._LOADED.clear()
     loader = AutoModelForSequenceClassification
     with mock.patch.object(loader, "from_pretrained", wraps=loader.from_pretrained) as fetch:
         store.add([{"text": "Dog cat quality broke.", "reason": "quality"}])
+        load(store)("It is explained by the same copy.")
     assert [call.kwargs["local_files_only"] for call in fetch.call_args_list] == [True]

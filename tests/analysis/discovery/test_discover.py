@@ -100,8 +100,8 @@ def test_the_next_rows_to_label_are_those_that_the_datastore_lacks(encoder, seen
         10,
         leave_out=range(120),
     )
-    assert min(entry.position for entry in picked) >= 120
-    assert sum(rows[entry.position]["reason"] == "nothing" for entry in picked) >= 8
+    assert min(position for position, _ in picked) >= 120
+    assert sum(rows[position]["reason"] == "nothing" for position, _ in picked) >= 8
 
 
 @pytest.mark.parametrize(
