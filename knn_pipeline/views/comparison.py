@@ -8,7 +8,7 @@ from knn_pipeline.analysis.report.results import Mistake
 from knn_pipeline.analysis.results import Change, Trend
 from knn_pipeline.views.blocks import Block, Inline, Items, Note, Quote, Section, Span, Step, Steps, Table, Tone, View
 from knn_pipeline.views.parts import facts, text_of
-from knn_pipeline.views.text import count, p_value, percent, quoted, share, shorten
+from knn_pipeline.views.text import count, nearby, p_value, percent, quoted, share, shorten
 
 _VERDICTS: dict[Trend | None, str] = {"lower": "Better", "higher": "Worse", None: "No clear change"}
 _TONES: dict[Trend | None, Tone] = {"lower": "good", "higher": "bad", None: "muted"}
@@ -20,7 +20,7 @@ def comparison_view(comparison: Comparison) -> View:
     lead = []
     for name, side in (("Before", comparison.before), ("After", comparison.after)):
         about = {"Inputs": side.data, "Rows": f"{side.rows:,}", "Datastore": side.datastore}
-        lead.append(facts({name: side.model or "a model in memory", **about}))
+        lead.append(facts({name: nearby(side.model) or "a model in memory", **about}))
     heading = shorten(title(comparison), 160)
     return View(result=comparison, kind="knn-explain compare", title=heading, lead=lead, blocks=[*_blocks(comparison)])
 

@@ -23,7 +23,7 @@ from knn_pipeline.views.blocks import (
     View,
 )
 from knn_pipeline.views.parts import figure, interval, tags, text_of
-from knn_pipeline.views.text import count, share, shorten
+from knn_pipeline.views.text import count, nearby, share, shorten
 
 _MOST_GROUPS = 100
 _UNPROVEN = (
@@ -39,7 +39,7 @@ def discovery_view(found: Discovery, *, saved: Path | None = None, sheet: Path |
         _overview(found, found.candidates),
         Items([_group(found, group, rank) for rank, group in enumerate(found.candidates, 1)], page_only=True),
     ]
-    name = _nearby(found.setup.model) if found.setup else None
+    name = nearby(found.setup.model) if found.setup else None
     model: Inline = ["The model “", Span(shorten(name, 200)), "”"] if name else "A model"
     cards = Items([_group(found, group, rank) for rank, group in enumerate(groups, 1)], most=_MOST_GROUPS)
     lead = Note(headline(found), "bad" if groups and by_errors else "", headline=True)
@@ -249,17 +249,12 @@ def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None)
 
 
 def _after_select(selection: Selection, *, out: Path, evaluation: str | None) -> list[Step]:
-    flags = {"data": evaluation or "TEST_TABLE", "gold_column": "GOLD", "datastore": _nearby(selection.datastore)}
-    comparing = command("compare", _nearby(selection.model) or "MODEL", "NEW_MODEL", **flags)
+    flags = {"data": evaluation or "TEST_TABLE", "gold_column": "GOLD", "datastore": nearby(selection.datastore)}
+    comparing = command("compare", nearby(selection.model) or "MODEL", "NEW_MODEL", **flags)
     return [
         Step(f"Label the rows of {out} if they have no labels, add them to your training set, and train again."),
         Step("Then see which rows were mended and which broke.", comparing),
     ]
-
-
-def _nearby(name: str | None) -> str | None:
-    """A path below the working directory, as a person would type it."""
-    return str(Path(name).relative_to(Path.cwd())) if name and Path.cwd() in Path(name).parents else name
 
 
 def _confidence(uncertainty: float) -> str:
@@ -269,7 +264,7 @@ def _confidence(uncertainty: float) -> str:
 
 def _build_command(setup: Setup | None, sheet: Path) -> str:
     """A language model must be asked as it was here."""
-    flags: dict[str, str | Sequence[str] | None] = {"model": _nearby(setup.model if setup else None) or "MODEL"}
+    flags: dict[str, str | Sequence[str] | None] = {"model": nearby(setup.model if setup else None) or "MODEL"}
     if prompt := setup.prompt if setup else None:
         length = None if prompt.candidate_labels else str(prompt.max_new_tokens)
         flags |= {"prompt": prompt.template, "candidate_label": prompt.candidate_labels, "max_new_tokens": length}

@@ -34,7 +34,7 @@ from knn_pipeline.views.blocks import (
 from knn_pipeline.views.check import check_blocks, check_summary
 from knn_pipeline.views.explanation import side_of
 from knn_pipeline.views.parts import facts, figure, interval, similar_rows, tags, text_of, with_interval
-from knn_pipeline.views.text import count, listed, number, p_value, percent, quoted, share, shorten
+from knn_pipeline.views.text import count, listed, nearby, number, p_value, percent, quoted, share, shorten
 
 MEASURES = {"error_rate": "Error rate", "uncertainty": "Uncertainty", "share": "Share"}
 _FEW_ERRORS = 20
@@ -51,7 +51,7 @@ def report_view(report: Report, *, commands: bool = True) -> View:
         result=report,
         kind="knn-explain report",
         title=title(report),
-        lead=[facts({"Inputs": report.data, "Model": report.model, "Datastore": report.datastore})],
+        lead=[facts({"Inputs": report.data, "Model": nearby(report.model), "Datastore": report.datastore})],
         blocks=[*blocks, _how_to_read(report, commands), Embedded("figures", partial(_figures, report))],
     )
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 # C0 and C1 controls other than tab and line breaks, bidirectional embeddings, overrides and isolates, and what
 # cannot be encoded. Joiners and directional marks stay: emoji, Persian and Hebrew need them.
@@ -20,6 +21,11 @@ def visible(text: str, *, keep_lines: bool = False) -> str:
 def shorten(text: str, length: int) -> str:
     """At most `length` characters, ending in an ellipsis where some were cut."""
     return text if len(text) <= length else text[: length - 1].rstrip() + "…"
+
+
+def nearby(name: str | None) -> str | None:
+    """A path below the working directory, as a person would type it."""
+    return str(Path(name).relative_to(Path.cwd())) if name and Path.cwd() in Path(name).parents else name
 
 
 def percent(share: float | None, digits: int = 0) -> str:
