@@ -37,6 +37,7 @@ class User:
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "KNN_PIPELINE_EMBEDDER": "model",  # This Hub has no sentence encoder.
             "OMP_NUM_THREADS": "1",
             "SSL_CERT_DIR": str(home),  # Plain HTTP needs no certificates, and each process would read them all.
             "no_proxy": "127.0.0.1",
