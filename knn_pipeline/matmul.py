@@ -76,13 +76,13 @@ class RoundedLinear:
         return type(self), self._arguments
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
     """`scaled_dot_product_attention` of (rows, heads, tokens, width), for inference.
 
     On a CPU, that takes twice as long as plain products for short rows in bfloat16.
     """
-    if not query.is_cpu or query.dtype != torch.bfloat16 or key.shape[2] > _SHORT_ROW_TOKENS:
-        return nn.functional.scaled_dot_product_attention(query, key, value)
+    if bias is not None or not query.is_cpu or query.dtype != torch.bfloat16 or key.shape[2] > _SHORT_ROW_TOKENS:
+        return nn.functional.scaled_dot_product_attention(query, key, value, bias)
     q, k, v = (part.flatten(end_dim=1) for part in (query, key, value))
     scale, rough = q.shape[2] ** -0.5, torch.bmm(q, k.mT)
     # Large scores are too coarse in 16 bits. The second product takes each row's largest off before it rounds.

@@ -22,7 +22,7 @@ from tests.models.reference import (
 from tests.tiny_models import CLASSIFIER_FAMILIES, tiny_classifier
 
 ALL = every_representation()
-PACKED = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra"]
+PACKED = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "electra", "mpnet"]
 
 
 @cache

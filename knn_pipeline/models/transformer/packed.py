@@ -39,6 +39,10 @@ _BERT = attrgetter(
     *("attention.output.LayerNorm", "intermediate.dense", "intermediate.intermediate_act_fn"),
     *("output.dense", "output.LayerNorm"),
 )
+_MPNET = attrgetter(
+    *("attention.attn.q", "attention.attn.k", "attention.attn.v", "attention.attn.o", "attention.LayerNorm"),
+    *("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
+)
 _DISTILBERT = attrgetter(
     *("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),
     *("sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
@@ -49,7 +53,7 @@ _HEADS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "DistilBertForSequenceClassification": lambda m, x: m.classifier(m.pre_classifier(x[:, 0]).relu()),
     **{
         f"{family}ForSequenceClassification": lambda m, x: m.classifier(x)
-        for family in ("Roberta", "XLMRoberta", "Camembert", "Electra")
+        for family in ("Roberta", "XLMRoberta", "Camembert", "Electra", "MPNet")
     },
 }
 
@@ -82,9 +86,10 @@ def can_pack(model: PreTrainedModel) -> bool:
 
 
 class _Layout:
-    """Where the rows of a batch lie in the (tokens, hidden) matrix."""
+    """Where the rows of a batch lie in the (tokens, hidden) matrix. MPNet adds a `bias` to the scores of attention."""
 
-    def __init__(self, lengths: Tensor) -> None:
+    def __init__(self, lengths: Tensor, bias: Tensor | None) -> None:
+        self.bias = bias  # (1, heads, longest, longest)
         self.runs = [(len(list(run)), length) for length, run in groupby(lengths.tolist())]  # (rows, length)
         self.first = lengths.cumsum(0) - lengths
         self.last = self.first + lengths - 1
@@ -104,7 +109,8 @@ class _Layout:
         mixed = []
         for run in zip(self.split(query, first_only=first_only), self.split(key), self.split(value), strict=True):
             q, k, v = (torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in run)
-            mixed.append(attention(q, k, v).transpose(1, 2).reshape(-1, query.shape[1]))
+            bias = None if self.bias is None else self.bias[..., : q.shape[2], : k.shape[2]].to(q.dtype)
+            mixed.append(attention(q, k, v, bias).transpose(1, 2).reshape(-1, query.shape[1]))
         return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
 
 
@@ -114,14 +120,14 @@ class PackedPass:
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype | None) -> None:
         self.model, self._dtype = model, dtype
         base: Any = model.base_model
-        if hasattr(base, "transformer"):
-            self._blocks = [_block(_Block(*_DISTILBERT(layer)), dtype) for layer in base.transformer.layer]
-        else:
-            self._blocks = [_block(_Block(*_BERT(layer)), dtype) for layer in base.encoder.layer]
+        self._stack = base.transformer if hasattr(base, "transformer") else base.encoder
+        self._parts = {"distilbert": _DISTILBERT, "mpnet": _MPNET}.get(model.config.model_type, _BERT)
+        self._blocks = [_block(_Block(*self._parts(layer)), dtype) for layer in self._stack.layer]
 
     def __call__(self, batch: TokenBatch, representations: Sequence[Representation], *, predict: bool) -> list[Tensor]:
         mask = batch["attention_mask"]
-        layout, hidden = _Layout(mask.sum(1)), self._embed(batch)[mask.bool()]
+        bias = self._stack.compute_position_bias(mask[:1]) if self._parts is _MPNET else None
+        layout, hidden = _Layout(mask.sum(1), bias), self._embed(batch)[mask.bool()]
         top = len(self._blocks) if predict else max(r.layer for r in representations)
         vectors: Vectors = {}
 
@@ -147,7 +153,7 @@ class PackedPass:
 
     def _embed(self, batch: TokenBatch) -> Tensor:
         base: Any = self.model.base_model
-        names = ("input_ids",) if hasattr(base, "transformer") else ("input_ids", "token_type_ids")
+        names = ("input_ids", "token_type_ids") if self._parts is _BERT else ("input_ids",)
         embedded: Tensor = base.embeddings(**{name: batch[name] for name in names if name in batch})
         return base.embeddings_project(embedded) if hasattr(base, "embeddings_project") else embedded  # ELECTRA
 
