@@ -107,8 +107,9 @@ class KnnExplanationPipeline(transformers.Pipeline):
             raise KnnPipelineError("Give reasons= or datastore=, and not both. A datastore has its own reasons.")
         if reasons is None and embedder is not None:
             raise KnnPipelineError("embedder= goes with reasons=. For a datastore, use its `tune(embedder=...)`.")
+        encoder: Encoder | None = None
         if reasons is not None:
-            datastore = Datastore.from_reasons(reasons, model=self._new_encoder(None), embedder=embedder)
+            datastore = Datastore.from_reasons(reasons, model=(encoder := self._new_encoder(None)), embedder=embedder)
         if datastore is None and has_weights and (saved := saved_with(self.model, token=datastore_token)):
             contents, location, published = open_saved(saved, self.model, hub_options)
             datastore = Datastore(contents, location=location, published=published)
@@ -119,7 +120,7 @@ class KnnExplanationPipeline(transformers.Pipeline):
             store = example_for(encoder := self._new_encoder(None))
         if store is not None:
             store.hub_options |= fetching
-        self._join(store, self._new_encoder(store) if datastore is not None else encoder)
+        self._join(store, encoder or self._new_encoder(store))
         if self.datastore is None:
             logger.warning(NO_REASONS)
         self._explainer.choose(self._options({})["label_sets"])

@@ -88,6 +88,17 @@ class Ablation:
     effects: Floats
 
 
+def foreseen(one: TextInput, spans: Sequence[Span]) -> list[TextInput]:
+    """The texts that `screen` and `ablate` ask about in a short input, whatever the answers. A long one gives none."""
+    count = len(spans) if len(spans) <= max(SHORT, _cheap_removals(one)) else 0
+    texts = (text for j in range(count) for text in (alone(one, spans, j), without(one, spans, [j])))
+    return [text for text in dict.fromkeys(texts) if any(text) and text != one]
+
+
+def _cheap_removals(one: TextInput) -> int:
+    return _CHEAP_CHARACTERS // max(len(one.text) + len(one.text_pair or ""), 1)
+
+
 def screen(cut: CutInputs, log_odds: LogOdds) -> tuple[CutInputs, Floats]:
     """L of each passage alone. Where an input has too few calls for that, some of its passages stay joined."""
     found = _together(list(map(_screen, cut.inputs, cut.spans, cut.calls)), log_odds)
@@ -163,9 +174,8 @@ def _effects(
     tested = np.concatenate([order[is_known[order]][:_MOST_KNOWN], order])
     tested = tested[np.sort(np.unique(tested, return_index=True)[1])]
     if count > SHORT:
-        cheap = _CHEAP_CHARACTERS // (len(one.text) + len(one.text_pair or ""))
         least = min(int(is_known.sum()), _MOST_KNOWN) + 1 if is_known.any() else _TESTED
-        tested = tested[: max(cheap, least)]
+        tested = tested[: max(_cheap_removals(one), least)]
     # Without its only passage a field is empty, and without one of two it is the other alone. Those have run already.
     if any(len(list(own)) > 2 for _, own in groupby(spans, lambda span: span.field)):
         tested = tested[:calls]

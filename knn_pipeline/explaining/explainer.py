@@ -21,13 +21,23 @@ from knn_pipeline.datastore.voting.against import opposed_reasons
 from knn_pipeline.datastore.voting.passage_votes import vote_on_passages
 from knn_pipeline.datastore.voting.row_votes import Votes, vote
 from knn_pipeline.errors import DatastoreError
-from knn_pipeline.explaining.ablation import SHORT, USUAL_PASSES, Ablation, CutInputs, ablate, screen, word_effects
+from knn_pipeline.explaining.ablation import (
+    SHORT,
+    USUAL_PASSES,
+    Ablation,
+    CutInputs,
+    ablate,
+    foreseen,
+    screen,
+    word_effects,
+)
 from knn_pipeline.explaining.describing import describe, describe_effects_of_passages, describe_word
 from knn_pipeline.explaining.predictions import Targets, predictions
 from knn_pipeline.explaining.results import Result
 from knn_pipeline.explaining.weighing import Weighing
 from knn_pipeline.models.interface import Embeddings, Encoded, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES
+from knn_pipeline.models.transformer.model import TransformersModel
 from knn_pipeline.models.windows import reading
 from knn_pipeline.options import Location, PipelineOptions, StoredModel
 from knn_pipeline.scoring.vote import Floats, Ids, Vectors
@@ -164,15 +174,19 @@ class Explainer:
         precision, batch_size = self._precision(options["precision"], label_sets), options["batch_size"]
 
         wanted = sorted({*_representations(label_sets), *of_passages, *also})
-        encoded = encoder.encode(inputs, wanted, precision=precision, batch_size=batch_size)
+        at_commas, ahead = contents is not None and contents.info.cut_at_commas, list[TextInput]()
+        is_local_classifier = isinstance(encoder, TransformersModel) and encoder.head.names
+        if weighs and len(inputs) == 1 and is_local_classifier and options["max_passes"] is None:
+            ahead = foreseen(inputs[0], split(inputs[0], at_commas=at_commas))  # One batch is quicker than three.
+        everything = encoder.encode([*inputs, *ahead], wanted, precision=precision, batch_size=batch_size)
+        encoded = everything.take([0]) if ahead else everything
         targets = Targets.of(encoder, inputs, encoded, options)
         calls = ModelCalls(encoder, targets, precision, batch_size)
         if not weighs:
             return ModelPass(contents, label_sets, inputs, encoded, targets, calls, None, {})
 
-        at_commas = contents is not None and contents.info.cut_at_commas
         cut = _cut(encoder, inputs, encoded, at_commas, (options["max_passes"] or USUAL_PASSES) - 1)
-        calls.remember(cut.inputs, encoded)
+        calls.remember([*cut.inputs, *ahead], everything)
         cut, scores = screen(cut, partial(calls.log_odds, keep=of_passages))
 
         vectors: Embeddings = {name: calls.vectors(cut.alone, name) for name in of_passages}

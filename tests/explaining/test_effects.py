@@ -9,6 +9,7 @@ import knn_pipeline
 from knn_pipeline import Datastore, KnnPipelineError, load
 from knn_pipeline.explaining.ablation import ADDED_WEIGHT
 from tests.explaining.conftest import build, long_reviews
+from tests.models.reference import modules_called
 from tests.reviews import TOPICS, assert_close, reviews
 from tests.storage.released import FIXTURES, formula_model
 from tests.tiny_models import tiny_classifier, tiny_lm
@@ -159,6 +160,15 @@ def test_one_passage_takes_one_pass_and_has_all_of_the_log_odds(explain, encoded
     assert why(result)["passages"][0]["effect"] == pytest.approx(
         math.log(result["score"] / (1 - result["score"])), abs=1e-3
     )
+
+
+def test_a_short_text_alone_takes_one_batch_and_gets_the_result_that_it_gets_among_others(explain):
+    among_others = explain([TEXT, SENTENCES[0]])[0]
+    with modules_called() as calls:
+        by_itself = explain(TEXT)
+    assert [len(args[0]) for module, args in calls if type(module) is torch.nn.Embedding][:1] == [7]
+    assert sum(type(module).__name__ == "BertEmbeddings" for module, _ in calls) == 1
+    assert_close(by_itself, among_others)
 
 
 def test_evidence_none_runs_the_model_once_and_leaves_the_rest_as_it_is(explain, encoded_texts):

@@ -50,6 +50,8 @@ def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> str:
 
 def difference(a: ModelIdentity, b: ModelIdentity) -> str | None:
     """What differs between two identities, in words, if anything does."""
+    if a.fingerprint == b.fingerprint:
+        return None
     (weights_a, hashes_a), (weights_b, hashes_b) = _parse(a.fingerprint), _parse(b.fingerprint)
     if not (_all_found(weights_a, weights_b) and _all_found(weights_b, weights_a)):
         return "weights"
