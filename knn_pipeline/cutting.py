@@ -58,6 +58,11 @@ _LEAD_IN = regex.compile(
     regex.IGNORECASE,
 )
 _NEGATION = regex.compile(r"(?r)\b(?:not|never|no|ever|nor)\b[^,]{0,10},\s*|n['’]t,\s*", regex.IGNORECASE)
+# The comma of "a dark, loud hall" lies between adjectives. That of "it was a mess, the door stuck" does not.
+_ADJECTIVES = regex.compile(
+    r"(?<=\ban?\s(?:very\s)?\w+,\s+)(?!(?:the|its?|we|i|they|you|there|this|my|our|an?|all|no|not|and|but)\b)",
+    regex.IGNORECASE,
+)
 _LEADING_CONJUNCTION = regex.compile(rf"(?:{CONTRAST}|and|while|plus)\b,?\s+(?=\S)", regex.IGNORECASE)
 _JOINTS = ",;-–— "
 
@@ -109,7 +114,7 @@ def _clauses(text: str, sentence: tuple[int, int], at_commas: bool) -> Iterator[
         if at_commas or len(_WORD.findall(text, *part)) > _LONGEST_RUN_OF_WORDS:
             # The first comma of "After a week, it broke" ends a lead-in, which says nothing alone.
             commas = _ends(_COMMA, text, part)[bool(_LEAD_IN.match(text, *part)) :]
-            commas = [place for place in commas if not _NEGATION.match(text, part[0], place)]
+            commas = [at for at in commas if not (_NEGATION.match(text, part[0], at) or _ADJECTIVES.match(text, at))]
         for piece in _cut(text, *part, commas, 2, 2):
             yield from _even_parts(text, *piece)
 

@@ -81,6 +81,8 @@ def several_reasons(tmp_path_factory):
         "他说好。|“坏了。”|我走了",
         "Grade A\u00a0. |Would buy again.",
         "Grade A\u2009. |Would buy again.",
+        "We sat in a dark, very loud hall.",
+        "It was a mess, |the door stuck.",
         pytest.param("It came" + "\n" * 900_000 + "|It broke", id="900,000 newlines"),
     ],
 )
