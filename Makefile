@@ -28,7 +28,7 @@ docs: install  ## Write the pages and notebooks that are generated, and build th
 	done
 	$(BIN)/zensical build --clean --strict
 
-example: install  ## Encode the built-in example again, after a change to its reviews or to how datastores are built
+example: install  ## Encode the example and the stock sentences again, after a change to them or to how datastores are built
 	$(BIN)/python -m knn_pipeline.example
 
 install: .venv/.installed

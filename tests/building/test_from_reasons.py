@@ -1,14 +1,20 @@
 import json
 
+import numpy as np
 import pandas
 import pytest
+import torch
 from scipy.special import expit
 from transformers import pipeline
 
 from knn_pipeline import Datastore, KnnPipelineError, check_datastore, load
+from knn_pipeline.datastore.building.stock import stock_sentences, stock_vectors
+from knn_pipeline.datastore.storage.prototypes import GENERAL_REMARKS
 from knn_pipeline.example import REVIEWS
+from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, load_embedder
 from knn_pipeline.registration import EXAMPLE_MODEL
 from tests.helpers import command
+from tests.models.reference import modules_called
 from tests.reviews import FIXED, reviews
 from tests.tiny_models import save_tiny, save_tiny_embedder
 
@@ -221,6 +227,24 @@ def test_praise_is_not_offered_as_the_possible_reason_of_a_complaint(real):
     explain = load(real(["dirty room", "rude staff", "great location", "good breakfast"]))
     found = why(explain("Breakfast was cold and the coffee undrinkable."))
     assert found["effects"][0]["label"] == "good breakfast" and "good breakfast" not in found["summary"]
+
+
+@pytest.mark.slow
+def test_neither_a_denial_nor_a_general_remark_is_given_a_reason(real):
+    explain = load(real(["dirty room", "noisy at night", "overpriced", "great location"]))
+    texts = ["Not overpriced at all.", "No noise at all from the street.", "A wonderful hotel.", "It was overpriced."]
+    assert [why(result)["because"] for result in explain(texts)] == [[], [], [], ["overpriced"]]
+    assert why(load(real(["a wonderful hotel", "dirty room"]))(texts[2]))["because"] == ["a wonderful hotel"]
+
+
+@pytest.mark.slow
+def test_the_shipped_vectors_of_the_stock_sentences_are_the_default_encoders():
+    embedder, sentences = load_embedder(DEFAULT_EMBEDDER, torch.device("cpu")), stock_sentences()
+    assert sentences[-GENERAL_REMARKS] == "I absolutely adore it."
+    with modules_called() as calls:
+        shipped = stock_vectors.__wrapped__(embedder)
+    assert not calls
+    np.testing.assert_allclose(shipped, embedder.sentences(sentences), atol=2e-4, err_msg="run `make example`")
 
 
 @pytest.mark.slow

@@ -4,8 +4,6 @@ import logging
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,6 +17,7 @@ from knn_pipeline.datastore.building.passage_labels import inferred, label_passa
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.building.reasons import guessed_anew
 from knn_pipeline.datastore.building.requests import candidates
+from knn_pipeline.datastore.building.stock import stock_sentences, stock_vectors
 from knn_pipeline.datastore.search.identity import RowIdentity, scrambled, text_hashes
 from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
@@ -38,8 +37,8 @@ MOST_ROWS = 5_000
 _ROWS_OF_EACH_LABEL = 10
 _COMPONENTS = 128
 _STOCK_FOR_TONE = 12
-# A sentence encoder places a name nearer to its passages if it reads it in sentences.
-_FRAMES = ("It was {}.", "I would say: {}.", "This is about {}.", "A review that mentions {}.")
+# A sentence encoder places a name nearer to its passages if it reads it in sentences. The last denies the first.
+_FRAMES = ("It was {}.", "I would say: {}.", "This is about {}.", "A review that mentions {}.", "It was not {} at all.")
 # The model's own layers are preferred to the default encoder only if their held-out Brier score is lower by a tenth,
 # on enough rows, since they are much worse at telling an unknown cause.
 _CLEARLY_LOWER, _ROWS_TO_COMPARE = 0.9, 50
@@ -300,18 +299,8 @@ class _CutRows:
         log_odds = vectors.get(LOG_ODDS, embeddings[:, :0])
         keys = sentence_keys(embeddings, log_odds)
         return Passages(
-            {}, self.ids, self.spans, keys, log_odds.shape[1], _other_subjects(embedder) if others is None else others
+            {}, self.ids, self.spans, keys, log_odds.shape[1], stock_vectors(embedder) if others is None else others
         )
-
-
-@lru_cache(maxsize=1)
-def _other_subjects(embedder: SentenceEncoder) -> Vectors:
-    return embedder.sentences(_stock_sentences())
-
-
-def _stock_sentences() -> list[str]:
-    """Model-written sentences on what else people praise, complain of and report, so that no user has to give any."""
-    return Path(__file__).with_name("other_subjects.txt").read_text(encoding="utf-8").splitlines()
 
 
 def _name_vectors(label_set: LabelSet, cache: KeyCache, known: Mapping[str, Vectors]) -> dict[str, Vectors]:
@@ -320,14 +309,15 @@ def _name_vectors(label_set: LabelSet, cache: KeyCache, known: Mapping[str, Vect
     if new := [name for name in label_set.labels.names if name not in known and name != label_set.null_label]:
         texts = [TextInput(frame.format(name.replace("_", " "))) for name in new for frame in _FRAMES]
         vectors = embedder.unit(_vectors(cache, texts, [embedder.representation]))
-        found |= zip(new, unit(vectors.reshape(len(new), len(_FRAMES), -1).mean(axis=1)), strict=True)
+        *said, denied = vectors.reshape(len(new), len(_FRAMES), -1).swapaxes(0, 1)
+        found |= zip(new, np.stack([unit(sum(said)), denied - said[0]], axis=1), strict=True)
     return found
 
 
 def _usual_tone(passages: Passages, cache: KeyCache) -> Vectors:
     if not passages.tones:
         return np.empty(0, np.float32)
-    log_odds = _vectors(cache, list(map(TextInput, _stock_sentences()[:_STOCK_FOR_TONE])), [LOG_ODDS])[LOG_ODDS]
+    log_odds = _vectors(cache, list(map(TextInput, stock_sentences()[:_STOCK_FOR_TONE])), [LOG_ODDS])[LOG_ODDS]
     return np.asarray(passages.parts(sentence_keys(log_odds[:, :0], log_odds))[1].mean(axis=0))
 
 

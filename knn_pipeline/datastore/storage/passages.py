@@ -29,6 +29,7 @@ _CENTRING = 0.75
 _PASSAGES_FOR_TONE = 50
 # The spread of cosines is drawn towards this value, as if by so many more passages.
 _USUAL_SPREAD, _MORE_PASSAGES = 0.15, 5
+_OF_NAMES = ("names", "denials")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ class Passages:
         tones: How many of the keys' last columns are the model's scores.
         others: The sentence encoder's vectors of stock sentences on many other subjects.
         usual_tone: (tones,), the model's mean scores for some of those. Only prototypes need it.
-        names: The sentence encoder's vector of each label's name. Only prototypes need them.
+        names: For each label, (2, d): its name's vector, and the way to that of its denial. Only prototypes need them.
     """
 
     whitening: Mapping[Representation, LinearMap]
@@ -130,14 +131,14 @@ class LabelledPassages:
         encoded = self.encoded
         if encoded.others is None or encoded.usual_tone is None:
             return None
-        stock = self.name_vectors, encoded.others, encoded.usual_tone
+        stock = *self.name_vectors, encoded.others, encoded.usual_tone
         return Prototypes.of(*encoded.parts(encoded.keys), *stock, self.rows, self.labels, self.shares)
 
     @property
     def name_vectors(self) -> Vectors:
-        """(labels, d), with 0 for a name that the sentence encoder has not seen."""
-        unseen = np.zeros(self.encoded.keys.shape[1] - self.encoded.tones, np.float32)
-        return np.stack([self.encoded.names.get(name, unseen) for name in self.labels.names])
+        """(2, labels, d), with 0 for a name that the sentence encoder has not seen."""
+        unseen = np.zeros((2, self.encoded.keys.shape[1] - self.encoded.tones), np.float32)
+        return np.stack([self.encoded.names.get(name, unseen) for name in self.labels.names], axis=1)
 
     @property
     def by_prototypes(self) -> bool:
@@ -224,7 +225,7 @@ def pack_passages(passages: LabelledPassages, add_file: Callable[[Blob], str]) -
         "distances": passages.distances,
     }
     arrays |= {name: found for name in ("others", "usual_tone") if (found := getattr(encoded, name)) is not None}
-    arrays |= {"names": passages.name_vectors} if encoded.names else {}
+    arrays |= dict(zip(_OF_NAMES, passages.name_vectors, strict=True)) if encoded.names else {}
     for representation, whiten in encoded.whitening.items():
         arrays |= {f"{representation}.centre": whiten.centre, f"{representation}.matrix": whiten.matrix}
     return PassageRecord(
@@ -265,8 +266,9 @@ def unpack_passages(
     others = array("others", np.float32, None, width) if {"others", "usual_tone"} & arrays.keys() else None
     has_prototypes = "usual_tone" in arrays or labels.defining is not None
     usual_tone = array("usual_tone", np.float32, record.tones) if has_prototypes else None
-    names = array("names", np.float32, len(labels.names), width) if "names" in arrays else ()
-    named = {name: vector for name, vector in zip(labels.names, names, strict=False) if vector.any()}
+    shape = len(labels.names), width
+    names = [array(one, np.float32, *shape) if one in arrays else np.zeros(shape, np.float32) for one in _OF_NAMES]
+    named = {name: vectors for name, vectors in zip(labels.names, np.stack(names, 1), strict=True) if vectors.any()}
     return LabelledPassages(
         encoded=Passages(whitening, ids, spans, keys, record.tones, others, usual_tone, named),
         rows=positions,

@@ -39,6 +39,11 @@ _STILL_A_CANDIDATE = 6.0  # So many temperatures short of near, a reason keeps h
 # "It came fast" is near "late delivery", so a passage to which the model gives the other answer is never sure. That
 # holds among a few answers, and where the reason's is not just what the model says of any text, as "not spam" is.
 _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 2.0, 3, 0.05
+# "Not dirty at all" is near "dirty room", and "a wonderful hotel" near "great location". Such a passage is doubted too,
+# as far as it is nearer to the name's denial, or to a general remark, by more than these.
+_DENIAL_MARGIN, _GENERAL_MARGIN = 0.03, 0.2
+# The last so many stock sentences are general remarks. They give no reason, unless a name says nearly the same.
+GENERAL_REMARKS, _NEARLY_THE_SAME = 45, 0.6
 
 
 def unit(vectors: NDArray[Any]) -> NDArray[Any]:
@@ -53,6 +58,7 @@ class Prototypes:
         mean: What all passages share, and is taken off before any cosine.
         centres: (labels, d). That of the null label, or of a reason with nothing to go by, is 0.
         sided: (labels,), whether each reason's tone says which answer its passages get.
+        denials: (labels, d), the way from each name to its denial. It is shorter where people have labelled passages.
         near: (labels,), the cosine from which a passage is near each reason.
         confirmed: The topics of the passages that people labelled, each with one of `confirmed_labels`.
         others: The topics of stock sentences on many subjects.
@@ -62,6 +68,7 @@ class Prototypes:
     centres: Floats
     tones: Floats
     sided: NDArray[np.bool_]
+    denials: Floats
     near: Floats
     confirmed: Floats
     confirmed_labels: Ids
@@ -73,6 +80,7 @@ class Prototypes:
         embeddings: Vectors,
         tones: Vectors,
         names: Vectors,
+        denials: Vectors,
         others: Vectors,
         usual_tone: Vectors,
         rows: Ids,
@@ -83,6 +91,7 @@ class Prototypes:
 
         Args:
             names: (labels, d), the vector of each label's name, or 0.
+            denials: (labels, d), the way from each name's vector to that of its denial.
         """
         defining = np.zeros(len(rows), bool) if labels.defining is None else labels.defining[rows]
         unlabelled, count = labels.unlabelled[rows], len(labels.names)
@@ -105,6 +114,7 @@ class Prototypes:
             centres=unit(anchors),
             tones=(sides := weights.T @ tones / np.maximum(weights.sum(axis=0), 1e-9)[:, None]),
             sided=(np.square(sides - usual_tone).sum(axis=1) > _UNUSUAL) & (tones.shape[1] <= _MOST_SIDES),
+            denials=denials * (meaning / (1 + known.sum(axis=0)))[:, None],
             near=np.full(count, _NEAR_A_NAME),
             confirmed=topics[confirmed],
             confirmed_labels=np.where(held[confirmed].any(axis=1), held[confirmed].argmax(axis=1), count),
@@ -123,10 +133,15 @@ class Prototypes:
 
     def judge(self, embeddings: Vectors, tones: Vectors) -> tuple[Floats, Floats]:
         """Each passage's (n, labels) shares, of which the rest is no reason, and its closeness to each reason."""
-        chances, cosines, opposed = self._compare(unit(embeddings - self.mean), tones)
+        chances, cosines, opposed = self._compare(topics := unit(embeddings - self.mean), tones)
         closeness = (cosines - self.near) / _TEMPERATURE
-        doubted = np.minimum(closeness, 0) - _OTHER_SIDE_PENALTY * opposed
-        return chances * expit(closeness + _STILL_A_CANDIDATE), np.where(opposed > 0.5, doubted, closeness)
+        general = _nearest(topics, self._apart(self.others[-GENERAL_REMARKS:], _NEARLY_THE_SAME))
+        denied = (wide_product(topics, self.denials.T) - _DENIAL_MARGIN) / _TEMPERATURE
+        # A passage that is far from the reason anyway is doubted no further, so that it remains a candidate.
+        vague = np.minimum((general - cosines - _GENERAL_MARGIN) / _TEMPERATURE, closeness + _OTHER_SIDE_PENALTY)
+        doubt = np.clip(np.maximum(denied, vague), _OTHER_SIDE_PENALTY * opposed * (opposed > 0.5), _OTHER_SIDE_PENALTY)
+        doubted = np.where(doubt > 0, np.minimum(closeness, 0) - doubt, closeness)
+        return chances * expit(closeness + _STILL_A_CANDIDATE), doubted
 
     def _compare(self, topics: Floats, tones: Vectors) -> tuple[Floats, Floats, Floats]:
         """Each (n, labels): the chance of being the nearest reason, the cosine, and how far the tone is opposed.
@@ -140,6 +155,15 @@ class Prototypes:
         cosines = np.maximum(cosines, nearest[:-1].T)
         temperature = _TEMPERATURE * max(np.log(len(self.centres)) / np.log(_MANY_REASONS), 1)
         chances = softmax(np.column_stack([cosines - _TONE_PENALTY * apart, nearest[-1]]) / temperature, axis=1)
-        others = self.others[(wide_product(self.others, self.centres.T) < self.near).all(axis=1)]
-        rival = wide_product(topics, others.T).max(axis=1, keepdims=True, initial=-1)
+        subjects, general = np.split(self.others, [-GENERAL_REMARKS])
+        rival = _nearest(topics, np.vstack([self._apart(subjects, self.near), self._apart(general, _NEARLY_THE_SAME)]))
         return chances[:, :-1], cosines - np.maximum(rival - cosines, 0), np.minimum(apart / 2, 1) * self.sided
+
+    def _apart(self, topics: Floats, cosine: Floats | float) -> Floats:
+        """Those that are under this cosine to every reason."""
+        return np.asarray(topics[(wide_product(topics, self.centres.T) < cosine).all(axis=1)])
+
+
+def _nearest(topics: Floats, others: Floats) -> Floats:
+    """(n, 1): each topic's largest cosine to any of the others."""
+    return np.asarray(wide_product(topics, others.T).max(axis=1, keepdims=True, initial=-1))
