@@ -25,7 +25,7 @@ from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore, as_datastore, encoder_for
 from knn_pipeline.datastore.voting.row_votes import vote
-from knn_pipeline.errors import DataError, KnnPipelineError
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import Encoding, Location, SelectOptions, StoredModel, options_of, with_options
 from knn_pipeline.scoring.vote import Ids, Vectors
@@ -248,7 +248,8 @@ def select(
         raise _nothing_left(candidates.table, sources)
     encoder = load(**options_of(StoredModel, options))
     free = list(compress(free, ~encoder.refuses([candidates.inputs[row] for row in free])))
-    inputs = [candidates.inputs[row] for row in free]
+    if not (inputs := [candidates.inputs[row] for row in free]):
+        raise ModelError(f"The model gave no answer for any row of {candidates.table.name}. Check it on one of them.")
     points, targets = rank(encoder, inputs, options=options_of(Encoding, options))
     evaluation = dict.fromkeys([*named, *copies, *(one for source in sources for one in source.known)])
     picker = _Picker(inputs, points, TextSet(list(evaluation)), options["seed"])

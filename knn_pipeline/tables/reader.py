@@ -91,6 +91,7 @@ def _read(data: Data, request: ColumnRequest, layout: Layout) -> Iterator[Table]
         optional=(*request.optional, *one_hot),
     )
     notices = data.notices if isinstance(data, Table) else set()
+    multiple_choice = set[str]()
     for table in _tables(data, stored, layout):
         for name, labels in one_hot.items():
             if table.has(name) or any(map(table.has, labels)):  # The same flags also serve tables without labels.
@@ -99,7 +100,8 @@ def _read(data: Data, request: ColumnRequest, layout: Layout) -> Iterator[Table]
         for column in request.required:
             table.resolve(column)
         is_split = layout.format == "csv" and layout.delimiter != ONE_COLUMN
-        yield replace(table, notices=notices, delimiter=layout.delimiter if is_split else table.delimiter)
+        delimiter = layout.delimiter if is_split else table.delimiter
+        yield replace(table, notices=notices, multiple_choice=multiple_choice, delimiter=delimiter)
 
 
 def _names(columns: Iterable[str]) -> tuple[str, ...]:

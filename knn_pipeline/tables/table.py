@@ -128,6 +128,7 @@ class Table:
         row_numbers: The line or row at which the user finds each row, if they do not simply count from 1.
         delimiter: That of the CSV file that it was read from, which a CSV file written from it has too.
         notices: What has been said of it. The batches of one table share this, so that each notice comes once.
+        multiple_choice: The columns in which someone has chosen several labels. The batches share this too.
     """
 
     columns: Mapping[str, Column]
@@ -135,6 +136,7 @@ class Table:
     row_numbers: Sequence[int] = ()
     delimiter: str | None = None
     notices: set[tuple[str, str]] = field(default_factory=set)
+    multiple_choice: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), self.row_numbers))
@@ -268,9 +270,11 @@ class Table:
         disputed = [
             i for i, each in enumerate(rows) if each[1:] and len({frozenset(map(fold, one)) for one in each}) > 1
         ]
+        if any(labels[1:] for each in rows for labels in each):
+            self.multiple_choice.add(name)
         if not disputed:
             return agreed
-        one_choice = not several and all(len(labels) < 2 for each in rows for labels in each)
+        one_choice = not several and name not in self.multiple_choice
         for i in disputed:
             if union and not one_choice:
                 agreed[i] = tuple(dict.fromkeys(label for labels in rows[i] for label in labels))

@@ -165,6 +165,14 @@ def test_a_table_goes_on_without_the_rows_that_are_refused(server, tmp_path, cap
     assert "no answer for 1 of 3 rows" in caplog.text
 
 
+def test_a_pool_that_is_refused_whole_gets_a_message(server, tmp_path):
+    server.reply = lambda text: chat("I cannot say.") if "odd" in text else judge(text)
+    model, embedder = endpoint(server), save_tiny_embedder(tmp_path / "embedder")
+    store = Datastore.from_reasons(["late", "broken"], model=model, embedder=embedder)
+    with pytest.raises(KnnPipelineError, match="no answer for any row"):
+        knn_pipeline.select([{"text": "It is odd."}], datastore=store, model=model, reason="late", rows=1)
+
+
 def test_a_rate_limit_is_waited_out_and_concurrency_is_bounded(server):
     times, running, most = [], [], []
 

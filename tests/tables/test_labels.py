@@ -151,6 +151,11 @@ def test_a_question_of_several_choices_keeps_every_label():
     assert read_table([{"q.responses": [["a", "b"], ["a"], ["c"]]}]).labels("q.responses") == [("a", "b", "c")]
 
 
+def test_a_question_of_several_choices_remains_one_in_a_later_batch():
+    rows = [{"q.responses": [["a", "b"]]}, {"q.responses": [["a"], ["a"], ["c"]]}]
+    assert [batch.labels("q.responses") for batch in iter_table(rows, batch_rows=1)] == [[("a", "b")], [("a", "c")]]
+
+
 def test_a_list_may_be_typed_with_its_brackets():
     assert labels("[late, broken]", "[late]", "[a], [b]", separator=",") == [
         ("late", "broken"),
