@@ -18,10 +18,10 @@ class Explain:
 
     def __call__(self, batch: dict) -> dict:
         results = self.explain(batch["text"].tolist())
-        effects = [next(iter(result["explanations"].values()))["effects"] for result in results]
+        reasons = [next(iter(result["explanations"].values()))["because"] for result in results]
         return batch | {
             "prediction": [result["label"] for result in results],
-            "reason": [found[0]["label"] if found else "" for found in effects],
+            "reason": [because[0] if because else "" for because in reasons],
         }
 
 
