@@ -148,7 +148,8 @@ def what_if_table(
     flips, controls = np.array(outcomes, np.float64).T
     p_value = _p_value(flips - controls, units)
     if writer is not None:
-        _write(writer, table, edited, stream.columns)
+        edit = ", ".join(f"{how} {reason}" for how, reason in (("remove", remove), ("add", add)) if reason is not None)
+        _write(writer, table, edited, stream.columns, edit)
     return TableWhatIf(
         data=stream.name,
         add=add,
@@ -264,7 +265,7 @@ def _shown(one: TextInput) -> str:
     return " ‖ ".join(excerpt(text) for text in one if text)
 
 
-def _write(writer: TableWriter, table: TableBatch, edited: dict[int, TextInput], columns: Columns) -> None:
+def _write(writer: TableWriter, table: TableBatch, edited: dict[int, TextInput], columns: Columns, edit: str) -> None:
     """The edited rows in the table's order. Their other cells, the gold label among them, stay as they were."""
     places = sorted(edited)
     cells = {name: table.table.values(name) for name in table.table.column_names}
@@ -272,5 +273,6 @@ def _write(writer: TableWriter, table: TableBatch, edited: dict[int, TextInput],
     for field, (name, usual) in enumerate(zip((columns.text, columns.text_pair), TextInput._fields, strict=True)):
         if name:
             rows[table.table.resolve(name if table.table.has(name) else usual)] = [edited[at][field] for at in places]
+    rows["knn_edit"] = [edit] * len(places)
     with writer:
         writer.write([dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)])

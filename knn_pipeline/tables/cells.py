@@ -21,6 +21,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r＝＋－＠]")
 _NUMBER = re.compile(r"'*[+-]([€$£]?[.,]?\d[\d.,' \xa0\u202f]*+([eE][+-]?\d+)?[%€$£]?)?")
 # A table that this package writes for a person has one of these columns, also after a spreadsheet has saved it again.
 _OWN_COLUMN = re.compile(r"knn\d*_.+|suggested_.+|row_key|selected_for|error_type")
+_OF_GENERATED_RATIONALES = {"rationale", "raw", "problem"}
 
 
 class Styled:
@@ -152,4 +153,4 @@ def unescape_formula(text: str) -> str:
 
 def is_own_header(names: Iterable[str]) -> bool:
     """Whether this package wrote the table. In any other, a leading apostrophe is part of the text."""
-    return any(map(_OWN_COLUMN.fullmatch, names))
+    return any(map(_OWN_COLUMN.fullmatch, names := set(names))) or names >= _OF_GENERATED_RATIONALES

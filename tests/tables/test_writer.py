@@ -108,6 +108,11 @@ def test_an_apostrophe_in_a_users_own_file_stays(saved, tmp_path):
     assert read_table(tmp_path / "out.csv").texts("text") == texts
 
 
+def test_generated_rationales_read_back_without_the_apostrophe(tmp_path):
+    write_table([{"label": "no", "rationale": "- it is late", "raw": "no", "problem": None}], tmp_path / "out.csv")
+    assert read_table(tmp_path / "out.csv").texts("rationale") == ["- it is late"]
+
+
 def test_a_csv_file_keeps_its_numbers_and_its_delimiter(saved, tmp_path, caplog):
     numbers = ["-12,50", "-1.234,5", "-5%", "+33 1 23 45", "-€3", "-.5", "-"]
     cells = "".join(f"{cell};a\n" for cell in [*numbers, "-1+1", "-2,5*A1"])

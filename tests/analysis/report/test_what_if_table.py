@@ -5,6 +5,7 @@ import pytest
 
 import knn_pipeline
 from knn_pipeline import KnnPipelineError
+from knn_pipeline.tables.reader import read_table
 from tests.analysis.report.reviews import WORDS, reviews
 from tests.helpers import command, refusal, save_rows, saved_columns
 from tests.tiny_models import save_tiny_embedder
@@ -46,6 +47,14 @@ def test_a_shortcut_matters_and_the_written_rows_give_the_same_count(options, ha
     assert result.matters and result.changed.low > 0.7 > 0.4 > result.control.high and result.control_reason is None
     assert result.score_changes["flagged"] == pytest.approx(0.8 * result.changed.value, abs=1e-4)
     assert "Adding “fun” matters" in page_of(result)
+
+
+def test_edited_rows_read_back_as_they_were_meant(options, harmless, tmp_path):
+    rows = [row | {"text": f"@shop {row['text']}", "gold": "-neg"} for row in harmless]
+    knn_pipeline.what_if_table(rows, add="fun", output=tmp_path / "edited.csv", **options)
+    table = read_table(tmp_path / "edited.csv")
+    assert set(table.texts("gold")) == {"-neg"} and set(table.texts("knn_edit")) == {"add fun"}
+    assert all(row["text"] in text and text[0] != "'" for row, text in zip(rows, table.texts("text"), strict=True))
 
 
 def test_a_reason_that_the_model_ignores_seldom_matters(options, harmless):
