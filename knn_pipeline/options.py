@@ -364,7 +364,7 @@ class Explaining(LabelSets, Targeting, Encoding, LongTexts, total=False):
 
     max_passes: Annotated[
         int | None,
-        _running("The most model calls for one input. With too few, a long text's passages stay joined.", least=3),
+        _running("The most model calls for one input, by default 1,000. With too few, passages stay joined.", least=3),
     ]
 
 

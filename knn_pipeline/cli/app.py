@@ -40,8 +40,8 @@ def _group(about: str, *verbs: Callable[..., None]) -> typer.Typer:
 _SPREAD = (explaining.explain, fixing.discover, datastore.build, fixing.report)
 app = _group(
     "Ask a Hugging Face model why it predicts what it does, in terms of reasons that you define.\n\n"
-    "A datastore holds texts that you have labelled with reasons, together with the model's hidden vectors for them. "
-    "Each column of reasons in it is a label set. The stored texts nearest to an input vote on its reason.\n\n"
+    "The model says how much each passage of a text counts, and a datastore says which reason the passage holds. "
+    "A datastore starts from the names of your reasons, or from texts that you have labelled with them.\n\n"
     'To try the built-in example, run: knn-explain explain "It broke in a week."',
     *(explaining.explain, explaining.what_if, fixing.discover),
     *(datastore.build, datastore.add, datastore.tune, datastore.edit, explaining.evaluate),

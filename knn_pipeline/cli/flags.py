@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Json = Annotated[bool, Option("Print JSON, for programs.", flag="--json")]
 Overwrite = Annotated[bool, Option("Replace the output if it exists.")]
 Table = Annotated["TableSource", Option("A table: a file, a Hub id, or - for standard input.", metavar="TABLE")]
-Output = Annotated[Path, Option("The table to write: .csv, .tsv, .jsonl, .parquet or .xlsx.", metavar="OUTPUT")]
+Output = Annotated[Path, Option("The table to write: .csv, .tsv, .json, .jsonl, .parquet or .xlsx.", metavar="OUTPUT")]
 Page = Annotated[Path, Option("The HTML page to write. Name a .json file to get the figures.", metavar="PAGE")]
 Store = Annotated[str, Option("A datastore's folder or Hub id.", metavar="STORE")]
 Model = Annotated[str, Option("The model's folder or Hub id.", metavar="MODEL")]
@@ -200,7 +200,7 @@ def model_of(name: str | None, endpoint_model: str | None) -> Any:
     if name and name.startswith(("http://", "https://")):
         return knn_pipeline.Endpoint(name, model=endpoint_model)
     if endpoint_model is not None:
-        raise KnnPipelineError("--endpoint-model names a model on a server. Give that server's address as --model.")
+        raise KnnPipelineError(f"{endpoint_model!r} is on a server. Give its address as --model, or as --namer.")
     if not name or not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
         return name
     sys.path.append(str(Path.cwd()))

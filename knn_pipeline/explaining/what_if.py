@@ -16,7 +16,7 @@ from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
 from knn_pipeline.options import PipelineOptions, Targeting, options_of
 from knn_pipeline.text import listing
-from knn_pipeline.types import Precision, Span, TextInput, option_name
+from knn_pipeline.types import Precision, Span, TextInput
 
 EDITS = 5
 _TYPICAL_SHARE = 0.5
@@ -34,15 +34,7 @@ def what_if(
 ) -> WhatIf:
     """Drop the passages that hold `remove`, put stored passages of `add` in their place or at the end, and predict."""
     if remove is None and add is None:
-        raise KnnPipelineError(
-            [
-                "Name a reason to take out with ",
-                option_name("remove"),
-                ", or one to put in with ",
-                option_name("add"),
-                ".",
-            ]
-        )
+        raise KnnPipelineError("Name a reason to take out or to put in.", "Pass remove= (--remove) or add= (--add).")
     contents, head = explainer.contents, explainer.encoder.head
     chosen = contents.choose_one(label_set, [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else reason_id(chosen, name) for name in (remove, add))

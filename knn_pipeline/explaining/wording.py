@@ -8,8 +8,8 @@ from typing import NamedTuple
 from knn_pipeline.explaining.results import Explanation, Neighbor, Passage, Target
 
 NO_REASONS = (
-    "Without a datastore, passages are weighed and no reason is named. To add reasons, label some texts and build one: "
-    "Datastore.build(DATA, model=MODEL, label_columns=COLUMN), or knn-explain build."
+    "Without a datastore, passages are weighed and no reason is named. Name yours with reasons= (--reason), or build a "
+    "datastore from labelled texts with Datastore.build (knn-explain build)."
 )
 _LONGEST_QUOTE = 200
 

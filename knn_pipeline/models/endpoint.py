@@ -113,10 +113,8 @@ class Endpoint(Function):
 
     def expect(self, inputs: Iterable[TextInput], *, passages: bool) -> None:
         counts = (len(split(one, at_commas=False)) if passages else 1 for one in inputs)
-        # The whole text, each passage alone, and some of them left out or added to a background.
-        calls = sum(
-            1 if n < 2 else 3 if n == 2 else 1 + n + (n if n < 5 else min(n, 15) + min(n // 2, 7)) for n in counts
-        )
+        # The whole text, each passage alone, and up to about a dozen removals.
+        calls = sum(1 if n < 2 else 3 if n == 2 else 1 + n + min(n, 12) for n in counts)
         if calls >= _LONG_JOB:
             logger.warning("This takes about %s calls to the endpoint, less those that are cached.", f"{calls:,}")
 
