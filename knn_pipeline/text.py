@@ -86,3 +86,8 @@ def listing(items: Sequence[str], *, most: int = 30, quote: bool = True) -> str:
     """Items for a message, cut short. Quoting also makes control characters harmless."""
     shown = [repr(item if len(item) <= 60 else item[:57] + "...") if quote else item for item in items[:most]]
     return ", ".join(shown) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def as_names(given: str | int | Iterable[str | int]) -> tuple[str, ...]:
+    """An option that takes one name or several, each once."""
+    return tuple(dict.fromkeys(map(str, [given] if isinstance(given, str | int) else given)))

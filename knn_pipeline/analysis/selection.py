@@ -33,7 +33,7 @@ from knn_pipeline.tables.reader import Data, read_table
 from knn_pipeline.tables.source import TableSource, suffix_format
 from knn_pipeline.tables.table import Table
 from knn_pipeline.tables.writer import TableWriter
-from knn_pipeline.text import KnownLabels, listing
+from knn_pipeline.text import KnownLabels, as_names, listing
 from knn_pipeline.types import ModelLike, TextInput, option_name
 
 logger = logging.getLogger(__name__)
@@ -216,7 +216,7 @@ def select(
         exclude: Further evaluation rows: a table, or a list of files. No selected row is a near-copy of one.
         out: A table to write the rows to, with all the pool's columns and `selected_for`.
     """
-    reasons, groups = _names(options["reason"]), _names(options["group"])
+    reasons, groups = as_names(options["reason"]), as_names(options["group"])
     rows, label_set = options["rows"], options["label_set"]
     if (datastore is None) == (discovery is None) or (groups if discovery is None else reasons or label_set):
         raise KnnPipelineError(
@@ -336,10 +336,6 @@ def _nothing_left(pool: Table, sources: Sequence[Source]) -> DataError:
 def _apportion(weights: Sequence[float], count: int) -> list[int]:
     """Whole numbers in proportion to `weights` that sum to `count`."""
     return [int(size) for size in np.diff(np.rint(np.cumsum([0, *weights]) / sum(weights) * count))]
-
-
-def _names(names: str | int | Sequence[str | int]) -> list[str]:
-    return [str(name) for name in ([names] if isinstance(names, str | int) else names)]
 
 
 def _encoder_of(found: Discovery, *, model: "ModelLike | None", **options: Any) -> Encoder:

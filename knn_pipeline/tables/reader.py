@@ -17,7 +17,7 @@ from knn_pipeline.tables.delimited import delimited_tables, looks_delimited
 from knn_pipeline.tables.source import ONE_COLUMN, Format, InputFile, Layout, TableSource, suffix_format
 from knn_pipeline.tables.table import ColumnRequest, Table
 from knn_pipeline.tables.workbook import workbook_tables
-from knn_pipeline.text import fold
+from knn_pipeline.text import as_names, fold
 
 Data: TypeAlias = TableSource | Table | str | os.PathLike[str] | Mapping[str, object] | Iterable[object]
 """A file, folder or Hub id; a `Dataset`, `DataFrame` or Arrow table; a list of dicts or strings; a dict of lists."""
@@ -65,7 +65,7 @@ def iter_table(
 
     Memory is bounded for all but workbooks, JSON documents and Python lists.
     """
-    return _read(data, ColumnRequest(_names(columns), _names(optional), batch_rows), Layout())
+    return _read(data, ColumnRequest(as_names(columns), as_names(optional), batch_rows), Layout())
 
 
 def preview_table(
@@ -75,7 +75,7 @@ def preview_table(
 
     A file that cannot be read raises nothing, so that the choices made up to there can be shown and changed.
     """
-    layout, request = Layout(), ColumnRequest(_names(columns), _names(optional), rows, first_only=True)
+    layout, request = Layout(), ColumnRequest(as_names(columns), as_names(optional), rows, first_only=True)
     try:
         return Preview(next(_read(source, request, layout)), None, layout)
     except DataError as problem:
@@ -102,10 +102,6 @@ def _read(data: Data, request: ColumnRequest, layout: Layout) -> Iterator[Table]
         is_split = layout.format == "csv" and layout.delimiter != ONE_COLUMN
         delimiter = layout.delimiter if is_split else table.delimiter
         yield replace(table, notices=notices, multiple_choice=multiple_choice, delimiter=delimiter)
-
-
-def _names(columns: Iterable[str]) -> tuple[str, ...]:
-    return (columns,) if isinstance(columns, str) else tuple(map(str, columns))
 
 
 def _tables(data: Any, request: ColumnRequest, layout: Layout) -> Iterable[Table]:

@@ -30,6 +30,7 @@ from knn_pipeline.progress import progress
 from knn_pipeline.scoring.vote import Ids, Vectors
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.tables.writer import TableWriter
+from knn_pipeline.text import as_names
 from knn_pipeline.types import ModelLike, option_name
 
 FEWEST_ROWS, FEWEST_ERRORS = 40, 10
@@ -65,7 +66,7 @@ def discover(
     writer = None if options["to_label"] is None else TableWriter(options["to_label"], overwrite=options["overwrite"])
     store = None if datastore is None else as_datastore(datastore)
     columns, required = columns_of(options, None if store is None else store.contents.info.columns)
-    sliced = [names] if isinstance(names := options["slice_columns"], str) else names
+    sliced = as_names(options["slice_columns"])
     rows = read_all(data, columns, [*required, *sliced])
     if gold_column is not None and rows.table.resolve(gold_column) in map(rows.table.resolve, sliced):
         raise DataError(

@@ -38,6 +38,7 @@ from knn_pipeline.scoring.conformal import LOW_SUPPORT
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.tables.writer import TableWriter
+from knn_pipeline.text import as_names
 
 logger = logging.getLogger(__name__)
 OTHER, BLANK = "(all others)", "(blank)"
@@ -55,7 +56,7 @@ def report(data: Data, *, datastore: Datastore | Location | Explainer, **options
     """
     writer = None if options["to_label"] is None else TableWriter(options["to_label"], overwrite=options["overwrite"])
     explainer = open_explainer(datastore, options)
-    stream = TableStream(data, explainer, options, required=_slice_columns(options))
+    stream = TableStream(data, explainer, options, required=as_names(options["slice_columns"]))
     reporter = Reporter(stream, options)
     for batch in stream:
         reporter.add(batch)
@@ -82,7 +83,8 @@ class Reporter:
     def __init__(self, stream: TableStream, options: Mapping[str, Any]) -> None:
         self._stream, self._options = stream, options_of(ReportOptions, options)
         gaps = partial(Gaps, self._options["seed"], for_labelling=self._options["to_label"] is not None)
-        self.tallies = [Tally(label_set, gaps(), _slice_columns(self._options)) for label_set in stream.label_sets]
+        sliced = as_names(self._options["slice_columns"])
+        self.tallies = [Tally(label_set, gaps(), sliced) for label_set in stream.label_sets]
         self._review = ReviewLists(stream.encoder, self._options["review_rows"] if self.tallies else 0)
         self._sums, self._own_rows, self._truncated, self._predicted = np.zeros(len(Sums._fields)), 0, 0, 0
         # Of a sigmoid head: how often each output is gold, is given though it is not, and is missed.
@@ -156,10 +158,6 @@ class Reporter:
             outcomes=sample.with_gold.outcomes(held, self._mistakes.items()) if total.gold_rows else None,
             read_with=column_flags(stream.columns) | gold_flags(options),
         )
-
-
-def _slice_columns(options: ReportOptions) -> Sequence[str]:
-    return [names] if isinstance(names := options["slice_columns"], str) else names
 
 
 class Sums(NamedTuple):

@@ -59,7 +59,7 @@ from knn_pipeline.options import Settings as SettingOptions
 from knn_pipeline.scoring.labels import RARE_BELOW, Labels
 from knn_pipeline.scoring.vote import Ids
 from knn_pipeline.tables.reader import Data
-from knn_pipeline.text import listing
+from knn_pipeline.text import as_names, listing
 from knn_pipeline.types import BACKGROUND_LABEL, IndexChoice, ModelLike, Reasons, Representation, TextInput
 
 logger = logging.getLogger(__name__)
@@ -103,10 +103,10 @@ def build(
         text=str(options["text_column"]),
         text_pair=options["text_pair_column"],
         group=options["group_column"],
-        fields=_names(options["keep_columns"]),
+        fields=as_names(options["keep_columns"]),
         label_separator=options["label_separator"],
     )
-    names, before, earlier, source = _names(options["label_columns"]), None, None, None
+    names, before, earlier, source = as_names(options["label_columns"]), None, None, None
     if isinstance(data, DatastoreContents):
         if columns != Columns():
             raise KnnPipelineError(
@@ -169,10 +169,6 @@ def _texts_to_ask(rows: Rows) -> Iterator[TextInput]:
     for number, one in enumerate(rows.inputs(np.arange(len(rows)))):
         passages = split(one, at_commas=False) if number < MOST_ROWS else []
         yield from {one, *(alone(one, passages, j) for j in range(len(passages)))}
-
-
-def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
-    return (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(map(str, columns)))
 
 
 class _Fitting:

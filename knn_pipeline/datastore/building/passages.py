@@ -310,7 +310,7 @@ def _name_vectors(label_set: LabelSet, cache: KeyCache, known: Mapping[str, Vect
         texts = [TextInput(frame.format(name.replace("_", " "))) for name in new for frame in _FRAMES]
         vectors = embedder.unit(_vectors(cache, texts, [embedder.representation]))
         *said, denied = vectors.reshape(len(new), len(_FRAMES), -1).swapaxes(0, 1)
-        found |= zip(new, np.stack([unit(sum(said)), denied - said[0]], axis=1), strict=True)
+        found |= zip(new, np.stack([unit(np.sum(said, axis=0)), denied - said[0]], axis=1), strict=True)
     return found
 
 

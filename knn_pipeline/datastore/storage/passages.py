@@ -131,7 +131,8 @@ class LabelledPassages:
         encoded = self.encoded
         if encoded.others is None or encoded.usual_tone is None:
             return None
-        stock = *self.name_vectors, encoded.others, encoded.usual_tone
+        names, denials = self.name_vectors
+        stock = names, denials, encoded.others, encoded.usual_tone
         return Prototypes.of(*encoded.parts(encoded.keys), *stock, self.rows, self.labels, self.shares)
 
     @property
