@@ -28,7 +28,7 @@ _FIGURES = ("rows", "accuracy", "ece", "ece_if_calibrated", "agreement", "interv
 
 
 def figures(store: Datastore, test: Any) -> dict[str, Any]:
-    ((name, found),) = evaluate(test, datastore=store).items()
+    ((name, found),) = evaluate(test, datastore=store, evidence="none").items()
     return {"settings": store.label_sets[name]["settings"]} | {key: found[key] for key in _FIGURES}
 
 
