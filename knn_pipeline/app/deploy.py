@@ -1,9 +1,9 @@
 """`push_space`: the app as a Gradio Space, or example explanations and a report as a static one."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 from knn_pipeline.analysis.report.reporting import report
 from knn_pipeline.analysis.report.results import Report
@@ -37,8 +37,6 @@ from knn_pipeline.views.static_space import static_pages
 
 logger = logging.getLogger(__name__)
 
-Consent = bool | Callable[[str], bool]
-
 _SECRET = "HF_TOKEN"
 _STATIC_TAG = "knn-explanation"
 _STORED_EXAMPLES, _REPORT_ROWS = 6, 1_000
@@ -59,8 +57,7 @@ def push_space(
             on the Hub is published as `REPO_ID-datastore`, and such a model as `REPO_ID-model`.
         report: For the static page: a report, or its JSON file. By default one is made of the stored rows.
     """
-    revision, token = options["revision"], options["token"]
-    static, expose = options["static"], options["expose_datastore"]
+    revision, static = options["revision"], options["static"]
     if datastore is None and (options["model"] is not None or revision is not None):
         raise HubError("model= (--model) and revision= (--revision) describe a datastore= (--datastore). Name it too.")
     if not static and (len(options["examples"]) or report is not None):
@@ -74,17 +71,16 @@ def push_space(
             raise HubError(
                 f"The Space {space.id} is static. Choose another name for the app, or pass static=True (--static)."
             )
-    store = None if datastore is None else as_datastore(datastore, revision=revision, token=token)
-    loading: dict[str, Any] = {"model": options["model"], "tokenizer": options["tokenizer"], "token": token}
+    store = None if datastore is None else as_datastore(datastore, revision=revision, token=options["token"])
     if static:
-        return _push_pages(space, store, loading, options["examples"], report, expose)
+        return _push_pages(space, store, report, options)
     if store is not None:
-        return _push_app(space, store, loading, expose)
-    _check_consent(space, None, "all that it shows", expose)
+        return _push_app(space, store, options)
+    _check_consent(space, None, "all that it shows", options)
     return push(_app_commit(space, EXAMPLE_MODEL, lambda _: {}))
 
 
-def _check_consent(space: Destination, private_store: str | None, shown: str, expose: Consent) -> None:
+def _check_consent(space: Destination, private_store: str | None, shown: str, options: PushSpaceOptions) -> None:
     """Ask before a Space that anyone can open shows a private datastore, or takes a push that was to be private."""
     if visibility(space) == "private" or not (private_store or space.session.private):
         return
@@ -92,6 +88,7 @@ def _check_consent(space: Destination, private_store: str | None, shown: str, ex
     if private_store is None:
         privacy = "This push was to be private, without private=False (--public)"
     risk = f"{privacy}, but through the {visibility(space)} Space {space.id} everyone could read {shown}."
+    expose = options["expose_datastore"]
     if space.session.dry_run:
         if expose is not True:
             logger.warning("%s A real push needs expose_datastore=True (--expose-datastore).", risk)
@@ -101,10 +98,11 @@ def _check_consent(space: Destination, private_store: str | None, shown: str, ex
         )
 
 
-def _push_app(space: Destination, store: Datastore, loading: dict[str, Any], expose: Consent) -> Pushed:
+def _push_app(space: Destination, store: Datastore, options: PushSpaceOptions) -> Pushed:
     """The app, after whichever of its datastore and model are not on the Hub yet."""
     session, recorded = space.session, store.contents.info.model
-    identity = recorded if loading["model"] is None else encoder_for(store, **loading).identity
+    given, tokenizer, token = options["model"], options["tokenizer"], options["token"]
+    identity = recorded if given is None else encoder_for(store, model=given, tokenizer=tokenizer, token=token).identity
     contents, restricted = store.contents, []
     columns = tuple(contents.rows.table.column_names)
 
@@ -116,7 +114,7 @@ def _push_app(space: Destination, store: Datastore, loading: dict[str, Any], exp
 
     home = store.published or datastore_destination(session, f"{space.id}-datastore")
     store_id = name_of(home, "dataset")
-    _check_consent(space, store_id if restricted else None, f"its rows ({', '.join(map(repr, columns))})", expose)
+    _check_consent(space, store_id if restricted else None, f"its rows ({', '.join(map(repr, columns))})", options)
     model = _checkpoint(session, store, identity) or session.destination(
         f"{space.id}-model", "model", our_card=store_id
     )
@@ -131,7 +129,7 @@ def _push_app(space: Destination, store: Datastore, loading: dict[str, Any], exp
     with scratch_folder() as scratch:
         first = []
         if isinstance(model, Destination):
-            encoder = encoder_for(store, token=loading["token"])
+            encoder = encoder_for(store, token=token)
             first.append(model_commit(encoder, contents, model, scratch, datastore_id=store_id))
         if isinstance(home, Destination):
             first.append(datastore_commit(contents, home, model=model))
@@ -167,12 +165,7 @@ def _app_commit(space: Destination, model_id: str, variables: Callable[[Commits]
 
 
 def _push_pages(
-    space: Destination,
-    store: Datastore | None,
-    loading: dict[str, Any],
-    examples: Sequence[str | Mapping[str, str]],
-    figures: Report | Location | None,
-    expose: Consent,
+    space: Destination, store: Datastore | None, figures: Report | Location | None, options: PushSpaceOptions
 ) -> Pushed:
     """Pages that are computed here, since nothing runs in a static Space. Neither datastore nor model goes up."""
     if not isinstance(figures, Report | None):
@@ -180,12 +173,12 @@ def _push_pages(
         figures = read_saved(Report, figures, opening=None, what="report in JSON", advice=advice)
     home = None if store is None else store.published
     private_store = home.repo_id if home and space.session.is_restricted(home.repo_id, "dataset") else None
-    _check_consent(space, private_store, "the rows that its pages quote", expose)
+    _check_consent(space, private_store, "the rows that its pages quote", options)
 
-    explain = load(store, **loading)
+    explain = load(store, model=options["model"], tokenizer=options["tokenizer"], token=options["token"])
     explainer = explainer_of(explain)
     contents = explainer.contents
-    rows = contents.rows
+    rows, examples = contents.rows, options["examples"]
     inputs: list[Input] = [examples] if isinstance(examples, str | Mapping) else list(examples)
     are_stored = not inputs and store is not None
     if are_stored:
