@@ -179,7 +179,6 @@ def documented(function: Callable[..., object], group: type) -> str:
 Location: TypeAlias = str | os.PathLike[str]
 PerSet: TypeAlias = T | Mapping[str, T] | None
 Auto = Literal["auto"]
-Evidence = Literal["passages", "words", "none"]
 Activation = Literal["softmax", "sigmoid", "none"]
 Role = Literal["i-or", "i-o", "i-r", "r-o", "ir-o"]
 System = Literal["joint", "pipeline"]
@@ -392,7 +391,7 @@ class PassageEvidence(TypedDict, total=False):
 
 class ExplainOptions(Explaining, Voting, total=False):
     evidence: Annotated[
-        Evidence,
+        Literal["passages", "words", "none"],
         Option(
             "What to measure the effect of: each passage, or each word as well. 'none' measures no effects, and runs "
             "the model only once.",
@@ -744,8 +743,7 @@ class TrainingOptions:
                 object.__setattr__(self, name, keyword.types[0](value))
 
 
-class Generating(TypedDict, total=False):
-    device: Annotated[str | None, _DEVICE]
+class Generating(Device, total=False):
     batch_size: Annotated[int | None, _running("Rows generated at once. By default 64, or 1,024 on CUDA.", least=1)]
 
 
@@ -753,7 +751,7 @@ class Cache(TypedDict, total=False):
     cache: Annotated[Location | None, Option("A folder that keeps each stage, so that a rerun resumes.")]
 
 
-class RationaleTrainOptions(Overwrite, total=False):
+class RationaleTrainOptions(Device, Overwrite, total=False):
     input_columns: Annotated[Sequence[str], _column("The columns of input texts. By default 'input'.", ())]
     label_column: Annotated[str | None, _column("The column of labels, written as text. By default 'label'.")]
     rationale_column: Annotated[str | None, _column("The column of rationales. By default 'rationale'.")]
@@ -761,7 +759,6 @@ class RationaleTrainOptions(Overwrite, total=False):
         str | None, _column("The column of answer choices, as a list or as a|b|c. By default 'choices', if any.")
     ]
     roles: Annotated[Sequence[Role], Option("The models to train.", get_args(Role))]
-    device: Annotated[str | None, _DEVICE]
 
 
 class RationaleGenerateOptions(Generating, total=False):
@@ -808,16 +805,9 @@ def prompt_of(given: Mapping[str, Any]) -> Prompt | None:
     options = options_of(Asking, given)
     if isinstance(labels := options["candidate_labels"], str):
         raise ModelError(f"Expected candidate_labels to be a list of answers, and got the text {labels!r}.")
-    given = {
-        "template": options["prompt"],
-        "chat": options["chat"] or None,
-        "candidate_labels": tuple(labels) or None,
-        "max_new_tokens": options["max_new_tokens"],
-        "hypothesis_template": options["hypothesis_template"],
-        "multi_label": options["multi_label"] or None,
-    }
-    if not (given := {name: value for name, value in given.items() if value is not None}):
+    asked: dict[str, Any] = {**options, "candidate_labels": tuple(labels)}
+    if not (asked := {name: value for name, value in asked.items() if value not in (None, False, ())}):
         return None
-    prompt = Prompt(**given)
+    prompt = Prompt(template=asked.pop("prompt", Prompt.template), **asked)
     prompt.check()
     return prompt
