@@ -43,21 +43,18 @@ class _Refused:
 
 def _register(pipelines: Any) -> None:
     # `register_pipeline` takes only classes. A dotted name in its table is imported when the task is first used.
-    pipelines.PIPELINE_REGISTRY.supported_tasks.update(
-        {
-            TASK: {
-                "impl": "knn_pipeline.pipeline.KnnExplanationPipeline",
-                "pt": (_ByArchitecture,),
-                "default": {"model": (EXAMPLE_MODEL, EXAMPLE_COMMIT)},
-                "type": "text",
-            },
-            "self-rationalization": {
-                "impl": "knn_pipeline.rationales.pipeline.SelfRationalizationPipeline",
-                "pt": (pipelines.AutoModelForSeq2SeqLM,),
-                "type": "text",
-            },
-        }
-    )
+    tasks = pipelines.PIPELINE_REGISTRY.supported_tasks
+    tasks[TASK] = {
+        "impl": "knn_pipeline.pipeline.KnnExplanationPipeline",
+        "pt": (_ByArchitecture,),
+        "default": {"model": (EXAMPLE_MODEL, EXAMPLE_COMMIT)},
+        "type": "text",
+    }
+    tasks["self-rationalization"] = {
+        "impl": "knn_pipeline.rationales.pipeline.SelfRationalizationPipeline",
+        "pt": (pipelines.AutoModelForSeq2SeqLM,),
+        "type": "text",
+    }
 
 
 class _AfterImport(MetaPathFinder):

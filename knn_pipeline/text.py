@@ -32,11 +32,7 @@ def clean_text(text: str) -> str:
 
 def encodable(text: str) -> str:
     """Replace halves of emoji, which cut JSON strings leave behind and which no tokenizer or UTF-8 file takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def clean_name(text: str) -> str:

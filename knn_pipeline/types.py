@@ -152,7 +152,6 @@ def check_number(
     above: float | None = None,
     below: float | None = None,
     flag: str | None = None,
-    error: type[KnnPipelineError] = KnnPipelineError,
 ) -> None:
     """Refuse anything but a finite number within the bounds. None, which stands for a default, passes.
 
@@ -174,4 +173,4 @@ def check_number(
     bounds["below" if least is None and above is None else "and below"] = below
     words = [f"{word} {bound}" for word, bound in bounds.items() if bound is not None]
     expected = " ".join(["a whole number" if whole else "a finite number", *words])
-    raise error(["Expected ", option_name(name, flag), f" to be {expected}, and got {value!r:.80}."])
+    raise KnnPipelineError(["Expected ", option_name(name, flag), f" to be {expected}, and got {value!r:.80}."])

@@ -41,17 +41,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def draft_in(folder: Path, suffix: str = "") -> Iterator[Path]:
     """Yield an unused hidden path in `folder`. What is there goes when the block ends or, after a kill, next time."""
     folder.mkdir(parents=True, exist_ok=True)
-    clear_drafts(folder)
+    for lock in folder.glob(f"{TEMPORARY_PREFIX}*{_LOCK_SUFFIX}"):  # Delete the drafts whose writers are dead.
+        with suppress(OSError), _holding(lock.with_suffix(""), timeout=0):  # A timeout is an OSError too.
+            pass
     draft = folder / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}{suffix}"
     with _holding(draft, timeout=-1):
         yield draft
-
-
-def clear_drafts(folder: Path) -> None:
-    """Delete the drafts in `folder` whose writers are dead."""
-    for lock in folder.glob(f"{TEMPORARY_PREFIX}*{_LOCK_SUFFIX}"):
-        with suppress(OSError), _holding(lock.with_suffix(""), timeout=0):  # A timeout is an OSError too.
-            pass
 
 
 @contextmanager

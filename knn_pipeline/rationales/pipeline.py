@@ -44,12 +44,8 @@ class SelfRationalizationPipeline(Pipeline):
     Options, here or in the call: `batch_size` and `max_new_tokens`.
     """
 
-    # Transformers gives these no type, so mypy would take them to be None.
-    _load_tokenizer: Any = True
-    _load_processor: Any = False
-    _load_image_processor: Any = False
-    _load_video_processor: Any = False
-    _load_feature_extractor: Any = False
+    _load_tokenizer = True  # type: ignore[assignment]
+    _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False  # type: ignore[assignment]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

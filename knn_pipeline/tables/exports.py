@@ -99,10 +99,5 @@ def majority(each: Sequence[Sequence[str]], *, one_choice: bool) -> tuple[str, .
     return tuple(label for label, count in votes.items() if count > len(each) / 2)
 
 
-def is_rejected(column: str, answer: object) -> bool:
-    """Whether Prodigy's `answer` withdraws what this column says of the row."""
-    return column in ("label", "accept") and answer in ("reject", "ignore")
-
-
 def _mappings(items: object) -> Iterable[Mapping[str, Any]]:
     return (item for item in items if isinstance(item, Mapping)) if isinstance(items, list) else ()

@@ -288,9 +288,9 @@ class Table:
 
     def _vetted(self, name: str, rows: list[tuple[str, ...] | None]) -> list[tuple[str, ...] | None]:
         """Without a spreadsheet's error values, and without the labels that an annotator rejected."""
-        verdicts = as_list(self.columns.get("answer", ()))
+        verdicts = as_list(self.columns.get("answer", ())) if name in ("label", "accept") else ()
         for i, labels in enumerate(rows):
-            if verdicts and labels is not None and exports.is_rejected(name, verdicts[i]):
+            if verdicts and labels is not None and verdicts[i] in ("reject", "ignore"):
                 rows[i] = None
                 self._tell(name, i, "rows whose answer is 'reject' or 'ignore', as Prodigy writes, count as unlabelled")
             elif labels and any(map(ERROR_VALUE.fullmatch, labels)):
