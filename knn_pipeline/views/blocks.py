@@ -7,7 +7,7 @@ start of a long list. Every string is plain text to both, so a view never escape
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from markupsafe import Markup
 
@@ -61,13 +61,6 @@ class Meter:
 
 Inline: TypeAlias = "str | float | Span | Mark | Shaded | Meter | Sequence[Inline] | None"
 """One line's content. A number is formatted, and None is a dash."""
-
-
-class Step(NamedTuple):
-    """What to do next. Words in capitals in the command are for the reader to fill in."""
-
-    what: str
-    command: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,9 +170,12 @@ class Section(Block):
 
 @dataclass(frozen=True)
 class Steps(Block):
-    """What to do next. It stands at a view's top level, and the terminal says it last."""
+    """What to do next, each with its command or None. Words in capitals in a command are for the reader to fill in.
 
-    steps: Sequence[Step]
+    It stands at a view's top level, and the terminal says it last.
+    """
+
+    steps: Sequence[tuple[str, str | None]]
 
 
 @dataclass(frozen=True)

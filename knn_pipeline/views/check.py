@@ -3,20 +3,7 @@
 from collections.abc import Sequence
 
 from knn_pipeline.analysis.report.results import Check, Copies, LabelSetCheck
-from knn_pipeline.views.blocks import (
-    Block,
-    Blocks,
-    Inline,
-    Items,
-    Paragraph,
-    Quote,
-    Section,
-    Span,
-    Step,
-    Steps,
-    Table,
-    View,
-)
+from knn_pipeline.views.blocks import Block, Blocks, Inline, Items, Paragraph, Quote, Section, Span, Steps, Table, View
 from knn_pipeline.views.parts import facts, similar_rows, tags, text_of
 from knn_pipeline.views.text import count, share
 
@@ -29,7 +16,7 @@ def check_view(check: Check) -> View:
         kind="knn-explain check",
         title="Checking the datastore's labels",
         lead=[facts({"Datastore": check.datastore})],
-        blocks=[*parts, Steps([Step(_next_step(check), check.next_command)]) if check.next_command else None],
+        blocks=[*parts, Steps([(_next_step(check), check.next_command)]) if check.next_command else None],
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from knn_pipeline.analysis.comparison import Comparison, LabelSetComparison, PairedChange
 from knn_pipeline.analysis.report.results import Mistake
 from knn_pipeline.analysis.results import Change, Trend
-from knn_pipeline.views.blocks import Block, Inline, Items, Note, Quote, Section, Span, Step, Steps, Table, Tone, View
+from knn_pipeline.views.blocks import Block, Inline, Items, Note, Quote, Section, Span, Steps, Table, Tone, View
 from knn_pipeline.views.parts import facts, text_of
 from knn_pipeline.views.text import count, nearby, p_value, percent, quoted, share, shorten
 
@@ -41,7 +41,7 @@ def _blocks(comparison: Comparison) -> Iterator[Block]:
         which = "that got worse" if comparison.worse_on else "on which the model still errs more often"
         pick = f"From a pool of other texts, pick rows like those {which}. Train on them, and compare again."
         is_select = command.startswith("knn-explain select")
-        yield Steps([Step(pick if is_select else "Look for groups among the errors that are left.", command)])
+        yield Steps([(pick if is_select else "Look for groups among the errors that are left.", command)])
 
 
 def _paired_table(name: str, part: LabelSetComparison) -> Section | None:

@@ -17,7 +17,6 @@ from knn_pipeline.views.blocks import (
     Quote,
     Section,
     Span,
-    Step,
     Steps,
     Table,
     View,
@@ -53,7 +52,7 @@ def discovery_view(found: Discovery, *, saved: Path | None = None, sheet: Path |
             Section("", [lead, _overview(found, groups)], link="Overview") if groups else lead,
             Section("Unproven candidates", [Paragraph(_UNPROVEN, "muted"), *unproven]) if found.candidates else None,
             Section("", [cards], link="The groups", page_only=True) if groups else None,
-            Steps(_after_discover(found, saved=saved, sheet=sheet)),
+            _after_discover(found, saved=saved, sheet=sheet),
             _how_to_read(found),
             Embedded("discovery", found.model_dump_json),
         ],
@@ -79,7 +78,7 @@ def selection_view(selection: Selection, *, out: Path, evaluation: str | None) -
         kept_out = f"No row of {' or '.join(selection.kept_out)} was picked. " if selection.kept_out else ""
         blocks.append(Note(f"{kept_out}If you measure on another table, name it with --exclude.", "warn"))
     return View(
-        result=selection, title=title, blocks=[*blocks, Steps(_after_select(selection, out=out, evaluation=evaluation))]
+        result=selection, title=title, blocks=[*blocks, _after_select(selection, out=out, evaluation=evaluation)]
     )
 
 
@@ -223,14 +222,14 @@ def _group_size(found: Discovery, group: Group) -> str:
     return f"{text}. Of the {group.tested_rows:,} that count for the rate, that is"
 
 
-def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None) -> list[Step]:
-    steps = []
+def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None) -> Steps:
+    steps: list[tuple[str, str | None]] = []
     if found.groups and found.grouped_by == "errors":
         steps.append(
-            Step("Read each group's typical errors. Where the model is right after all, correct the gold labels.")
+            ("Read each group's typical errors. Where the model is right after all, correct the gold labels.", None)
         )
     if sheet is None:
-        steps.append(Step("To name the reasons yourself, run discover again with --to-label sheet.csv."))
+        steps.append(("To name the reasons yourself, run discover again with --to-label sheet.csv.", None))
     else:
         where = "wherever the suggestion is wrong or missing"
         if not any(group.kind in REGIONS for group in found.groups):
@@ -239,22 +238,20 @@ def _after_discover(found: Discovery, *, saved: Path | None, sheet: Path | None)
             f"In {sheet}, write your own reason {where}. Then build a datastore, so that `report` and `compare` can "
             "break their results down by reason."
         )
-        steps.append(Step(what, _build_command(found.setup, sheet)))
+        steps.append((what, _build_command(found.setup, sheet)))
     if found.groups and saved is None:
-        steps.append(Step("To read the groups and select rows for them, run discover again with --out groups.html."))
+        steps.append(("To read the groups and select rows for them, run discover again with --out groups.html.", None))
     elif found.groups:
         picking = command("select", "POOL", discovery=str(saved), exclude=table_name(found.data), out="selected.csv")
-        steps.append(Step("From a pool of other texts, pick rows like these groups to train on.", picking))
-    return steps
+        steps.append(("From a pool of other texts, pick rows like these groups to train on.", picking))
+    return Steps(steps)
 
 
-def _after_select(selection: Selection, *, out: Path, evaluation: str | None) -> list[Step]:
+def _after_select(selection: Selection, *, out: Path, evaluation: str | None) -> Steps:
     flags = {"data": evaluation or "TEST_TABLE", "gold_column": "GOLD", "datastore": nearby(selection.datastore)}
     comparing = command("compare", nearby(selection.model) or "MODEL", "NEW_MODEL", **flags)
-    return [
-        Step(f"Label the rows of {out} if they have no labels, add them to your training set, and train again."),
-        Step("Then see which rows were mended and which broke.", comparing),
-    ]
+    training = f"Label the rows of {out} if they have no labels, add them to your training set, and train again."
+    return Steps([(training, None), ("Then see which rows were mended and which broke.", comparing)])
 
 
 def _confidence(uncertainty: float) -> str:

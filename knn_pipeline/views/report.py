@@ -24,7 +24,6 @@ from knn_pipeline.views.blocks import (
     Section,
     Shaded,
     Span,
-    Step,
     Steps,
     Table,
     Tiles,
@@ -80,7 +79,7 @@ def _overview(report: Report, commands: bool) -> Iterator[Block]:
         )
         yield Section(count(len(report.findings), "finding"), [_findings(report)], about, link="Findings")
     if commands and report.next_command:
-        yield Steps([Step(_next_step(report), report.next_command)])
+        yield Steps([(_next_step(report), report.next_command)])
     for heading, link, about, examples in (
         ("Rows most likely to be wrong", "Likely errors", _about_likely_errors(report), report.likely_errors),
         ("Gold labels to check first", "Gold labels", _about_suspect_gold(report), report.suspect_gold),

@@ -18,7 +18,6 @@ from knn_pipeline.views.blocks import (
     Section,
     Shaded,
     Span,
-    Step,
     Steps,
     Table,
     Tiles,
@@ -57,7 +56,7 @@ def everything(text):
         Table([text], [[line]], details=[[Quote(line, line, [(text, line)])]]),
         Chart(line, Markup),
         Section(line, [Items([Quote(line, line)] * 2, unfolded=1)], line, folded=True, link=text, anchor=text),
-        Steps([Step(text, text)]),
+        Steps([(text, text)]),
     ]
     return View(result={}, title=text, kind=text, lead=[line], footer=text, blocks=blocks)
 
@@ -87,7 +86,7 @@ def test_the_terminal_has_the_gist_and_both_say_what_they_left_out(capsys):
 
 def test_a_result_is_printed_even_if_its_page_cannot_be_written(tmp_path, capsys):
     (tmp_path / "file").touch()
-    view = View(result={"rows": 3}, title="Rows", blocks=[Steps([Step("Go on.")])])
+    view = View(result={"rows": 3}, title="Rows", blocks=[Steps([("Go on.", None)])])
     with pytest.raises(knn_pipeline.KnnPipelineError, match="--out"):
         deliver(view, as_json=True, out=tmp_path / "file" / "page.html")
     assert json.loads(capsys.readouterr().out) == {"rows": 3}
