@@ -15,10 +15,10 @@ import numpy as np
 from knn_pipeline.analysis.discovery.regions import Mask
 from knn_pipeline.analysis.discovery.results import Discovery, Group
 from knn_pipeline.analysis.discovery.slices import follows, measures_of
-from knn_pipeline.analysis.discovery.space import embed, varied
+from knn_pipeline.analysis.discovery.space import Embedding, embed, varied
 from knn_pipeline.analysis.exclusion import Source, TextSet, excluded_hashes, hashes_in, repeats, sources_of_datastore
 from knn_pipeline.analysis.results import Record
-from knn_pipeline.analysis.stream import read_all
+from knn_pipeline.analysis.stream import TableStream, read_all
 from knn_pipeline.datastore.building.models import load_encoder
 from knn_pipeline.datastore.building.sources import TableBatch, columns_of
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
@@ -125,16 +125,17 @@ def reason_targets(
 ) -> tuple[Vectors, list[Target]]:
     """The pool's points, and its rows by each reason's share of their vote, then by closeness to its stored rows."""
     shares, matches = np.empty((len(pool), len(reasons))), np.empty((len(pool), len(reasons)), bool)
-
-    def count_votes(rows: Ids, keys: Vectors) -> None:
+    rows, representations = _as_rows(pool), label_set.index.representations
+    embedding = Embedding(rows, representations)
+    for batch in TableStream(rows, encoder, options, vectors=representations).shuffled():
+        keys = embedding.add(batch)
         probabilities = vote(label_set, keys, device=encoder.device).probabilities
         for i, labels in enumerate(reasons):
-            shares[rows, i] = share = probabilities[:, labels].min(axis=1)
-            matches[rows, i] = (share > 0) & ((probabilities > share[:, None]).sum(axis=1) < len(labels))
+            shares[batch.places, i] = share = probabilities[:, labels].min(axis=1)
+            matches[batch.places, i] = (share > 0) & ((probabilities > share[:, None]).sum(axis=1) < len(labels))
+    embedding.notify_of_cut_rows(encoder)
 
-    representations = label_set.index.representations
-    embedded = embed(encoder, _as_rows(pool), options, representations, count_votes)
-    targets = []
+    embedded, targets = embedding.table(), []
     for i, labels in enumerate(reasons):
         held = np.isin(label_set.labels.ids, labels).sum(axis=1)
         stored = np.flatnonzero(held == held.max())

@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -176,27 +176,17 @@ def deciding(one: TextInput, result: Result) -> tuple[str, str]:
     return (part["field"], getattr(one, part["field"])[part["start"] : part["end"]]) if part else ("text", one.text)
 
 
-def embed(
-    model: Encoder | Explainer,
-    rows: TableBatch,
-    options: Mapping[str, Any],
-    representations: Sequence[Representation] = (),
-    on_keys: Callable[[Ids, Vectors], None] | None = None,
-) -> EmbeddedTable:
+def embed(model: Encoder | Explainer, rows: TableBatch, options: Mapping[str, Any]) -> EmbeddedTable:
     """Run a model once over what `read_all` made of a table. Gold labels are checked before the model runs.
 
     Args:
         options: Those of `TableStream`.
-        representations: By default those of `representations_of`.
-        on_keys: Is given each batch's places among the inputs, and their joined vectors.
     """
     encoder = model.encoder if isinstance(model, Explainer) else model
-    representations = representations or representations_of(encoder)
+    representations = representations_of(encoder)
     embedding = Embedding(rows, representations)
     for batch in TableStream(rows, model, options, vectors=representations).shuffled():
-        keys = embedding.add(batch)
-        if on_keys:
-            on_keys(batch.places, keys)
+        embedding.add(batch)
     embedding.notify_of_cut_rows(encoder)
     return embedding.table(options.get("gold_column"))
 
