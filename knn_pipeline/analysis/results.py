@@ -50,16 +50,6 @@ class Estimate:
     high: float
 
 
-class StoredRow(Record):
-    """A row of the datastore. `weight` is its share of a vote, where it took part in one."""
-
-    id: int
-    text: str
-    text_pair: str | None
-    labels: list[str]
-    weight: float | None = None
-
-
 def frames_by_label_set(label_sets: Mapping[str, Record], names: Iterable[str]) -> dict[str, "pd.DataFrame"]:
     """For each of these lists of records, one DataFrame over all label sets."""
     return {
@@ -114,21 +104,6 @@ def command(verb: str, *arguments: str, **flags: str | Sequence[str] | None) -> 
 def table_name(name: str) -> str:
     """A table's name if it is a file's, and otherwise a blank to fill in."""
     return "DATA" if name.startswith("the ") or name == "standard input" or not Path(name).suffix else name
-
-
-def column_flags(columns: manifest.Columns) -> dict[str, str | list[str]]:
-    """What another command needs to read a table alike."""
-    flags = {"text_column": None if columns.text == "text" else columns.text, "text_pair_column": columns.text_pair}
-    return {name: value for name, value in flags.items() if value}
-
-
-def gold_flags(gold: Mapping[str, Any]) -> dict[str, str | list[str]]:
-    """What another command needs to count the same rows as errors."""
-    pairs = [f"{value}={'' if name is None else name}" for value, name in (gold["label_map"] or {}).items()]
-    tolerance = None if gold["tolerance"] is None else str(gold["tolerance"])
-    flags = {"gold_column": gold["gold_column"], "label_map": pairs, "tolerance": tolerance, "target": gold["target"]}
-    flags["threshold"] = None if gold["threshold"] == 0.5 else str(gold["threshold"])
-    return {name: value for name, value in flags.items() if value}
 
 
 class Change(Record):

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from knn_pipeline.analysis.results import Estimate, StoredRow
+from knn_pipeline.analysis.report.results import StoredRow
+from knn_pipeline.analysis.results import Estimate
 from knn_pipeline.views.blocks import Inline, Span
 from knn_pipeline.views.text import percent, share, shorten
 

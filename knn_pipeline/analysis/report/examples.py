@@ -14,8 +14,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from scipy.special import expit, logit
 
-from knn_pipeline.analysis.report.results import Example, MarkedPassage, Mistake
-from knn_pipeline.analysis.results import StoredRow
+from knn_pipeline.analysis.report.results import Example, MarkedPassage, Mistake, StoredRow
 from knn_pipeline.analysis.stream import Batch, Reasons
 from knn_pipeline.datastore.building.projections import fit_whitening
 from knn_pipeline.datastore.search.index import LinearMap

@@ -26,10 +26,11 @@ from knn_pipeline.analysis.report.results import (
     Reason,
     Report,
 )
-from knn_pipeline.analysis.results import Estimate, change, column_flags, gold_flags, rate, share, trend
+from knn_pipeline.analysis.results import Estimate, change, rate, share, trend
 from knn_pipeline.analysis.stream import Batch, Reasons, TableStream, no_texts, open_explainer
 from knn_pipeline.datastore.search.identity import scrambled
 from knn_pipeline.datastore.storage.contents import LabelSet
+from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.store import Datastore
 from knn_pipeline.errors import DataError
 from knn_pipeline.explaining.explainer import Explainer
@@ -156,8 +157,22 @@ class Reporter:
             suspect_gold=self._review.suspect_gold.items(),
             risk_from=self._review.risk_from,
             outcomes=sample.with_gold.outcomes(held, self._mistakes.items()) if total.gold_rows else None,
-            read_with=column_flags(stream.columns) | gold_flags(options),
+            read_with=_read_with(stream.columns, options),
         )
+
+
+def _read_with(columns: Columns, options: ReportOptions) -> dict[str, str | list[str]]:
+    """The flags that another command needs to read the table alike, and to count the same rows as errors."""
+    flags: dict[str, str | list[str] | None] = {
+        "text_column": None if columns.text == "text" else columns.text,
+        "text_pair_column": columns.text_pair,
+        "gold_column": options["gold_column"],
+        "label_map": [f"{gold}={'' if name is None else name}" for gold, name in (options["label_map"] or {}).items()],
+        "tolerance": None if options["tolerance"] is None else str(options["tolerance"]),
+        "target": options["target"],
+        "threshold": None if options["threshold"] == 0.5 else str(options["threshold"]),
+    }
+    return {name: value for name, value in flags.items() if value}
 
 
 class Sums(NamedTuple):

@@ -12,16 +12,7 @@ from pydantic import computed_field
 
 from knn_pipeline.analysis.discovery.regions import likelihood_ratio
 from knn_pipeline.analysis.discovery.results import Discovery, Group
-from knn_pipeline.analysis.results import (
-    Estimate,
-    Record,
-    StoredRow,
-    Trend,
-    command,
-    frame,
-    frames_by_label_set,
-    table_name,
-)
+from knn_pipeline.analysis.results import Estimate, Record, Trend, command, frame, frames_by_label_set, table_name
 from knn_pipeline.explaining.results import Field
 
 if TYPE_CHECKING:
@@ -29,6 +20,16 @@ if TYPE_CHECKING:
 
 Ranking = Literal["error_rate", "uncertainty", "share"]
 _CLEARLY_BETTER = 5.0  # in log-likelihood
+
+
+class StoredRow(Record):
+    """A row of the datastore. `weight` is its share of a vote, where it took part in one."""
+
+    id: int
+    text: str
+    text_pair: str | None
+    labels: list[str]
+    weight: float | None = None
 
 
 class MarkedPassage(Record):
