@@ -4,7 +4,6 @@ Any edit changes some predictions. So each row also gets a control edit of like 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
@@ -78,15 +77,6 @@ class _Passage(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class _Additions:
-    """Stored passages of the reason, each with a control passage of about its length."""
-
-    own: Sequence[_Passage]
-    controls: Sequence[_Passage]
-    control_reason: str | None
-
-
 @with_options
 def what_if_table(
     data: Data, *, datastore: Datastore | Location | Explainer, **options: Unpack[WhatIfTableOptions]
@@ -108,7 +98,9 @@ def what_if_table(
     most = min(options["max_rows"] or len(table.inputs), len(table.inputs))
     settings = {**options, "label_sets": [label_set.name], "evidence": "none" if remove is None else "passages"}
     stream = TableStream(table, explainer, settings)
-    additions = None if added is None else _additions(stream, label_set, added, table.inputs, options["seed"])
+    additions, control_reason = list[tuple[_Passage, _Passage]](), None
+    if added is not None:
+        additions, control_reason = _additions(stream, label_set, added, table.inputs, options["seed"])
 
     edited, examples = dict[int, TextInput](), list[ChangedRow]()
     outcomes, shifts, tolerance = list[tuple[bool, bool]](), np.zeros(len(stream.encoder.head.names)), None
@@ -143,7 +135,7 @@ def what_if_table(
 
     # Near-copies change together, and so do rows that get the same passage.
     units = [table.identity.units[list(edited)]]
-    for passages in (additions.own, additions.controls) if additions else ():
+    for passages in zip(*additions, strict=True):
         units.append(np.resize([passages.index(one) for one in passages], len(edited)))
     flips, controls = np.array(outcomes, np.float64).T
     p_value = _p_value(flips - controls, units)
@@ -158,7 +150,7 @@ def what_if_table(
         skipped=most - len(edited),
         changed=_share(flips, units),
         control=_share(controls, units),
-        control_reason=additions.control_reason if additions else None,
+        control_reason=control_reason,
         p_value=p_value,
         matters=p_value <= LEVEL and flips.mean() - controls.mean() >= LEAST_EXCESS,
         score_changes=dict(zip(stream.encoder.head.names, (shifts / len(edited)).tolist(), strict=True)),
@@ -167,12 +159,12 @@ def what_if_table(
 
 
 def _edits(
-    batch: Batch, removed: int | None, additions: _Additions | None, first: int
+    batch: Batch, removed: int | None, additions: Sequence[tuple[_Passage, _Passage]], first: int
 ) -> Iterator[tuple[int, TextInput, TextInput]]:
     """Each input that can be edited, with its edit and its control. `first` counts the edits of earlier batches."""
     weighing, number = None if removed is None else batch.reasons[0].weighing, first
     for i, one in enumerate(batch.inputs):
-        new = [side[number % len(side)] for side in (additions.own, additions.controls)] if additions else []
+        new = list(additions[number % len(additions)]) if additions else []
         if weighing is None:
             # A passage takes turns at the start and at the end, unless the model would not read that far.
             in_front = bool(batch.encoded.truncated[i] or (number + number // _MOST_PASSAGES) % 2)
@@ -204,8 +196,11 @@ def _joined(one: TextInput, passage: _Passage, in_front: bool) -> TextInput:
 
 def _additions(
     stream: TableStream, label_set: LabelSet, reason: int, inputs: Sequence[TextInput], seed: int
-) -> _Additions:
-    """The control has passages of no reason or, failing that, of the other reason that moves the model least."""
+) -> tuple[list[tuple[_Passage, _Passage]], str | None]:
+    """Stored passages of the reason, each with a control passage of about its length, and the controls' reason.
+
+    The control has passages of no reason or, failing that, of the other reason that moves the model least.
+    """
     assert stream.explainer is not None
     names, by_reason = label_set.labels.names, _stored_passages(stream.explainer.contents, label_set, seed)
     own, control = by_reason.pop(reason, []), -1
@@ -232,7 +227,7 @@ def _additions(
     pool = usable[control] * -(-len(own) // len(usable[control]))
     sizes = [np.log([len(one.text) for one in side]) for side in (own, pool)]
     nearest = linear_sum_assignment(np.subtract.outer(*sizes) ** 2)[1]
-    return _Additions(own, [pool[j] for j in nearest], None if control < 0 else names[control])
+    return [(one, pool[j]) for one, j in zip(own, nearest, strict=True)], None if control < 0 else names[control]
 
 
 def _stored_passages(contents: DatastoreContents, label_set: LabelSet, seed: int) -> dict[int, list[_Passage]]:
