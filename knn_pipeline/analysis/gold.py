@@ -49,10 +49,9 @@ class GoldLabels:
 
     def read(self, table: Table) -> list[Answer | None]:
         """Each row's gold answer in the model's spelling, or None where it has none."""
-        rows = list(self._answers(table))
         if self.needs_tolerance:
-            self._choose_tolerance([row for row in rows if row is not None])
-        return rows
+            self.choose_tolerance([table])
+        return list(self._answers(table))
 
     @property
     def needs_tolerance(self) -> bool:
@@ -60,7 +59,24 @@ class GoldLabels:
 
     def choose_tolerance(self, tables: Iterable[Table]) -> None:
         """Take the default tolerance from a whole table, where `read` would see only its first batch."""
-        self._choose_tolerance([row for table in tables for row in self._answers(table) if row is not None])
+        values = [row for table in tables for row in self._answers(table) if row is not None]
+        if not values:
+            return
+        if not (tolerance := default_tolerance(values)):
+            raise DataError(
+                f"The gold values of {self.column!r} are all alike, so they give no scale for errors.",
+                "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance).",
+                "tolerance",
+            )
+        self.tolerance = tolerance
+        logger.warning(
+            Advised(
+                f"A prediction counts as wrong when it is over {tolerance} from the true value, which is half the "
+                f"standard deviation of the {len(values):,} true values.",
+                "Choose another distance with tolerance= (--tolerance).",
+                "tolerance",
+            )
+        )
 
     def _answers(self, table: Table) -> Iterator[Answer | None]:
         for i, (cell, values) in enumerate(zip(table.values(self.column), self._values(table), strict=True)):
@@ -147,25 +163,6 @@ class GoldLabels:
                 "gold_column",
             )
         return numbers
-
-    def _choose_tolerance(self, values: Sequence[Answer]) -> None:
-        if not values:
-            return
-        if not (tolerance := default_tolerance(values)):
-            raise DataError(
-                f"The gold values of {self.column!r} are all alike, so they give no scale for errors.",
-                "Say how far a prediction may be from gold and still be right, with tolerance= (--tolerance).",
-                "tolerance",
-            )
-        self.tolerance = tolerance
-        logger.warning(
-            Advised(
-                f"A prediction counts as wrong when it is over {tolerance} from the true value, which is half the "
-                f"standard deviation of the {len(values):,} true values.",
-                "Choose another distance with tolerance= (--tolerance).",
-                "tolerance",
-            )
-        )
 
 
 def gold_labels(
