@@ -234,7 +234,7 @@ class _Auditor:
             maps = heat_maps((inputs.scores[0], scores), inputs.tokens, inputs.model.encoder.tokenizer, outputs)
         if inputs.texts:
             edited = inputs.edited if inputs.edited and label_set.name in inputs.edited[0].reasons else None
-            self._effects = EffectTests(label_set.name, inputs.texts, edited, voter, self.sample, inputs.bootstrap)
+            self._effects = EffectTests(label_set.name, inputs.texts, edited, voter, self.sample)
             own["effects"], own["edits"] = self._effects.run(voter)
             chance["effects"], chance["edits"] = self._effects.chance
         chance = {name: test and replace(test, verdict=None) for name, test in chance.items()}

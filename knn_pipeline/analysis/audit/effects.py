@@ -343,16 +343,9 @@ class EffectTests:
     """
 
     def __init__(
-        self,
-        name: str,
-        texts: ExplainedTexts,
-        edited: tuple[Edits, ExplainedTexts] | None,
-        voter: Voter,
-        pool: Ids,
-        bootstrap: Bootstrap,
+        self, name: str, texts: ExplainedTexts, edited: tuple[Edits, ExplainedTexts] | None, voter: Voter, pool: Ids
     ) -> None:
-        self._name, self._texts, self._edited, self._voter = name, texts, edited, voter
-        self._pool, self._bootstrap = pool, bootstrap
+        self._name, self._texts, self._edited, self._voter, self._pool = name, texts, edited, voter, pool
         self._shuffled_changes = texts.replaced(*self._shuffled(texts, 0), pool)
         self._shuffled_firsts = [self._shuffled(edited[1], i)[0].first for i in range(SHUFFLES)] if edited else []
         self.chance = self._measure(self._shuffled_changes, self._shuffled_firsts)
@@ -372,7 +365,8 @@ class EffectTests:
         return self._measure(changes, [weighed(self._edited[1]).first] if self._edited else [])
 
     def _measure(self, changes: Floats, first_reasons: list[Ids]) -> tuple[Replacement, EditTest | None]:
-        replacement = measure_replacement(changes, self._shuffled_changes, self._bootstrap)
+        bootstrap = Bootstrap(self._texts.identity.units, self._texts.seed)
+        replacement = measure_replacement(changes, self._shuffled_changes, bootstrap)
         if self._edited is None:
             return replacement, None
         edits, texts = self._edited
