@@ -170,13 +170,12 @@ def compare_reports(before: Report | str | os.PathLike[str], after: Report | str
     }
     by_pairs = pairs is not None and pairs.share >= 0.5
     overall = paired.trend if paired and by_pairs else error_rate.trend
+    rates = {(name, one.label): one.error_rate for name, part in label_sets.items() for one in part.reasons}
     if not by_pairs:
-        rates = {(name, one.label): one.error_rate for name, part in label_sets.items() for one in part.reasons}
         worse += [key for key, rate in rates.items() if rate.trend == "higher" and key not in worse]
     if overall == "higher":  # Any set of rows would then be worse, so a reason has to stand out.
-        changes = {(name, one.label): one for name, part in label_sets.items() for one in part.reasons}
         whole = paired if paired and by_pairs else error_rate
-        own = {key: by_reason.get(key) if by_pairs else changes[key].error_rate for key in worse}
+        own = {key: by_reason.get(key) if by_pairs else rates[key] for key in worse}
         worse = [key for key, one in own.items() if one and _stands_out(one.difference, whole.difference, len(labels))]
     reasons = [(name, [label]) for name, label in worse if label != second.label_sets[name].null_label]
     reasons = reasons or [(one.label_set, one.labels) for one in second.findings]

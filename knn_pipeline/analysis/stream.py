@@ -210,6 +210,7 @@ class TableStream:
         self.name, self.rows_without_text, self.vectors = "the table", 0, vectors
         self._data, self._required, self._optional = data, [*named, *required], optional
         self._batch_rows = batch_rows or WINDOW
+        self._activity = "Explaining" if self.explainer else "Running the model"
         self._precision: Precision | None = None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -268,10 +269,6 @@ class TableStream:
             return self.encoder.predictions(encoded)
         outputs = [self.encoder.head.names.index(name) for name in self.head.names]
         return self.head.from_logits(encoded.logits[:, outputs] - logit(self.options["threshold"]))
-
-    @property
-    def _activity(self) -> str:
-        return "Explaining" if self.explainer else "Running the model"
 
     def _expect(self, inputs: Iterable[TextInput]) -> None:
         self.encoder.expect(inputs, passages=self.explainer is not None and self.options["evidence"] != "none")
