@@ -309,7 +309,7 @@ class Datastore:
     @property
     def manifest(self) -> dict[str, Any]:
         """What `manifest.json` holds when this datastore is saved."""
-        return pack(self.contents).manifest.to_json()
+        return pack(self.contents)[0].to_json()
 
     @property
     def sweep(self) -> "pandas.DataFrame":
@@ -326,9 +326,9 @@ class Datastore:
 
     def __reduce__(self) -> tuple[Callable[..., "Datastore"], tuple[object, ...]]:
         """A copy holds what a save would write, and no model."""
-        packed = pack(self.contents)
-        files = {name: bytes(blob.data) for name, blob in packed.files.items()}
-        return _restored, (type(self), packed.manifest.to_bytes(), files, self.location, self.published)
+        manifest, blobs = pack(self.contents)
+        files = {name: bytes(blob.data) for name, blob in blobs.items()}
+        return _restored, (type(self), manifest.to_bytes(), files, self.location, self.published)
 
     def __len__(self) -> int:
         return len(self.contents.rows)

@@ -26,17 +26,17 @@ _LEVELS = 255
 
 
 def write_compact(contents: DatastoreContents, folder: Path) -> None:
-    packed, entries = pack(contents), {}
-    index = _only_index(packed.manifest)
-    for path in sorted(packed.files.keys() - {index.file, *(index.projected_keys or ())}):
+    manifest, files = pack(contents)
+    index, entries = _only_index(manifest), {}
+    for path in sorted(files.keys() - {index.file, *(index.projected_keys or ())}):
         if not path.endswith(".safetensors"):
-            entries[f"{path}::bytes"] = np.asarray(packed.files[path].data)
+            entries[f"{path}::bytes"] = np.asarray(files[path].data)
             continue
-        for name, array in packed.files[path].arrays().items():
+        for name, array in files[path].arrays().items():
             parts = _rounded(array) if array.dtype == np.float32 and array.ndim == 2 else {"whole": array}
             entries |= {f"{path}:{name}:{part}": values for part, values in parts.items()}
     folder.mkdir(exist_ok=True)
-    (folder / MANIFEST).write_bytes(packed.manifest.to_bytes())
+    (folder / MANIFEST).write_bytes(manifest.to_bytes())
     np.savez(folder / ARCHIVE, allow_pickle=False, **entries)
 
 

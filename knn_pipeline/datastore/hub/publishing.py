@@ -146,14 +146,14 @@ def datastore_commit(
         f"{len(contents.rows):,}",
         ", ".join(map(repr, columns)),
     )
-    packed, existing = pack(contents), destination.card()
+    (manifest, packed), existing = pack(contents), destination.card()
 
     def files(made: Commits) -> Files:
         name, commit = (model.id, made.get(model)) if isinstance(model, Destination) else model or (None, None)
-        manifest = packed.manifest.model_copy(update={"model": replace(contents.info.model, id=name, commit=commit)})
-        fresh = card_files(contents, manifest, location=destination.id)
+        named = manifest.model_copy(update={"model": replace(contents.info.model, id=name, commit=commit)})
+        fresh = card_files(contents, named, location=destination.id)
         card = merged(existing, bytes(fresh[CARD].data).decode(), replacing=("configs", "license"))
-        return packed.files | fresh | {CARD: Blob(card.encode()), MANIFEST: Blob(manifest.to_bytes())}
+        return packed | fresh | {CARD: Blob(card.encode()), MANIFEST: Blob(named.to_bytes())}
 
     message = f"Upload a datastore of {len(contents.rows):,} rows"
     return Commit(destination=destination, files=files, stale=FILE_PATTERN, message=message, columns=columns)

@@ -95,9 +95,9 @@ def write_folder(
     """
     with write_errors(folder, error=DatastoreError):
         check_destination(folder, overwrite=overwrite)
-        packed = pack(contents)
-        card = card_files(contents, packed.manifest, location=folder.resolve().name)
-        readme, raw = card.pop(CARD), packed.manifest.to_bytes()
+        manifest, files = pack(contents)
+        card = card_files(contents, manifest, location=folder.resolve().name)
+        readme, raw = card.pop(CARD), manifest.to_bytes()
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
             check_destination(folder, overwrite=overwrite)
@@ -106,7 +106,7 @@ def write_folder(
                     f"The datastore at {folder} was changed by another writer after it was opened here, and saving "
                     "would undo that change. Save to another folder, open it again, or pass overwrite=True."
                 )
-            _commit(folder, packed.files | card, readme, raw)
+            _commit(folder, files | card, readme, raw)
     return raw
 
 

@@ -6,7 +6,7 @@ its Hub id, so no local path is ever on it.
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -66,12 +66,6 @@ cdla-permissive-2.0 cdla-sharing-1.0 gfdl gpl-2.0 gpl-3.0 lgpl-3.0 mit mpl-2.0 o
 unlicense"""
 
 
-@dataclass(frozen=True)
-class Packed:
-    manifest: Manifest
-    files: dict[str, Blob]
-
-
 class _Files(dict[str, Blob]):
     def add(self, stem: str, blob: Blob, suffix: str = "safetensors") -> str:
         """Names carry a hash of their content, so a save never rewrites a file that the old manifest lists."""
@@ -83,7 +77,7 @@ class _Files(dict[str, Blob]):
         return tuple(self.add(f"keys/{stem}-{shard:05d}", blob) for shard, blob in enumerate(keys.blobs))
 
 
-def pack(contents: DatastoreContents) -> Packed:
+def pack(contents: DatastoreContents) -> tuple[Manifest, dict[str, Blob]]:
     files, rows = _Files(), contents.rows
     indexes = list(dict.fromkeys(label_set.index for label_set in contents.label_sets.values()))
     hashes = {"text_hash": rows.identity.texts, "form_hash": rows.identity.plain_forms}
@@ -108,7 +102,7 @@ def pack(contents: DatastoreContents) -> Packed:
         },
         files={name: FileRecord(size=len(blob), sha256=blob.sha256) for name, blob in sorted(files.items())},
     )
-    return Packed(manifest, dict(files))
+    return manifest, dict(files)
 
 
 def _parquet(table: pa.Table) -> Blob:
