@@ -129,9 +129,6 @@ class Endpoint(Function):
         self._renew(inputs, replies := self._ask(inputs))
         return self._encoded(replies)
 
-    def _may_take_pairs(self, error: Exception) -> bool:
-        return isinstance(error, DataError)
-
     def _ask(self, inputs: Sequence[TextInput]) -> Replies:
         with ThreadPoolExecutor(self._limits["concurrency"]) as pool:
             return list(pool.map(self._request, inputs))

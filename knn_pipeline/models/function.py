@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 from scipy.special import expit, logit, softmax
 
-from knn_pipeline.errors import KnnPipelineError, ModelError
+from knn_pipeline.errors import DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.interface import BY_ANSWERS, MAY_NOT_ANSWER, Encoded, Predictor, Targets
 from knn_pipeline.options import Encoding
 from knn_pipeline.scoring.heads import Head
@@ -134,8 +134,9 @@ class Function(Predictor):
             replies = self._ask(self._probes)
         except Exception as error:
             self._probes = [TextInput(text, _PROBES[i - 1]) for i, text in enumerate(_PROBES)]
+            may_take_pairs = isinstance(error, DataError) or not isinstance(error, KnnPipelineError)
             try:
-                replies = self._ask(self._probes) if self._may_take_pairs(error) else []
+                replies = self._ask(self._probes) if may_take_pairs else []
             except Exception:
                 replies = []
             if not replies and isinstance(error, KnnPipelineError):
@@ -145,9 +146,6 @@ class Function(Predictor):
         if all(isinstance(reply, NoAnswer) for reply in replies):
             raise NoAnswer(f"The model answered none of {len(replies)} trial texts. {replies[0]}")
         return replies
-
-    def _may_take_pairs(self, error: Exception) -> bool:
-        return not isinstance(error, KnnPipelineError)
 
     def _ask(self, inputs: Sequence[TextInput]) -> Replies:
         """Call the model itself."""
