@@ -18,7 +18,7 @@ from knn_pipeline.models.interface import Encoded, Encoder, Targets, allowing_re
 from knn_pipeline.options import Encoding
 from knn_pipeline.scoring.vote import Floats
 from knn_pipeline.text import KnownLabels
-from knn_pipeline.types import LongText, Prompt, Representation, Span, TextInput
+from knn_pipeline.types import LongText, Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
 
@@ -93,9 +93,6 @@ class Windowed(Encoder):
         windows, own = self._windows(inputs)
         refused = self._model.refuses(windows)
         return np.array([refused[part].any() for part in own], bool)
-
-    def configured(self, prompt: Prompt | None, max_length: int | None) -> Self:
-        return type(self)(self._model.configured(prompt, max_length), self.long_text)
 
     def encode(
         self,

@@ -109,11 +109,6 @@ def pick(hidden: Tensor, positions: Tensor) -> Tensor:
     return hidden[torch.arange(len(hidden), device=hidden.device), positions.to(hidden.device)]
 
 
-def last_position(mask: Tensor) -> Tensor:
-    """The last position in each row at which `mask` (n, tokens) is set, or 0."""
-    return (mask.long() * torch.arange(mask.shape[1], device=mask.device)).argmax(1)
-
-
 def at(states: Tensor, positions: Tensor) -> Tensor:
     """From (n, tokens, hidden), the vectors at each row's positions (n, m)."""
     return states.take_along_dim(positions[..., None].to(states.device), dim=1)

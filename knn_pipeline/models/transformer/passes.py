@@ -11,7 +11,7 @@ from transformers import DynamicCache, DynamicLayer
 from knn_pipeline.errors import ModelError
 from knn_pipeline.models.interface import setting
 from knn_pipeline.models.transformer.architectures import start_token
-from knn_pipeline.models.transformer.hooks import READ_AT, Capture, at, last_position, pick
+from knn_pipeline.models.transformer.hooks import READ_AT, Capture, at, pick
 from knn_pipeline.models.transformer.layers import Layers, hidden_states_of
 from knn_pipeline.models.transformer.model_copy import ModelCopy
 from knn_pipeline.models.transformer.tokens import TokenBatch, model_inputs, padding_id
@@ -62,7 +62,7 @@ class ModelPass:
                 real = torch.where(ends.any(1, keepdim=True), ends, real)
             elif (pad_id := getattr(config.get_text_config(), "pad_token_id", None)) is not None:
                 real = real & (ids != pad_id)
-        return last_position(real)
+        return (real.long() * torch.arange(real.shape[1], device=real.device)).argmax(1)
 
     def _logits(self, capture: Capture, **inputs: object) -> Tensor:
         output = self._model(**inputs, **self._options)
