@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,17 +44,13 @@ class Calibration:
     scores: Floats
     distances: Floats
 
-    @cached_property
-    def _sorted(self) -> tuple[Floats, Floats]:
-        return np.sort(self.scores), np.sort(self.distances)
-
     def support(self, distances: Floats) -> Floats:
         """The share of calibration rows that lie at least as far from their neighbours, counting the input itself."""
-        farther = len(self.rows) - np.searchsorted(self._sorted[1], distances, side="left")
+        farther = len(self.rows) - np.searchsorted(np.sort(self.distances), distances, side="left")
         return np.asarray((1 + farther) / (len(self.rows) + 1))
 
     def admits(self, scores: Floats, coverage: float) -> NDArray[np.bool_]:
         """Which labels belong in the set. With too few calibration rows to promise `coverage`, all do."""
         rank = math.ceil(round((len(self.rows) + 1) * coverage, 9))
-        threshold = self._sorted[0][max(rank, 1) - 1] if rank <= len(self.rows) else np.inf
+        threshold = np.sort(self.scores)[max(rank, 1) - 1] if rank <= len(self.rows) else np.inf
         return np.asarray(scores <= threshold)

@@ -111,10 +111,9 @@ class Predictions:
         pairs = zip(self.answers, gold, strict=True)
         return np.array([np.nan if g is None else not self.head.is_right(a, g, tolerance) for a, g in pairs], float)
 
-    def agrees(self, other: "Predictions", tolerance: float | None = None) -> NDArray[np.bool_]:
-        """(n,): whether `other` gives the same answers. A regression's tolerance defaults to that of these values."""
-        if self.head.kind == "regression" and tolerance is None:
-            tolerance = default_tolerance(self.answers)
+    def agrees(self, other: "Predictions") -> NDArray[np.bool_]:
+        """(n,): whether `other` gives the same answers. A regression has the default tolerance of these values."""
+        tolerance = default_tolerance(self.answers) if self.head.kind == "regression" else None
         return np.asarray(other.errors(self.answers, tolerance) == 0)
 
 

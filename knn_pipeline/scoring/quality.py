@@ -137,14 +137,11 @@ class Scored:
         answers: Ids,
     ) -> "Scored":
         constant = np.broadcast_to(frequencies, probabilities.shape)
-        if simulator is None:
-            return cls(Outcomes.of(probabilities, labels), Outcomes.of(constant, labels), groups)
-        unknown = np.where(answers < 0, np.nan, 0.0)
-        return cls(
-            Outcomes.of(probabilities, labels, unknown + (simulator.guess(probabilities) == answers)),
-            Outcomes.of(constant, labels, unknown + (answers == simulator.commonest)),
-            groups,
-        )
+        agrees = baseline_agrees = None
+        if simulator is not None:
+            agrees = np.where(answers < 0, np.nan, simulator.guess(probabilities) == answers)
+            baseline_agrees = np.where(answers < 0, np.nan, simulator.commonest == answers)
+        return cls(Outcomes.of(probabilities, labels, agrees), Outcomes.of(constant, labels, baseline_agrees), groups)
 
     @classmethod
     def joined(cls, parts: Sequence["Scored"]) -> "Scored":
