@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification
 
 from knn_pipeline.errors import ModelError
-from knn_pipeline.models.interface import Embeddings
 from knn_pipeline.models.transformer.identity import difference
 from knn_pipeline.models.transformer.loading import find_file, load_tokenizer, loading_errors, without_load_report
 from knn_pipeline.models.transformer.model import TransformersModel
+from knn_pipeline.scoring.vote import Vectors, unit
 from knn_pipeline.types import ModelIdentity, Pooling, Precision, Representation, TextInput
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-mpnet-base-v2"
@@ -41,13 +39,10 @@ class SentenceEncoder(TransformersModel):
     def representation(self) -> Representation:
         return Representation(self.num_layers, max(self.sites), self.pooling)
 
-    def unit(self, vectors: Embeddings) -> NDArray[np.float32]:
-        found = vectors[self.representation]
-        return np.asarray(found / np.maximum(np.linalg.norm(found, axis=1, keepdims=True), 1e-9))
-
-    def sentences(self, texts: Sequence[str], precision: Precision = "exact") -> NDArray[np.float32]:
+    def sentences(self, texts: Sequence[str], precision: Precision = "exact") -> Vectors:
         """(n, hidden), each of length 1."""
-        return self.unit(self.embed([TextInput(text) for text in texts], [self.representation], precision=precision))
+        vectors = self.embed([TextInput(text) for text in texts], [self.representation], precision=precision)
+        return unit(vectors[self.representation])
 
     def can_read(self, inputs: Sequence[TextInput]) -> bool:
         """False for texts that its vocabulary lacks, or that an English encoder has to spell out in small pieces."""

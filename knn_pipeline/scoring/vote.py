@@ -3,6 +3,8 @@
 p(c | x) ∝ Σ over the k nearest (key, label) with label = c of exp(−‖key − Enc(x)‖² / τ)
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -80,6 +82,10 @@ def normalised(weights: Floats) -> Floats:
     """Scale the last axis to sum to 1, leaving rows of zeros as they are."""
     totals = weights.sum(axis=-1, keepdims=True)
     return weights / np.where(totals > 0, totals, 1.0)
+
+
+def unit(vectors: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
 
 
 def ranges(starts: Ids, sizes: Ids) -> Ids:

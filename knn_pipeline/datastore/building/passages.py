@@ -23,12 +23,11 @@ from knn_pipeline.datastore.search.index import LinearMap
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import BuildConfig, RequestedSettings
 from knn_pipeline.datastore.storage.passages import LabelledPassages, Passages, layer_keys, sentence_keys
-from knn_pipeline.datastore.storage.prototypes import unit
 from knn_pipeline.datastore.storage.rows import TEXT, TEXT_PAIR, Rows
 from knn_pipeline.errors import Advised, ModelError
 from knn_pipeline.models.interface import Embeddings, Encoder, allowing_refusals
 from knn_pipeline.models.sentence_encoder import DEFAULT_EMBEDDER, OTHER_LANGUAGES, SentenceEncoder, load_embedder
-from knn_pipeline.scoring.vote import Ids, Vectors, earlier_equals
+from knn_pipeline.scoring.vote import Ids, Vectors, earlier_equals, unit
 from knn_pipeline.types import Representation, Span, TextInput
 
 logger = logging.getLogger(__name__)
@@ -295,7 +294,7 @@ class _CutRows:
         embedder = cache.encoder
         assert isinstance(embedder, SentenceEncoder)
         texts = [TextInput(one[field] or "") for one, field in zip(self.inputs, self.spans[:, 0], strict=True)]
-        embeddings = embedder.unit(_vectors(cache, texts, [embedder.representation]))
+        embeddings = unit(_vectors(cache, texts, [embedder.representation])[embedder.representation])
         log_odds = vectors.get(LOG_ODDS, embeddings[:, :0])
         keys = sentence_keys(embeddings, log_odds)
         return Passages(
@@ -308,7 +307,7 @@ def _name_vectors(label_set: LabelSet, cache: KeyCache, known: Mapping[str, Vect
     assert isinstance(embedder, SentenceEncoder)
     if new := [name for name in label_set.labels.names if name not in known and name != label_set.null_label]:
         texts = [TextInput(frame.format(name.replace("_", " "))) for name in new for frame in _FRAMES]
-        vectors = embedder.unit(_vectors(cache, texts, [embedder.representation]))
+        vectors = unit(_vectors(cache, texts, [embedder.representation])[embedder.representation])
         *said, denied = vectors.reshape(len(new), len(_FRAMES), -1).swapaxes(0, 1)
         found |= zip(new, np.stack([unit(np.sum(said, axis=0)), denied - said[0]], axis=1), strict=True)
     return found

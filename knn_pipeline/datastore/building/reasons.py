@@ -15,13 +15,12 @@ from knn_pipeline.datastore.search.identity import RowIdentity, scrambled
 from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.storage.passages import LabelledPassages
-from knn_pipeline.datastore.storage.prototypes import unit
 from knn_pipeline.datastore.storage.rows import TEXT, Rows, defining_column, label_cells, model_labelled_column
 from knn_pipeline.datastore.voting.row_votes import leave_one_out
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
 from knn_pipeline.scoring.labels import probability_of
-from knn_pipeline.scoring.vote import Floats, Ids, earlier_equals
+from knn_pipeline.scoring.vote import Floats, Ids, earlier_equals, unit
 from knn_pipeline.tables.reader import Data
 from knn_pipeline.text import KnownLabels, clean_name, clean_text, listing
 from knn_pipeline.types import BACKGROUND_LABEL, Reasons, TextInput

@@ -11,13 +11,13 @@ from scipy.sparse import csr_array
 
 from knn_pipeline.datastore.search.index import Index, LinearMap
 from knn_pipeline.datastore.storage.manifest import PassageRecord, PresenceModel
-from knn_pipeline.datastore.storage.prototypes import Prototypes, unit
+from knn_pipeline.datastore.storage.prototypes import Prototypes
 from knn_pipeline.datastore.storage.rows import Rows
 from knn_pipeline.files.blob import Blob
 from knn_pipeline.matmul import wide_product
 from knn_pipeline.models.interface import Embeddings
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Floats, Ids, Vectors
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, unit
 from knn_pipeline.types import Representation
 
 # The weight of a key beside its probe scores, whose spread is 1. It makes neighbours read alike at no cost in accuracy.

@@ -6,7 +6,6 @@ a wrong guess cannot feed itself from one edit to the next.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from scipy.special import expit, softmax
 
 from knn_pipeline.matmul import wide_product
 from knn_pipeline.scoring.labels import Labels
-from knn_pipeline.scoring.vote import Floats, Ids, Vectors, sum_by_label
+from knn_pipeline.scoring.vote import Floats, Ids, Vectors, sum_by_label, unit
 
 # Beside the definitions, which count 1: what each confirmed passage counts, and all unlabelled ones together.
 _CONFIRMED_WEIGHT, _UNLABELLED_WEIGHT = 0.5, 2.0
@@ -44,10 +43,6 @@ _OTHER_SIDE_PENALTY, _MOST_SIDES, _UNUSUAL = 2.0, 3, 0.05
 _DENIAL_MARGIN, _GENERAL_MARGIN = 0.03, 0.2
 # The last so many stock sentences are general remarks. They give no reason, unless a name says nearly the same.
 GENERAL_REMARKS, _NEARLY_THE_SAME = 45, 0.6
-
-
-def unit(vectors: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9))
 
 
 @dataclass(frozen=True, eq=False)
