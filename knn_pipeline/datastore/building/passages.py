@@ -70,10 +70,8 @@ def chosen_embedder(info: BuildConfig, encoder: Encoder) -> SentenceEncoder | No
         return load_embedder(info.row_embedder, encoder.device)
     if choice == OWN_LAYERS:
         return None
-    if info.embedder is not None:
-        return load_embedder(info.embedder, encoder.device)
-    if choice is not None:
-        return load_embedder(choice, encoder.device)
+    if named := info.embedder or choice:
+        return load_embedder(named, encoder.device)
     if info.columns.text_pair is not None:  # A pair's reason lies between its texts, and only the model reads both.
         return None
     try:

@@ -16,6 +16,7 @@ from knn_pipeline.datastore.storage.contents import DatastoreContents, LabelSet
 from knn_pipeline.datastore.storage.manifest import Columns
 from knn_pipeline.datastore.storage.passages import LabelledPassages
 from knn_pipeline.datastore.storage.rows import TEXT, Rows, defining_column, label_cells, model_labelled_column
+from knn_pipeline.datastore.voting.passage_votes import best_passage
 from knn_pipeline.datastore.voting.row_votes import leave_one_out
 from knn_pipeline.errors import Advised, DataError, KnnPipelineError, ModelError
 from knn_pipeline.models.sentence_encoder import OTHER_LANGUAGES, SentenceEncoder
@@ -120,12 +121,9 @@ def guessed_anew(contents: DatastoreContents, name: str, stored: LabelledPassage
 
 def _guesses(stored: LabelledPassages) -> tuple[Ids, Floats]:
     """The rows whose labels are to be guessed, and the (rows, labels) shares of their best passages."""
-    labels = stored.labels
-    asked = labels.unlabelled[stored.rows]
+    asked = stored.labels.unlabelled[stored.rows]
     rows, owners = np.unique(stored.rows[asked], return_inverse=True)
-    best = np.zeros((len(rows), len(labels.names)))
-    np.maximum.at(best, owners, stored.judge(stored.encoded.keys[asked])[0])
-    return rows, best
+    return rows, best_passage(stored.judge(stored.encoded.keys[asked])[0], owners, len(rows), null=None)
 
 
 def worth_confirming(label_set: LabelSet, count: int) -> tuple[Ids, Floats]:

@@ -2,20 +2,18 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from knn_pipeline.datastore.storage.manifest import Record, RequestedSettings
 from knn_pipeline.errors import KnnPipelineError
+from knn_pipeline.models.interface import Encoder
 from knn_pipeline.options import PerSet
 from knn_pipeline.scoring.labels import Labels
 from knn_pipeline.tables.table import Table
 from knn_pipeline.text import KnownLabels, listing
 from knn_pipeline.types import SUGGESTED_PREFIX, Representation, option_name
-
-if TYPE_CHECKING:
-    from knn_pipeline.models.interface import Encoder
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -66,7 +64,7 @@ def suggested_columns(table: Table) -> list[str]:
     return [name.removeprefix(SUGGESTED_PREFIX) for name in table.column_names if name.startswith(SUGGESTED_PREFIX)]
 
 
-def candidates(request: RequestedSettings, encoder: "Encoder") -> list[Representation]:
+def candidates(request: RequestedSettings, encoder: Encoder) -> list[Representation]:
     """The representations that a request leaves open, deepest first: without evidence, the first is taken."""
     poolings = [request.pooling or encoder.default_pooling]
     # A language model is explained by its state at the end of the prompt, unless the user says otherwise.

@@ -37,6 +37,7 @@ class PassageVotes:
     """
 
     stored: LabelledPassages
+    model: PresenceModel
     keys: Vectors
     probabilities: Floats
     presence: Floats
@@ -45,17 +46,13 @@ class PassageVotes:
     weights: Floats
     support: Floats | None
 
-    @property
-    def model(self) -> PresenceModel:
-        assert self.stored.presence is not None
-        return self.stored.presence
-
 
 def vote_on_passages(
     label_set: LabelSet, stored: LabelledPassages, keys: Vectors, *, leave_out: RowIdentity | None = None
 ) -> PassageVotes:
     """`leave_out` holds the identity of each passage's input, whose stored near-copies and group do not vote."""
-    assert stored.presence is not None
+    model = stored.presence
+    assert model is not None
     if stored not in _SEARCHES:
         _SEARCHES[stored] = ExactSearch(Keys([stored.points]), label_set.identity[stored.rows[stored.voting]])
     found = _SEARCHES[stored].search(stored.project(keys), stored.k, leave_out).among(stored.voting)
@@ -67,10 +64,10 @@ def vote_on_passages(
     shares = reason_shares(stored, keys, found.rows, weights)
     cells = np.nonzero(shares >= LEAST_SHARE)
     presence = np.zeros(shares.shape)
-    presence[cells] = expit(evidence(shares[cells], stored.closeness(keys)[cells]) @ stored.presence.weights)
+    presence[cells] = expit(evidence(shares[cells], stored.closeness(keys)[cells]) @ model.weights)
     if label_set.null is not None:
         shares[:, label_set.null] = np.maximum(weights.sum(axis=1) - shares.sum(axis=1), 0)
-    return PassageVotes(stored, keys, shares, presence, found.among(stored.rows), found.rows, weights, support)
+    return PassageVotes(stored, model, keys, shares, presence, found.among(stored.rows), found.rows, weights, support)
 
 
 def reason_shares(stored: LabelledPassages, keys: Vectors, voters: Ids, weights: Floats) -> Floats:
