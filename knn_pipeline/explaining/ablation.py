@@ -25,7 +25,6 @@ from knn_pipeline.types import Span, TextInput
 T = TypeVar("T")
 
 ADDED_WEIGHT = 0.12
-USUAL_PASSES = 1_000
 MOST_WORDS = 48
 SHORT = 4  # passages
 # In a longer text so many passages are left out in turn. Where some have a known reason, up to so many of those are,
@@ -222,12 +221,9 @@ def word_effects(ablation: Ablation, log_odds: LogOdds, *, within_calls: bool) -
     cut, runs_of = ablation.cut, list[list[Span]]()
     asked, owners = list(cut.alone), cut.owners.tolist()
     for i, (one, spans) in enumerate(zip(cut.inputs, cut.spans, strict=True)):
-        effects = ablation.effects[cut.places(i)]
-        most = (
-            np.clip(cut.calls[i] // max(1, int(np.count_nonzero(effects))), 1, MOST_WORDS)
-            if within_calls
-            else MOST_WORDS
-        )
+        effects, most = ablation.effects[cut.places(i)], MOST_WORDS
+        if within_calls:
+            most = np.clip(cut.calls[i] // max(1, int(np.count_nonzero(effects))), 1, MOST_WORDS)
         for j, span in enumerate(spans):
             runs_of.append(runs := _runs(words(one, span), most if effects[j] else MOST_WORDS))
             if effects[j] and len(runs) > 1:

@@ -21,16 +21,7 @@ from knn_pipeline.datastore.voting.against import opposed_reasons
 from knn_pipeline.datastore.voting.passage_votes import vote_on_passages
 from knn_pipeline.datastore.voting.row_votes import Votes, vote
 from knn_pipeline.errors import DatastoreError
-from knn_pipeline.explaining.ablation import (
-    SHORT,
-    USUAL_PASSES,
-    Ablation,
-    CutInputs,
-    ablate,
-    foreseen,
-    screen,
-    word_effects,
-)
+from knn_pipeline.explaining.ablation import SHORT, Ablation, CutInputs, ablate, foreseen, screen, word_effects
 from knn_pipeline.explaining.describing import describe, describe_effects_of_passages, describe_word
 from knn_pipeline.explaining.predictions import Targets, predictions
 from knn_pipeline.explaining.results import Result
@@ -46,6 +37,7 @@ from knn_pipeline.types import LongText, Precision, Representation, Span, TextIn
 logger = logging.getLogger(__name__)
 
 WINDOW = 1_024
+_USUAL_PASSES = 1_000
 _PASSAGES_FOR_LANGUAGE, _LETTERS_FOR_LANGUAGE = 20, 25
 _NOISE_DEVIATIONS = 3 * 2**0.5  # An effect is the difference of two answers.
 
@@ -185,7 +177,7 @@ class Explainer:
         if not weighs:
             return ModelPass(contents, label_sets, inputs, encoded, targets, calls, None, {})
 
-        cut = _cut(encoder, inputs, encoded, at_commas, (options["max_passes"] or USUAL_PASSES) - 1)
+        cut = _cut(encoder, inputs, encoded, at_commas, (options["max_passes"] or _USUAL_PASSES) - 1)
         calls.remember([*cut.inputs, *ahead], everything)
         cut, scores = screen(cut, partial(calls.log_odds, keep=of_passages))
 

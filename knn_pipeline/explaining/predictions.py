@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from knn_pipeline.errors import ModelError
 from knn_pipeline.explaining.results import LabelScore, Target
@@ -88,10 +87,6 @@ class Targets:
         scores = head.scores(logits)[np.arange(len(logits)), outputs].astype(np.float32).astype(np.float64)
         predicted = scores > threshold if head.kind == "sigmoid" else (outputs == best) | (head.kind == "regression")
         return cls(outputs, [head.names[i] for i in outputs], scores, predicted, head.kind == "regression")
-
-    @cached_property
-    def log_odds(self) -> Floats:
-        return np.asarray(logit(self.scores.clip(1e-7, 1 - 1e-7)))
 
     def described(self, i: int) -> Target:
         return {"label": self.labels[i], "score": float(self.scores[i]), "predicted": bool(self.predicted[i])}

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import logit
 
 from knn_pipeline.datastore.voting.passage_votes import PassageVotes, best_passage
 from knn_pipeline.explaining.ablation import SHORT, Ablation
@@ -190,7 +191,8 @@ class Weighing:
     @cached_property
     def _scales(self) -> Floats:
         """(n,): what an effect is small or large beside. That is the target's log-odds, or the largest effect."""
-        scales = np.zeros(len(self.predicted)) if self.targets.are_values else np.abs(self.targets.log_odds)
+        scores = self.targets.scores
+        scales = np.zeros(len(scores)) if self.targets.are_values else np.abs(logit(scores.clip(1e-7, 1 - 1e-7)))
         np.maximum.at(scales, self.ablation.cut.owners, np.abs(self.ablation.effects))
         return scales
 

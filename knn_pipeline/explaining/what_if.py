@@ -14,7 +14,9 @@ from knn_pipeline.explaining.explainer import Explainer
 from knn_pipeline.explaining.predictions import Targets
 from knn_pipeline.explaining.results import WhatIf
 from knn_pipeline.explaining.weighing import LEAST_VOTE, Weighing
+from knn_pipeline.models.interface import Encoded
 from knn_pipeline.options import PipelineOptions, Targeting, options_of
+from knn_pipeline.scoring.heads import Head
 from knn_pipeline.text import listing
 from knn_pipeline.types import Precision, Span, TextInput
 
@@ -59,28 +61,25 @@ def what_if(
             for new in _examples(contents, chosen, weighing, added, place)
         ]
     after = explainer.encoder.looking_for(targeting.get("target")).predict(edits, precision=precision)
-    if encoded.logits is None or after.logits is None:
-        answers = [*(encoded.labels or ()), *(after.labels or ())]
-        scores = [
-            {answer: score}
-            for answer, score in zip(answers, [*(encoded.scores or ()), *(after.scores or ())], strict=True)
-        ]
-    else:
-        table = head.scores(np.concatenate([encoded.logits, after.logits]))
-        scores = [dict(zip(head.names, row, strict=True)) for row in table.tolist()]
-    before, *each = scores
+    each = _scores(after, head)
     names = dict.fromkeys(name for row in each for name in row)
     fixed = options_of(Targeting, targeting | {"target": ran.targets.labels[0], "answer": None})
     targets = Targets.of(explainer.encoder, edits, after, fixed)
     return {
         "target": ran.targets.described(0),
-        "before": before,
+        "before": _scores(encoded, head)[0],
         "after": {name: sum(row.get(name, 0.0) for row in each) / len(each) for name in names},
         "edits": [
             {"text": edit.text, "text_pair": edit.text_pair, "scores": row, "target": targets.described(i)}
             for i, (edit, row) in enumerate(zip(edits, each, strict=True))
         ],
     }
+
+
+def _scores(encoded: Encoded, head: Head) -> list[dict[str, float]]:
+    if encoded.logits is None:
+        return [{answer: score} for answer, score in zip(encoded.labels or (), encoded.scores or (), strict=True)]
+    return [dict(zip(head.names, row, strict=True)) for row in head.scores(encoded.logits).tolist()]
 
 
 def reason_id(label_set: LabelSet, name: object) -> int:
