@@ -18,7 +18,7 @@ from knn_pipeline.models.interface import Encoded
 from knn_pipeline.options import PipelineOptions, Targeting, options_of
 from knn_pipeline.scoring.heads import Head
 from knn_pipeline.text import listing
-from knn_pipeline.types import Precision, Span, TextInput
+from knn_pipeline.types import Precision, Span, TextInput, option_name
 
 EDITS = 5
 _TYPICAL_SHARE = 0.5
@@ -36,7 +36,8 @@ def what_if(
 ) -> WhatIf:
     """Drop the passages that hold `remove`, put stored passages of `add` in their place or at the end, and predict."""
     if remove is None and add is None:
-        raise KnnPipelineError("Name a reason to take out or to put in.", "Pass remove= (--remove) or add= (--add).")
+        asked = ["Name a reason to take out with ", option_name("remove"), ", or one to put in with "]
+        raise KnnPipelineError([*asked, option_name("add"), "."])
     contents, head = explainer.contents, explainer.encoder.head
     chosen = contents.choose_one(label_set, [name for name in (remove, add) if name is not None])
     removed, added = (None if name is None else reason_id(chosen, name) for name in (remove, add))
