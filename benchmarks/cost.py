@@ -105,6 +105,7 @@ def measure(data: Path, release: Path | None):
     yield "hardware", hardware(explain.device)
     contenders = {"ours": explain, "stock": stock, "none": plain} | ({"release": released} if released else {})
     yield "reviews", times(contenders, reviews[:REVIEWS])
+    yield "fast", times({"ours": partial(explain, precision="fast"), "stock": stock}, reviews[:REVIEWS])
     if released:
         yield "none", times({"ours": plain, "release": partial(released, evidence="none")}, reviews[: 4 * REVIEWS])
     yield "profile", profile(explain, reviews[:REVIEWS])

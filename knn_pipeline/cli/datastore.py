@@ -203,6 +203,6 @@ def _show(
     if as_json:
         print_json({"datastore": str(folder), "rows": len(store), **(counts or {}), "label_sets": store.label_sets})
         return
-    print_datastore(headline, store.label_sets)
+    print_datastore(headline, store.label_sets, has_layers=store.contents.info.row_embedder is None)
     if then:
         console.print(plain(then), soft_wrap=True)

@@ -41,7 +41,7 @@ _SET_APART = {
 FEW_ROWS = 200
 
 
-def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
+def print_datastore(headline: str, label_sets: Mapping[str, Figures], has_layers: bool) -> None:
     blocks: list[Block] = [Paragraph(line) for line in headline.split("\n")]
     for name, label_set in label_sets.items():
         measured: Blocks = [Paragraph("There are too few rows or groups to measure its quality.", "muted")]
@@ -52,7 +52,7 @@ def print_datastore(headline: str, label_sets: Mapping[str, Figures]) -> None:
                     "The rows have changed since then. Run `knn-explain tune` to update the settings and figures."
                 )
             measured = _vote_figures(quality, notes)
-        about: Blocks = [Paragraph(describe_settings(label_set["settings"]))]
+        about: Blocks = [Paragraph(describe_settings(label_set["settings"], has_layers))]
         if embedder := label_set["embedder"]:
             about = [*about, Paragraph(f"Passages are compared by the sentence encoder {embedder}.")]
         if guesses := label_set["model_labelled"]:
@@ -101,8 +101,9 @@ def classifier_view(result: "TrainedClassifier") -> View:
     return View(result=result, title=title, blocks=[measures if result.eval_rows else advice])
 
 
-def describe_settings(settings: Figures) -> str:
-    parts = [f"layer {settings['layer']}", settings["site"], f"{settings['pooling']} pooling"]
+def describe_settings(settings: Figures, has_layers: bool) -> str:
+    place = f"layer {settings['layer']}, {settings['site']}, {settings['pooling']} pooling"
+    parts = [place if has_layers else "the sentence encoder's vectors"]
     parts += [f"joined with layer {one['layer']} {one['site']} {one['pooling']}" for one in settings["joined"]]
     if settings["projection"] == "whiten":
         parts.append("half-whitened")

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import random
+import shutil
 import sys
 
 import numpy as np
@@ -265,6 +266,15 @@ def test_the_command_imports_a_function(tmp_path, monkeypatch):
     assert top_passage(json.loads(command("explain", TEXT, "--model", "my_rules:rule", "--json").out)) == CAUSE
     assert CAUSE in command("explain", TEXT, "--model", "my_rules:rule").out
     assert "Cannot import" in refusal("explain", TEXT, "--model", "my_rules:no")
+
+
+def test_no_layer_is_named_for_a_function(store, bert_folder, tmp_path):
+    shutil.copytree(store, tmp_path / "function")
+    Datastore.build(reviews(40), model=bert_folder, label_columns="reason", out=tmp_path / "bert")
+    for name, has_layers in (("function", False), ("bert", True)):
+        printed = command("edit", "--datastore", tmp_path / name, "--rename", "delivery=shipping").out
+        card = (tmp_path / name / "README.md").read_text()
+        assert ("pooling" in printed, "| ffn_" in card, "hidden vector" in card) == (has_layers,) * 3
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "t5"])
