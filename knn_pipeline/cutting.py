@@ -52,7 +52,9 @@ _CONJUNCTION = regex.compile(
         | (?:the|its|their|our|my)\s(?:\w+\s){{1,2}}(?:is|are|was|were|has|have|had|did|does|\w+ed))\b)""",
     regex.VERBOSE | regex.IGNORECASE,
 )
-_COMMA = regex.compile(r",\s+(?!(?:which|who|that|because|so|as|since|if|when|even|like|or)\b)|，", regex.IGNORECASE)
+_COMMA = regex.compile(
+    r"(?i)(?<!however),\s+(?!(?:which|who|that|because|so|as|since|if|when|even|like|or|is|are|was|were)\b)|，"
+)
 _LEAD_IN = regex.compile(
     rf"\W*(?:(?:{CONTRAST}|and)\s+)?(?:after|before|when|if|since|once|in|on|at|for|as|within|of|to|because|by)\b",
     regex.IGNORECASE,
@@ -63,6 +65,8 @@ _ADJECTIVES = regex.compile(
     r"(?<=\ban?\s(?:very\s)?\w+,\s+)(?!(?:the|its?|we|i|they|you|there|this|my|our|an?|all|no|not|and|but)\b)",
     regex.IGNORECASE,
 )
+# Such a part is only the start of "the food and the service were poor", and alone it would read as praise.
+_BARE_SUBJECT = regex.compile(r" *(?:(?:but|and|both) )*(?:the|our|my|their) \w+[ ,–—-]*", regex.IGNORECASE)
 _LEADING_CONJUNCTION = regex.compile(rf"(?:{CONTRAST}|and|while|plus)\b,?\s+(?=\S)", regex.IGNORECASE)
 _JOINTS = ",;-–— "
 
@@ -131,7 +135,8 @@ def _cut(text: str, start: int, end: int, places: Sequence[int], before: int, af
     for place in places:
         while passed < len(word_starts) and word_starts[passed] < place:
             passed += 1
-        if passed - used >= before and len(word_starts) - passed >= after:
+        is_long_enough = passed - used >= before and len(word_starts) - passed >= after
+        if is_long_enough and not _BARE_SUBJECT.fullmatch(text, starts[-1], place):
             starts.append(place)
             used = passed
     return list(pairwise([*starts, end]))

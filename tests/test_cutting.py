@@ -83,6 +83,13 @@ def several_reasons(tmp_path_factory):
         "Grade A\u2009. |Would buy again.",
         "We sat in a dark, very loud hall.",
         "It was a mess, |the door stuck.",
+        "The soup and the bread were cold.",
+        "It came fast |but the box and the lid were broken.",
+        "The soup was hot |and the bread was cold.",
+        "The waiter, however, was rude.",
+        "The waiter however was rude.",
+        "Our host, Mara, was kind.",
+        "The price\n|the size",
         pytest.param("It came" + "\n" * 900_000 + "|It broke", id="900,000 newlines"),
     ],
 )

@@ -238,6 +238,24 @@ def test_neither_a_denial_nor_a_general_remark_is_given_a_reason(real):
 
 
 @pytest.mark.slow
+def test_a_description_outweighs_a_name_that_the_model_misreads(real, caplog):
+    """The model takes the bare name "unpleasant ambiance" for POSITIVE."""
+    said = "The decor and the atmosphere were {}."
+    store = real({"pleasant ambiance": said.format("lovely"), "unpleasant ambiance": said.format("dreary")})
+    for result in load(store)(["Loved the decor though!", "The ambiance is good though."]):
+        assert "unpleasant ambiance" not in why(result)["because"]
+    assert "told apart" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_reason_that_counted_against_the_target_is_not_its_first_candidate(real):
+    found = why(load(real(["fast delivery", "broke quickly"]))("The delivery was fast. But it is an ugly colour."))
+    first, second = found["effects"]
+    assert (first["label"], second["label"], found["because"]) == ("broke quickly", "fast delivery", [])
+    assert first["effect"] > 0 > second["effect"] and first["presence"] < 0.05 and not found["warnings"]
+
+
+@pytest.mark.slow
 def test_the_shipped_vectors_of_the_stock_sentences_are_the_default_encoders():
     embedder, sentences = load_embedder(DEFAULT_EMBEDDER, torch.device("cpu")), stock_sentences()
     assert sentences[-GENERAL_REMARKS] == "I absolutely adore it."

@@ -153,4 +153,6 @@ def test_a_result_without_reasons_shows_its_passages_and_says_how_to_add_some(sh
     parts = [{"field": "text", "start": 0, "end": 4, "effect": -1.5, "read": True}]
     target = {"label": "threat", "score": 0.02, "predicted": False}
     text = " ".join(shown("Odd.", result() | {"explanations": {}, "passages": parts, "target": target}).split())
-    assert all(words in text for words in ["-1.5", "threat (0.020), which is not predicted", "Name yours with reasons="])
+    assert all(
+        words in text for words in ["-1.5", "threat (0.020), which is not predicted", "Name yours with reasons="]
+    )

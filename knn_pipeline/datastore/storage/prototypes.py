@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 
 from knn_pipeline.matmul import wide_product
 from knn_pipeline.scoring.labels import Labels
@@ -104,10 +104,12 @@ class Prototypes:
         anchors, weights = meaning[:, None] * written + known.T @ topics, meaning * named + known
         # A confirmed row in which no passage holds a reason gets the id `count`, which stands for none.
         confirmed = np.flatnonzero(~guessed & ((held.max(axis=1) >= 0.5) | ~np.isin(rows, rows[held.any(axis=1)])))
+        # A mean of log-odds, so that a name which the model half misreads yields to a description that it is sure of.
+        sides = expit(weights.T @ logit(tones.clip(0.001, 0.999)) / np.maximum(weights.sum(axis=0), 1e-9)[:, None])
         found = cls(
             mean=mean,
             centres=unit(anchors),
-            tones=(sides := weights.T @ tones / np.maximum(weights.sum(axis=0), 1e-9)[:, None]),
+            tones=sides,
             sided=(np.square(sides - usual_tone).sum(axis=1) > _UNUSUAL) & (tones.shape[1] <= _MOST_SIDES),
             denials=denials * (meaning / (1 + known.sum(axis=0)))[:, None],
             near=np.full(count, _NEAR_A_NAME),
