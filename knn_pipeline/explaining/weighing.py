@@ -82,15 +82,11 @@ class Weighing:
 
     @cached_property
     def listed(self) -> NDArray[np.bool_]:
-        """(n, labels): the reasons that the text may hold or, failing that, the likeliest one that got a vote.
-
-        If none of those counts for the target, the reason that does so most is listed too, however unlikely.
-        """
+        """(n, labels): the reasons that the text may hold or, failing that, the likeliest one that got a vote."""
         votes = self._per_input(self.votes.probabilities)
         presence = np.where(votes > 0, self.presence + 1e-9 * votes, -1)
-        likely = (votes > 0) & ((presence >= LEAST_PRESENCE) | (presence == presence.max(axis=1, keepdims=True)))
-        strongest = (self.effects > 0) & (self.effects == self.effects.max(axis=1, keepdims=True))
-        return np.asarray(likely | strongest & ~(likely & (self.effects > 0)).any(axis=1, keepdims=True))
+        likeliest = presence == presence.max(axis=1, keepdims=True)
+        return np.asarray((votes > 0) & ((presence >= LEAST_PRESENCE) | likeliest))
 
     @cached_property
     def first(self) -> Ids:

@@ -248,11 +248,10 @@ def test_a_description_outweighs_a_name_that_the_model_misreads(real, caplog):
 
 
 @pytest.mark.slow
-def test_a_reason_that_counted_against_the_target_is_not_its_first_candidate(real):
+def test_an_unknown_cause_makes_no_candidate_of_a_reason_that_the_text_lacks(real):
     found = why(load(real(["fast delivery", "broke quickly"]))("The delivery was fast. But it is an ugly colour."))
-    first, second = found["effects"]
-    assert (first["label"], second["label"], found["because"]) == ("broke quickly", "fast delivery", [])
-    assert first["effect"] > 0 > second["effect"] and first["presence"] < 0.05 and not found["warnings"]
+    [only] = found["effects"]
+    assert (only["label"], found["because"]) == ("fast delivery", []) and only["effect"] < 0
 
 
 @pytest.mark.slow
