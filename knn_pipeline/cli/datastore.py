@@ -82,7 +82,7 @@ def build(
             check_labels(rows, label_columns, options["label_separator"])
         store = knn_pipeline.Datastore.build(data, model=model, background=background, out=out, **options)
         _write_sweep(store, sweep, options["overwrite"])
-        then = f"Next, see what is behind errors: knn-explain report DATA --datastore {folder} --out FILE"
+        then = f"Next, see why it errs: knn-explain report DATA --datastore {folder} --gold-column GOLD --out FILE"
     _show(store, out, f"Saved {len(store):,} rows to {out}", as_json, then=then if data else None)
 
 

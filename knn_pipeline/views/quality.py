@@ -44,7 +44,7 @@ FEW_ROWS = 200
 def print_datastore(headline: str, label_sets: Mapping[str, Figures], has_layers: bool) -> None:
     blocks: list[Block] = [Paragraph(line) for line in headline.split("\n")]
     for name, label_set in label_sets.items():
-        measured: Blocks = [Paragraph("There are too few rows or groups to measure its quality.", "muted")]
+        measured: Blocks = [Paragraph("There are too few confirmed rows or groups to measure its quality.", "muted")]
         if quality := label_set["quality"]:
             notes = [f"Measured on {quality['rows']:,} {METHODS[quality['method']]}."]
             if quality["stale"]:

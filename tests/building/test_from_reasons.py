@@ -133,8 +133,9 @@ def test_tune_and_another_model_embed_no_stored_passage_again(bert_folder, embed
         ([], "got none"),
         ("late delivery", "list of names"),
         (["late"], "add a second reason"),
-        ({"": "It came late."}, "got the name ''"),
-        ([1, 2], "got the name 1"),
+        ({"": "It came late."}, "needs a name, and got none for 'It came late.'"),
+        ({None: "It came late."}, "needs a name"),
+        ([1, 2], "and got 1"),
         (["late", "No Reason"], "Leave it out"),
     ],
 )
@@ -235,6 +236,22 @@ def test_neither_a_denial_nor_a_general_remark_is_given_a_reason(real):
     texts = ["Not overpriced at all.", "No noise at all from the street.", "A wonderful hotel.", "It was overpriced."]
     assert [why(result)["because"] for result in explain(texts)] == [[], [], [], ["overpriced"]]
     assert why(load(real(["a wonderful hotel", "dirty room"]))(texts[2]))["because"] == ["a wonderful hotel"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "text", "denial"),
+    [("crashes", "It crashes constantly.", "No crashes so far."), ("leaks", "It leaks.", "It does not leak.")],
+)
+def test_a_name_that_is_a_verb_is_stated_and_its_denial_is_not(real, name, text, denial):
+    explain = load(real([name, "too many ads"]))
+    assert [why(result)["because"] for result in explain([text, denial])] == [[name], []]
+
+
+@pytest.mark.slow
+def test_praise_is_not_stated_where_the_model_leans_the_other_way(real):
+    result = load(real(["dirty room", "great location"]))("Two minutes from the station and the old town.")
+    assert (result["label"], why(result)["because"]) == ("NEGATIVE", []) and result["score"] < 0.7
 
 
 @pytest.mark.slow

@@ -36,8 +36,11 @@ MOST_ROWS = 5_000
 _ROWS_OF_EACH_LABEL = 10
 _COMPONENTS = 128
 _STOCK_FOR_TONE = 12
-# A sentence encoder places a name nearer to its passages if it reads it in sentences. The last denies the first.
-_FRAMES = ("It was {}.", "I would say: {}.", "This is about {}.", "A review that mentions {}.", "It was not {} at all.")
+# A sentence encoder places a name nearer to its passages if it reads it in sentences.
+_FRAMES = ("It was {}.", "I would say: {}.", "This is about {}.", "A review that mentions {}.")
+# A denial that does not fit a name's grammar also changes its subject, as in "not crashes at all". Several even it out.
+_ASSERTED = ("It was {}.", "There was {}.", "Always {}.", "Lots of {}.")
+_DENIED = ("It was not {} at all.", "There was no {}.", "Never {}.", "No {}.")
 # The model's own layers are preferred to the default encoder only if their held-out Brier score is lower by a tenth,
 # on enough rows, since they are much worse at telling an unknown cause.
 _CLEARLY_LOWER, _ROWS_TO_COMPARE = 0.9, 50
@@ -125,7 +128,7 @@ def with_passages(
         contents = min((_with(one, name, contents) for one in spaces), key=lambda one: _error(one.label_sets[name]))
     label_sets = contents.label_sets
     used = embedder if any(one.passages and not one.passages.encoded.whitening for one in label_sets.values()) else None
-    if used is not None and info.row_embedder is None:
+    if used is not None and info.row_embedder is None and info.embedder is None:
         logger.info(
             "Passages are compared by the sentence encoder %s, which the datastore then needs too. To keep to the "
             "model's own layers, pass embedder=%r (--embedder %s).",
@@ -304,10 +307,11 @@ def _name_vectors(label_set: LabelSet, cache: KeyCache, known: Mapping[str, Vect
     embedder, found = cache.encoder, dict(known)
     assert isinstance(embedder, SentenceEncoder)
     if new := [name for name in label_set.labels.names if name not in known and name != label_set.null_label]:
-        texts = [TextInput(frame.format(name.replace("_", " "))) for name in new for frame in _FRAMES]
+        frames = np.array([_FRAMES, _ASSERTED, _DENIED])
+        texts = [TextInput(frame.format(name.replace("_", " "))) for name in new for frame in frames.flat]
         vectors = unit(_vectors(cache, texts, [embedder.representation])[embedder.representation])
-        *said, denied = vectors.reshape(len(new), len(_FRAMES), -1).swapaxes(0, 1)
-        found |= zip(new, np.stack([unit(np.sum(said, axis=0)), denied - said[0]], axis=1), strict=True)
+        said, asserted, denied = vectors.reshape(len(new), *frames.shape, -1).mean(axis=2).swapaxes(0, 1)
+        found |= zip(new, np.stack([unit(said), denied - asserted], axis=1), strict=True)
     return found
 
 

@@ -65,8 +65,10 @@ def _checked(reasons: Reasons) -> dict[str, tuple[list[str], list[str]]]:
     found, known = dict[str, tuple[list[str], list[str]]](), KnownLabels()
     for name, said in reasons.items() if isinstance(reasons, Mapping) else ((name, None) for name in reasons):
         texts = list(said) if isinstance(said, Iterable) and not isinstance(said, str | Mapping) else [said or ""]
-        if not all(isinstance(text, str) for text in (name, *texts)) or not clean_name(name):
-            raise KnnPipelineError(f"{expected}, and got the name {name!r:.80} with {said!r:.80}.")
+        if name is None or (isinstance(name, str) and not clean_name(name)):
+            raise KnnPipelineError(f"Every reason needs a name, and got none for {said or ''!r:.80}. Give it one.")
+        if not all(isinstance(text, str) for text in (name, *texts)):
+            raise KnnPipelineError(f"{expected}, and got {name if said is None else {name: said}!r:.160}.")
         if KnownLabels([BACKGROUND_LABEL]).find(name):
             raise KnnPipelineError(f"{name!r} is what a passage gets if it holds none of your reasons. Leave it out.")
         known.add(name := known.find(name) or clean_name(name))

@@ -136,7 +136,8 @@ class Prototypes:
         denied = (wide_product(topics, self.denials.T) - _DENIAL_MARGIN) / _TEMPERATURE
         # A passage that is far from the reason anyway is doubted no further, so that it remains a candidate.
         vague = np.minimum((general - cosines - _GENERAL_MARGIN) / _TEMPERATURE, closeness + _OTHER_SIDE_PENALTY)
-        doubt = np.clip(np.maximum(denied, vague), _OTHER_SIDE_PENALTY * opposed * (opposed > 0.5), _OTHER_SIDE_PENALTY)
+        other_side = _OTHER_SIDE_PENALTY * (opposed > 0.5**2)  # The scores are over a half apart.
+        doubt = np.clip(np.maximum(denied, vague), other_side, _OTHER_SIDE_PENALTY)
         doubted = np.where(doubt > 0, np.minimum(closeness, 0) - doubt, closeness)
         return chances * expit(closeness + _STILL_A_CANDIDATE), doubted
 
