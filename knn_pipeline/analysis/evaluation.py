@@ -44,8 +44,7 @@ def evaluate(
         - `stated`: of the rows with a reason that the datastore knows, the share whose `because` is not empty.
         - `stated_right`: of all rows whose `because` is not empty, the share in which it has only their own reasons.
         - `blamed`: of the rows with the null label or only unknown ones, the share whose `because` is not empty.
-        - `first_reason_accuracy`: of the rows with a reason, the share that hold the first of `because` or, where that
-          is empty, the candidate with the largest effect.
+        - `first_reason_accuracy`: of the rows with a reason, the share that hold `because[0]`, or else `effects[0]`.
         - `against_prediction`, `presence_f1` (the micro average at a presence of 0.5) and `presence_ece`.
 
         A share of no rows is None. Rows whose target is not predicted have no `because`, so the first three omit them.
