@@ -28,7 +28,7 @@ _PACKAGE_FOLDER = Path(__file__).parents[2]
 # Only these kinds go up, so that nothing else that lies in a checkout is published by accident.
 _SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".svg", ".md", ".txt", ".tsv", ".csv"}
 # By name, since a stray file of these kinds may hold credentials or a user's vectors.
-_ENCODED_EXAMPLE = {Path("example/encoded/manifest.json"), Path("example/encoded/files.npz")}
+_ENCODED = {"example/encoded/manifest.json", "example/encoded/files.npz", "datastore/building/other_subjects.npz"}
 _CORE = "ece_core"
 _PAGES = ("README.md", "index.html")
 
@@ -59,7 +59,7 @@ def _tree(folder: Path, prefix: str) -> dict[str, Blob]:
     return {
         f"{prefix}/{name.as_posix()}": Blob(path.read_bytes())
         for name, path in paths.items()
-        if path.suffix in _SUFFIXES or name in _ENCODED_EXAMPLE
+        if path.suffix in _SUFFIXES or name.as_posix() in _ENCODED
         if path.is_file() and not any(part.startswith(".") for part in name.parts)
     }
 
